@@ -1,0 +1,20 @@
+//! The rules of gpufrac: units, settings, what each tenant is due, and whose turn it is.
+//!
+//! Everything here is pure. Time is an argument, and nothing does I/O.
+
+#![forbid(unsafe_code)]
+
+mod gpu;
+mod keywords;
+mod limits;
+mod name;
+mod roster;
+pub mod settings;
+mod units;
+
+pub use gpu::{Gpu, GpuSelector, GpuUuid, PerGpu};
+pub use keywords::{LogLevel, Mode, Priority};
+pub use limits::{Limits, Source, Sourced};
+pub use name::{TenantKey, TenantName};
+pub use roster::{Declaration, Grant, Grants, Roster, Tenant};
+pub use units::{Bytes, Compute, Expected, Memory, Share};

@@ -1,0 +1,99 @@
+//! How tenants are named and told apart.
+
+use crate::Expected;
+use std::fmt;
+use std::str::FromStr;
+
+/// Text that is safe to print: no control characters, and short enough for the table.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TenantName(String);
+
+impl TenantName {
+    pub const MAX_BYTES: usize = 128;
+
+    /// For text that nobody chose as a name, such as a host name or bytes from the table.
+    pub fn lossy(text: &str) -> Self {
+        let mut name = String::new();
+        for character in text.trim().chars().map(|c| if is_plain(c) { c } else { '?' }) {
+            if name.len() + character.len_utf8() > Self::MAX_BYTES {
+                break;
+            }
+            name.push(character);
+        }
+        Self(if name.is_empty() { "?".into() } else { name })
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+/// Control characters and direction overrides could redraw a terminal.
+fn is_plain(character: char) -> bool {
+    !character.is_control()
+        && !matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+impl FromStr for TenantName {
+    type Err = Expected;
+
+    fn from_str(text: &str) -> Result<Self, Expected> {
+        let name = Self::lossy(text);
+        if name.0 == text.trim() {
+            Ok(name)
+        } else {
+            Err(Expected("a name of 1 to 128 bytes with no control characters"))
+        }
+    }
+}
+
+impl fmt::Display for TenantName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+/// Processes with equal keys are one tenant. Stored in the table, so the hash must never change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TenantKey(pub u64);
+
+impl TenantKey {
+    /// A tenant that declared itself: two users may pick the same name.
+    pub fn named(owner_uid: u32, name: &TenantName) -> Self {
+        Self::hash(b'n', owner_uid.into(), name)
+    }
+
+    pub fn granted(name: &TenantName) -> Self {
+        Self::hash(b'g', 0, name)
+    }
+
+    pub fn container(mount_namespace: u64, host_name: &TenantName) -> Self {
+        Self::hash(b'c', mount_namespace, host_name)
+    }
+
+    /// 64-bit FNV-1a.
+    fn hash(kind: u8, scope: u64, name: &TenantName) -> Self {
+        let bytes = [kind].into_iter().chain(scope.to_le_bytes()).chain(name.0.bytes());
+        Self(bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_keep_their_case_and_punctuation() {
+        assert_eq!(" Team A/ü\"x ".parse::<TenantName>().unwrap().as_str(), "Team A/ü\"x");
+    }
+
+    #[test]
+    fn names_that_could_redraw_a_terminal_are_refused() {
+        for text in ["", "a\x1b[2J", "a\nb", "a\u{202e}b", &"x".repeat(129)] {
+            assert!(text.parse::<TenantName>().is_err(), "{text:?}");
+        }
+        assert_eq!(TenantName::lossy("a\x1b[2J").as_str(), "a?[2J");
+    }
+}

@@ -1,0 +1,278 @@
+//! Who is on a GPU, and what each tenant is due.
+//!
+//! Every process derives the same roster from the same declarations and grants, so none has to
+//! publish it.
+
+use crate::{Bytes, GpuUuid, Limits, Share, TenantKey, TenantName};
+use std::collections::BTreeMap;
+
+/// What tenants share when nothing is left for them, so that they never starve.
+const STARVATION_FLOOR: Share = Share::from_billionths(5_000_000);
+
+/// What one process says about itself.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Declaration {
+    pub key: TenantKey,
+    pub name: TenantName,
+    /// False if the name is only for display, so that no grant answers to it.
+    pub is_named: bool,
+    pub owner_uid: u32,
+    /// In the process's own namespace.
+    pub pid: u32,
+    pub limits: Limits,
+}
+
+/// What the daemon promises one tenant on one GPU.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Grant {
+    pub name: TenantName,
+    pub gpu: GpuUuid,
+    /// The only user whose processes it covers, if it isn't for anyone who gives the name.
+    pub owner_uid: Option<u32>,
+    pub limits: Limits,
+}
+
+impl Grant {
+    pub fn covers(&self, process: &Declaration) -> bool {
+        process.is_named
+            && self.name == process.name
+            && self.owner_uid.is_none_or(|owner| owner == process.owner_uid)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Grants {
+    /// Memory on each card that is given to nobody.
+    pub reserve: Bytes,
+    pub entries: Vec<Grant>,
+}
+
+impl Grants {
+    /// Whether `process` has a grant, but not on `gpu`.
+    pub fn leave_out(&self, process: &Declaration, gpu: GpuUuid) -> bool {
+        let covering = || self.entries.iter().filter(|grant| grant.covers(process));
+        covering().next().is_some() && covering().all(|grant| grant.gpu != gpu)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tenant {
+    pub key: TenantKey,
+    pub name: TenantName,
+    /// The grant's own limits, before the tenant's processes reduce them.
+    pub grant: Option<Limits>,
+    /// The values in force.
+    pub limits: Limits,
+    /// The size of the GPU that it sees. Never above the card's.
+    pub quota: Bytes,
+    /// The part of the GPU's time that it is due while it has work waiting.
+    pub entitled: Share,
+    /// Its processes, as the numbers that came with their declarations.
+    pub members: Vec<usize>,
+}
+
+impl Tenant {
+    /// Whether its memory is set aside by a grant, rather than taken from what grants leave.
+    pub fn has_granted_memory(&self) -> bool {
+        self.grant.is_some_and(|grant| grant.memory_bytes.is_some() || grant.memory_part.is_some())
+    }
+
+    fn has_granted_share(&self) -> bool {
+        self.grant.is_some_and(|grant| grant.share().is_some())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Roster {
+    /// Grants first, those with no process too.
+    pub tenants: Vec<Tenant>,
+    /// The card's memory less the daemon's reserve: what a fraction is a part of.
+    pub usable: Bytes,
+    /// What the other tenants may hold between them, where grants or a reserve set some aside.
+    pub ungranted_memory: Option<Bytes>,
+    /// Self-declared shares add up to more than grants leave, so they act as weights.
+    pub shares_are_weights: bool,
+}
+
+impl Roster {
+    pub fn new<'a>(
+        gpu: GpuUuid,
+        card: Bytes,
+        grants: &Grants,
+        processes: impl IntoIterator<Item = (usize, &'a Declaration)>,
+    ) -> Self {
+        let usable = card.saturating_sub(grants.reserve);
+        let tenants = group(gpu, grants, processes);
+        let granted = tenants.iter().filter_map(|tenant| tenant.grant?.quota(usable));
+        let left = usable.saturating_sub(granted.map(|quota| quota.value).sum());
+        let ungranted_memory = (left < card).then_some(left);
+        let mut roster = Self { tenants, usable, ungranted_memory, shares_are_weights: false };
+        for tenant in &mut roster.tenants {
+            let most = if tenant.has_granted_memory() { usable } else { left };
+            tenant.quota = tenant.limits.quota(usable).map_or(most, |quota| quota.value.min(most));
+        }
+        roster.divide_time();
+        roster
+    }
+
+    pub fn tenant_of(&self, member: usize) -> Option<&Tenant> {
+        self.tenants.iter().find(|tenant| tenant.members.contains(&member))
+    }
+
+    /// Grants are served first, then self-declared shares, then tenants that declared none.
+    fn divide_time(&mut self) {
+        let asked =
+            |tenant: &Tenant| tenant.limits.share().map(|share| u64::from(share.billionths()));
+        let (granted, others): (Vec<_>, Vec<_>) =
+            self.tenants.iter().partition(|tenant| tenant.has_granted_share());
+        let present = || others.iter().filter(|t| !t.members.is_empty() && t.limits.is_metered());
+        let declared: u64 = present().filter_map(|tenant| asked(tenant)).sum();
+        let undeclared = present().filter(|tenant| asked(tenant).is_none()).count().max(1) as u64;
+        let floor = u64::from(STARVATION_FLOOR.billionths());
+        let left = u64::from(Share::WHOLE.billionths())
+            .saturating_sub(granted.into_iter().filter_map(asked).sum());
+        self.shares_are_weights = declared > left;
+        for tenant in &mut self.tenants {
+            let due = match asked(tenant) {
+                Some(share) if tenant.has_granted_share() || declared <= left.max(floor) => share,
+                Some(share) => share * left.max(floor) / declared,
+                None => left.saturating_sub(declared).max(floor) / undeclared,
+            };
+            let due = Share::from_billionths(due.max(1).try_into().unwrap_or(u32::MAX));
+            tenant.entitled = due.min(tenant.limits.limit().unwrap_or(Share::WHOLE));
+        }
+    }
+}
+
+fn group<'a>(
+    gpu: GpuUuid,
+    grants: &Grants,
+    processes: impl IntoIterator<Item = (usize, &'a Declaration)>,
+) -> Vec<Tenant> {
+    let tenant = |key, name: &TenantName, grant| Tenant {
+        key,
+        name: name.clone(),
+        grant,
+        limits: Limits::default(),
+        quota: Bytes(0),
+        entitled: Share::NONE,
+        members: Vec::new(),
+    };
+    let here: Vec<_> = grants.entries.iter().filter(|grant| grant.gpu == gpu).collect();
+    let mut tenants: Vec<_> = (here.iter())
+        .map(|grant| tenant(TenantKey::granted(&grant.name), &grant.name, Some(grant.limits)))
+        .collect();
+    let mut self_declared = BTreeMap::new();
+    for (member, process) in processes {
+        let index = here.iter().position(|grant| grant.covers(process)).unwrap_or_else(|| {
+            *self_declared.entry(process.key).or_insert_with(|| {
+                tenants.push(tenant(process.key, &process.name, None));
+                tenants.len() - 1
+            })
+        });
+        let tenant = &mut tenants[index];
+        let is_first = tenant.members.is_empty();
+        tenant.limits =
+            if is_first { process.limits } else { tenant.limits.strictest(process.limits) };
+        tenant.members.push(member);
+    }
+    for tenant in &mut tenants {
+        tenant.limits = tenant.grant.unwrap_or_default().reduced_by(tenant.limits);
+    }
+    tenants
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::settings::Layer;
+    use crate::{Gpu, Mode, Priority, Source};
+
+    const GPU: GpuUuid = GpuUuid([1; 16]);
+    const CARD: Bytes = Bytes(10 << 30);
+
+    fn limits(words: &str, source: Source) -> Limits {
+        let lines: Vec<_> =
+            words.split_whitespace().map(|word| format!("GPUFRAC_{word}")).collect();
+        let layer = Layer::from_file(&lines.join("\n")).unwrap();
+        layer.limits_on(Gpu { uuid: GPU, index: None }, source).unwrap()
+    }
+
+    fn process(owner_uid: u32, name: &str, words: &str) -> Declaration {
+        let name = TenantName::lossy(name);
+        let limits = limits(words, Source::Environment);
+        let key = TenantKey::named(owner_uid, &name);
+        Declaration { key, name, is_named: true, owner_uid, pid: 7, limits }
+    }
+
+    fn grants(name: &str, words: &str) -> Grants {
+        let limits = limits(words, Source::Grant);
+        let grant = Grant { name: TenantName::lossy(name), gpu: GPU, owner_uid: None, limits };
+        Grants { reserve: Bytes(0), entries: vec![grant] }
+    }
+
+    fn roster(grants: &Grants, processes: &[Declaration]) -> Roster {
+        Roster::new(GPU, CARD, grants, processes.iter().enumerate())
+    }
+
+    fn entitled(roster: &Roster) -> Vec<f64> {
+        roster.tenants.iter().map(|tenant| tenant.entitled.as_f64()).collect()
+    }
+
+    #[test]
+    fn tenants_without_a_share_divide_the_rest() {
+        let processes = [process(1, "a", "COMPUTE=0.2"), process(1, "b", ""), process(1, "c", "")];
+        assert_eq!(entitled(&roster(&Grants::default(), &processes)), [0.2, 0.4, 0.4]);
+    }
+
+    #[test]
+    fn nobody_starves_when_nothing_is_left() {
+        let processes = [process(1, "b", "COMPUTE=0.5"), process(1, "c", "")];
+        assert_eq!(entitled(&roster(&grants("a", "COMPUTE=1"), &processes)), [1.0, 0.005, 0.005]);
+    }
+
+    #[test]
+    fn self_declared_tenants_divide_what_grants_leave() {
+        let processes = [process(1, "b", "FRACTION=0.9"), process(1, "c", "FRACTION=0.3")];
+        let roster = roster(&grants("a", "FRACTION=0.6"), &processes);
+        assert_eq!(entitled(&roster), [0.6, 0.3, 0.1]);
+        assert!(roster.shares_are_weights);
+        assert_eq!(roster.ungranted_memory, Some(Bytes(4 << 30)));
+        let quotas: Vec<_> = roster.tenants.iter().map(|tenant| tenant.quota.0 >> 30).collect();
+        assert_eq!(quotas, [6, 4, 3]);
+    }
+
+    #[test]
+    fn the_strictest_member_sets_the_tenant() {
+        let processes = [
+            process(1, "a", "MEMORY=4G COMPUTE=0.2 PRIORITY=high MODE=observe"),
+            process(1, "a", "MEMORY=2G COMPUTE=0.5"),
+            process(2, "a", "MEMORY=1G"),
+        ];
+        let roster = roster(&Grants::default(), &processes);
+        let tenant = roster.tenant_of(0).unwrap();
+        assert_eq!(tenant.members, [0, 1]);
+        assert_eq!((tenant.quota, tenant.entitled.as_f64()), (Bytes(2 << 30), 0.2));
+        assert_eq!(
+            (tenant.limits.priority(), tenant.limits.mode()),
+            (Priority::Normal, Mode::Enforce)
+        );
+    }
+
+    #[test]
+    fn a_grant_covers_every_user_who_names_it_and_cannot_be_raised() {
+        let processes = [process(1, "a", "FRACTION=1 MODE=observe"), process(2, "a", "")];
+        let grants = Grants { reserve: Bytes(2 << 30), ..grants("a", "FRACTION=0.5") };
+        let roster = roster(&grants, &processes);
+        assert_eq!(entitled(&roster), [0.5]);
+        assert_eq!(roster.tenants[0].quota, Bytes(4 << 30));
+        assert!(grants.leave_out(&processes[0], GpuUuid([2; 16])));
+        assert!(!grants.leave_out(&process(1, "b", ""), GpuUuid([2; 16])));
+    }
+
+    #[test]
+    fn a_quota_never_exceeds_the_card() {
+        let roster = roster(&Grants::default(), &[process(1, "a", "MEMORY=1T")]);
+        assert_eq!(roster.tenants[0].quota, CARD);
+    }
+}

@@ -1,0 +1,56 @@
+//! The `GPUFRAC_*` settings, from the settings file and the environment.
+
+mod file;
+mod layer;
+#[cfg(test)]
+mod tests;
+
+pub use layer::{BadSetting, Layer, TenantSetting, VARIABLES};
+
+use crate::{Gpu, GpuSelector, Limits, LogLevel, Source};
+use std::path::Path;
+
+/// Settings that a process can't shed by clearing its environment.
+pub const FILE: &str = "/etc/gpufrac/env";
+
+/// A process's own settings: everything but its grant.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Settings {
+    pub file: Layer,
+    pub environment: Layer,
+}
+
+/// A per-GPU list in this source leaves the GPU out, so it can't be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LeftOut(pub Source);
+
+impl Settings {
+    /// False if nothing asks for a tenant or a limit, so that the shim has nothing to do.
+    pub fn is_active(&self) -> bool {
+        self.file.is_active() || self.environment.is_active()
+    }
+
+    pub fn tenant(&self) -> Option<&TenantSetting> {
+        self.file.tenant.as_ref().or(self.environment.tenant.as_ref())
+    }
+
+    pub fn dir(&self) -> Option<&Path> {
+        self.file.dir.as_deref().or(self.environment.dir.as_deref())
+    }
+
+    /// Logging grants nothing, so whoever starts the process may choose it.
+    pub fn log(&self) -> LogLevel {
+        self.environment.log.or(self.file.log).unwrap_or_default()
+    }
+
+    /// Whether any list names a GPU by its `nvidia-smi` index.
+    pub fn uses_indices(&self) -> bool {
+        let mut selectors = self.file.selectors().chain(self.environment.selectors());
+        selectors.any(|selector| matches!(selector, GpuSelector::Index(_)))
+    }
+
+    pub fn limits_on(&self, gpu: Gpu) -> Result<Limits, LeftOut> {
+        let file = self.file.limits_on(gpu, Source::File)?;
+        Ok(file.reduced_by(self.environment.limits_on(gpu, Source::Environment)?))
+    }
+}

@@ -1,0 +1,62 @@
+use std::path::{Path, PathBuf};
+use std::{fmt, io};
+
+/// What went wrong with which file or folder of the table.
+#[derive(Debug)]
+pub struct Error {
+    path: PathBuf,
+    cause: Cause,
+}
+
+#[derive(Debug)]
+pub(crate) enum Cause {
+    Io(io::Error),
+    NotPrivate,
+    Damaged,
+    Newer,
+    Full,
+    TooManyGrants,
+}
+
+impl From<io::Error> for Cause {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}
+
+impl Cause {
+    pub(crate) fn at(self, path: &Path) -> Error {
+        Error { path: path.into(), cause: self }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let path = &self.path;
+        match &self.cause {
+            Cause::Io(error) => {
+                write!(
+                    f,
+                    "cannot use {path:?}: {error}; fix that, or set GPUFRAC_DIR to another folder"
+                )
+            }
+            Cause::NotPrivate => write!(
+                f,
+                "{path:?} must be a folder that only this user owns and can open; \
+                 remove it, or set GPUFRAC_DIR to another"
+            ),
+            Cause::Damaged => write!(f, "{path:?} is cut short or is not gpufrac's; remove it"),
+            Cause::Newer => write!(f, "{path:?} was written by a newer gpufrac; upgrade this one"),
+            Cause::Full => write!(
+                f,
+                "{path:?} already has {} processes, the most that can share one GPU",
+                crate::MAX_PROCESSES
+            ),
+            Cause::TooManyGrants => {
+                write!(f, "{path:?} holds at most {} grants", crate::MAX_GRANTS)
+            }
+        }
+    }
+}
+
+impl std::error::Error for Error {}

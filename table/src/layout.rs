@@ -1,0 +1,72 @@
+//! The bytes of one GPU's live file. Shims of different ages map it together, so a field never
+//! moves or changes meaning; new ones take spare words. All zeros is the empty state.
+
+use crate::encoding::{LIMITS_WORDS, NAME_WORDS};
+use std::sync::atomic::AtomicU64;
+
+/// The most processes that can share one GPU.
+pub const MAX_PROCESSES: usize = 1024;
+
+pub(crate) const MAGIC: u64 = u64::from_le_bytes(*b"gpufracL");
+/// Covers the header and the slots, which quotas depend on.
+pub(crate) const MEMORY_VERSION: u64 = 1;
+/// Covers the board and the accounts, so that scheduling can change while quotas keep working.
+pub(crate) const SCHEDULER_VERSION: u64 = 1;
+
+#[repr(C)]
+pub(crate) struct Layout {
+    pub header: Header,
+    pub slots: [Slot; MAX_PROCESSES],
+    pub board: Board,
+    pub accounts: [Account; MAX_PROCESSES],
+}
+
+#[repr(C, align(64))]
+pub(crate) struct Header {
+    pub magic: AtomicU64,
+    pub memory_version: AtomicU64,
+    pub scheduler_version: AtomicU64,
+    /// The card's memory, as CUDA reports it.
+    pub card_bytes: AtomicU64,
+    /// Changes after every change to slots' owners, accounts' owners or grants.
+    pub epoch: AtomicU64,
+    /// No slot from this index on has ever been used.
+    pub slots_used: AtomicU64,
+    /// The same for accounts.
+    pub accounts_used: AtomicU64,
+    _spare: [AtomicU64; 25],
+}
+
+/// One process on this GPU. Only its owner writes it, except that anyone may mark it dead.
+#[repr(C, align(64))]
+pub(crate) struct Slot {
+    /// Odd while the slot is in use. It only rises, so a stale verdict of death can't land.
+    pub state: AtomicU64,
+    pub held_bytes: AtomicU64,
+    /// A claim that is being checked against the quota.
+    pub pending_bytes: AtomicU64,
+    pub refusals: AtomicU64,
+    pub key: AtomicU64,
+    pub is_named: AtomicU64,
+    pub owner_uid: AtomicU64,
+    pub pid: AtomicU64,
+    pub limits: [AtomicU64; LIMITS_WORDS],
+    pub name: [AtomicU64; NAME_WORDS],
+    /// The inode of the PID namespace that `pid` belongs to.
+    pub pid_namespace: AtomicU64,
+    _spare: [AtomicU64; 15],
+}
+
+#[repr(C, align(64))]
+pub(crate) struct Board {
+    _spare: [AtomicU64; 32],
+}
+
+/// One tenant's standing with the scheduler. It outlives the tenant's processes.
+#[repr(C, align(64))]
+pub(crate) struct Account {
+    pub key: AtomicU64,
+    pub gpu_time_ns: AtomicU64,
+    pub throttled_ns: AtomicU64,
+    _spare: [AtomicU64; 29],
+}

@@ -1,0 +1,27 @@
+//! The shared-memory table through which the tenants of a GPU meet.
+//!
+//! A [`Folder`] holds the grants, which only the daemon writes, and one file of live state per GPU,
+//! which shims write. Nothing in it is a lock: a process that is stopped or killed at any step holds
+//! nobody up. Whatever is read from it is checked, since any tenant may have written it.
+
+mod account;
+mod encoding;
+mod error;
+mod folder;
+mod grants;
+mod layout;
+mod live;
+mod liveness;
+mod member;
+mod reservation;
+mod settings;
+mod snapshot;
+
+pub use error::Error;
+pub use folder::Folder;
+pub use grants::MAX_GRANTS;
+pub use layout::MAX_PROCESSES;
+pub use member::{Member, Standing};
+pub use reservation::Refusal;
+pub use settings::read_settings;
+pub use snapshot::{GpuSnapshot, ProcessSnapshot, TenantSnapshot};

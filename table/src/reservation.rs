@@ -1,0 +1,159 @@
+//! Taking memory from a quota that several processes share, without a lock between them.
+//!
+//! A process announces its claim, then reads its siblings'. With sequentially consistent accesses,
+//! of two claims made at once at least one sees the other. If they don't both fit, the higher slot
+//! withdraws and tries again, so exactly one wins.
+
+use crate::member::{Member, Standing, State};
+use gpufrac_policy::{Bytes, Source};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+/// How long a claim waits for a rival to make up its mind. Only a stopped one takes this long.
+const COLLISION_PATIENCE: Duration = Duration::from_millis(200);
+
+/// Why a claim did not fit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    pub used: Bytes,
+    pub quota: Bytes,
+    /// Where the quota was set. `None` if it is just what the card, or its grants, leave.
+    pub source: Option<Source>,
+}
+
+/// What a set of slots holds, and what other processes among them are claiming.
+#[derive(Default)]
+struct Tally {
+    held: Bytes,
+    pending: Bytes,
+    has_lower_rival: bool,
+}
+
+enum Verdict {
+    Fits,
+    Collides { must_withdraw: bool, otherwise: Refusal },
+    Over(Refusal),
+}
+
+impl State {
+    fn tally(&self, slots: &[usize]) -> Tally {
+        let Standing { live, slot: own, .. } = *self.standing;
+        let mut tally = Tally { held: self.held, ..Tally::default() };
+        for &index in slots.iter().filter(|&&index| index != own) {
+            let slot = &live.layout().slots[index];
+            if slot.is_in_use() {
+                // The owner raises `held` before it clears `pending`, so this order misses nothing.
+                let pending = Bytes(slot.pending_bytes.load(SeqCst));
+                tally.held = tally.held.saturating_add(Bytes(slot.held_bytes.load(SeqCst)));
+                tally.pending = tally.pending.saturating_add(pending);
+                tally.has_lower_rival |= pending.0 > 0 && index < own;
+            }
+        }
+        tally
+    }
+
+    /// The tenant's quota, then the pool that tenants without a grant share, if that applies.
+    fn budgets(&self) -> impl Iterator<Item = (Tally, Bytes, Option<Source>)> {
+        let (standing, tenant) = (&self.standing, self.standing.tenant());
+        let set =
+            tenant.limits.quota(standing.roster().usable).filter(|set| set.value == tenant.quota);
+        let pool =
+            standing.roster().ungranted_memory.filter(|_| !standing.ungranted_slots.is_empty());
+        [(self.tally(&tenant.members), tenant.quota, set.map(|set| set.source))]
+            .into_iter()
+            .chain(pool.map(|pool| (self.tally(&standing.ungranted_slots), pool, None)))
+    }
+
+    fn judge(&self, claim: Bytes) -> Verdict {
+        let mut verdict = Verdict::Fits;
+        for (tally, quota, source) in self.budgets() {
+            let needed = tally.held.saturating_add(claim);
+            let refusal = Refusal { used: tally.held, quota, source };
+            if needed > quota {
+                return Verdict::Over(refusal);
+            } else if needed.saturating_add(tally.pending) > quota {
+                verdict =
+                    Verdict::Collides { must_withdraw: tally.has_lower_rival, otherwise: refusal };
+            }
+        }
+        verdict
+    }
+
+    fn set_held(&mut self, held: Bytes) {
+        self.held = held;
+        self.standing.own_slot().held_bytes.store(held.0, SeqCst);
+    }
+}
+
+impl Member {
+    /// Adds `bytes` to what this process holds, if the tenant's quota has room for them.
+    pub fn reserve(&self, bytes: Bytes) -> Result<(), Refusal> {
+        let mut state = self.lock();
+        let pending = &state.standing.own_slot().pending_bytes;
+        let mut first_failure = None;
+        let result = loop {
+            pending.store(bytes.0, SeqCst);
+            // After the store, so that a sibling that has only just joined sees us or is seen.
+            self.refresh(&mut state);
+            let verdict = state.judge(bytes);
+            if !matches!(verdict, Verdict::Fits) && first_failure.is_none() {
+                first_failure = Some(Instant::now());
+                let standing = &state.standing;
+                let rivals = standing.tenant().members.iter().chain(&standing.ungranted_slots);
+                if standing.live.reclaim(rivals.copied()) {
+                    continue;
+                }
+            }
+            match verdict {
+                Verdict::Fits => {
+                    let held = state.held.saturating_add(bytes);
+                    state.set_held(held);
+                    break Ok(());
+                }
+                Verdict::Over(refusal) => break Err(refusal),
+                Verdict::Collides { must_withdraw, otherwise } => {
+                    if first_failure.is_some_and(|since| since.elapsed() > COLLISION_PATIENCE) {
+                        break Err(otherwise);
+                    }
+                    if must_withdraw {
+                        pending.store(0, SeqCst);
+                    }
+                    std::thread::sleep(Duration::from_micros(20));
+                }
+            }
+        };
+        pending.store(0, SeqCst);
+        result
+    }
+
+    /// Adds `bytes` whatever the quota says: for memory that the card has already lost.
+    pub fn charge(&self, bytes: Bytes) {
+        let mut state = self.lock();
+        let held = state.held.saturating_add(bytes);
+        state.set_held(held);
+    }
+
+    pub fn release(&self, bytes: Bytes) {
+        let mut state = self.lock();
+        let held = state.held.saturating_sub(bytes);
+        state.set_held(held);
+    }
+
+    /// What this process holds.
+    pub fn held(&self) -> Bytes {
+        self.lock().held
+    }
+
+    /// What the whole tenant holds, and the most that it could still reserve. Dead siblings count
+    /// until they are reclaimed.
+    pub fn used_and_free(&self) -> (Bytes, Bytes) {
+        let state = self.current();
+        let free = state.budgets().map(|(tally, quota, _)| quota.saturating_sub(tally.held)).min();
+        (state.tally(&state.standing.tenant().members).held, free.unwrap_or_default())
+    }
+
+    /// Counts an allocation that was refused, or that would have been in `observe` mode.
+    pub fn count_refusal(&self) {
+        self.lock().standing.own_slot().refusals.fetch_add(1, Relaxed);
+    }
+}

@@ -1,0 +1,101 @@
+//! What the table says about a GPU, for those who only watch. Takes no slot and writes nothing.
+
+use crate::error::Error;
+use crate::folder::Folder;
+use crate::live::{Live, pid_namespace};
+use crate::liveness;
+use gpufrac_policy::{Bytes, Declaration, GpuUuid, Grants, Roster, Tenant};
+use std::sync::atomic::Ordering::Relaxed;
+
+#[derive(Clone, Debug)]
+pub struct GpuSnapshot {
+    pub card: Bytes,
+    /// The card less the daemon's reserve: what fractions are parts of.
+    pub usable: Bytes,
+    /// See [`Roster::ungranted_memory`].
+    pub ungranted_memory: Option<Bytes>,
+    pub shares_are_weights: bool,
+    pub tenants: Vec<TenantSnapshot>,
+}
+
+#[derive(Clone, Debug)]
+pub struct TenantSnapshot {
+    pub tenant: Tenant,
+    pub used: Bytes,
+    /// Only rises. Its rate between two snapshots is the share received.
+    pub gpu_time_ns: u64,
+    /// Time that its launches waited, or would have in `observe` mode.
+    pub throttled_ns: u64,
+    pub processes: Vec<ProcessSnapshot>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ProcessSnapshot {
+    /// In the process's own namespace.
+    pub pid: u32,
+    /// Whether `pid` means the same process to the caller.
+    pub shares_pid_namespace: bool,
+    pub owner_uid: u32,
+    pub held: Bytes,
+    pub refusals: u64,
+}
+
+impl Folder {
+    /// The living tenants of `gpu`, and its grants.
+    ///
+    /// `card` is its memory as CUDA reports it, if the caller knows. With an `onlooker`, the roster
+    /// is what it would be if that process joined, and its tenant comes first.
+    pub fn snapshot(
+        &self,
+        gpu: GpuUuid,
+        card: Option<Bytes>,
+        grants: &Grants,
+        onlooker: Option<&Declaration>,
+    ) -> Result<GpuSnapshot, Error> {
+        const ONLOOKER: usize = usize::MAX;
+        self.check()?;
+        let live = Live::open(self, gpu, false)?;
+        let live = live.as_ref();
+        let mut living = live.map(Live::declarations).unwrap_or_default();
+        if let Some(file) = live.and_then(|live| live.reopen(false).ok()) {
+            living.retain(|(slot, _)| liveness::is_locked(&file, *slot));
+        }
+        let recorded = live.map(|live| Bytes(live.layout().header.card_bytes.load(Relaxed)));
+        let card = card.or(recorded).unwrap_or_default();
+        let processes = living.iter().map(|(slot, process)| (*slot, process));
+        let processes = processes.chain(onlooker.map(|process| (ONLOOKER, process)));
+        let mut roster = Roster::new(gpu, card, grants, processes);
+        roster.tenants.sort_by_key(|tenant| !tenant.members.contains(&ONLOOKER));
+        let namespace = pid_namespace();
+        let process = |&slot: &usize| {
+            let (_, process) =
+                &living[living.binary_search_by_key(&slot, |(slot, _)| *slot).ok()?];
+            let slot = &live?.layout().slots[slot];
+            Some(ProcessSnapshot {
+                pid: process.pid,
+                shares_pid_namespace: slot.pid_namespace.load(Relaxed) == namespace,
+                owner_uid: process.owner_uid,
+                held: Bytes(slot.held_bytes.load(Relaxed)),
+                refusals: slot.refusals.load(Relaxed),
+            })
+        };
+        let tenant = |tenant: Tenant| {
+            let processes: Vec<_> = tenant.members.iter().filter_map(process).collect();
+            let account = live.and_then(|live| live.accounts().get(live.find_account(tenant.key)?));
+            TenantSnapshot {
+                used: processes.iter().map(|process| process.held).sum(),
+                gpu_time_ns: account.map_or(0, |account| account.gpu_time_ns.load(Relaxed)),
+                throttled_ns: account.map_or(0, |account| account.throttled_ns.load(Relaxed)),
+                tenant,
+                processes,
+            }
+        };
+        Ok(GpuSnapshot {
+            card,
+            usable: roster.usable,
+            ungranted_memory: roster.ungranted_memory,
+            shares_are_weights: roster.shares_are_weights,
+            tenants: roster.tenants.into_iter().map(tenant).collect(),
+        })
+    }
+}
