@@ -1,0 +1,19 @@
+//! `libgpufrac.so`: holds a CUDA program to its memory quota and its share of a GPU's time.
+//!
+//! The shim is a guest in someone else's process. It links to no driver and does nothing until a
+//! CUDA or NVML call. It installs no signal handler, leaves the environment alone, creates no
+//! context, and lets no panic cross into the program.
+
+#[macro_use]
+mod log;
+#[macro_use]
+mod loader;
+
+mod compute;
+mod gpu;
+mod helper;
+mod memory;
+mod session;
+
+/// A driver call's result, so that `?` works. The error is the driver's own code.
+type Status<T = ()> = Result<T, u32>;

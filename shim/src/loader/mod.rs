@@ -1,0 +1,20 @@
+//! Getting between the program and the driver: by linking, by `dlsym` and by `cuGetProcAddress`.
+//!
+//! The last two ask the real resolver first, then swap by address: an answer that is the address of
+//! an export we hook becomes that export's hook. A name alone doesn't identify a signature.
+
+#[macro_use]
+pub mod real;
+#[macro_use]
+pub mod hook;
+
+mod dlsym;
+mod proc_address;
+
+use hook::Hook;
+
+fn hooks() -> impl Iterator<Item = &'static Hook> {
+    [proc_address::HOOKS, crate::session::HOOKS, crate::memory::HOOKS, crate::compute::HOOKS]
+        .into_iter()
+        .flatten()
+}

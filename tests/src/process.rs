@@ -1,0 +1,119 @@
+//! Child processes that can't hang a test or outlive it.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Seek, Write};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{Receiver, channel};
+use std::time::{Duration, Instant};
+
+/// Far beyond what any step needs on a busy machine: reaching it means a hang.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Polls until `probe` gives something.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let since = Instant::now();
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        assert!(since.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// Killed when dropped.
+pub struct Process {
+    child: Child,
+    lines: Receiver<String>,
+    stderr: File,
+}
+
+#[derive(Debug)]
+pub struct Finished {
+    pub status: ExitStatus,
+    /// What [`Process::line`] had not read.
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Finished {
+    #[track_caller]
+    pub fn succeeded(self) -> Self {
+        assert!(self.status.success(), "{}\n{}\n{}", self.status, self.stdout, self.stderr);
+        self
+    }
+}
+
+impl Process {
+    pub fn start(command: &mut Command) -> Self {
+        let stderr = tempfile::tempfile().unwrap();
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr.try_clone().unwrap());
+        let mut child = command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        let (sender, lines) = channel();
+        let stdout = BufReader::new(child.stdout.take().unwrap());
+        std::thread::spawn(move || {
+            stdout.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+        });
+        Self { child, lines, stderr }
+    }
+
+    #[track_caller]
+    pub fn run(command: &mut Command) -> Finished {
+        Self::start(command).finish()
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn send(&mut self, line: &str) {
+        self.child.stdin.as_mut().unwrap().write_all(format!("{line}\n").as_bytes()).unwrap();
+    }
+
+    /// The next line of its output.
+    #[track_caller]
+    pub fn line(&mut self) -> String {
+        match self.lines.recv_timeout(PATIENCE) {
+            Ok(line) => line,
+            Err(error) => {
+                panic!("no line ({error}): {:?}\n{}", self.child.try_wait(), self.stderr())
+            }
+        }
+    }
+
+    #[track_caller]
+    pub fn ask(&mut self, line: &str) -> String {
+        self.send(line);
+        self.line()
+    }
+
+    pub fn signal(&self, signal: i32) {
+        // SAFETY: `kill` takes integers, and the child is not reaped yet, so the PID is still its.
+        assert_eq!(unsafe { libc::kill(self.pid().try_into().unwrap(), signal) }, 0);
+    }
+
+    /// All that it has written to stderr so far.
+    pub fn stderr(&mut self) -> String {
+        let mut bytes = Vec::new();
+        self.stderr.rewind().and_then(|()| self.stderr.read_to_end(&mut bytes)).unwrap();
+        String::from_utf8_lossy(&bytes).into()
+    }
+
+    /// Closes its input and waits for it to exit.
+    #[track_caller]
+    pub fn finish(mut self) -> Finished {
+        drop(self.child.stdin.take());
+        let status = eventually("a process to exit", || self.child.try_wait().unwrap());
+        let lines = std::iter::from_fn(|| self.lines.recv_timeout(PATIENCE).ok());
+        let stdout = lines.map(|line| line + "\n").collect();
+        Finished { status, stdout, stderr: self.stderr() }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
