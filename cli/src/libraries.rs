@@ -1,20 +1,29 @@
-//! Finding the libraries that come with this binary.
+//! Finding the libraries that come with this binary, and making sure that the shim will load.
 
 use anyhow::{Context, Result, ensure};
-use std::io::Write;
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+use std::ffi::{OsString, c_void};
+use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 
-const SHIM: &str = "libgpufrac.so";
+pub const SHIM: &str = "libgpufrac.so";
+pub const PROBE_COMMAND: &str = "probe-library";
+const PROBE_PASSED: &str = "loaded";
+
+pub fn this_program() -> Result<PathBuf> {
+    std::env::current_exe().context("cannot find this program's own file")
+}
 
 /// The folder of the shim and the simulated driver: the one that holds this binary.
 pub fn dir() -> Result<PathBuf> {
-    let mut path = std::env::current_exe().context("cannot find this program's own file")?;
+    let mut path = this_program()?;
     path.pop();
     Ok(path)
 }
 
-pub fn shim() -> Result<PathBuf> {
+fn shim() -> Result<PathBuf> {
     let path = dir()?.join(SHIM);
     ensure!(
         path.is_file(),
@@ -23,6 +32,70 @@ pub fn shim() -> Result<PathBuf> {
     Ok(path)
 }
 
+/// The shim, once it has been seen to load. The loader passes over a preload that doesn't, and
+/// runs the program unlimited.
+pub fn working_shim() -> Result<PathBuf> {
+    let path = shim()?;
+    // In a child, because loading a damaged library can crash.
+    let mut probe = (Command::new(this_program()?).arg(PROBE_COMMAND).env_remove("LD_PRELOAD"))
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .context("cannot start a process to check the library")?;
+    let answer = probe.stdout.take().map(io::read_to_string).transpose()?.unwrap_or_default();
+    // The answer decides: there is no exit status if the caller ignores SIGCHLD.
+    let _ = probe.wait();
+    ensure!(
+        answer == PROBE_PASSED,
+        "{path:?} does not load ({}); build or install it again",
+        if answer.is_empty() { "it crashes" } else { &answer }
+    );
+    Ok(path)
+}
+
+/// The child's side of [`working_shim`].
+pub fn probe() -> Result<()> {
+    let path = shim()?;
+    // SAFETY: this process exists to load it, and the symbol is never used.
+    let outcome = unsafe {
+        Library::open(Some(path), RTLD_NOW | RTLD_LOCAL)
+            .and_then(|shim| shim.get::<*const c_void>(b"cuInit").map(drop))
+    };
+    let answer = outcome.map_or_else(|error| error.to_string(), |()| PROBE_PASSED.into());
+    Ok(io::stdout().write_all(answer.as_bytes())?)
+}
+
+/// The loader splits its variables at `separators` and expands `$` names, with no way to quote.
+pub fn check_loader_path(path: &Path, variable: &str, separators: &str) -> Result<()> {
+    let is_special = |character: &char| *character == '$' || separators.contains(*character);
+    match path.to_string_lossy().chars().find(is_special) {
+        Some(found) => anyhow::bail!(
+            "{path:?} can't stand in {variable} because of the {found:?} in it; use another folder"
+        ),
+        None => Ok(()),
+    }
+}
+
+/// The value of `LD_PRELOAD` that puts `shim` before what the caller already preloads.
+pub fn preload_with(shim: &Path) -> Result<OsString> {
+    const SEPARATORS: &str = " :";
+    check_loader_path(shim, "LD_PRELOAD", SEPARATORS)?;
+    let existing = std::env::var_os("LD_PRELOAD").unwrap_or_default();
+    let mut list = shim.as_os_str().to_owned();
+    for entry in existing.as_bytes().split(|byte| SEPARATORS.as_bytes().contains(byte)) {
+        let entry = Path::new(std::ffi::OsStr::from_bytes(entry));
+        // A second copy of the shim would charge everything twice.
+        if entry.file_name().is_some_and(|name| name != SHIM) {
+            list.push(":");
+            list.push(entry);
+        }
+    }
+    Ok(list)
+}
+
 pub fn print_shim_path() -> Result<()> {
-    Ok(std::io::stdout().write_all(&[shim()?.as_os_str().as_bytes(), b"\n"].concat())?)
+    let path = working_shim()?;
+    preload_with(&path)?;
+    Ok(io::stdout().write_all(&[path.as_os_str().as_bytes(), b"\n"].concat())?)
 }

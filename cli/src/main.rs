@@ -1,8 +1,14 @@
 //! The `gpufrac` command.
 
+mod daemon;
+mod host;
 mod libraries;
+mod run;
+mod status;
+mod text;
 
 use clap::{Parser, Subcommand};
+use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
 /// Share one NVIDIA GPU between unmodified CUDA programs.
@@ -15,18 +21,34 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a command and its children as one tenant
+    Run(run::Args),
+    /// Show what each tenant was promised and what it gets
+    Status(status::Args),
+    /// Grant tenants the fractions that a config file gives them
+    Daemon(daemon::Args),
     /// Print the file to put in LD_PRELOAD
     LibraryPath,
+    #[command(name = libraries::PROBE_COMMAND, hide = true)]
+    ProbeLibrary,
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
+        Command::Run(args) => return run::run(args),
+        Command::Status(args) => status::run(&args),
+        Command::Daemon(args) => daemon::run(&args),
         Command::LibraryPath => libraries::print_shim_path(),
+        Command::ProbeLibrary => libraries::probe(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
+        // Whoever reads our output, such as `head`, has seen enough.
+        Err(error) if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::BrokenPipe) => {
+            ExitCode::SUCCESS
+        }
         Err(error) => {
-            eprintln!("gpufrac: {error:#}");
+            text::say(format_args!("{error:#}"));
             ExitCode::FAILURE
         }
     }

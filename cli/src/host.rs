@@ -1,0 +1,127 @@
+//! The machine that a command acts on, real or simulated: its table and its driver.
+
+use crate::libraries;
+use anyhow::{Context, Result, ensure};
+use gpufrac_daemon::{Nvml, current_uid};
+use gpufrac_policy::settings::{FILE, Settings, VARIABLES};
+use gpufrac_sim::{DIR_VARIABLE, Machine, Spec};
+use gpufrac_table::Folder;
+use std::fs::{self, DirBuilder};
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+/// More than one, so that `--gpu` and per-GPU amounts can be tried.
+const SIMULATED_GPUS: usize = 2;
+
+#[derive(clap::Args)]
+pub struct Choice {
+    /// Use this user's simulated GPUs, which have a table of their own
+    #[arg(long)]
+    simulate: bool,
+}
+
+pub struct Host {
+    pub folder: Folder,
+    /// The folder isn't the default one, so children have to be told.
+    is_folder_chosen: bool,
+    pub simulator: Option<Machine>,
+}
+
+/// The caller's settings.
+pub fn read_settings() -> Result<Settings> {
+    gpufrac_table::read_settings().map_err(anyhow::Error::msg)
+}
+
+/// Stops a shim that the caller's shell preloads from showing this process a slice of the card.
+/// Call it while there is one thread.
+pub fn drop_own_limits() {
+    for name in VARIABLES.into_iter().filter(|name| *name != "GPUFRAC_DIR") {
+        // SAFETY: no other thread has started.
+        unsafe { std::env::remove_var(name) };
+    }
+}
+
+impl Choice {
+    pub fn open(&self, settings: &Settings) -> Result<Host> {
+        if !self.simulate {
+            let folder = Folder::locate(settings.dir());
+            return Ok(Host {
+                folder,
+                is_folder_chosen: settings.dir().is_some(),
+                simulator: None,
+            });
+        }
+        let dir = match std::env::var_os(DIR_VARIABLE).filter(|dir| !dir.is_empty()) {
+            Some(dir) => dir.into(),
+            None => users_simulator_dir()?,
+        };
+        Host::simulated(settings, &dir, SIMULATED_GPUS)
+    }
+}
+
+/// Programs load libraries from it and its name can be guessed, so nobody else may have made it.
+fn users_simulator_dir() -> Result<PathBuf> {
+    let dir = PathBuf::from(format!("/dev/shm/gpufrac-sim-{}", current_uid()));
+    let found = (DirBuilder::new().recursive(true).mode(0o700).create(&dir))
+        .and_then(|()| fs::symlink_metadata(&dir))
+        .with_context(|| format!("cannot make {dir:?} (set {DIR_VARIABLE} to another folder)"))?;
+    ensure!(
+        found.is_dir() && found.uid() == current_uid() && found.mode() & 0o077 == 0,
+        "{dir:?} must be a folder that only this user owns and can open; remove it, or set \
+         {DIR_VARIABLE} to another"
+    );
+    Ok(dir)
+}
+
+impl Host {
+    /// The real GPUs, with a table in `dir` that no other tenant uses.
+    pub fn apart(settings: &Settings, dir: &Path) -> Result<Self> {
+        ensure!(
+            settings.file.dir.is_none(),
+            "{FILE} sets GPUFRAC_DIR, so these tenants could not be kept apart from the real ones"
+        );
+        let folder = Folder::locate(Some(&dir.join("table")));
+        Ok(Self { folder, is_folder_chosen: true, simulator: None })
+    }
+
+    /// The simulated machine in `dir`. If there is none, one is made with `gpus` GPUs.
+    pub fn simulated(settings: &Settings, dir: &Path, gpus: usize) -> Result<Self> {
+        let host = Self::apart(settings, dir)?;
+        libraries::check_loader_path(&std::path::absolute(dir)?, "LD_LIBRARY_PATH", ":;")?;
+        let machine = Machine::open(dir)
+            .or_else(|error| match error.kind() {
+                ErrorKind::NotFound => Machine::create(dir, &Spec { gpus, ..Spec::default() }),
+                _ => Err(error),
+            })
+            // Another command may have made it at the same moment.
+            .or_else(|error| Machine::open(dir).map_err(|_| error))
+            .with_context(|| {
+                format!("cannot use the simulated machine in {dir:?} (remove it to start afresh)")
+            })?;
+        machine.install(&libraries::dir()?).context(
+            "cannot install the simulated driver, which `cargo build --release` builds beside gpufrac",
+        )?;
+        Ok(Self { simulator: Some(machine), ..host })
+    }
+
+    /// Call it while there is one thread.
+    pub fn nvml(&self) -> Result<Nvml> {
+        let dir = self.simulator.as_ref().map(Machine::dir);
+        if let Some(dir) = dir {
+            // SAFETY: no other thread has started.
+            unsafe { std::env::set_var(DIR_VARIABLE, dir) };
+        }
+        Nvml::open(dir)
+    }
+
+    /// Puts `command` on this machine and in this table.
+    pub fn enter(&self, command: &mut Command) {
+        command.envs(self.simulator.iter().flat_map(Machine::env));
+        if self.is_folder_chosen {
+            // Absolute, so that children in other working directories meet.
+            command.env("GPUFRAC_DIR", self.folder.path());
+        }
+    }
+}

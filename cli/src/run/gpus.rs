@@ -1,0 +1,84 @@
+//! Which GPUs a job sees.
+
+use super::tenant::Tenant;
+use crate::host::Host;
+use anyhow::{Context, Result, ensure};
+use gpufrac_daemon::Card;
+use gpufrac_policy::settings::Settings;
+use gpufrac_policy::{Expected, Gpu, GpuSelector};
+use std::str::FromStr;
+
+pub const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+
+#[derive(Clone)]
+pub struct GpuFlag {
+    selector: GpuSelector,
+    /// NVML doesn't list MIG instances among its GPUs, so these go to CUDA as they are.
+    is_mig: bool,
+}
+
+impl FromStr for GpuFlag {
+    type Err = Expected;
+
+    fn from_str(text: &str) -> Result<Self, Expected> {
+        let selector = (text.parse().ok().filter(|selector| *selector != GpuSelector::Any))
+            .ok_or(Expected("a GPU's index or whole UUID, as `nvidia-smi -L` prints them"))?;
+        Ok(Self { selector, is_mig: text.trim().to_ascii_uppercase().starts_with("MIG-") })
+    }
+}
+
+/// The value for [`VISIBLE_DEVICES`], if it has to change. It holds UUIDs, since CUDA may number
+/// the GPUs in another order than `nvidia-smi`.
+pub fn visible(
+    flags: &[GpuFlag],
+    host: &Host,
+    settings: &Settings,
+    tenant: &Tenant,
+) -> Result<Option<String>> {
+    let cards = || host.nvml().and_then(|nvml| nvml.cards());
+    let may_use = |gpu: Gpu| {
+        let is_granted = tenant.granted_gpus.is_empty() || tenant.granted_gpus.contains(&gpu.uuid);
+        is_granted && settings.limits_on(gpu).is_ok()
+    };
+    if flags.is_empty() {
+        // Most programs take the first GPU that they see, which has to be one that they may use.
+        let mut selectors = settings.file.selectors().chain(settings.environment.selectors());
+        let may_leave_out =
+            !tenant.granted_gpus.is_empty() || selectors.any(|gpu| gpu != GpuSelector::Any);
+        if !may_leave_out || std::env::var_os(VISIBLE_DEVICES).is_some() {
+            return Ok(None);
+        }
+        let cards = cards().unwrap_or_default();
+        let usable: Vec<_> =
+            cards.iter().filter(|card| may_use(card.gpu())).map(|card| card.id.as_str()).collect();
+        return Ok((1..cards.len()).contains(&usable.len()).then(|| usable.join(",")));
+    }
+    let cards = cards().context("--gpu needs NVML to list the GPUs")?;
+    let mut ids = Vec::new();
+    for flag in flags {
+        let (gpu, id) = find(flag, &cards)?;
+        ensure!(
+            may_use(gpu),
+            "tenant {} may not use GPU {}: its grant or its amounts name other GPUs only",
+            tenant.name,
+            flag.selector
+        );
+        ensure!(!ids.contains(&id), "--gpu names GPU {} twice", flag.selector);
+        ids.push(id);
+    }
+    Ok(Some(ids.join(",")))
+}
+
+fn find(flag: &GpuFlag, cards: &[Card]) -> Result<(Gpu, String)> {
+    match (cards.iter().find(|card| flag.selector.matches(card.gpu())), flag.selector) {
+        (Some(card), _) => Ok((card.gpu(), card.id.clone())),
+        (None, GpuSelector::Uuid(uuid)) if flag.is_mig => {
+            Ok((Gpu { uuid, index: None }, uuid.to_string().replacen("GPU", "MIG", 1)))
+        }
+        (None, missing) => {
+            let present: Vec<_> = cards.iter().map(|c| format!("{} ({})", c.index, c.id)).collect();
+            let present = if present.is_empty() { "none".into() } else { present.join(", ") };
+            anyhow::bail!("there is no GPU {missing}; this machine has {present}")
+        }
+    }
+}

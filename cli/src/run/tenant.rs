@@ -1,0 +1,67 @@
+//! Which tenant a job runs as, and what holds it.
+
+use super::limits::has_limit;
+use crate::text::say;
+use anyhow::{Result, bail, ensure};
+use gpufrac_daemon::current_uid;
+use gpufrac_policy::settings::{FILE, Settings, TenantSetting};
+use gpufrac_policy::{GpuUuid, TenantName};
+use gpufrac_table::Folder;
+use std::ffi::OsStr;
+use std::hash::{BuildHasher, RandomState};
+use std::path::Path;
+
+pub struct Tenant {
+    pub name: TenantName,
+    /// The value of `GPUFRAC_TENANT`.
+    pub variable: String,
+    /// Empty if it has no grant.
+    pub granted_gpus: Vec<GpuUuid>,
+}
+
+/// Fails if the job names a tenant and nothing would limit it.
+pub fn resolve(settings: &Settings, folder: &Folder, program: &OsStr) -> Result<Tenant> {
+    let asked = settings.environment.tenant.as_ref();
+    ensure!(
+        asked.is_none() || asked == settings.tenant(),
+        "{FILE} sets the tenant of every process here, so no other can be named"
+    );
+    let grants = folder.grants()?;
+    let is_limited = has_limit(&settings.file) || has_limit(&settings.environment);
+    let (name, variable) = match settings.tenant() {
+        Some(TenantSetting::Named(name)) => (name.clone(), name.to_string()),
+        Some(TenantSetting::Auto) => {
+            let host_name = std::fs::read_to_string("/proc/sys/kernel/hostname")?;
+            (TenantName::lossy(&host_name), "auto".into())
+        }
+        None => {
+            let name = make_up_name(program);
+            if !is_limited {
+                say(format_args!("{name} has no limit; --fraction, --memory or --tenant sets one"));
+            }
+            return Ok(Tenant { variable: name.to_string(), name, granted_gpus: Vec::new() });
+        }
+    };
+    let entries = grants.iter().flat_map(|grants| &grants.entries);
+    let (ours, others): (Vec<_>, Vec<_>) = (entries.filter(|grant| grant.name == name))
+        .partition(|grant| grant.owner_uid.is_none_or(|owner| owner == current_uid()));
+    if ours.is_empty() && !is_limited {
+        let path = folder.path();
+        let why = match (others.first().and_then(|grant| grant.owner_uid), &grants) {
+            (Some(owner), _) => format!("its grant is for user {owner} only"),
+            (None, Some(_)) => format!("the grants in {path:?} don't name it"),
+            (None, None) => format!("no daemon has published grants in {path:?}"),
+        };
+        bail!("tenant {name} would run unlimited: {why}; give a limit such as --fraction 0.2");
+    }
+    Ok(Tenant { name, variable, granted_gpus: ours.iter().map(|grant| grant.gpu).collect() })
+}
+
+/// Such as `python3-5f0c9a1e`. A PID would repeat between containers, and merge their budgets.
+fn make_up_name(program: &OsStr) -> TenantName {
+    const SHOWN_CHARACTERS: usize = 9;
+    let file = Path::new(program).file_stem().unwrap_or_default().to_string_lossy();
+    let stem: String = file.chars().take(SHOWN_CHARACTERS).collect();
+    let unique = RandomState::new().hash_one(std::process::id()) >> 32;
+    TenantName::lossy(&format!("{stem}-{unique:08x}"))
+}

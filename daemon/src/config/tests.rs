@@ -1,0 +1,120 @@
+use super::*;
+use gpufrac_policy::{Mode, Priority};
+
+const EXAMPLE: &str = include_str!("../../../deploy/daemon.toml");
+
+fn tenant(keys: &str) -> TenantConfig {
+    Config::parse(&format!("[tenants.a]\n{keys}")).unwrap().tenants.remove(0)
+}
+
+fn error(text: &str) -> String {
+    format!("{:#}", Config::parse(text).unwrap_err())
+}
+
+#[test]
+fn every_key_is_read() {
+    let read = tenant(
+        "fraction = 0.5\nmemory = '4GiB'\ncompute = 'off'\ncompute_limit = '30%'\n\
+         priority = 'High'\nmode = 'observe'\ngpu = [1, '2']\nowner = 'root'",
+    );
+    let amounts = Layer {
+        fraction: "0.5".parse().ok(),
+        memory: "4G".parse().ok(),
+        compute: "off".parse().ok(),
+        compute_limit: "0.3".parse().ok(),
+        priority: Some(Priority::High),
+        mode: Some(Mode::Observe),
+        ..Layer::default()
+    };
+    assert_eq!(read.amounts, amounts);
+    assert_eq!(read.gpus, [GpuSelector::Index(1), GpuSelector::Index(2)]);
+    assert_eq!(read.owner_uid, Some(0));
+    assert_eq!(tenant("fraction = 1\nowner = 1234").owner_uid, Some(1234));
+}
+
+#[test]
+fn a_fraction_reads_the_same_in_every_form() {
+    for form in ["0.2", "+0.2", "2e-1", "0.2_0", "'0.2'", "\"20%\"", "' 4 / 20 '", "{ '*' = 0.2 }"]
+    {
+        let read = tenant(&format!("fraction = {form}"));
+        assert_eq!(read.amounts.fraction, "0.2".parse().ok(), "{form}");
+    }
+}
+
+#[test]
+fn amounts_per_gpu_read_from_a_table_or_a_string() {
+    let forms = ["memory = '0=4G,1=25%'", "memory = { 0 = 4_294_967_296, 1 = 0.25 }"];
+    for form in forms.into_iter().chain(["memory.0 = '4G'\nmemory.1 = '1/4'"]) {
+        assert_eq!(tenant(form).amounts.memory, "0=4GiB,1=0.25".parse().ok(), "{form}");
+    }
+}
+
+#[test]
+fn a_reserve_is_a_size_or_nothing() {
+    for (form, bytes) in [("'1GiB'", 1 << 30), ("0", 0), ("'0 GiB'", 0)] {
+        assert_eq!(Config::parse(&format!("reserve = {form}")).unwrap().reserve, Bytes(bytes));
+    }
+}
+
+#[test]
+fn windows_line_ends_and_a_byte_order_mark_change_nothing() {
+    let windows = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    let plain = Config::parse(EXAMPLE).unwrap();
+    assert_eq!(plain.tenants.len(), 3);
+    assert_eq!(Config::parse(&windows(EXAMPLE)).unwrap(), plain);
+    for bad in ["reserve = 3\n", "[tenants.a]\n\nfraction = 2\n"] {
+        assert_eq!(error(&windows(bad)), error(bad));
+    }
+}
+
+#[test]
+fn a_mistake_is_named_with_its_line() {
+    let cases = [
+        ("[tenants.a]\nfracton = 0.2", "line 2: unknown key \"fracton\": expected fraction,"),
+        ("[tenant.a]\nfraction = 0.2", "line 1: unknown key \"tenant\""),
+        ("[tenants.a]\nfraction = 1\nreserve = '1G'", "line 3: unknown key \"reserve\""),
+        ("[tenants.a]\n\nfraction = 20", "line 3: `fraction = 20` is not valid: expected a fr"),
+        ("[tenants.a]\nfraction = ''", "line 2: `fraction = ''` is not valid"),
+        ("[tenants.a]\nfraction = nan", "line 2: `fraction = nan` is not valid"),
+        ("[tenants.a]\nfraction = {}", "line 2: `fraction = {}` is not valid"),
+        ("[tenants.a]\nmemory = 4096", "line 2: `memory = 4096` is not valid: expected a size"),
+        ("[tenants.a]\nmemory = true", "line 2: `memory = true` is not valid"),
+        ("[tenants.a.memory]\n0 = '1G'\n1 = '1G,2=1G'", "line 3: `1 = '1G,2=1G'` is not valid"),
+        ("[tenants.a]\nfraction = 1\ngpu = [\n0,\n-1]", "line 5: `-1]` is not valid"),
+        ("[tenants.a]\nfraction = 1\ngpu = []", "line 3: `gpu = []` is not valid"),
+        ("[tenants.a]\nfraction = 1\nowner = 'no one'", "line 3: `owner = 'no one'` is not"),
+        ("[tenants.a]\npriority = 'low'", "line 1: tenant a has no amount"),
+        ("[tenants.auto]\nfraction = 1", "line 1: `[tenants.auto]` is not valid"),
+        ("[tenants]\na = 0.2", "line 2: `a = 0.2` is not valid: expected a [tenants.NAME]"),
+        ("[[tenants]]\nname = 'a'", "line 1: `[[tenants]]` is not valid"),
+        ("tenants.a.fraction = 1\ntenants.'a '.fraction = 1", "line 2: tenant a is already on"),
+        ("[tenants.a]\nfraction = 1\n[tenants.a]", "line 3: `[tenants.a]` is not valid TOML"),
+        ("reserve = '10%'", "line 1: `reserve = '10%'` is not valid"),
+    ];
+    for (text, wanted) in cases {
+        assert!(error(text).starts_with(wanted), "{text}\n{}", error(text));
+    }
+}
+
+#[test]
+fn a_value_without_its_quotes_is_told_so() {
+    for value in ["20%", "4/20", "4GiB", "off"] {
+        let error = error(&format!("[tenants.a]\ncompute = {value}"));
+        assert!(error.starts_with("line 2: ") && error.ends_with("need quotes"), "{error}");
+    }
+}
+
+#[test]
+fn errors_stay_short_and_plain() {
+    let long = "x".repeat(10_000);
+    for text in ["\"\\u001b[2J\" = 1", "a = \x1b[2J", &format!("{long} = 1"), &long] {
+        let error = error(text);
+        assert!(error.len() < 400 && !error.contains(char::is_control), "{error:?}");
+    }
+}
+
+#[test]
+fn an_endless_file_is_refused() {
+    let error = Config::read(Path::new("/dev/zero")).unwrap_err();
+    assert_eq!(error.to_string(), "a config may be 1 MiB at most");
+}

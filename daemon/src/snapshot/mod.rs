@@ -1,0 +1,116 @@
+//! What each tenant was promised and what it gets: the one type behind every report.
+//!
+//! Its JSON form is public. Fields may be added; one that changes meaning raises [`VERSION`].
+//! A reading that is missing is `None`, never zero.
+
+mod observer;
+mod processes;
+mod tenant;
+
+pub use observer::Observer;
+
+use serde::Serialize;
+
+pub const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Snapshot {
+    pub version: u32,
+    /// The table's folder.
+    pub folder: String,
+    pub daemon: Option<DaemonStatus>,
+    /// The time over which shares received were measured.
+    pub interval_seconds: Option<f64>,
+    /// Why GPUs have no names, and why only those in the table are listed.
+    pub nvml_error: Option<String>,
+    pub gpus: Vec<GpuStatus>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct DaemonStatus {
+    pub pid: u32,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct GpuStatus {
+    pub uuid: String,
+    pub index: Option<u32>,
+    pub name: Option<String>,
+    /// As CUDA reports it.
+    pub memory_bytes: Option<u64>,
+    pub reserve_bytes: u64,
+    /// Self-declared shares add up to more than grants leave.
+    pub shares_are_weights: bool,
+    pub tenants: Vec<TenantStatus>,
+    /// Processes on this GPU that are not in the table.
+    pub unmanaged: Option<Vec<UnmanagedProcess>>,
+    /// NVML's PIDs are not this namespace's, so `unmanaged` may include tenants' processes.
+    pub unmanaged_is_uncertain: bool,
+    /// Why this GPU's part of the table can't be read.
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct TenantStatus {
+    /// Tells apart tenants that have the same name.
+    pub id: String,
+    pub name: String,
+    pub is_granted: bool,
+    /// What it is due while it has work waiting. `None` if its launches are left alone.
+    pub promised_share: Option<f64>,
+    pub received_share: Option<f64>,
+    pub gpu_seconds: f64,
+    pub throttled_seconds: f64,
+    pub used_bytes: u64,
+    /// The size of the GPU that it sees.
+    pub quota_bytes: Option<u64>,
+    /// Allocations refused to its living processes.
+    pub refusals: u64,
+    pub settings: TenantSettings,
+    pub processes: Vec<ProcessStatus>,
+}
+
+/// The values in force.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct TenantSettings {
+    pub memory_bytes: Setting<Option<u64>>,
+    /// A source and no value means `off`.
+    pub compute: Setting<Option<f64>>,
+    pub compute_limit: Setting<Option<f64>>,
+    pub priority: Setting<String>,
+    pub mode: Setting<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Setting<T> {
+    pub value: T,
+    pub source: SettingSource,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SettingSource {
+    Grant,
+    File,
+    Environment,
+    #[default]
+    Default,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct ProcessStatus {
+    /// In the process's own PID namespace.
+    pub pid: u32,
+    /// In the observer's, where that is known.
+    pub local_pid: Option<u32>,
+    pub command: Option<String>,
+    pub uid: u32,
+    pub used_bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct UnmanagedProcess {
+    pub pid: u32,
+    pub command: Option<String>,
+    pub used_bytes: Option<u64>,
+}

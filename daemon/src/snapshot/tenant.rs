@@ -1,0 +1,59 @@
+//! One tenant of the table, as it is reported.
+
+use super::{ProcessStatus, Setting, SettingSource, TenantSettings, TenantStatus, processes};
+use gpufrac_policy::{Compute, Limits, Share, Source, Sourced};
+use gpufrac_table::{GpuSnapshot, ProcessSnapshot, TenantSnapshot};
+
+pub fn status(entry: &TenantSnapshot, gpu: &GpuSnapshot, received: Option<f64>) -> TenantStatus {
+    let tenant = &entry.tenant;
+    let is_metered = tenant.limits.is_metered();
+    TenantStatus {
+        id: format!("{:016x}", tenant.key.0),
+        name: tenant.name.to_string(),
+        is_granted: tenant.grant.is_some(),
+        promised_share: is_metered.then(|| tenant.entitled.as_f64()),
+        received_share: received.filter(|_| is_metered),
+        gpu_seconds: entry.gpu_time_ns as f64 / 1e9,
+        throttled_seconds: entry.throttled_ns as f64 / 1e9,
+        used_bytes: entry.used.0,
+        quota_bytes: (gpu.card.0 > 0).then_some(tenant.quota.0),
+        refusals: entry.processes.iter().map(|p| p.refusals).fold(0, u64::saturating_add),
+        settings: settings(&tenant.limits, gpu),
+        processes: entry.processes.iter().map(process).collect(),
+    }
+}
+
+fn setting<T, V>(set: Option<Sourced<T>>, value: impl FnOnce(Option<T>) -> V) -> Setting<V> {
+    let source = match set.as_ref().map(|set| set.source) {
+        Some(Source::Grant) => SettingSource::Grant,
+        Some(Source::File) => SettingSource::File,
+        Some(Source::Environment) => SettingSource::Environment,
+        None => SettingSource::Default,
+    };
+    Setting { value: value(set.map(|set| set.value)), source }
+}
+
+fn settings(limits: &Limits, gpu: &GpuSnapshot) -> TenantSettings {
+    TenantSettings {
+        // A part of a card of unknown size comes out as nothing.
+        memory_bytes: setting(limits.quota(gpu.usable), |quota| Some(quota?.0).filter(|b| *b > 0)),
+        compute: setting(limits.compute, |compute| match compute? {
+            Compute::Share(share) => Some(share.as_f64()),
+            Compute::Off => None,
+        }),
+        compute_limit: setting(limits.compute_limit, |limit| limit.map(Share::as_f64)),
+        priority: setting(limits.priority, |priority| priority.unwrap_or_default().to_string()),
+        mode: setting(limits.mode, |mode| mode.unwrap_or_default().to_string()),
+    }
+}
+
+fn process(process: &ProcessSnapshot) -> ProcessStatus {
+    let local_pid = process.shares_pid_namespace.then_some(process.pid);
+    ProcessStatus {
+        pid: process.pid,
+        local_pid,
+        command: local_pid.and_then(processes::command),
+        uid: process.owner_uid,
+        used_bytes: process.held.0,
+    }
+}
