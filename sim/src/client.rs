@@ -1,0 +1,264 @@
+//! One process's use of the machine: what the kernel driver is to a real `libcuda`.
+
+pub use crate::engine::{Command, CopyEngine, Mark};
+pub use crate::liveness::Hold;
+
+use crate::books::Books;
+use crate::engine::Engine;
+use crate::machine::export_byte;
+use crate::sync::{Guard, index};
+use crate::{Machine, Timing, clock, liveness};
+use std::fs::File;
+use std::io::{self, ErrorKind, Seek, SeekFrom};
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// Sleepers look up this often, to notice a neighbour that has died or a kernel that has faulted.
+const MAX_SLEEP_NS: u64 = 20_000_000;
+/// A full queue has well over this much work, so its caller can refill it in bursts.
+const REFILL_NS: u64 = 250_000;
+
+pub struct Client {
+    machine: Arc<Machine>,
+    slot: usize,
+    names: AtomicU64,
+    _alive: Hold,
+}
+
+/// Memory that another process, or this one, has exported.
+pub struct Import {
+    pub id: usize,
+    /// Absent for host memory.
+    pub gpu: Option<usize>,
+    pub bytes: u64,
+    pub contents_id: u64,
+    pub hold: Hold,
+}
+
+impl Client {
+    pub fn join(machine: Arc<Machine>) -> io::Result<Self> {
+        let file = machine.reopen()?;
+        let shared = machine.shared();
+        let guard = machine.lock();
+        let slot = shared.books.free_slot().or_else(|| {
+            machine.sweep(None);
+            shared.books.free_slot()
+        });
+        let slot = slot.ok_or_else(|| io::Error::other("too many processes"))?;
+        liveness::lock(&file, slot)?;
+        shared.engine.meters[slot].iter().for_each(|meter| meter.clear());
+        shared.books.join(slot, std::process::id());
+        let names = AtomicU64::new(shared.books.processes[slot].serial.get() << 32);
+        drop(guard);
+        Ok(Self { machine, slot, names, _alive: Hold::new(file)? })
+    }
+
+    pub fn machine(&self) -> &Machine {
+        &self.machine
+    }
+
+    pub fn timing(&self) -> &Timing {
+        &self.machine.spec().timing
+    }
+
+    /// A number that nothing else on the machine has.
+    pub fn unique_id(&self) -> u64 {
+        self.names.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub fn count_misuse(&self) {
+        let _guard = self.lock();
+        self.books().processes[self.slot].misuses.add(1);
+    }
+
+    fn books(&self) -> &Books {
+        &self.machine.shared().books
+    }
+
+    fn engine(&self) -> &Engine {
+        &self.machine.shared().engine
+    }
+
+    fn lock(&self) -> Guard<'_> {
+        let guard = self.machine.lock();
+        self.machine.patrol(self.slot);
+        guard
+    }
+
+    /// Tries again once the dead have given up what they held.
+    fn or_after_sweep<T>(&self, attempt: impl Fn() -> Option<T>) -> Option<T> {
+        attempt().or_else(|| {
+            self.machine.sweep(Some(self.slot));
+            attempt()
+        })
+    }
+}
+
+/// Memory.
+impl Client {
+    fn unswept_free_bytes(&self, gpu: usize) -> u64 {
+        self.machine.spec().memory_bytes.saturating_sub(self.books().used_bytes(gpu))
+    }
+
+    pub fn free_bytes(&self, gpu: usize) -> u64 {
+        let _guard = self.lock();
+        self.machine.sweep(Some(self.slot));
+        self.unswept_free_bytes(gpu)
+    }
+
+    /// Takes bytes from a card if it has them. `listed` ones show in NVML's per-process figure.
+    pub fn take(&self, gpu: usize, bytes: u64, listed: bool) -> bool {
+        let _guard = self.lock();
+        let fits = self.or_after_sweep(|| self.unswept_free_bytes(gpu).checked_sub(bytes));
+        fits.inspect(|_| self.books().take(self.slot, gpu, bytes, listed)).is_some()
+    }
+
+    pub fn give_back(&self, gpu: usize, bytes: u64, listed: bool) {
+        let _guard = self.lock();
+        self.books().give_back(self.slot, gpu, bytes, listed);
+    }
+
+    /// Hands taken bytes over to the machine, which frees them when the last hold on them goes.
+    pub fn export(&self, gpu: Option<usize>, bytes: u64, contents_id: u64) -> io::Result<Import> {
+        let file = self.machine.reopen()?;
+        let _guard = self.lock();
+        let id = self.or_after_sweep(|| self.books().free_export());
+        let id = id.ok_or(ErrorKind::OutOfMemory)?;
+        liveness::lock(&file, export_byte(id))?;
+        let hold = Hold::new(file)?;
+        self.books().export(id, self.slot, gpu, bytes, contents_id);
+        Ok(Import { id, gpu, bytes, contents_id, hold })
+    }
+
+    /// An open file that holds an export, wherever it is passed. Its position names the export.
+    pub fn shareable_handle(&self, id: usize) -> io::Result<File> {
+        let mut file = self.machine.reopen()?;
+        liveness::lock(&file, export_byte(id))?;
+        file.seek(SeekFrom::Start(id as u64))?;
+        Ok(file)
+    }
+
+    pub fn import(&self, mut handle: &File) -> io::Result<Import> {
+        let file = self.machine.reopen()?;
+        let identity = |file: &File| file.metadata().map(|about| (about.dev(), about.ino()));
+        let id = index(handle.stream_position()?);
+        let is_ours = identity(handle)? == identity(&file)?;
+        let export =
+            self.books().exports.get(id).filter(|export| is_ours && export.bytes.get() > 0);
+        let export = export.ok_or(ErrorKind::InvalidInput)?;
+        liveness::lock(&file, export_byte(id))?;
+        let (gpu, bytes) = (export.gpu.link(), export.bytes.get());
+        Ok(Import { id, gpu, bytes, contents_id: export.contents_id.get(), hold: Hold::new(file)? })
+    }
+}
+
+/// Work.
+impl Client {
+    pub fn open_context(&self, gpu: usize) -> Option<usize> {
+        let _guard = self.lock();
+        let context = self.or_after_sweep(|| self.engine().open_context(self.slot, gpu))?;
+        self.books().processes[self.slot].accounts[gpu].contexts.add(1);
+        Some(context)
+    }
+
+    /// Frees a context and its queues, and drops their work.
+    pub fn close_context(&self, context: usize, gpu: usize) {
+        self.machine.frozen(|| {
+            self.engine().close_context(context, self.timing());
+            self.books().processes[self.slot].accounts[gpu].contexts.sub(1);
+        });
+        self.machine.shared().bell.ring();
+    }
+
+    /// Whether a fault had been reached when the machine last advanced.
+    pub fn has_faulted(&self, context: usize) -> bool {
+        self.engine().has_faulted(context)
+    }
+
+    pub fn open_queue(&self, context: usize) -> Option<usize> {
+        let _guard = self.lock();
+        self.or_after_sweep(|| self.engine().open_queue(context))
+    }
+
+    /// Frees a queue whose commands have all finished.
+    pub fn close_queue(&self, queue: usize) {
+        let _guard = self.lock();
+        self.engine().close_queue(queue);
+    }
+
+    /// Appends a command. If the queue is full, the error is for [`Self::wait_for_room`].
+    pub fn submit(&self, queue: usize, command: Command) -> Result<Mark, Mark> {
+        let guard = self.lock();
+        let mark = self.engine().submit(queue, command, self.timing())?;
+        drop(guard);
+        if matches!(command, Command::Rendezvous { .. }) {
+            self.machine.shared().bell.ring();
+        }
+        Ok(mark)
+    }
+
+    pub fn open_gate(&self, gate: Mark) {
+        let guard = self.lock();
+        self.engine().open_gate(gate, self.timing());
+        drop(guard);
+        // The gate may hide a rendezvous kernel that another process is waiting for.
+        self.machine.shared().bell.ring();
+    }
+
+    pub fn tail(&self, queue: usize) -> Mark {
+        self.engine().tail(queue)
+    }
+
+    /// Whether a mark had been reached when the machine last advanced.
+    pub fn was_reached(&self, mark: Mark) -> bool {
+        self.engine().is_reached(mark)
+    }
+
+    /// Whether a mark is reached now. Takes the lock only if something is due to change.
+    pub fn is_reached(&self, mark: Mark) -> bool {
+        if !self.was_reached(mark) && clock::now_ns() >= self.engine().next_change_ns() {
+            drop(self.lock());
+        }
+        self.was_reached(mark)
+    }
+
+    /// When a mark was reached. Ask before its queue has taken 2048 commands after it.
+    pub fn reached_at_ns(&self, mark: Mark) -> u64 {
+        self.engine().reached_at_ns(mark)
+    }
+
+    /// Returns within microseconds of the mark being reached.
+    pub fn wait(&self, mark: Mark) {
+        let bell = &self.machine.shared().bell;
+        while let Some((due_ns, now_ns, rings)) = self.forecast(mark) {
+            if due_ns > now_ns + MAX_SLEEP_NS {
+                clock::sleep_until(now_ns + MAX_SLEEP_NS * 9 / 10, bell, rings);
+            } else {
+                clock::wait_until(due_ns, bell, rings);
+            }
+        }
+    }
+
+    /// Waits for room in a full queue. Being late costs the GPU nothing, so this never spins.
+    pub fn wait_for_room(&self, mark: Mark) {
+        let timing = self.timing();
+        let refill_ns = REFILL_NS.min(timing.kernel_overhead_ns * timing.queue_depth as u64 / 2);
+        while let Some((due_ns, now_ns, rings)) = self.forecast(mark) {
+            let wake_ns = due_ns.clamp(now_ns + refill_ns, now_ns + MAX_SLEEP_NS);
+            clock::sleep_until(wake_ns, &self.machine.shared().bell, rings);
+        }
+    }
+
+    /// For a mark not yet reached: the earliest it can be, the time now, and the bell's count.
+    fn forecast(&self, mark: Mark) -> Option<(u64, u64, u32)> {
+        let engine = self.engine();
+        if engine.is_reached(mark) {
+            return None;
+        }
+        let _guard = self.lock();
+        let rings = self.machine.shared().bell.rings();
+        (!engine.is_reached(mark))
+            .then(|| (engine.earliest_ns(mark, self.timing()), engine.now_ns(), rings))
+    }
+}

@@ -1,0 +1,32 @@
+//! A simulated machine with NVIDIA GPUs.
+//!
+//! The machine is one sparse file that every process maps. It has no thread of its own: whoever
+//! takes its lock first brings it up to the present. Tests and demos use [`Machine`] to create one
+//! and to read its [`Record`]. The simulated `libcuda.so.1` and `libnvidia-ml.so.1` reach it
+//! through [`client`] and [`monitor`].
+
+mod books;
+pub mod card;
+pub mod client;
+pub mod clock;
+mod engine;
+mod fault;
+pub mod ffi;
+mod liveness;
+mod machine;
+pub mod monitor;
+mod record;
+mod spec;
+mod sync;
+
+pub use fault::Fault;
+pub use machine::{CUDA_LIBRARY, DIR_VARIABLE, Machine, NVML_LIBRARY};
+pub use record::{GpuRecord, ProcessRecord, Record, Usage};
+pub use spec::{Spec, Timing, Utilisation};
+
+/// The most GPUs that a machine can have.
+pub const MAX_GPUS: usize = 8;
+/// The most processes that can use a machine at once.
+pub const MAX_PROCESSES: usize = 1024;
+/// Process slots. Those beyond [`MAX_PROCESSES`] keep the record of processes that have exited.
+const PROCESS_SLOTS: usize = 4 * MAX_PROCESSES;

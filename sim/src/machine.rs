@@ -1,0 +1,279 @@
+//! The machine's file, and the lock that brings it up to the present.
+
+use crate::books::Books;
+use crate::engine::Engine;
+use crate::fault::Faults;
+use crate::spec::StoredSpec;
+use crate::sync::{Bell, Guard, RobustMutex, Word};
+use crate::{Fault, PROCESS_SLOTS, Spec, Utilisation, clock, liveness};
+use memmap2::{Advice, MmapRaw};
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::{env, fmt};
+
+/// Tells the simulated libraries where their machine is.
+pub const DIR_VARIABLE: &str = "GPUFRAC_SIM_DIR";
+/// The file that Cargo builds for `libcuda.so.1`.
+pub const CUDA_LIBRARY: &str = "libgpufrac_sim_cuda.so";
+/// The file that Cargo builds for `libnvidia-ml.so.1`.
+pub const NVML_LIBRARY: &str = "libgpufrac_sim_nvml.so";
+
+const FILE_NAME: &str = "machine";
+const MAGIC: u64 = u64::from_le_bytes(*b"gpusim01");
+/// How often the owners of queued work are checked for life, and how many each time.
+const PATROL_NS: u64 = 4_000_000;
+const PATROL_QUEUES: usize = 4;
+
+#[repr(C)]
+pub(crate) struct Shared {
+    magic: Word,
+    pub spec: StoredSpec,
+    pub faults: Faults,
+    mutex: RobustMutex,
+    pub bell: Bell,
+    next_patrol_ns: Word,
+    patrol_cursor: Word,
+    pub books: Books,
+    pub engine: Engine,
+}
+
+/// A handle on a simulated machine. Holding one doesn't make a process a user of its GPUs.
+pub struct Machine {
+    dir: PathBuf,
+    path: PathBuf,
+    spec: Spec,
+    mapping: MmapRaw,
+}
+
+impl Machine {
+    /// Makes a machine in `dir`, which is created if need be. Fails if one is already there.
+    pub fn create(dir: &Path, spec: &Spec) -> io::Result<Self> {
+        static DRAFTS: AtomicU64 = AtomicU64::new(0);
+        spec.check().map_err(|why| io::Error::new(ErrorKind::InvalidInput, why))?;
+        fs::create_dir_all(dir)?;
+        let serial = DRAFTS.fetch_add(1, Ordering::Relaxed);
+        let draft = dir.join(format!(".draft-{}-{serial}-{}", std::process::id(), clock::now_ns()));
+        let published =
+            Self::write(&draft, spec).and_then(|()| fs::hard_link(&draft, dir.join(FILE_NAME)));
+        let removed = fs::remove_file(&draft);
+        published.and(removed)?;
+        Self::open(dir)
+    }
+
+    fn write(path: &Path, spec: &Spec) -> io::Result<()> {
+        let file = File::create_new(path)?;
+        file.set_len(size_of::<Shared>() as u64)?;
+        let mapping = map(&file)?;
+        let shared = view(&mapping);
+        // SAFETY: nobody else knows of the file yet.
+        unsafe { shared.mutex.init() };
+        shared.spec.store(spec);
+        shared.magic.set(MAGIC);
+        Ok(())
+    }
+
+    pub fn open(dir: &Path) -> io::Result<Self> {
+        let dir = std::path::absolute(dir)?;
+        let path = dir.join(FILE_NAME);
+        let mapping = map(&File::options().read(true).write(true).open(&path)?)?;
+        let spec = view(&mapping).spec.load();
+        if view(&mapping).magic.get() != MAGIC || spec.check().is_err() {
+            return Err(not_a_machine());
+        }
+        clock::read_namespace_offset();
+        Ok(Self { dir, path, spec, mapping })
+    }
+
+    /// Opens the machine that [`DIR_VARIABLE`] names.
+    pub fn from_env() -> io::Result<Self> {
+        let unset = || io::Error::new(ErrorKind::NotFound, format!("{DIR_VARIABLE} is not set"));
+        Self::open(Path::new(&env::var_os(DIR_VARIABLE).ok_or_else(unset)?))
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// What the machine was created with.
+    pub fn spec(&self) -> &Spec {
+        &self.spec
+    }
+
+    /// Links the libraries in `libs_dir` into the machine's folder, under NVIDIA's names.
+    pub fn install(&self, libs_dir: &Path) -> io::Result<()> {
+        for (built, stem) in [(CUDA_LIBRARY, "libcuda"), (NVML_LIBRARY, "libnvidia-ml")] {
+            let built = libs_dir.join(built);
+            let target = built.canonicalize().map_err(|error| {
+                io::Error::new(error.kind(), format!("{}: {error}", built.display()))
+            })?;
+            for link in ["so.1", "so"].map(|suffix| self.dir.join(format!("{stem}.{suffix}"))) {
+                if link.read_link().is_ok_and(|old| old != target) {
+                    fs::remove_file(&link)?;
+                }
+                match std::os::unix::fs::symlink(&target, &link) {
+                    Err(_) if link.read_link().is_ok_and(|old| old == target) => {}
+                    linked => linked?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The variables that put a program on this machine.
+    pub fn env(&self) -> Vec<(OsString, OsString)> {
+        let mut search_path = self.dir.clone().into_os_string();
+        if let Some(rest) = env::var_os("LD_LIBRARY_PATH").filter(|rest| !rest.is_empty()) {
+            search_path.push(":");
+            search_path.push(rest);
+        }
+        vec![
+            (DIR_VARIABLE.into(), self.dir.clone().into()),
+            ("LD_LIBRARY_PATH".into(), search_path),
+        ]
+    }
+
+    /// # Panics
+    /// If 32 [`Fault::Calls`] are already pending.
+    pub fn inject(&self, fault: Fault) {
+        let _guard = self.lock();
+        self.shared().faults.add(&fault);
+    }
+
+    pub fn clear_faults(&self) {
+        let _guard = self.lock();
+        self.shared().faults.clear();
+    }
+
+    /// The code that this call of `export` has to fail with, if a fault applies to it.
+    #[inline]
+    pub fn injected_failure(&self, export: &str) -> Option<u32> {
+        let faults = &self.shared().faults;
+        faults.is_armed().then(|| self.frozen(|| faults.take(export)))?
+    }
+
+    /// Changes what NVML's utilisation queries give, under running programs too.
+    pub fn set_nvml_utilisation(&self, nvml_utilisation: Utilisation) {
+        self.shared().spec.store(&Spec { nvml_utilisation, ..self.spec.clone() });
+    }
+
+    /// Runs `action` while no process is inside the simulator's critical section.
+    ///
+    /// A process stopped in there would hold up the rest. So send `SIGSTOP` from `action`, and
+    /// wait in it until the process has stopped. `action` must not call the machine.
+    pub fn frozen<T>(&self, action: impl FnOnce() -> T) -> T {
+        let _guard = self.lock();
+        action()
+    }
+
+    #[inline]
+    pub(crate) fn shared(&self) -> &Shared {
+        view(&self.mapping)
+    }
+
+    /// Takes the lock and advances to the present.
+    pub(crate) fn lock(&self) -> Guard<'_> {
+        let shared = self.shared();
+        let guard = shared.mutex.lock();
+        if guard.inherited {
+            shared.books.rebuild();
+            shared.engine.rebuild(&self.spec.timing);
+            shared.bell.ring();
+        }
+        shared.engine.advance(clock::now_ns(), &self.spec.timing);
+        guard
+    }
+
+    /// Takes the lock and clears away everything that dead processes have left.
+    pub(crate) fn lock_swept(&self) -> Guard<'_> {
+        let guard = self.lock();
+        self.sweep(None);
+        guard
+    }
+
+    /// A new open file, for taking or testing the locks that show who is alive.
+    pub(crate) fn reopen(&self) -> io::Result<File> {
+        File::open(&self.path)
+    }
+
+    /// Where the contents of memory that several mappings share are kept.
+    pub fn contents_path(&self, contents_id: u64) -> PathBuf {
+        self.dir.join(format!("contents-{contents_id:x}"))
+    }
+
+    /// Frees what dead processes hold. Needs the lock; `caller` is known to be alive.
+    pub(crate) fn sweep(&self, caller: Option<usize>) {
+        let books = &self.shared().books;
+        self.bury_dead(books.living().filter(|&slot| Some(slot) != caller));
+        let mut exports = books.live_exports().peekable();
+        let Some(file) = exports.peek().and_then(|_| self.reopen().ok()) else { return };
+        for id in exports.filter(|&id| !liveness::is_held(&file, export_byte(id))) {
+            // The file is missing if the memory was never mapped.
+            fs::remove_file(self.contents_path(books.exports[id].contents_id.get())).ok();
+            books.drop_export(id);
+        }
+    }
+
+    /// Now and then, drops the queued work of processes that have died. Needs the lock.
+    pub(crate) fn patrol(&self, caller: usize) {
+        let Shared { engine, next_patrol_ns, patrol_cursor, .. } = self.shared();
+        let active = engine.active_count();
+        if active == 0 || engine.now_ns() < next_patrol_ns.get() {
+            return;
+        }
+        next_patrol_ns.set(engine.now_ns() + PATROL_NS);
+        let from = patrol_cursor.index();
+        patrol_cursor.set_index((from + PATROL_QUEUES) % active);
+        let owners: [_; PATROL_QUEUES] =
+            std::array::from_fn(|nth| engine.active_process((from + nth) % active));
+        self.bury_dead(owners.into_iter().take(active).flatten().filter(|&slot| slot != caller));
+    }
+
+    fn bury_dead(&self, suspects: impl Iterator<Item = usize>) {
+        let shared = self.shared();
+        let mut suspects = suspects.peekable();
+        let Some(file) = suspects.peek().and_then(|_| self.reopen().ok()) else { return };
+        for slot in suspects.filter(|&slot| !liveness::is_held(&file, slot)) {
+            let had_work = shared.engine.active_count() > 0;
+            shared.engine.close_process(slot, &self.spec.timing);
+            shared.books.leave(slot);
+            if had_work {
+                shared.bell.ring();
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Machine {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.debug_struct("Machine").field("dir", &self.dir).finish_non_exhaustive()
+    }
+}
+
+/// A process locks the byte at its slot's number. The bytes after those stand for exports.
+pub(crate) fn export_byte(id: usize) -> usize {
+    PROCESS_SLOTS + id
+}
+
+fn not_a_machine() -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, "not a simulated machine of this version")
+}
+
+fn map(file: &File) -> io::Result<MmapRaw> {
+    if file.metadata()?.len() != size_of::<Shared>() as u64 {
+        return Err(not_a_machine());
+    }
+    let mapping = MmapRaw::map_raw(file)?;
+    // Reading ahead would fill the page cache with the file's holes.
+    mapping.advise(Advice::Random)?;
+    Ok(mapping)
+}
+
+#[inline]
+fn view(mapping: &MmapRaw) -> &Shared {
+    // SAFETY: `map` checked the size, a mapping is page-aligned, and `Shared` has only atomics
+    // and a mutex, which others may change and for which any bytes are valid.
+    unsafe { &*mapping.as_ptr().cast() }
+}

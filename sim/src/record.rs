@@ -1,0 +1,111 @@
+//! The machine's own account of what ran and who holds what.
+
+use crate::{Machine, card};
+
+/// The machine at one instant.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Record {
+    /// On `CLOCK_MONOTONIC`.
+    pub now_ns: u64,
+    pub gpus: Vec<GpuRecord>,
+    /// Those that have called `cuInit`, oldest first. At least the last 3072 to exit are kept.
+    pub processes: Vec<ProcessRecord>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct GpuRecord {
+    /// As NVML spells it.
+    pub uuid: String,
+    /// Time spent in anybody's kernels.
+    pub busy_ns: u64,
+    pub used_bytes: u64,
+    /// Changes from one context to another.
+    pub switches: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ProcessRecord {
+    /// As the process itself sees it.
+    pub pid: u32,
+    pub alive: bool,
+    /// Calls that named a stream, event or context after it was destroyed.
+    pub misuses: u64,
+    pub gpus: Vec<Usage>,
+}
+
+/// What one process has had of one GPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// Time in its kernels, with their overhead. Streams that overlap count once. Switches,
+    /// events and copies don't count.
+    pub busy_ns: u64,
+    /// What the card has lost to it, contexts included.
+    pub bytes: u64,
+    pub peak_bytes: u64,
+    /// The part of `bytes` that NVML's process list shows.
+    pub listed_bytes: u64,
+    pub contexts: u64,
+    /// Kernels that have finished, each node of a graph included.
+    pub kernels: u64,
+    /// Event records that have finished.
+    pub timed_events: u64,
+    pub untimed_events: u64,
+}
+
+impl Record {
+    /// What the latest process with this PID has had of a GPU. All zero if there was none.
+    pub fn process(&self, pid: u32, gpu: usize) -> Usage {
+        self.find(pid).and_then(|process| process.gpus.get(gpu).copied()).unwrap_or_default()
+    }
+
+    /// How often the latest process with this PID used something that it had destroyed.
+    pub fn misuses(&self, pid: u32) -> u64 {
+        self.find(pid).map_or(0, |process| process.misuses)
+    }
+
+    fn find(&self, pid: u32) -> Option<&ProcessRecord> {
+        self.processes.iter().rfind(|process| process.pid == pid)
+    }
+}
+
+impl Machine {
+    /// Advances to the present and reports on it.
+    pub fn record(&self) -> Record {
+        let (books, engine) = (&self.shared().books, &self.shared().engine);
+        let _guard = self.lock_swept();
+        let gpus = (0..self.spec().gpus).map(|gpu| GpuRecord {
+            uuid: card::uuid(self.spec(), gpu),
+            busy_ns: engine.gpus[gpu].busy.total_ns.get(),
+            used_bytes: books.used_bytes(gpu),
+            switches: engine.gpus[gpu].switches.get(),
+        });
+        let mut slots: Vec<usize> = books.slots().collect();
+        slots.sort_by_key(|&slot| books.processes[slot].serial.get());
+        let processes = slots.into_iter().map(|slot| ProcessRecord {
+            pid: self.pid(slot),
+            alive: books.is_alive(slot),
+            misuses: books.processes[slot].misuses.get(),
+            gpus: (0..self.spec().gpus).map(|gpu| self.usage(slot, gpu)).collect(),
+        });
+        Record { now_ns: engine.now_ns(), gpus: gpus.collect(), processes: processes.collect() }
+    }
+
+    pub(crate) fn pid(&self, slot: usize) -> u32 {
+        self.shared().books.processes[slot].pid.get().try_into().unwrap_or(0)
+    }
+
+    fn usage(&self, slot: usize, gpu: usize) -> Usage {
+        let account = &self.shared().books.processes[slot].accounts[gpu];
+        let meter = &self.shared().engine.meters[slot][gpu];
+        Usage {
+            busy_ns: meter.busy.total_ns.get(),
+            bytes: account.bytes(),
+            peak_bytes: account.peak_bytes.get(),
+            listed_bytes: account.listed_bytes(),
+            contexts: account.contexts.get(),
+            kernels: meter.kernels.get(),
+            timed_events: meter.timed_events.get(),
+            untimed_events: meter.untimed_events.get(),
+        }
+    }
+}
