@@ -24,6 +24,12 @@ impl<T> Ptr<T> {
         Self(raw.cast_mut())
     }
 
+    /// A handle. Its target has no size, so any address will do.
+    pub fn opaque(raw: *mut T) -> Self {
+        const { assert!(size_of::<T>() == 0) };
+        Self(raw)
+    }
+
     pub fn raw(self) -> *mut T {
         self.0
     }
@@ -105,6 +111,14 @@ impl<T> Clone for Ptr<T> {
 }
 
 impl<T> Copy for Ptr<T> {}
+
+impl<T> PartialEq for Ptr<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
+impl<T> Eq for Ptr<T> {}
 
 impl<T> fmt::Debug for Ptr<T> {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {

@@ -8,8 +8,8 @@ const FOREIGN_PID_OFFSET: u32 = 1 << 22;
 
 pub struct GpuView {
     pub used_bytes: u64,
-    /// How long ago the sample period ended.
-    pub sample_age_ns: u64,
+    /// When the sample period ended.
+    pub sampled_at_ns: u64,
     /// Absent if the driver has no samples to give.
     pub busy_percent: Option<u32>,
     /// Those with a context on the GPU.
@@ -50,7 +50,7 @@ impl Machine {
             });
         GpuView {
             used_bytes: books.used_bytes(gpu),
-            sample_age_ns: engine.now_ns() % period_ns,
+            sampled_at_ns: (period + 1) * period_ns,
             busy_percent: percent(engine.gpus[gpu].busy.in_period(period), 0),
             processes: processes.collect(),
         }

@@ -1,0 +1,150 @@
+//! The process's driver state, and how it starts.
+
+use crate::capture::Capture;
+use crate::code::Code;
+use crate::context::Context;
+use crate::device::{self, Device};
+use crate::event::Event;
+use crate::graph::Graphs;
+use crate::memory::Memory;
+use crate::prelude::*;
+use crate::stream::Stream;
+use gpufrac_sim::client::Client;
+use gpufrac_sim::{Machine, Spec};
+use std::io::Write;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
+
+static MACHINE: OnceLock<Arc<Machine>> = OnceLock::new();
+static CLIENT: OnceLock<Client> = OnceLock::new();
+/// The outcome of the first `cuInit`, which later ones repeat.
+static DRIVER: OnceLock<Result<Mutex<Driver>>> = OnceLock::new();
+/// CUDA can't be used in a child that was forked after `cuInit`.
+static FORKED: AtomicBool = AtomicBool::new(false);
+
+pub struct Driver {
+    /// The visible GPUs, by ordinal.
+    pub devices: Vec<Device>,
+    pub contexts: Table<CUctx_st, Context>,
+    /// For each thread, the contexts beneath its current one.
+    pub pushed: BTreeMap<u64, Vec<ContextId>>,
+    pub streams: Table<CUstream_st, Stream>,
+    /// Destroyed streams whose work hasn't finished.
+    pub draining: Vec<Stream>,
+    pub events: Table<CUevent_st, Event>,
+    /// The open captures, by their ids.
+    pub captures: BTreeMap<u64, Capture>,
+    pub graphs: Graphs,
+    pub code: Code,
+    pub memory: Memory,
+}
+
+pub fn opened_machine() -> Option<&'static Machine> {
+    MACHINE.get().map(Arc::as_ref)
+}
+
+fn machine() -> std::io::Result<&'static Arc<Machine>> {
+    if let Some(machine) = MACHINE.get() {
+        return Ok(machine);
+    }
+    let machine = Arc::new(Machine::from_env()?);
+    Ok(MACHINE.get_or_init(|| machine))
+}
+
+/// Works before `cuInit`, and without a machine.
+pub fn spec() -> &'static Spec {
+    static DEFAULT: LazyLock<Spec> = LazyLock::new(Spec::default);
+    machine().map_or_else(|_| &*DEFAULT, |machine| machine.spec())
+}
+
+/// Only for code that has had the [`lock`].
+pub fn client() -> &'static Client {
+    CLIENT.get().expect("the driver's state exists only after cuInit")
+}
+
+pub fn complain(message: &str) {
+    std::io::stderr().write_all(format!("gpufrac simulator: {message}\n").as_bytes()).ok();
+}
+
+pub fn init(flags: u32) -> Result {
+    require(flags == 0, INVALID_VALUE)?;
+    require(!FORKED.load(Ordering::Relaxed), NOT_INITIALIZED)?;
+    if DRIVER.get().is_none() {
+        // The machine may have been opened only by this very call.
+        let injected = machine().ok().and_then(|machine| machine.injected_failure("cuInit"));
+        injected.map_or(Ok(()), |code| Err(Error(code)))?;
+    }
+    DRIVER.get_or_init(start).as_ref().map(drop).map_err(|error| *error)
+}
+
+fn start() -> Result<Mutex<Driver>> {
+    extern "C" fn note_fork() {
+        FORKED.store(true, Ordering::Relaxed);
+    }
+    let client = machine().and_then(|machine| Client::join(machine.clone())).map_err(|error| {
+        complain(&format!("can't use the simulated machine: {error}"));
+        NO_DEVICE
+    })?;
+    CLIENT.get_or_init(|| client);
+    // SAFETY: the handler only stores to an atomic, and the library is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(note_fork)) };
+    let gpus = device::visible_gpus(spec(), std::env::var("CUDA_VISIBLE_DEVICES").ok().as_deref())?;
+    let mut contexts = Table::watched(INVALID_CONTEXT, CONTEXT_IS_DESTROYED);
+    Ok(Mutex::new(Driver {
+        devices: gpus.into_iter().map(|gpu| Device::new(gpu, contexts.issue())).collect(),
+        contexts,
+        pushed: BTreeMap::new(),
+        streams: Table::watched(INVALID_HANDLE, INVALID_HANDLE),
+        draining: Vec::new(),
+        events: Table::watched(INVALID_HANDLE, INVALID_HANDLE),
+        captures: BTreeMap::new(),
+        graphs: Graphs::new(),
+        code: Code::new(),
+        memory: Memory::new(),
+    }))
+}
+
+pub fn initialised() -> Result<&'static Mutex<Driver>> {
+    let driver = DRIVER.get().and_then(|driver| driver.as_ref().ok());
+    driver.filter(|_| !FORKED.load(Ordering::Relaxed)).ok_or(NOT_INITIALIZED)
+}
+
+pub fn lock() -> Result<Locked> {
+    let mutex = initialised()?;
+    Ok(Locked { mutex, guard: Some(mutex.lock().unwrap_or_else(PoisonError::into_inner)) })
+}
+
+/// The driver's state, which a blocking call lets go of while it waits.
+pub struct Locked {
+    mutex: &'static Mutex<Driver>,
+    guard: Option<MutexGuard<'static, Driver>>,
+}
+
+impl Locked {
+    pub fn unlocked<T>(&mut self, wait: impl FnOnce() -> T) -> T {
+        self.guard = None;
+        let outcome = wait();
+        self.guard = Some(self.mutex.lock().unwrap_or_else(PoisonError::into_inner));
+        outcome
+    }
+
+    pub fn wait_for(&mut self, marks: &[Mark]) {
+        if !marks.iter().all(|&mark| client().was_reached(mark)) {
+            self.unlocked(|| marks.iter().for_each(|&mark| client().wait(mark)));
+        }
+    }
+}
+
+impl Deref for Locked {
+    type Target = Driver;
+    fn deref(&self) -> &Driver {
+        self.guard.as_ref().expect("held except inside `unlocked`")
+    }
+}
+
+impl DerefMut for Locked {
+    fn deref_mut(&mut self) -> &mut Driver {
+        self.guard.as_mut().expect("held except inside `unlocked`")
+    }
+}

@@ -1,0 +1,211 @@
+//! Building graphs by hand, and asking about them.
+
+use super::memory::GraphBlock;
+use super::plan::Plan;
+use crate::host::function_step;
+use crate::launch::{Parameters, request};
+use crate::memory::copy::{describe_3d, describe_fill};
+use crate::prelude::*;
+use crate::work::Work;
+
+impl Driver {
+    /// `described` is any version of the kernel parameters: later ones only add fields.
+    pub(super) fn kernel_work<T>(
+        &mut self,
+        described: Ptr<T>,
+        later_version: bool,
+    ) -> Result<Work> {
+        let first = described.cast::<CUDA_KERNEL_NODE_PARAMS_v1>().read()?;
+        let (mut function, mut context) = (Ptr::opaque(first.func), Ptr::NULL);
+        if let Some(known) = self.code.functions.find(function) {
+            context = known.context;
+        } else if function.is_null() && later_version {
+            let full = described.cast::<CUDA_KERNEL_NODE_PARAMS>().read()?;
+            (function, context) = (Ptr::opaque(full.kern).cast(), Ptr::opaque(full.ctx));
+        }
+        // SAFETY: a node's parameters are as `cuLaunchKernel` takes them, and are read at once.
+        let parameters = unsafe { Parameters::from_raw(first.kernelParams, first.extra) }?;
+        let context = self.context_id(context)?;
+        Ok(Work::Kernel(self.prepare(context, &request!(first, function, parameters))?))
+    }
+
+    fn host_work(&self, function: CUhostFn, data: *mut c_void) -> Result<Work> {
+        Ok(Work::Host(function_step(function, Ptr::opaque(data.cast::<()>()).cast())?))
+    }
+
+    fn child_work(&self, graph: GraphId, moved: bool) -> Result<Work> {
+        let plan = Plan::new(&self.graphs.sorted(graph)?, client().timing().kernel_overhead_ns);
+        require(moved || plan.memory_steps.is_empty(), NOT_SUPPORTED)?;
+        Ok(Work::Child(Arc::new(plan)))
+    }
+
+    /// Both versions of the allocation parameters have the same fields.
+    fn allocation_work(&mut self, described: Ptr<CUDA_MEM_ALLOC_NODE_PARAMS>) -> Result<Work> {
+        let mut parameters = described.read()?;
+        let gpu = self.gpu_at(parameters.poolProps.location)?.ok_or(INVALID_VALUE)?;
+        let block = GraphBlock::new(self.ordinal(gpu)?, parameters.bytesize as u64)?;
+        parameters.dptr = block.address();
+        described.write(parameters)?;
+        Ok(Work::Allocate(block))
+    }
+
+    pub(super) fn described_work(&mut self, described: Ptr<CUgraphNodeParams>) -> Result<Work> {
+        let offset = std::mem::offset_of!(CUgraphNodeParams, __bindgen_anon_1);
+        let fields = described.cast::<u8>().at(offset);
+        match described.cast::<CUgraphNodeType>().read()? {
+            CU_GRAPH_NODE_TYPE_KERNEL => self.kernel_work(fields, true),
+            CU_GRAPH_NODE_TYPE_MEMCPY => {
+                let copy = fields.cast::<CUDA_MEMCPY_NODE_PARAMS>().read()?.copyParams;
+                describe_3d(self, &copy).map(Work::Transfer)
+            }
+            CU_GRAPH_NODE_TYPE_MEMSET => {
+                describe_fill(self, &fields.cast().read()?).map(Work::Transfer)
+            }
+            CU_GRAPH_NODE_TYPE_HOST => {
+                let host = fields.cast::<CUDA_HOST_NODE_PARAMS>().read()?;
+                self.host_work(host.fn_, host.userData)
+            }
+            CU_GRAPH_NODE_TYPE_GRAPH => {
+                let child = fields.cast::<CUDA_CHILD_GRAPH_NODE_PARAMS>().read()?;
+                self.child_work(
+                    Ptr::opaque(child.graph),
+                    child.ownership == CU_GRAPH_CHILD_GRAPH_OWNERSHIP_MOVE,
+                )
+            }
+            CU_GRAPH_NODE_TYPE_EMPTY => Ok(Work::Empty),
+            CU_GRAPH_NODE_TYPE_WAIT_EVENT => Ok(Work::Wait(fields.cast::<CUevent>().follow()?)),
+            CU_GRAPH_NODE_TYPE_EVENT_RECORD => Ok(Work::Record(fields.cast::<CUevent>().follow()?)),
+            CU_GRAPH_NODE_TYPE_MEM_ALLOC => self.allocation_work(fields.cast()),
+            CU_GRAPH_NODE_TYPE_MEM_FREE => Ok(Work::Free(fields.cast().read()?)),
+            _ => Err(NOT_SUPPORTED),
+        }
+    }
+}
+
+fn add(
+    out: Ptr<CUgraphNode>,
+    graph: GraphId,
+    after: Ptr<CUgraphNode>,
+    count: usize,
+    work: impl FnOnce(&mut Driver) -> Result<Work>,
+) -> Result {
+    let mut driver = lock()?;
+    let work = work(&mut driver)?;
+    Ok(out
+        .required()?
+        .write(driver.graphs.add_node(graph, read_handles(after, count)?, work)?.raw())?)
+}
+
+fn set_work(id: NodeId, work: impl FnOnce(&mut Driver) -> Result<Work>) -> Result {
+    let mut driver = lock()?;
+    let work = work(&mut driver)?;
+    let node = driver.graphs.nodes.get_mut(id)?;
+    require(node.work.node_type() == work.node_type(), INVALID_VALUE)?;
+    node.work = work;
+    Ok(())
+}
+
+fn add_edges(graph: GraphId, from: Ptr<CUgraphNode>, to: Ptr<CUgraphNode>, count: usize) -> Result {
+    let graphs = &mut lock()?.graphs;
+    for (from, to) in read_handles(from, count)?.into_iter().zip(read_handles(to, count)?) {
+        graphs.check_nodes(graph, &[from, to])?;
+        let dependencies = &mut graphs.nodes.get_mut(to)?.dependencies;
+        require(from != to && !dependencies.contains(&from), INVALID_VALUE)?;
+        dependencies.push(from);
+    }
+    Ok(())
+}
+
+fn clone(original: GraphId) -> Result<GraphId> {
+    let graphs = &mut lock()?.graphs;
+    let nodes = graphs.sorted(original)?;
+    require(Plan::new(&nodes, 0).memory_steps.is_empty(), NOT_SUPPORTED)?;
+    let (graph, mut copies) = (graphs.create(), Vec::new());
+    for node in nodes {
+        let after = node.after.iter().map(|&place| copies[place]).collect();
+        copies.push(graphs.add_node(graph, after, node.work)?);
+    }
+    Ok(graph)
+}
+
+fn roots(graph: GraphId) -> Result<Vec<NodeId>> {
+    let nodes = lock()?.graphs.sorted(graph)?;
+    Ok(nodes.iter().filter(|node| node.after.is_empty()).map(|node| node.id).collect())
+}
+
+fn get_edges(
+    graph: GraphId,
+    from: Ptr<CUgraphNode>,
+    to: Ptr<CUgraphNode>,
+    count: Ptr<usize>,
+) -> Result {
+    let nodes = &lock()?.graphs.sorted(graph)?;
+    let edges =
+        nodes.iter().flat_map(|node| node.after.iter().map(|&place| (nodes[place].id, node.id)));
+    let (sources, targets): (Vec<_>, Vec<_>) = edges.unzip();
+    write_handles(from, count, &sources)?;
+    write_handles(to, count, &targets)
+}
+
+fn get_allocation(node: NodeId, out: Ptr<CUDA_MEM_ALLOC_NODE_PARAMS>) -> Result {
+    let driver = lock()?;
+    let Work::Allocate(block) = &driver.graphs.nodes.get(node)?.work else {
+        return Err(INVALID_VALUE);
+    };
+    let mut parameters = CUDA_MEM_ALLOC_NODE_PARAMS::default();
+    parameters.poolProps.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
+    parameters.poolProps.location = crate::memory::device_location(block.device);
+    (parameters.dptr, parameters.bytesize) = (block.address(), block.bytes.try_into()?);
+    Ok(out.write(parameters)?)
+}
+
+fn freed_address(node: NodeId) -> Result<CUdeviceptr> {
+    match lock()?.graphs.nodes.get(node)?.work {
+        Work::Free(address) => Ok(address),
+        _ => Err(INVALID_VALUE),
+    }
+}
+
+exports! {
+    cuGraphCreate(out, _flags) => out.required()?.write(lock()?.graphs.create().raw());
+    cuGraphDestroy(graph) => lock()?.graphs.destroy(graph);
+    cuGraphClone(out, graph) => out.required()?.write(clone(graph)?.raw());
+    cuGraphAddKernelNode(out, graph, after, count, kernel) =>
+        add(out, graph, after, count, |driver| driver.kernel_work(kernel, false));
+    cuGraphAddKernelNode_v2(out, graph, after, count, kernel) =>
+        add(out, graph, after, count, |driver| driver.kernel_work(kernel, true));
+    cuGraphAddMemcpyNode(out, graph, after, count, copy, _context) =>
+        add(out, graph, after, count, |driver| describe_3d(driver, &copy.read()?).map(Work::Transfer));
+    cuGraphAddMemsetNode(out, graph, after, count, fill, _context) =>
+        add(out, graph, after, count, |driver| describe_fill(driver, &fill.read()?).map(Work::Transfer));
+    cuGraphAddHostNode(out, graph, after, count, host) =>
+        add(out, graph, after, count, |driver| driver.host_work(host.read()?.fn_, host.read()?.userData));
+    cuGraphAddChildGraphNode(out, graph, after, count, child) =>
+        add(out, graph, after, count, |driver| driver.child_work(child, false));
+    cuGraphAddEmptyNode(out, graph, after, count) => add(out, graph, after, count, |_| Ok(Work::Empty));
+    cuGraphAddEventRecordNode(out, graph, after, count, event) =>
+        add(out, graph, after, count, |_| Ok(Work::Record(event)));
+    cuGraphAddEventWaitNode(out, graph, after, count, event) =>
+        add(out, graph, after, count, |_| Ok(Work::Wait(event)));
+    cuGraphAddMemAllocNode(out, graph, after, count, allocation) =>
+        add(out, graph, after, count, |driver| driver.allocation_work(allocation));
+    cuGraphAddMemFreeNode(out, graph, after, count, address) =>
+        add(out, graph, after, count, |_| Ok(Work::Free(address)));
+    cuGraphAddNode(out, graph, after, count, node) =>
+        add(out, graph, after, count, |driver| driver.described_work(node));
+    cuGraphAddNode_v2 | cuGraphAddNode_v3(out, graph, after, _edges, count, node) =>
+        add(out, graph, after, count, |driver| driver.described_work(node));
+    cuGraphAddDependencies(graph, from, to, count) => add_edges(graph, from, to, count);
+    cuGraphAddDependencies_v2(graph, from, to, _edges, count) => add_edges(graph, from, to, count);
+    cuGraphKernelNodeSetParams(node, kernel) => set_work(node, |driver| driver.kernel_work(kernel, false));
+    cuGraphKernelNodeSetParams_v2(node, kernel) => set_work(node, |driver| driver.kernel_work(kernel, true));
+    cuGraphNodeSetParams(node, described) => set_work(node, |driver| driver.described_work(described));
+    cuGraphGetNodes(graph, out, count) => write_handles(out, count, lock()?.graphs.graphs.get(graph)?);
+    cuGraphGetRootNodes(graph, out, count) => write_handles(out, count, &roots(graph)?);
+    cuGraphGetEdges(graph, from, to, count) => get_edges(graph, from, to, count);
+    cuGraphGetEdges_v2(graph, from, to, edges, count) => get_edges(graph, from, to, count)
+        .map(|()| (0..count.read().unwrap_or(0)).for_each(|nth| edges.at(nth).offer(Default::default())));
+    cuGraphNodeGetType(node, out) => out.write(lock()?.graphs.nodes.get(node)?.work.node_type());
+    cuGraphMemAllocNodeGetParams(node, out) => get_allocation(node, out);
+    cuGraphMemFreeNodeGetParams(node, out) => out.write(freed_address(node)?);
+}

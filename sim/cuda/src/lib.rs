@@ -1,0 +1,48 @@
+//! A simulated `libcuda.so.1`: the public CUDA driver API, on a [`gpufrac_sim::Machine`].
+//!
+//! Time and the cards' memory belong to the machine. What only one process knows, such as its
+//! handles, captures and heaps, is kept here in one [`driver::Driver`]. Each module ends with the
+//! list of its exports.
+
+mod capture;
+mod code;
+mod context;
+mod device;
+mod driver;
+mod error;
+mod event;
+mod graph;
+mod handles;
+mod host;
+mod launch;
+mod loader;
+mod memory;
+mod stream;
+mod thread;
+mod work;
+
+use gpufrac_driver::cuda::{CUDA_SUCCESS, CUresult, functions};
+
+/// What nearly every module needs.
+mod prelude {
+    pub use crate::driver::{Driver, Locked, client, lock, spec};
+    pub use crate::error::*;
+    pub use crate::handles::*;
+    pub use gpufrac_driver::cuda::*;
+    pub use gpufrac_sim::client::{Command, Mark};
+    pub use gpufrac_sim::exports;
+    pub use gpufrac_sim::ffi::Ptr;
+    pub use std::collections::BTreeMap;
+    pub use std::ffi::{c_char, c_void};
+    pub use std::sync::Arc;
+}
+
+/// Runs the body of an export, unless a test has asked for the call to fail.
+#[inline]
+fn enter(export: &'static str, body: impl FnOnce() -> error::Result) -> CUresult {
+    if let Some(code) = driver::opened_machine().and_then(|open| open.injected_failure(export)) {
+        return code;
+    }
+    thread::set_per_thread_call(export.ends_with("_ptsz") || export.ends_with("_ptds"));
+    body().map_or_else(|error| error.0, |()| CUDA_SUCCESS)
+}

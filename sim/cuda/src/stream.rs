@@ -1,0 +1,289 @@
+//! Streams, and the order that the legacy stream imposes on the blocking ones.
+
+use crate::capture::Membership;
+use crate::context::{GREATEST_PRIORITY, LEAST_PRIORITY};
+use crate::event::Stamp;
+use crate::host::Worker;
+use crate::prelude::*;
+use crate::thread;
+use std::collections::VecDeque;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Legacy,
+    Blocking,
+    NonBlocking,
+}
+
+pub struct Stream {
+    pub context: ContextId,
+    pub kind: Kind,
+    pub capture: Option<Membership>,
+    pub worker: Option<Worker>,
+    /// Timed events whose times are still only in the queue, where they will be overwritten.
+    pub stamps: VecDeque<Arc<Stamp>>,
+    priority: i32,
+    /// Opened on first use: programs create many streams that they never use.
+    queue: Option<usize>,
+    /// The last work of the legacy stream that this one has been made to wait for.
+    after_legacy: Option<Mark>,
+}
+
+impl Stream {
+    fn new(context: ContextId, kind: Kind, priority: i32) -> Self {
+        let priority = priority.clamp(GREATEST_PRIORITY, LEAST_PRIORITY);
+        let stamps = VecDeque::new();
+        Self {
+            context,
+            kind,
+            capture: None,
+            worker: None,
+            stamps,
+            priority,
+            queue: None,
+            after_legacy: None,
+        }
+    }
+
+    /// The end of its work, unless that is known to have finished.
+    pub fn tail(&self) -> Option<Mark> {
+        self.queue.map(|queue| client().tail(queue)).filter(|&tail| !client().was_reached(tail))
+    }
+
+    fn save_stamps(&mut self) {
+        while self.stamps.front().is_some_and(|stamp| stamp.time_ns().is_some()) {
+            self.stamps.pop_front();
+        }
+    }
+}
+
+impl Driver {
+    pub fn open_legacy_stream(&mut self, context: ContextId) -> StreamId {
+        self.streams.insert(Stream::new(context, Kind::Legacy, LEAST_PRIORITY))
+    }
+
+    pub fn open_stream(
+        &mut self,
+        context: ContextId,
+        flags: u32,
+        priority: i32,
+    ) -> Result<StreamId> {
+        let kind = match flags {
+            CU_STREAM_DEFAULT => Kind::Blocking,
+            CU_STREAM_NON_BLOCKING => Kind::NonBlocking,
+            _ => return Err(INVALID_VALUE),
+        };
+        Ok(self.streams.insert(Stream::new(context, kind, priority)))
+    }
+
+    /// The stream that a handle means to this thread, in the export now running.
+    pub fn stream_id(&mut self, handle: StreamId) -> Result<StreamId> {
+        let per_thread = match handle.raw() {
+            CU_STREAM_LEGACY => false,
+            CU_STREAM_PER_THREAD => true,
+            _ if handle.is_null() => thread::is_per_thread_call(),
+            _ => return self.streams.get(handle).map(|_| handle),
+        };
+        let id = self.context_id(Ptr::NULL)?;
+        let context = self.contexts.get_mut(id)?;
+        if !per_thread {
+            return Ok(context.legacy_stream);
+        }
+        Ok(*context.thread_streams.entry(thread::id()).or_insert_with(|| {
+            thread::clean_up_at_exit();
+            self.streams.insert(Stream::new(id, Kind::Blocking, LEAST_PRIORITY))
+        }))
+    }
+
+    /// Like [`Self::stream_id`], for a call that gives the stream work or waits for it.
+    pub fn usable_stream(&mut self, handle: StreamId) -> Result<StreamId> {
+        let id = self.stream_id(handle)?;
+        self.contexts.get(self.streams.get(id)?.context)?.check_health()?;
+        self.forbid_implicit_dependency(id)?;
+        Ok(id)
+    }
+
+    pub fn context_of(&mut self, stream: StreamId) -> Result<&mut crate::context::Context> {
+        self.contexts.get_mut(self.streams.get(stream)?.context)
+    }
+
+    /// The ends of all unfinished work of a context.
+    pub fn tails_of(&self, context: ContextId) -> Vec<Mark> {
+        let streams = self.streams.iter().map(|(_, stream)| stream).chain(&self.draining);
+        streams.filter(|stream| stream.context == context).filter_map(Stream::tail).collect()
+    }
+
+    /// What has to finish before a stream counts as idle.
+    pub fn pending_marks(&mut self, id: StreamId) -> Result<Vec<Mark>> {
+        let stream = self.streams.get(id)?;
+        let mut marks = Vec::from_iter(stream.tail());
+        if stream.kind == Kind::Legacy {
+            let implied = self.contexts.get(stream.context)?.before_legacy.iter();
+            marks.extend(implied.filter(|&&mark| !client().was_reached(mark)));
+        }
+        Ok(marks)
+    }
+
+    fn close_stream(&mut self, id: StreamId) -> Result {
+        self.leave_capture(id);
+        let stream = self.streams.remove(id)?;
+        self.draining.push(stream);
+        for mut stream in self.draining.extract_if(.., |stream| stream.tail().is_none()) {
+            stream.save_stamps();
+            stream.queue.inspect(|&queue| client().close_queue(queue));
+        }
+        Ok(())
+    }
+
+    pub fn close_thread_streams(&mut self, thread: u64) {
+        for id in self.contexts.ids_where(|_| true) {
+            let context = self.contexts.find_mut(id);
+            if let Some(stream) = context.and_then(|context| context.thread_streams.remove(&thread))
+            {
+                self.close_stream(stream).ok();
+            }
+        }
+    }
+
+    /// For a context whose queues the machine has already freed.
+    pub fn forget_streams_of(&mut self, context: ContextId) {
+        for id in self.streams.ids_where(|stream| stream.context == context) {
+            self.leave_capture(id);
+        }
+        self.streams.retain(|stream| stream.context != context);
+        self.draining.retain(|stream| stream.context != context);
+    }
+
+    /// Appends a command, after any waits that the legacy stream implies. The inner error means
+    /// that the queue is full.
+    fn try_submit(
+        &mut self,
+        id: StreamId,
+        command: Command,
+    ) -> Result<std::result::Result<Mark, Mark>> {
+        let context = self.contexts.get_mut(self.streams.get(id)?.context)?;
+        let legacy_tail = self.streams.get(context.legacy_stream)?.tail();
+        let stream = self.streams.get_mut(id)?;
+        let queue = match stream.queue {
+            Some(queue) => queue,
+            None => {
+                *stream.queue.insert(client().open_queue(context.engine_id).ok_or(OUT_OF_MEMORY)?)
+            }
+        };
+        let wait_for = |mark| match client().was_reached(mark) {
+            true => Ok(()),
+            false => client().submit(queue, Command::Wait(mark)).map(drop),
+        };
+        let mut append = || {
+            stream.save_stamps();
+            match stream.kind {
+                Kind::Legacy => {
+                    while let Some(&mark) = context.before_legacy.last() {
+                        wait_for(mark)?;
+                        context.before_legacy.pop();
+                        stream.save_stamps();
+                    }
+                }
+                Kind::Blocking if stream.after_legacy != legacy_tail => {
+                    legacy_tail.map_or(Ok(()), wait_for)?;
+                    stream.after_legacy = legacy_tail;
+                }
+                _ => {}
+            }
+            let mark = client().submit(queue, command)?;
+            if stream.kind == Kind::Blocking {
+                context
+                    .before_legacy
+                    .retain(|&old| old.queue != queue && !client().was_reached(old));
+                context.before_legacy.push(mark);
+            }
+            Ok(mark)
+        };
+        Ok(append())
+    }
+}
+
+impl Locked {
+    /// Appends a command to a stream that isn't capturing. Blocks while its queue is full.
+    pub fn submit(&mut self, id: StreamId, command: Command) -> Result<Mark> {
+        loop {
+            match self.try_submit(id, command)? {
+                Ok(mark) => return Ok(mark),
+                Err(room) => self.unlocked(|| client().wait_for_room(room)),
+            }
+        }
+    }
+
+    pub fn drain_stream(&mut self, id: StreamId) -> Result {
+        let (context, marks) = (self.streams.get(id)?.context, self.pending_marks(id)?);
+        self.wait_for(&marks);
+        self.contexts.get(context)?.check_health()
+    }
+}
+
+fn create(out: Ptr<CUstream>, flags: u32, priority: i32) -> Result {
+    let mut driver = lock()?;
+    let context = driver.current()?;
+    Ok(out.required()?.write(driver.open_stream(context, flags, priority)?.raw())?)
+}
+
+/// The stream that a query or a synchronise names, if captures allow the call.
+fn observable(driver: &mut Driver, handle: StreamId) -> Result<StreamId> {
+    let id = driver.usable_stream(handle)?;
+    driver.forbid_capture_on(id)?;
+    driver.check_unsafe_call()?;
+    Ok(id)
+}
+
+fn query(handle: StreamId) -> Result {
+    let mut driver = lock()?;
+    let id = observable(&mut driver, handle)?;
+    let idle = driver.pending_marks(id)?.into_iter().all(|mark| client().is_reached(mark));
+    driver.context_of(id)?.check_health()?;
+    require(idle, NOT_READY)
+}
+
+fn synchronise(handle: StreamId) -> Result {
+    let mut driver = lock()?;
+    let id = observable(&mut driver, handle)?;
+    driver.drain_stream(id)?;
+    driver.memory.pools.release_spare();
+    Ok(())
+}
+
+fn about<T>(handle: StreamId, pick: impl FnOnce(StreamId, &Stream) -> T) -> Result<T> {
+    let mut driver = lock()?;
+    let id = driver.stream_id(handle)?;
+    Ok(pick(id, driver.streams.get(id)?))
+}
+
+fn get_contexts(handle: StreamId, context: Ptr<CUcontext>, green: Ptr<CUgreenCtx>) -> Result {
+    about(handle, |_, stream| {
+        context.offer(stream.context.raw());
+        green.offer(std::ptr::null_mut());
+    })
+}
+
+fn device(handle: StreamId) -> Result<CUdevice> {
+    let mut driver = lock()?;
+    let id = driver.stream_id(handle)?;
+    Ok(driver.context_of(id)?.device)
+}
+
+exports! {
+    cuStreamCreate(out, flags) => create(out, flags, LEAST_PRIORITY);
+    cuStreamCreateWithPriority(out, flags, priority) => create(out, flags, priority);
+    cuStreamDestroy | cuStreamDestroy_v2(stream) => lock()?.close_stream(stream);
+    cuStreamQuery | cuStreamQuery_ptsz(stream) => query(stream);
+    cuStreamSynchronize | cuStreamSynchronize_ptsz(stream) => synchronise(stream);
+    cuStreamGetId | cuStreamGetId_ptsz(stream, out) => out.write(about(stream, |id, _| id.address())?);
+    cuStreamGetFlags | cuStreamGetFlags_ptsz(stream, out) =>
+        out.write(about(stream, |_, stream| u32::from(stream.kind == Kind::NonBlocking))?);
+    cuStreamGetPriority | cuStreamGetPriority_ptsz(stream, out) =>
+        out.write(about(stream, |_, stream| stream.priority)?);
+    cuStreamGetDevice | cuStreamGetDevice_ptsz(stream, out) => out.write(device(stream)?);
+    cuStreamGetCtx | cuStreamGetCtx_ptsz(stream, out) =>
+        out.write(about(stream, |_, stream| stream.context.raw())?);
+    cuStreamGetCtx_v2 | cuStreamGetCtx_v2_ptsz(stream, context, green) =>
+        get_contexts(stream, context, green);
+}

@@ -1,0 +1,62 @@
+//! What the driver keeps for each thread.
+
+use crate::prelude::*;
+use std::cell::Cell;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+thread_local! {
+    // Plain cells, so that they still work in exit handlers.
+    static ID: Cell<u64> = const { Cell::new(0) };
+    static CONTEXT: Cell<ContextId> = const { Cell::new(Ptr::NULL) };
+    static CAPTURE_MODE: Cell<CUstreamCaptureMode> = const { Cell::new(CU_STREAM_CAPTURE_MODE_GLOBAL) };
+    static PER_THREAD_CALL: Cell<bool> = const { Cell::new(false) };
+    static FAREWELL: Farewell = const { Farewell };
+}
+
+pub fn id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    if ID.get() == 0 {
+        ID.set(NEXT.fetch_add(1, Ordering::Relaxed));
+    }
+    ID.get()
+}
+
+pub fn context() -> ContextId {
+    CONTEXT.get()
+}
+
+pub fn replace_context(context: ContextId) -> ContextId {
+    CONTEXT.replace(context)
+}
+
+pub fn capture_mode() -> CUstreamCaptureMode {
+    CAPTURE_MODE.get()
+}
+
+pub fn replace_capture_mode(mode: CUstreamCaptureMode) -> CUstreamCaptureMode {
+    CAPTURE_MODE.replace(mode)
+}
+
+/// Whether the export now running takes stream 0 to mean the thread's own stream.
+pub fn is_per_thread_call() -> bool {
+    PER_THREAD_CALL.get()
+}
+
+pub fn set_per_thread_call(per_thread: bool) {
+    PER_THREAD_CALL.set(per_thread);
+}
+
+/// Has the thread's own streams destroyed when it ends.
+pub fn clean_up_at_exit() {
+    FAREWELL.try_with(|_| ()).ok();
+}
+
+struct Farewell;
+
+impl Drop for Farewell {
+    fn drop(&mut self) {
+        if let Ok(mut driver) = lock() {
+            driver.close_thread_streams(id());
+        }
+    }
+}

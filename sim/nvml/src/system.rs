@@ -1,0 +1,89 @@
+//! Starting and stopping NVML, and what it says about the driver.
+
+use crate::prelude::*;
+use gpufrac_sim::Machine;
+use std::ffi::CStr;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+
+const UNINITIALIZED: Error = Error(NVML_ERROR_UNINITIALIZED);
+
+/// Calls of `nvmlInit` that no `nvmlShutdown` has matched.
+static USERS: AtomicU32 = AtomicU32::new(0);
+
+pub fn open() -> Option<&'static Machine> {
+    static MACHINE: OnceLock<Machine> = OnceLock::new();
+    MACHINE
+        .get()
+        .or_else(|| Machine::from_env().ok().map(|machine| MACHINE.get_or_init(|| machine)))
+}
+
+pub fn machine() -> Result<&'static Machine> {
+    open().filter(|_| USERS.load(SeqCst) > 0).ok_or(UNINITIALIZED)
+}
+
+fn init() -> Result {
+    open().ok_or(Error(NVML_ERROR_DRIVER_NOT_LOADED))?;
+    // NVIDIA's library does this too, so a preloaded shim is entered again while NVML starts.
+    // SAFETY: both names are C strings, and the symbol isn't used.
+    unsafe {
+        let cuda = libc::dlopen(gpufrac_driver::cuda::LIBRARY.as_ptr(), libc::RTLD_NOW);
+        if !cuda.is_null() {
+            libc::dlsym(cuda, c"cuDriverGetVersion".as_ptr());
+        }
+    }
+    USERS.fetch_add(1, SeqCst);
+    Ok(())
+}
+
+fn shut_down() -> Result {
+    USERS
+        .fetch_update(SeqCst, SeqCst, |users| users.checked_sub(1))
+        .map(drop)
+        .map_err(|_| UNINITIALIZED)
+}
+
+fn library_version() -> Result<String> {
+    let spec = machine()?.spec();
+    Ok(format!("{}.{}", spec.driver_version / 1000, card::driver_release(spec)))
+}
+
+fn get_process_name(pid: u32, out: Ptr<c_char>, capacity: u32) -> Result {
+    machine()?;
+    let command = std::fs::read(format!("/proc/{pid}/cmdline")).map_err(|_| NOT_FOUND)?;
+    let name = CStr::from_bytes_until_nul(&command).map_err(|_| NOT_FOUND)?;
+    Ok(out.write_text(&name.to_string_lossy(), capacity as usize)?)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlErrorString(result: nvmlReturn_t) -> *const c_char {
+    const _: functions::nvmlErrorString = nvmlErrorString;
+    let text = match result {
+        NVML_SUCCESS => c"Success",
+        NVML_ERROR_UNINITIALIZED => c"Uninitialized",
+        NVML_ERROR_INVALID_ARGUMENT => c"Invalid Argument",
+        NVML_ERROR_NOT_SUPPORTED => c"Not Supported",
+        NVML_ERROR_NO_PERMISSION => c"Insufficient Permissions",
+        NVML_ERROR_NOT_FOUND => c"Not Found",
+        NVML_ERROR_INSUFFICIENT_SIZE => c"Insufficient Size",
+        NVML_ERROR_DRIVER_NOT_LOADED => c"Driver Not Loaded",
+        NVML_ERROR_TIMEOUT => c"Timeout",
+        NVML_ERROR_FUNCTION_NOT_FOUND => c"Function Not Found",
+        NVML_ERROR_GPU_IS_LOST => c"GPU is lost",
+        NVML_ERROR_ARGUMENT_VERSION_MISMATCH => c"Argument version mismatch",
+        _ => c"Unknown Error",
+    };
+    text.as_ptr()
+}
+
+exports! {
+    nvmlInit | nvmlInit_v2() => init();
+    nvmlInitWithFlags(_flags) => init();
+    nvmlShutdown() => shut_down();
+    nvmlSystemGetDriverVersion(out, capacity) => write_text(out, capacity, card::driver_release(machine()?.spec()));
+    nvmlSystemGetNVMLVersion(out, capacity) => write_text(out, capacity, &library_version()?);
+    nvmlSystemGetCudaDriverVersion | nvmlSystemGetCudaDriverVersion_v2(out) =>
+        out.write(open().ok_or(UNINITIALIZED)?.spec().driver_version);
+    nvmlSystemGetProcessName(pid, out, capacity) => get_process_name(pid, out, capacity);
+}
