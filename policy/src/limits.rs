@@ -82,7 +82,7 @@ impl Limits {
             return lower;
         }
         let lower_priority = lower.priority.filter(|lower| lower.value < self.priority());
-        let has_amount = Self { priority: None, mode: None, ..self } != Self::default();
+        let has_amount = self.has_amount();
         Self {
             priority: if has_amount || self.priority.is_some() {
                 lower_priority.or(self.priority)
@@ -93,6 +93,11 @@ impl Limits {
             mode: self.mode.or(lower.mode.filter(|_| !has_amount)),
             ..self.strictest(lower)
         }
+    }
+
+    /// Whether any source set memory, compute or a compute limit.
+    pub fn has_amount(&self) -> bool {
+        Self { priority: None, mode: None, ..*self } != Self::default()
     }
 
     /// The memory quota, where `card` is what a fraction is a part of.

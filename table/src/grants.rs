@@ -7,7 +7,7 @@ use crate::error::{Cause, Error};
 use crate::folder::{Folder, open};
 use crate::live::Live;
 use gpufrac_policy::{Bytes, GpuUuid, Grant, Grants};
-use std::fs;
+use std::fs::{self, File};
 use std::io::{ErrorKind, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -93,17 +93,23 @@ impl Folder {
     }
 
     fn read_grants(&self) -> Result<Option<Grants>, Cause> {
-        let file = match open(&self.grants_path(), false) {
+        let path = self.grants_path();
+        let file = open(&path, false);
+        // A forgery that can't be opened is passed over too, or anyone could stop every tenant.
+        let found = match file.as_ref().map_or_else(|_| path.symlink_metadata(), File::metadata) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            Err(error) if error.raw_os_error() == Some(libc::ELOOP) => return Ok(None),
-            file => file?,
+            found => found?,
         };
-        let found = file.metadata()?;
         let is_trusted = found.uid() == 0 || found.uid() == fs::metadata(self.path())?.uid();
         if !is_trusted || found.mode() & 0o022 != 0 {
             return Ok(None);
         }
         let mut bytes = Vec::new();
+        // The first grants may have been published just after we tried to open them.
+        let file = match file {
+            Err(error) if error.kind() == ErrorKind::NotFound => return self.read_grants(),
+            file => file?,
+        };
         file.take(((MAX_GRANTS + 1) * RECORD_BYTES) as u64).read_to_end(&mut bytes)?;
         let mut records = bytes.as_chunks::<RECORD_BYTES>().0.iter().map(|bytes| -> Record {
             std::array::from_fn(|index| u64::from_le_bytes(bytes.as_chunks().0[index]))

@@ -16,6 +16,8 @@ mod member;
 mod reservation;
 mod settings;
 mod snapshot;
+#[cfg(test)]
+mod tests;
 
 pub use error::Error;
 pub use folder::Folder;

@@ -51,7 +51,7 @@ impl Slot {
     }
 
     /// The caller holds the slot's lock. Readers pass the slot over until the last store.
-    fn occupy(&self, process: &Declaration, held: Bytes) {
+    pub(crate) fn occupy(&self, process: &Declaration, held: Bytes) {
         let vacant = (self.state.load(SeqCst) | 1).wrapping_add(1);
         self.state.store(vacant, SeqCst);
         let fields = [

@@ -109,6 +109,8 @@ impl Member {
         declaration: Declaration,
     ) -> Result<Self, Error> {
         let live = Live::open_or_create(folder, gpu)?;
+        // A slot can't be given back, so none is taken while the grants are sure to be refused.
+        folder.grants()?;
         let slot = live.claim(&declaration, card, Bytes(0))?;
         let (epoch, grants_stamp) = (live.epoch(), grants_stamp(folder));
         let grants = folder.grants()?.unwrap_or_default();

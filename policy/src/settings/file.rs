@@ -23,7 +23,12 @@ impl Layer {
     fn assign(&mut self, line: &str) -> Result<(), Expected> {
         let line = line.strip_prefix("export ").unwrap_or(line);
         let (name, value) = line.split_once('=').ok_or(Expected("NAME=value"))?;
-        self.set(&name.trim().to_ascii_uppercase(), unquote(value)?)
+        self.set(&name.trim().to_ascii_uppercase(), unquote(value)?)?;
+        // Otherwise each working directory would have a table, and a quota, of its own.
+        if self.dir.as_ref().is_some_and(|dir| dir.is_relative()) {
+            return Err(Expected("a path that starts with /"));
+        }
+        Ok(())
     }
 }
 

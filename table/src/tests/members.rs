@@ -1,0 +1,196 @@
+use super::*;
+use crate::MAX_PROCESSES;
+use crate::layout::{Header, Slot};
+use std::sync::Barrier;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
+
+/// What a killed process leaves: a slot that is in use, with no lock on it.
+fn leave_corpse(table: &Table, index: usize, name: &str, held: Bytes) {
+    let live = table.live();
+    live.layout().header.slots_used.fetch_max(index as u64 + 1, SeqCst);
+    live.layout().slots[index].occupy(&process(name, ""), held);
+    live.announce_change();
+}
+
+#[test]
+fn the_parts_that_old_shims_map_keep_their_size() {
+    assert_eq!((size_of::<Header>(), size_of::<Slot>()), (256, 384));
+}
+
+#[test]
+fn one_name_is_one_budget_and_another_name_is_another() {
+    let table = Table::new();
+    let [first, sibling, other] = ["a", "a", "b"].map(|name| table.join(name, "MEMORY=1000M"));
+    first.reserve(Bytes::mib(600)).unwrap();
+    assert_eq!(sibling.reserve(Bytes::mib(401)).unwrap_err().used, Bytes::mib(600));
+    sibling.reserve(Bytes::mib(400)).unwrap();
+    other.reserve(Bytes::mib(1000)).unwrap();
+    first.release(Bytes::mib(100));
+    let used: Vec<_> = table.snapshot().tenants.iter().map(|tenant| tenant.used.0 >> 20).collect();
+    assert_eq!(used, [900, 1000]);
+}
+
+#[test]
+fn a_declaration_reads_back_as_it_was_made() {
+    let table = Table::new();
+    let name = "ü".repeat(TenantName::MAX_BYTES / 2);
+    let settings = "MEMORY=3G COMPUTE=off COMPUTE_LIMIT=1/3 PRIORITY=low MODE=observe";
+    table.join(&name, settings);
+    assert_eq!(table.live().declarations(), [(0, process(&name, settings))]);
+}
+
+#[test]
+fn a_stricter_newcomer_binds_those_who_came_before() {
+    let table = Table::new();
+    let first = table.join("a", "MEMORY=1000M");
+    let before = first.standing();
+    table.join("a", "MEMORY=500M");
+    assert!(!before.is_current());
+    assert_eq!(quota_mib(&first), 500);
+}
+
+#[test]
+fn members_that_create_the_table_together_get_one_file_and_a_slot_each() {
+    const MEMBERS: usize = 16;
+    let (table, start) = (Table::new(), Barrier::new(MEMBERS));
+    thread::scope(|scope| {
+        for _ in 0..MEMBERS {
+            scope.spawn(|| {
+                start.wait();
+                table.join("a", "")
+            });
+        }
+    });
+    assert_eq!(table.snapshot().tenants[0].processes.len(), MEMBERS);
+    assert_eq!(fs::read_dir(table.folder.path()).unwrap().count(), 1);
+}
+
+#[test]
+fn of_two_claims_that_collide_exactly_one_wins() {
+    let (table, step) = (Table::new(), Barrier::new(2));
+    let rounds = |member: Member| -> Vec<bool> {
+        let round = |_| {
+            step.wait();
+            let won = member.reserve(Bytes::mib(600)).is_ok();
+            step.wait();
+            member.release(member.held());
+            won
+        };
+        (0..300).map(round).collect()
+    };
+    let [first, second] = ["a", "a"].map(|name| table.join(name, "MEMORY=1024M"));
+    let (first, second) = thread::scope(|scope| {
+        let other = scope.spawn(|| rounds(second));
+        (rounds(first), other.join().unwrap())
+    });
+    assert!(first.iter().zip(second).all(|(&first, second)| first != second));
+}
+
+#[test]
+fn a_rival_stopped_in_mid_claim_causes_no_endless_wait() {
+    let table = Table::new();
+    let [stopped, member] = ["a", "a"].map(|name| table.join(name, "MEMORY=1000M"));
+    stopped.standing().own_slot().pending_bytes.store(600 << 20, SeqCst);
+    assert!(member.reserve(Bytes::mib(600)).is_err());
+    member.reserve(Bytes::mib(400)).unwrap();
+}
+
+#[test]
+fn a_dead_siblings_memory_is_there_for_the_next_claim() {
+    let table = Table::new();
+    let member = table.join("a", "MEMORY=1000M");
+    leave_corpse(&table, 1, "a", Bytes::mib(900));
+    assert_eq!(table.snapshot().tenants[0].used, Bytes(0));
+    member.reserve(Bytes::mib(1000)).unwrap();
+}
+
+#[test]
+fn upkeep_finds_the_dead_and_spares_the_living() {
+    let table = Table::new();
+    let [first, _, third] = ["a", "b", "c"].map(|name| table.join(name, ""));
+    (3..6).for_each(|index| leave_corpse(&table, index, "dead", Bytes(0)));
+    assert_eq!(first.standing().roster().tenants.len(), 4);
+    third.upkeep().unwrap();
+    assert_eq!(first.standing().roster().tenants.len(), 3);
+    assert!(!first.reclaim_dead());
+}
+
+#[test]
+fn a_table_full_of_the_dead_has_room() {
+    let table = Table::new();
+    (0..MAX_PROCESSES).for_each(|index| leave_corpse(&table, index, "a", Bytes::mib(1)));
+    assert_eq!(table.join("a", "").used_and_free(), (Bytes(0), CARD));
+}
+
+#[test]
+fn a_table_full_of_the_living_says_so() {
+    let table = Table::new();
+    let holder = table.live().reopen(true).unwrap();
+    assert!((0..MAX_PROCESSES).all(|index| crate::liveness::try_lock(&holder, index).unwrap()));
+    let error = table.try_join("a", "").err().unwrap();
+    assert!(error.contains("already has 1024 processes"), "{error}");
+}
+
+#[test]
+fn members_rejoin_a_deleted_table_with_what_they_hold() {
+    let table = Table::new();
+    table.grant("a", "MEMORY=1000M");
+    let [first, second] = ["a", "a"].map(|name| table.join(name, ""));
+    first.reserve(Bytes::mib(700)).unwrap();
+    fs::remove_dir_all(table.folder.path()).unwrap();
+    assert!(second.reserve(Bytes::mib(400)).is_err());
+    first.upkeep().unwrap();
+    second.upkeep().unwrap();
+    assert_eq!(second.used_and_free(), (Bytes::mib(700), Bytes::mib(300)));
+    assert_eq!(table.snapshot().tenants[0].processes.len(), 2);
+}
+
+#[test]
+fn a_damaged_or_newer_table_is_refused_and_left_alone() {
+    type Damage = fn(&Path);
+    let cases: [(Damage, &str); 5] = [
+        (|path| fs::write(path, "").unwrap(), "cut short"),
+        (|path| fs::write(path, &fs::read(path).unwrap()[..4096]).unwrap(), "cut short"),
+        (|path| poke(path, 0, 1), "not gpufrac's"),
+        (|path| poke(path, 1, 0), "not gpufrac's"),
+        (|path| poke(path, 1, 2), "newer gpufrac"),
+    ];
+    for (damage, cause) in cases {
+        let table = Table::new();
+        drop(table.live());
+        let path = table.folder.live_path(GPU);
+        damage(&path);
+        let before = fs::read(&path).unwrap();
+        let error = table.try_join("a", "").err().unwrap();
+        assert!(error.contains(cause) && error.contains(path.to_str().unwrap()), "{error}");
+        assert_eq!(table.folder.check_joinable([GPU]).unwrap_err().to_string(), error);
+        assert!(before == fs::read(&path).unwrap());
+    }
+}
+
+#[test]
+fn nonsense_in_the_mapping_never_lifts_a_members_own_quota() {
+    use std::os::unix::fs::FileExt;
+    for filler in [0xff, 0x01, 0x55, 0x00] {
+        let table = Table::new();
+        let member = table.join("a", "MEMORY=1000M");
+        member.reserve(Bytes::mib(600)).unwrap();
+        let file = table.live().reopen(true).unwrap();
+        let rest = vec![filler; usize::try_from(file.metadata().unwrap().len()).unwrap() - 24];
+        file.write_all_at(&rest, 24).unwrap();
+        assert!(member.reserve(Bytes::mib(600)).is_err());
+        member.upkeep().unwrap();
+        table.snapshot();
+        assert_eq!((member.held(), quota_mib(&member)), (Bytes::mib(600), 1000));
+    }
+}
+
+#[test]
+fn an_onlooker_learns_its_part_and_creates_nothing() {
+    let table = Table::new();
+    let onlooker = process("a", "FRACTION=0.25");
+    let seen = table.folder.snapshot(GPU, Some(CARD), &Grants::default(), Some(&onlooker)).unwrap();
+    assert_eq!(seen.tenants[0].tenant.quota, Bytes::mib(2500));
+    assert!(!table.folder.path().exists());
+}
