@@ -3,8 +3,9 @@
 use crate::session::Session;
 use crate::{Status, memory};
 use gpufrac_driver::cuda::*;
-use gpufrac_policy::{Bytes, Declaration, GpuUuid};
+use gpufrac_policy::{Bytes, Compute, Declaration, GpuUuid, Grants, Limits, Source, Sourced};
 use gpufrac_table::Member;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 const MAX_DEVICES: usize = 64;
@@ -14,6 +15,9 @@ pub struct Gpu {
     pub uuid: GpuUuid,
     /// Its memory, as the driver reports it.
     pub card: Bytes,
+    /// MPS runs its clients' kernels side by side, so no event can time one tenant's. Launches are
+    /// left alone, whatever a grant or another process of the tenant says.
+    pub is_under_mps: bool,
     pub member: Member,
     pub ledger: memory::Ledger,
 }
@@ -22,11 +26,16 @@ pub struct Gpu {
 pub struct Gpus {
     joined: [OnceLock<&'static Gpu>; MAX_DEVICES],
     joining: Mutex<()>,
+    is_table_checked: AtomicBool,
 }
 
 impl Default for Gpus {
     fn default() -> Self {
-        Self { joined: [const { OnceLock::new() }; MAX_DEVICES], joining: Mutex::new(()) }
+        Self {
+            joined: [const { OnceLock::new() }; MAX_DEVICES],
+            joining: Mutex::new(()),
+            is_table_checked: AtomicBool::new(false),
+        }
     }
 }
 
@@ -47,7 +56,73 @@ pub fn uuid_of(device: CUdevice) -> Status<GpuUuid> {
     Ok(GpuUuid(uuid.bytes.map(|byte| byte.to_ne_bytes()[0])))
 }
 
+/// The GPU's memory, as the driver reports it.
+pub fn card_bytes(device: CUdevice) -> Status<Bytes> {
+    let mut bytes = 0;
+    // SAFETY: it writes one `usize`.
+    unsafe { real!(cuda::cuDeviceTotalMem_v2(&raw mut bytes, device)) }?;
+    Ok(Bytes(bytes as u64))
+}
+
+pub fn is_under_mps(device: CUdevice) -> bool {
+    let mut is_enabled = 0;
+    // SAFETY: it writes one integer.
+    let asked = unsafe {
+        real!(cuda::cuDeviceGetAttribute(
+            &raw mut is_enabled,
+            CU_DEVICE_ATTRIBUTE_MPS_ENABLED,
+            device
+        ))
+    };
+    asked.is_ok() && is_enabled != 0
+}
+
+fn visible_gpus() -> impl Iterator<Item = GpuUuid> {
+    let mut count = 0;
+    // SAFETY: it writes one integer.
+    let _ = unsafe { real!(cuda::cuDeviceGetCount(&raw mut count)) };
+    (0..count).filter_map(|device| uuid_of(device).ok())
+}
+
+fn unusable(error: gpufrac_table::Error) -> CUresult {
+    log_once!(Error, "{error}");
+    CUDA_ERROR_OPERATING_SYSTEM
+}
+
+/// A name with no limit of its own, where a daemon is at work, is most likely a misspelt grant.
+fn warn_if_unlimited(ours: &Declaration, grants: &Grants) {
+    let is_granted = grants.entries.iter().any(|grant| grant.covers(ours));
+    if ours.is_named && !is_granted && !ours.limits.has_amount() {
+        log_once!(
+            Warn,
+            "tenant {} has no grant and no limit of its own, so it may use all that grants leave; \
+             check its name, or give it a grant with `gpufrac set`",
+            ours.name
+        );
+    }
+}
+
+fn without_metering(limits: Limits) -> Limits {
+    if limits.is_metered() {
+        log_once!(
+            Warn,
+            "MPS is on: memory quotas hold, but launches are left alone, so compute shares and limits don't"
+        );
+    }
+    let compute = Some(Sourced::new(Compute::Off, Source::Environment));
+    Limits { compute, compute_limit: None, ..limits }
+}
+
 impl Session {
+    /// Fails if joining is sure to, so that a program learns it from `cuInit`. Takes no slot.
+    pub fn check_table(&self) -> Status {
+        if !self.gpus.is_table_checked.load(Relaxed) {
+            self.folder.check_joinable(visible_gpus()).map_err(unusable)?;
+            self.gpus.is_table_checked.store(true, Relaxed);
+        }
+        Ok(())
+    }
+
     /// The GPU of the calling thread's context.
     #[inline]
     pub fn current_gpu(&'static self) -> Status<&'static Gpu> {
@@ -78,18 +153,11 @@ impl Session {
         device: CUdevice,
         place: &OnceLock<&'static Gpu>,
     ) -> Status<&'static Gpu> {
-        let uuid = uuid_of(device)?;
-        let mut card_bytes = 0;
-        // SAFETY: it writes one `usize`.
-        unsafe { real!(cuda::cuDeviceTotalMem_v2(&raw mut card_bytes, device)) }?;
-        let card = Bytes(card_bytes as u64);
-        let unusable = |error| {
-            log_once!(Error, "{error}");
-            CUDA_ERROR_OPERATING_SYSTEM
-        };
-        let grants = self.folder.grants().map_err(unusable)?.unwrap_or_default();
-        let Some(declaration) =
-            self.declaration_on(uuid).filter(|ours| !grants.leave_out(ours, uuid))
+        let (uuid, card) = (uuid_of(device)?, card_bytes(device)?);
+        let grants = self.folder.grants().map_err(unusable)?;
+        let is_left_out =
+            |ours: &Declaration| grants.as_ref().is_some_and(|grants| grants.leave_out(ours, uuid));
+        let Some(mut declaration) = self.declaration_on(uuid).filter(|ours| !is_left_out(ours))
         else {
             log_once!(
                 Error,
@@ -98,6 +166,13 @@ impl Session {
             );
             return Err(CUDA_ERROR_DEVICE_UNAVAILABLE);
         };
+        if let Some(grants) = &grants {
+            warn_if_unlimited(&declaration, grants);
+        }
+        let is_under_mps = is_under_mps(device);
+        if is_under_mps {
+            declaration.limits = without_metering(declaration.limits);
+        }
 
         let _alone = self.gpus.joining.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(gpu) = place.get() {
@@ -113,7 +188,8 @@ impl Session {
             tenant.quota,
             tenant.entitled
         );
-        let gpu = Gpu { device, uuid, card, member, ledger: memory::Ledger::default() };
+        let gpu =
+            Gpu { device, uuid, card, is_under_mps, member, ledger: memory::Ledger::default() };
         let gpu = *place.get_or_init(|| Box::leak(Box::new(gpu)));
         self.start_helper();
         Ok(gpu)

@@ -9,6 +9,7 @@ mod log;
 #[macro_use]
 mod loader;
 
+mod api;
 mod compute;
 mod gpu;
 mod helper;

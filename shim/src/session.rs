@@ -15,7 +15,11 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 hooks! {
-    cuda::[cuInit](flags: c_uint) => |call| Session::get().and_then(|_| call.pass());
+    cuda::[cuInit](flags: c_uint) => |call| {
+        let session = Session::get()?;
+        call.pass()?;
+        session.map_or(Ok(()), Session::check_table)
+    };
 }
 
 pub struct Session {

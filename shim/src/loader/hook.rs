@@ -3,13 +3,78 @@
 use super::real::{Real, status};
 use crate::Status;
 use gpufrac_driver::cuda::{CU_STREAM_LEGACY, CU_STREAM_PER_THREAD, CUDA_ERROR_UNKNOWN, CUstream};
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::{null, null_mut};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 pub struct Hook {
-    pub real: &'static Real,
+    pub target: &'static Target,
     /// The address of our export of the same name.
     pub ours: fn() -> *mut c_void,
+}
+
+/// Where a hook sends the program's call.
+pub struct Target {
+    pub real: Real,
+    /// What `cuGetProcAddress` gave in place of the export, as it does under a profiler.
+    wrapper: AtomicPtr<c_void>,
+}
+
+/// The function that one call goes on to.
+#[derive(Clone, Copy)]
+pub struct Route {
+    pub address: *mut c_void,
+    /// Set if `address` is this target's wrapper.
+    pub wrapped: Option<&'static Target>,
+    /// The wrapper has come back to us for the driver's function, and the call is counted already.
+    pub is_reentry: bool,
+}
+
+thread_local! {
+    /// The target whose wrapper this thread is in.
+    static WRAPPING: Cell<*const Target> = const { Cell::new(null()) };
+}
+
+impl Target {
+    pub const fn new(real: Real) -> Self {
+        Self { real, wrapper: AtomicPtr::new(null_mut()) }
+    }
+
+    pub(super) fn set_wrapper(&self, wrapper: *mut c_void) {
+        self.wrapper.store(wrapper, Release);
+    }
+
+    #[inline]
+    pub fn route(&'static self) -> Status<Route> {
+        match self.real.address() {
+            Ok(address) if self.wrapper.load(Acquire).is_null() => {
+                Ok(Route { address, wrapped: None, is_reentry: false })
+            }
+            _ => self.unusual_route(),
+        }
+    }
+
+    #[cold]
+    fn unusual_route(&'static self) -> Status<Route> {
+        let (wrapper, is_reentry) = (self.wrapper.load(Acquire), WRAPPING.get() == self);
+        if !wrapper.is_null() && !is_reentry {
+            return Ok(Route { address: wrapper, wrapped: Some(self), is_reentry });
+        }
+        self.real.library.search();
+        Ok(Route { address: self.real.address()?, wrapped: None, is_reentry })
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub fn within_wrapper(&'static self, call: impl FnOnce() -> u32) -> u32 {
+        let outer = WRAPPING.replace(self);
+        let code = call();
+        WRAPPING.set(outer);
+        code
+    }
 }
 
 /// The call that the program made, ready to be passed on.
@@ -66,7 +131,7 @@ macro_rules! hooks {
         $($(hooks!(@export $library $name $parameters $call $body);)+)+
 
         pub static HOOKS: &[$crate::loader::hook::Hook] = &[$($($crate::loader::hook::Hook {
-            real: &$name::REAL,
+            target: &$name::TARGET,
             ours: || ($name as gpufrac_driver::$library::functions::$name) as *mut std::ffi::c_void,
         },)+)+];
     };
@@ -74,7 +139,9 @@ macro_rules! hooks {
         #[allow(non_snake_case)]
         mod $name {
             use $crate::loader::real::{Real, libraries};
-            pub static REAL: Real = Real::new(&libraries::$library, concat!(stringify!($name), "\0"));
+            pub static TARGET: $crate::loader::hook::Target = $crate::loader::hook::Target::new(
+                Real::new(&libraries::$library, concat!(stringify!($name), "\0")),
+            );
         }
 
         #[unsafe(no_mangle)]
@@ -82,9 +149,16 @@ macro_rules! hooks {
         unsafe extern "C" fn $name($($parameter: $type),*) -> u32 {
             $crate::loader::hook::guard(move || {
                 type Function = gpufrac_driver::$library::functions::$name;
-                let real = std::mem::transmute::<*mut std::ffi::c_void, Function>($name::REAL.address()?);
+                let route = $name::TARGET.route()?;
+                let next = std::mem::transmute::<*mut std::ffi::c_void, Function>(route.address);
+                if route.is_reentry {
+                    return $crate::loader::real::status(next($($parameter),*));
+                }
                 let $call = $crate::loader::hook::Call {
-                    forward: move || real($($parameter),*),
+                    forward: move || match route.wrapped {
+                        None => next($($parameter),*),
+                        Some(target) => target.within_wrapper(move || next($($parameter),*)),
+                    },
                     per_thread: const { $crate::loader::hook::is_per_thread(stringify!($name)) },
                 };
                 $body

@@ -1,26 +1,89 @@
 //! `cuGetProcAddress`, through which the CUDA runtime finds every other function.
 
+use super::hook::Hook;
+use super::objects::Place;
 use crate::Status;
+use crate::session::Session;
 use gpufrac_driver::cuda::*;
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 hooks! {
     cuda::[cuGetProcAddress](name: *const c_char, found: *mut *mut c_void, version: c_int, flags: u64)
-        => |call| call.pass().and_then(|()| swap(found));
+        => |call| call.pass().and_then(|()| swap(name, found, version, flags));
     cuda::[cuGetProcAddress_v2](
         name: *const c_char, found: *mut *mut c_void, version: c_int, flags: u64,
         outcome: *mut CUdriverProcAddressQueryResult,
-    ) => |call| call.pass().and_then(|()| swap(found));
+    ) => |call| call.pass().and_then(|()| swap(name, found, version, flags));
 }
 
 /// # Safety
-/// `found` is null or holds the driver's answer.
-unsafe fn swap(found: *mut *mut c_void) -> Status {
+/// `name` is null or a C string, and `found` is null or holds the driver's answer.
+unsafe fn swap(name: *const c_char, found: *mut *mut c_void, version: c_int, flags: u64) -> Status {
     // SAFETY: the caller's promise.
-    if let Some(found) = unsafe { found.as_mut() }
-        && let Some(hook) = super::hooks().find(|hook| hook.real.address() == Ok(*found))
-    {
-        *found = (hook.ours)();
+    unsafe {
+        if !name.is_null()
+            && let Some(found) = found.as_mut().filter(|found| !found.is_null())
+            && let Ok(name) = CStr::from_ptr(name).to_str()
+            && let Some(hook) = hook_for(name, *found, version, flags)
+        {
+            *found = (hook.ours)();
+        }
     }
     Ok(())
+}
+
+fn export(hook: &Hook) -> &'static [u8] {
+    hook.target.real.name.to_bytes()
+}
+
+fn hook_for(name: &str, answer: *mut c_void, version: c_int, flags: u64) -> Option<&'static Hook> {
+    let is_version_of_name =
+        |hook: &&Hook| matches!(export(hook).strip_prefix(name.as_bytes()), Some([] | [b'_', ..]));
+    let family = || super::hooks().filter(is_version_of_name);
+    family().next()?;
+    let per_thread = flags & u64::from(CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) != 0;
+    let is_answer =
+        |hook: &&Hook| hook.target.real.address() == Ok(answer) || (hook.ours)() == answer;
+    let listed = |version| resolve(name, version, per_thread).ok().map(|entry| entry.export);
+    let hook_of = |listed: &str| family().find(|hook| export(hook) == listed.as_bytes());
+    // The listed export is tried first, since a linker may fold twins into one address.
+    if let Some(hook) =
+        listed(version).and_then(hook_of).into_iter().chain(family()).find(is_answer)
+    {
+        return Some(hook);
+    }
+
+    let is_known = match Place::of(answer).and_then(|place| place.export) {
+        // A version that needs no hook, or one that is newer than we are.
+        Some(symbol) if is_unhooked_version(name, &symbol) => {
+            ENTRY_POINTS.iter().any(|entry| entry.export.as_bytes() == symbol.to_bytes())
+        }
+        _ => match version_in_force(version).and_then(listed) {
+            Some(listed) => return hook_of(listed).inspect(|hook| hook.target.set_wrapper(answer)),
+            None => false,
+        },
+    };
+    if !is_known && matches!(Session::get(), Ok(Some(_))) {
+        log_once!(
+            Warn,
+            "the driver's {name} for CUDA version {version} is unknown to this gpufrac, \
+             so calls to it escape the limits; upgrade gpufrac"
+        );
+    }
+    None
+}
+
+/// Whether `symbol` is named as the driver names versions of `name`, and is none of our hooks.
+fn is_unhooked_version(name: &str, symbol: &CStr) -> bool {
+    let suffix = symbol.to_bytes().strip_prefix(name.as_bytes());
+    matches!(suffix, Some([] | [b'_', b'v', b'0'..=b'9', ..] | [b'_', b'p', b't', ..]))
+        && super::hooks().all(|hook| hook.target.real.name != symbol)
+}
+
+/// The version that decides the signature, unless it is newer than the headers we were built from.
+fn version_in_force(asked: c_int) -> Option<c_int> {
+    let mut driver = asked;
+    // SAFETY: it writes one integer, and works before `cuInit`.
+    let _ = unsafe { real!(cuda::cuDriverGetVersion(&raw mut driver)) };
+    Some(asked.min(driver)).filter(|&version| i64::from(version) <= CUDA_VERSION.into())
 }

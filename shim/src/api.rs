@@ -1,0 +1,101 @@
+//! What `include/gpufrac.h` calls: a program's view of its own limits and usage.
+
+use crate::gpu::{Gpu, card_bytes, is_under_mps, uuid_of};
+use crate::session::Session;
+use gpufrac_driver::cuda::CUdevice;
+use gpufrac_policy::{Mode, Priority, Share, TenantName};
+use gpufrac_table::TenantSnapshot;
+use std::ffi::c_int;
+use std::panic::catch_unwind;
+
+/// `enum gpufrac_status`, less success.
+enum Failure {
+    Unmanaged = 1,
+    NoDevice = 2,
+    Failed = 3,
+    InvalidArgument = 4,
+}
+
+/// `struct gpufrac_info`. It has no padding, so every byte that is copied out was written.
+#[repr(C)]
+struct Info {
+    size: u64,
+    card_bytes: u64,
+    quota_bytes: u64,
+    used_bytes: u64,
+    process_bytes: u64,
+    refusals: u64,
+    gpu_time_ns: u64,
+    throttled_ns: u64,
+    share: f64,
+    limit: f64,
+    priority: i32,
+    is_observing: i32,
+    tenant: [u8; TenantName::MAX_BYTES + 8],
+}
+
+/// Fills as much of `info` as both sides know, so that either may be the newer.
+///
+/// # Safety
+/// `info` is null or points to `size` writable bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gpufrac_query_sized(device: c_int, info: *mut u8, size: usize) -> c_int {
+    if info.is_null() || size < size_of::<u64>() {
+        return Failure::InvalidArgument as c_int;
+    }
+    // SAFETY: the caller's promise.
+    unsafe { info.write_bytes(0, size) };
+    let known = size.min(size_of::<Info>());
+    match catch_unwind(|| query(device)).unwrap_or(Err(Failure::Failed)) {
+        Ok(found) => {
+            let found = Info { size: known as u64, ..found };
+            // SAFETY: both are at least `known` bytes long.
+            unsafe { info.copy_from_nonoverlapping((&raw const found).cast(), known) };
+            0
+        }
+        Err(failure) => failure as c_int,
+    }
+}
+
+fn query(device: CUdevice) -> Result<Info, Failure> {
+    let session = Session::get().map_err(|_| Failure::Failed)?.ok_or(Failure::Unmanaged)?;
+    let (uuid, card) =
+        uuid_of(device).ok().zip(card_bytes(device).ok()).ok_or(Failure::NoDevice)?;
+    let failed = |error| {
+        log_once!(Error, "{error}");
+        Failure::Failed
+    };
+    let grants = session.folder.grants().map_err(failed)?.unwrap_or_default();
+    let ours = session.declaration_on(uuid).filter(|ours| !grants.leave_out(ours, uuid));
+    let ours = ours.ok_or(Failure::NoDevice)?;
+    let snapshot =
+        session.folder.snapshot(uuid, Some(card), &grants, Some(&ours)).map_err(failed)?;
+    let TenantSnapshot { tenant, used, gpu_time_ns, throttled_ns, processes, .. } =
+        snapshot.tenants.into_iter().next().ok_or(Failure::Failed)?;
+
+    // A member has the last word: it keeps to a grant that has since vanished from the folder.
+    let joined: Option<&Gpu> = session.gpus.iter().find(|gpu| gpu.uuid == uuid);
+    let tenant = joined.map_or(tenant, |gpu| gpu.member.standing().tenant().clone());
+    let is_metered = tenant.limits.is_metered() && !is_under_mps(device);
+    let mut name = [0; TenantName::MAX_BYTES + 8];
+    name[..tenant.name.as_str().len()].copy_from_slice(tenant.name.as_str().as_bytes());
+    Ok(Info {
+        size: 0,
+        card_bytes: card.0,
+        quota_bytes: tenant.quota.0,
+        used_bytes: used.0,
+        process_bytes: joined.map_or(0, |gpu| gpu.member.held().0),
+        refusals: processes.iter().fold(0, |sum, process| sum.saturating_add(process.refusals)),
+        gpu_time_ns,
+        throttled_ns,
+        share: if is_metered { tenant.entitled } else { Share::NONE }.as_f64(),
+        limit: tenant.limits.limit().filter(|_| is_metered).unwrap_or(Share::WHOLE).as_f64(),
+        priority: match tenant.limits.priority() {
+            Priority::Low => -1,
+            Priority::Normal => 0,
+            Priority::High => 1,
+        },
+        is_observing: (tenant.limits.mode() == Mode::Observe).into(),
+        tenant: name,
+    })
+}
