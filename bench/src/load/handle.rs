@@ -1,0 +1,163 @@
+//! Drives a load from another process.
+
+use super::Shape;
+use super::protocol::{Filled, Memory, Probe, Progress, Ready, Request};
+use anyhow::{Context, Result, anyhow, bail};
+use serde::de::DeserializeOwned;
+use std::io::{self, BufRead, BufReader, Write};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
+use std::time::Duration;
+use tempfile::NamedTempFile;
+
+/// Dozens of real contexts, created at once, take seconds each.
+const START_PATIENCE: Duration = Duration::from_secs(60);
+const REPLY_PATIENCE: Duration = Duration::from_secs(30);
+
+/// A running `gpufrac load`. It is killed when dropped.
+pub struct Load {
+    child: Child,
+    replies: Receiver<String>,
+    stderr: NamedTempFile,
+    ready: Option<Ready>,
+}
+
+impl Load {
+    /// Starts a load, paused, without waiting for it: several can set up at once.
+    ///
+    /// `command` is the `gpufrac` binary, or a wrapper whose last argument it is, with the
+    /// environment that the load is to have.
+    pub fn spawn(command: &mut Command, shape: &Shape) -> Result<Self> {
+        let stderr = NamedTempFile::with_prefix("gpufrac-load-")?;
+        command.arg("load").arg(serde_json::to_string(shape)?);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr.reopen()?);
+        let spawned = command.spawn();
+        let mut child =
+            spawned.with_context(|| format!("can't run {}", command.get_program().display()))?;
+        let stdout = BufReader::new(child.stdout.take().expect("it is piped"));
+        let (sender, replies) = channel();
+        // Some preloads print on stdout.
+        let lines = stdout.lines().map_while(Result::ok);
+        let mut lines = lines.filter(|line| line.starts_with("{\""));
+        std::thread::spawn(move || lines.try_for_each(|line| sender.send(line)));
+        Ok(Self { child, replies, stderr, ready: None })
+    }
+
+    /// Waits until it has its context. Every request does this first.
+    pub fn ready(&mut self) -> Result<&Ready> {
+        let ready = self.ready.take().map_or_else(|| self.receive(START_PATIENCE), Ok)?;
+        Ok(self.ready.insert(ready))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Starts or resumes launching.
+    pub fn go(&mut self) -> Result<()> {
+        self.ask(Request::Go)
+    }
+
+    /// Launching stops after the current step. What is queued still runs.
+    pub fn pause(&mut self) -> Result<()> {
+        self.ask(Request::Pause)
+    }
+
+    pub fn progress(&mut self) -> Result<Progress> {
+        self.ask(Request::Progress)
+    }
+
+    /// How long each step took since the last call, for a shape that waits for each.
+    pub fn take_latencies_ns(&mut self) -> Result<Vec<u64>> {
+        self.ask(Request::Latencies)
+    }
+
+    pub fn memory(&mut self) -> Result<Memory> {
+        self.ask(Request::Memory)
+    }
+
+    /// Allocates until it is refused or has made `max_blocks` more, while any kernels carry on.
+    pub fn fill(&mut self, block_bytes: usize, max_blocks: usize) -> Result<Filled> {
+        self.ask(Request::Fill { block_bytes, max_blocks })
+    }
+
+    /// Frees what filling took.
+    pub fn free(&mut self) -> Result<()> {
+        self.ask(Request::Free)
+    }
+
+    pub fn probe(&mut self, probe: Probe) -> Result<f64> {
+        self.ask(Request::Probe(probe))
+    }
+
+    /// All that it, and anything preloaded into it, has written to stderr.
+    pub fn stderr(&self) -> String {
+        String::from_utf8_lossy(&std::fs::read(self.stderr.path()).unwrap_or_default()).into()
+    }
+
+    /// Sends `SIGSTOP` and waits for it to take effect. It answers nothing until [`Self::resume`].
+    pub fn stop(&mut self) -> io::Result<()> {
+        self.signal(libc::SIGSTOP)?;
+        let states = libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT;
+        // SAFETY: zeroes are a valid `siginfo_t`. With WNOWAIT the child is left for `Child`.
+        match unsafe { libc::waitid(libc::P_PID, self.pid(), &mut std::mem::zeroed(), states) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    /// Undoes [`Self::stop`].
+    pub fn resume(&mut self) -> io::Result<()> {
+        self.signal(libc::SIGCONT)
+    }
+
+    /// Sends `SIGKILL` and returns at once.
+    pub fn kill(&mut self) -> io::Result<()> {
+        self.child.kill()
+    }
+
+    fn signal(&mut self, signal: i32) -> io::Result<()> {
+        if let Some(status) = self.child.try_wait()? {
+            return Err(io::Error::other(format!("the load has ended ({status})")));
+        }
+        // SAFETY: `kill` takes integers, and the child is not reaped, so the PID is still its own.
+        match unsafe { libc::kill(self.pid().cast_signed(), signal) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    fn ask<T: DeserializeOwned>(&mut self, request: Request) -> Result<T> {
+        self.ready()?;
+        let line = serde_json::to_string(&request)? + "\n";
+        // If the load has gone, `receive` says why.
+        self.child.stdin.as_ref().expect("it is piped").write_all(line.as_bytes()).ok();
+        self.receive(REPLY_PATIENCE)
+    }
+
+    fn receive<T: DeserializeOwned>(&mut self, patience: Duration) -> Result<T> {
+        let failure = match self.replies.recv_timeout(patience) {
+            Ok(line) => {
+                let reply: Result<T, String> = serde_json::from_str(&line)?;
+                return reply.map_err(|why| anyhow!(why));
+            }
+            Err(failure) => failure,
+        };
+        // A late reply would be taken for the next request's.
+        self.child.kill()?;
+        let (stdin, status) = (self.child.stdin.take(), self.child.wait()?);
+        self.child.stdin = stdin;
+        let stderr = self.stderr();
+        let last_words = stderr.lines().last().unwrap_or("nothing on stderr");
+        match failure {
+            RecvTimeoutError::Timeout => bail!("a load was silent for {patience:?}: {last_words}"),
+            RecvTimeoutError::Disconnected => bail!("a load ended ({status}): {last_words}"),
+        }
+    }
+}
+
+impl Drop for Load {
+    fn drop(&mut self) {
+        self.child.kill().and_then(|()| self.child.wait()).ok();
+    }
+}

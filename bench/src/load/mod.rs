@@ -1,0 +1,21 @@
+//! `gpufrac load`: an ordinary driver-API program that keeps a GPU busy in a chosen [`Shape`].
+//!
+//! It knows nothing of the shim or the simulator. One thread launches kernels, and another answers
+//! requests on stdin, so it can report while a launch is blocked. [`Load`] drives it from outside.
+
+#[macro_use]
+mod driver;
+
+mod device;
+mod handle;
+mod launcher;
+mod probe;
+mod protocol;
+mod serve;
+mod shape;
+mod worker;
+
+pub use handle::Load;
+pub use protocol::{Filled, Memory, Probe, Progress, Ready};
+pub use serve::serve;
+pub use shape::{Collective, Launch, Length, Rest, Shape, Synchronise, Wait};

@@ -1,0 +1,179 @@
+//! Measures the driver itself, with nothing but its API, so a simulated one answers too.
+
+use super::device::{self, Block, Device, new_event, new_stream};
+use super::driver::Failure;
+use super::protocol::Probe;
+use crate::percentile;
+use anyhow::{Context, Result, bail, ensure};
+use gpufrac_driver::cuda::*;
+use gpufrac_driver::nvml::{NVML_GPU_UTILIZATION_SAMPLES, nvmlSample_t};
+use std::ptr::null_mut;
+use std::time::{Duration, Instant};
+
+/// Long enough that launching stays ahead of the GPU.
+const QUEUED_KERNEL_NS: u64 = 50_000;
+/// With an event after each, this many kernels still fit the driver's queue.
+const QUEUED_KERNELS: u32 = 400;
+
+pub struct Prober {
+    device: &'static Device,
+    stream: CUstream,
+    timed: CUevent,
+    untimed: CUevent,
+}
+
+impl Prober {
+    pub fn new(device: &'static Device) -> Result<Self, Failure> {
+        let stream = new_stream(CU_STREAM_NON_BLOCKING)?;
+        let (timed, untimed) = (new_event(CU_EVENT_DEFAULT)?, new_event(CU_EVENT_DISABLE_TIMING)?);
+        Ok(Self { device, stream, timed, untimed })
+    }
+
+    pub fn measure(&self, probe: Probe) -> Result<f64> {
+        self.synchronise()?;
+        let figure = match probe {
+            Probe::LaunchCpuNs { batch } => mean_ns(batch, || self.launch(0))?,
+            Probe::RecordCpuNs { batch, timed } => {
+                mean_ns(batch, || self.record(if timed { self.timed } else { self.untimed }))?
+            }
+            Probe::AllocationCpuNs { batch, bytes } => {
+                mean_ns(batch, || Block::new(bytes).map(drop))?
+            }
+            Probe::LaunchAndSynchroniseNs => {
+                mean_ns(200, || self.launch(0).and_then(|()| self.synchronise()))?
+            }
+            Probe::KernelOverheadNs => self.queued_ns(false)? - QUEUED_KERNEL_NS as f64,
+            Probe::TimedEventGpuNs => self.queued_ns(true)? - self.queued_ns(false)?,
+            Probe::TimeSliceNs => self.present_and_away_ns()?.0,
+            Probe::ContextSwitchNs => {
+                // While we are away the neighbour has a slice like ours, between two switches.
+                let (present_ns, away_ns) = self.present_and_away_ns()?;
+                (away_ns - present_ns) / 2.0
+            }
+            Probe::QueueDepth => self.queue_depth()?,
+            Probe::ContextBytes => self.context_bytes()?,
+            Probe::BlockCostBytes { bytes } => {
+                let free_bytes = free_bytes()?;
+                let blocks = (0..64).map(|_| Block::new(bytes)).collect::<Result<Vec<_>, _>>()?;
+                (free_bytes - self::free_bytes()?) / blocks.len() as f64
+            }
+            Probe::NvmlSampleNs => self.nvml_sample_ns()?,
+        };
+        self.synchronise()?;
+        Ok(figure)
+    }
+
+    #[inline]
+    fn launch(&self, ns: u64) -> Result<(), Failure> {
+        // SAFETY: the handles are live, and `spin` takes a null address.
+        unsafe { device::launch(self.device.spin, 1, self.stream, false, [ns, 0]) }
+    }
+
+    fn record(&self, event: CUevent) -> Result<(), Failure> {
+        // SAFETY: the handles are live.
+        unsafe { cuda!(cuEventRecord(event, self.stream)) }
+    }
+
+    fn synchronise(&self) -> Result<(), Failure> {
+        // SAFETY: the stream is live.
+        unsafe { cuda!(cuStreamSynchronize(self.stream)) }
+    }
+
+    /// The time for one kernel of many that are queued back to back.
+    fn queued_ns(&self, with_events: bool) -> Result<f64, Failure> {
+        let (start, end) = (new_event(CU_EVENT_DEFAULT)?, new_event(CU_EVENT_DEFAULT)?);
+        // A head start, so that the GPU never waits for a launch.
+        self.launch(5_000_000)?;
+        self.record(start)?;
+        for _ in 0..QUEUED_KERNELS {
+            self.launch(QUEUED_KERNEL_NS)?;
+            if with_events {
+                self.record(self.timed)?;
+            }
+        }
+        self.record(end)?;
+        self.synchronise()?;
+        Ok(between_ns(start, end)? / f64::from(QUEUED_KERNELS))
+    }
+
+    /// How long we keep the GPU, and lose it for, seen from gaps in a train of equal kernels.
+    fn present_and_away_ns(&self) -> Result<(f64, f64)> {
+        let events = (0..QUEUED_KERNELS).map(|_| new_event(CU_EVENT_DEFAULT));
+        let events = events.collect::<Result<Vec<_>, _>>()?;
+        for &event in &events {
+            self.launch(2 * QUEUED_KERNEL_NS)?;
+            self.record(event)?;
+        }
+        self.synchronise()?;
+        let steps_ns = events.windows(2).map(|pair| between_ns(pair[0], pair[1]));
+        let steps_ns = steps_ns.collect::<Result<Vec<_>, _>>()?;
+        let usual_ns = percentile(&steps_ns, 50).context("no steps")?;
+        let gaps: Vec<usize> = (0..steps_ns.len()).filter(|&i| steps_ns[i] > 3.0 * usual_ns).collect();
+        let [first, .., last] = gaps[..] else { bail!("the GPU was not taken away twice") };
+        let present_ns = (last - first) as f64 * usual_ns / (gaps.len() - 1) as f64;
+        let away_ns: Vec<f64> = gaps.iter().map(|&gap| steps_ns[gap] - usual_ns).collect();
+        Ok((present_ns, percentile(&away_ns, 50).context("no gaps")?))
+    }
+
+    /// Launches that return at once behind a long kernel.
+    fn queue_depth(&self) -> Result<f64> {
+        let began = Instant::now();
+        self.launch(300_000_000)?;
+        let mut queued = 0_u32;
+        loop {
+            let call_began = Instant::now();
+            self.launch(0)?;
+            if began.elapsed() > Duration::from_millis(290) {
+                ensure!(call_began.elapsed() > Duration::from_millis(20), "no launch blocked");
+                return Ok(queued.into());
+            }
+            queued += 1;
+        }
+    }
+
+    /// What the card loses to one more context.
+    fn context_bytes(&self) -> Result<f64> {
+        let (before_bytes, mut context) = (free_bytes()?, null_mut());
+        // SAFETY: the output is a local.
+        unsafe { cuda!(cuCtxCreate_v2(&mut context, 0, self.device.ordinal)) }?;
+        let after_bytes = free_bytes();
+        // SAFETY: the context is ours, and nothing was made in it.
+        unsafe { cuda!(cuCtxDestroy_v2(context)) }?;
+        self.device.make_current()?;
+        Ok(before_bytes - after_bytes?)
+    }
+
+    fn nvml_sample_ns(&self) -> Result<f64> {
+        let (mut gpu, mut kind, mut count) = (null_mut(), 0, 256);
+        let mut samples = vec![nvmlSample_t::default(); count as usize];
+        // SAFETY: the output is a local.
+        unsafe { nvml!(nvmlInit_v2()).and_then(|()| nvml!(nvmlDeviceGetHandleByIndex_v2(0, &mut gpu))) }?;
+        self.launch(1_000_000_000)?;
+        self.synchronise()?;
+        let (utilisation, buffer) = (NVML_GPU_UTILIZATION_SAMPLES, samples.as_mut_ptr());
+        // SAFETY: the buffer holds `count` samples, and the other outputs are locals.
+        unsafe { nvml!(nvmlDeviceGetSamples(gpu, utilisation, 0, &mut kind, &mut count, buffer)) }?;
+        samples.truncate(count as usize);
+        let periods_us: Vec<u64> =
+            samples.windows(2).map(|pair| pair[1].timeStamp.abs_diff(pair[0].timeStamp)).collect();
+        Ok(percentile(&periods_us, 50).context("NVML gave fewer than two samples")? as f64 * 1e3)
+    }
+}
+
+fn mean_ns(count: u32, mut call: impl FnMut() -> Result<(), Failure>) -> Result<f64> {
+    ensure!(count > 0, "a batch needs a call");
+    let began = Instant::now();
+    (0..count).try_for_each(|_| call())?;
+    Ok(began.elapsed().as_secs_f64() * 1e9 / f64::from(count))
+}
+
+fn between_ns(start: CUevent, end: CUevent) -> Result<f64, Failure> {
+    let mut ms = 0.0;
+    // SAFETY: the events are live, and the output is a local.
+    unsafe { cuda!(cuEventElapsedTime(&mut ms, start, end)) }?;
+    Ok(f64::from(ms) * 1e6)
+}
+
+fn free_bytes() -> Result<f64, Failure> {
+    Ok(device::memory()?.free_bytes as f64)
+}

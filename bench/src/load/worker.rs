@@ -1,0 +1,158 @@
+//! The thread that repeats a shape's step.
+
+use super::driver::Failure;
+use super::launcher::{Launcher, MARKS};
+use super::{Length, Rest, Shape, Wait};
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread;
+use std::time::{Duration, Instant};
+
+/// Keeps memory bounded when nobody collects the latencies.
+const MAX_LATENCIES: usize = 1 << 20;
+/// What even an empty kernel takes, so that a queue of them has a depth too.
+const MIN_KERNEL_NS: u64 = 2_000;
+
+/// What the worker shares with the thread that answers requests.
+#[derive(Default)]
+pub struct Board {
+    /// Unpark the worker after setting this.
+    pub running: AtomicBool,
+    pub steps: AtomicU64,
+    pub awaited_work_ns: AtomicU64,
+    pub latencies_ns: Mutex<Vec<u64>>,
+}
+
+pub struct Worker {
+    shape: &'static Shape,
+    board: &'static Board,
+    launchers: Vec<Launcher>,
+    random: fastrand::Rng,
+    /// Work submitted to each stream, in all and since the last mark.
+    submitted_ns: u64,
+    unmarked_ns: u64,
+    /// Marks in flight, oldest first, each with `submitted_ns` as it was then.
+    marks: VecDeque<(usize, u64)>,
+}
+
+impl Worker {
+    pub fn new(shape: &'static Shape, board: &'static Board, launchers: Vec<Launcher>) -> Self {
+        let seed = if let Length::Varied { seed, .. } = shape.length { seed } else { 0 };
+        let (random, marks) = (fastrand::Rng::with_seed(seed), VecDeque::new());
+        Self { shape, board, launchers, random, submitted_ns: 0, unmarked_ns: 0, marks }
+    }
+
+    pub fn run(mut self) -> Result<Infallible, Failure> {
+        self.launchers[0].device.make_current()?;
+        self.wait_for_go();
+        let began = Instant::now();
+        if self.shape.persistent {
+            self.on_each_gpu(Launcher::start_persistent)?;
+        }
+        loop {
+            while self.board.running.load(Relaxed) {
+                self.step(began)?;
+                self.rest();
+            }
+            while !self.marks.is_empty() {
+                self.wait_for_oldest_mark()?;
+            }
+            self.wait_for_go();
+        }
+    }
+
+    fn wait_for_go(&self) {
+        while !self.board.running.load(Relaxed) {
+            thread::park();
+        }
+    }
+
+    fn on_each_gpu<T: Default>(
+        &self,
+        action: impl Fn(&Launcher) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        self.launchers.iter().try_fold(T::default(), |_, launcher| {
+            if self.launchers.len() > 1 {
+                launcher.device.make_current()?;
+            }
+            action(launcher)
+        })
+    }
+
+    fn step(&mut self, began: Instant) -> Result<(), Failure> {
+        let step_began_ns = elapsed_ns(began);
+        for _ in 0..self.shape.burst {
+            let ns = self.shape.length.draw_ns(&mut self.random, step_began_ns);
+            let work_ns = self.on_each_gpu(|launcher| launcher.launch(ns))?;
+            self.submitted_ns = self.submitted_ns.saturating_add(work_ns);
+            self.unmarked_ns = self.unmarked_ns.saturating_add(work_ns.max(MIN_KERNEL_NS));
+        }
+        if let Some(collective) = self.shape.collective {
+            let step = self.board.steps.load(Relaxed);
+            self.on_each_gpu(|launcher| launcher.meet(collective, step))?;
+        }
+        self.on_each_gpu(Launcher::copy)?;
+        self.board.steps.fetch_add(1, Relaxed);
+        match self.shape.wait {
+            Wait::Behind { queued_ns } if self.unmarked_ns >= queued_ns / MARKS as u64 => {
+                self.set_mark()?;
+                if self.marks.len() == MARKS {
+                    self.wait_for_oldest_mark()?;
+                }
+            }
+            Wait::Behind { .. } | Wait::Never => {}
+            Wait::Each(how) => {
+                self.on_each_gpu(|launcher| launcher.synchronise(how))?;
+                self.report_awaited(self.submitted_ns);
+                let mut latencies_ns = self.board.latencies_ns.lock().expect("nothing panics");
+                if latencies_ns.len() < MAX_LATENCIES {
+                    latencies_ns.push(elapsed_ns(began) - step_began_ns);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn set_mark(&mut self) -> Result<(), Failure> {
+        let mark = self.marks.back().map_or(0, |(last, _)| (last + 1) % MARKS);
+        self.marks.push_back((mark, self.submitted_ns));
+        self.unmarked_ns = 0;
+        self.on_each_gpu(|launcher| launcher.set_mark(mark))
+    }
+
+    fn wait_for_oldest_mark(&mut self) -> Result<(), Failure> {
+        if let Some((mark, submitted_ns)) = self.marks.pop_front() {
+            self.on_each_gpu(|launcher| launcher.wait_for_mark(mark))?;
+            self.report_awaited(submitted_ns);
+        }
+        Ok(())
+    }
+
+    fn report_awaited(&self, ns_per_stream: u64) {
+        let streams = self.launchers.len() * self.shape.streams.max(1);
+        self.board.awaited_work_ns.store(ns_per_stream.saturating_mul(streams as u64), Relaxed);
+    }
+
+    fn rest(&mut self) {
+        match self.shape.rest {
+            Rest::None => {}
+            Rest::Spin { ns } => {
+                let began = Instant::now();
+                while elapsed_ns(began) < ns {
+                    std::hint::spin_loop();
+                }
+            }
+            Rest::Sleep { ns } => thread::sleep(Duration::from_nanos(ns)),
+            Rest::Think { mean_ns } => {
+                thread::sleep(Duration::from_nanos(mean_ns).mul_f64(0.5 + self.random.f64()));
+            }
+        }
+    }
+}
+
+fn elapsed_ns(since: Instant) -> u64 {
+    since.elapsed().as_nanos().try_into().unwrap_or(u64::MAX)
+}
