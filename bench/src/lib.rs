@@ -2,5 +2,7 @@
 
 pub mod load;
 mod stats;
+mod suite;
 
 pub use stats::percentile;
+pub use suite::{Options, Product, bench};

@@ -1,5 +1,6 @@
 //! The `gpufrac` command.
 
+mod bench;
 mod daemon;
 mod host;
 mod libraries;
@@ -27,6 +28,15 @@ enum Command {
     Status(status::Args),
     /// Grant tenants the fractions that a config file gives them
     Daemon(daemon::Args),
+    /// Measure shares, limits and overhead, with no shim and with gpufrac
+    Bench(gpufrac_bench::Options),
+    /// Keep a GPU busy, driven over stdin and stdout
+    #[command(hide = true)]
+    Load {
+        /// What to launch, as JSON
+        #[arg(default_value = "{}")]
+        shape: String,
+    },
     /// Print the file to put in LD_PRELOAD
     LibraryPath,
     #[command(name = libraries::PROBE_COMMAND, hide = true)]
@@ -38,6 +48,8 @@ fn main() -> ExitCode {
         Command::Run(args) => return run::run(args),
         Command::Status(args) => status::run(&args),
         Command::Daemon(args) => daemon::run(&args),
+        Command::Bench(options) => bench::run(&options),
+        Command::Load { shape } => gpufrac_bench::load::serve(&shape),
         Command::LibraryPath => libraries::print_shim_path(),
         Command::ProbeLibrary => libraries::probe(),
     };

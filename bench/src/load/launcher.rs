@@ -139,7 +139,9 @@ impl Launcher {
 
     pub fn wait_for_mark(&self, mark: usize) -> Result<(), Failure> {
         // SAFETY: the events are live.
-        self.lanes.iter().try_for_each(|lane| unsafe { cuda!(cuEventSynchronize(lane.marks[mark])) })
+        self.lanes
+            .iter()
+            .try_for_each(|lane| unsafe { cuda!(cuEventSynchronize(lane.marks[mark])) })
     }
 
     pub fn synchronise(&self, how: Synchronise) -> Result<(), Failure> {

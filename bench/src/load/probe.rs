@@ -108,7 +108,8 @@ impl Prober {
         let steps_ns = events.windows(2).map(|pair| between_ns(pair[0], pair[1]));
         let steps_ns = steps_ns.collect::<Result<Vec<_>, _>>()?;
         let usual_ns = percentile(&steps_ns, 50).context("no steps")?;
-        let gaps: Vec<usize> = (0..steps_ns.len()).filter(|&i| steps_ns[i] > 3.0 * usual_ns).collect();
+        let gaps: Vec<usize> =
+            (0..steps_ns.len()).filter(|&i| steps_ns[i] > 3.0 * usual_ns).collect();
         let [first, .., last] = gaps[..] else { bail!("the GPU was not taken away twice") };
         let present_ns = (last - first) as f64 * usual_ns / (gaps.len() - 1) as f64;
         let away_ns: Vec<f64> = gaps.iter().map(|&gap| steps_ns[gap] - usual_ns).collect();
@@ -147,7 +148,9 @@ impl Prober {
         let (mut gpu, mut kind, mut count) = (null_mut(), 0, 256);
         let mut samples = vec![nvmlSample_t::default(); count as usize];
         // SAFETY: the output is a local.
-        unsafe { nvml!(nvmlInit_v2()).and_then(|()| nvml!(nvmlDeviceGetHandleByIndex_v2(0, &mut gpu))) }?;
+        unsafe {
+            nvml!(nvmlInit_v2()).and_then(|()| nvml!(nvmlDeviceGetHandleByIndex_v2(0, &mut gpu)))
+        }?;
         self.launch(1_000_000_000)?;
         self.synchronise()?;
         let (utilisation, buffer) = (NVML_GPU_UTILIZATION_SAMPLES, samples.as_mut_ptr());

@@ -54,10 +54,18 @@ pub struct Filled {
 #[serde(rename_all = "snake_case")]
 pub enum Probe {
     /// The mean over one batch, which starts on an idle stream.
-    LaunchCpuNs { batch: u32 },
-    RecordCpuNs { batch: u32, timed: bool },
+    LaunchCpuNs {
+        batch: u32,
+    },
+    RecordCpuNs {
+        batch: u32,
+        timed: bool,
+    },
     /// An allocation and its free.
-    AllocationCpuNs { batch: u32, bytes: usize },
+    AllocationCpuNs {
+        batch: u32,
+        bytes: usize,
+    },
     LaunchAndSynchroniseNs,
     /// What a queued kernel takes beyond its length.
     KernelOverheadNs,
@@ -69,6 +77,8 @@ pub enum Probe {
     QueueDepth,
     ContextBytes,
     /// What the card loses to each of 64 blocks.
-    BlockCostBytes { bytes: usize },
+    BlockCostBytes {
+        bytes: usize,
+    },
     NvmlSampleNs,
 }

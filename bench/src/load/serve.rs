@@ -1,11 +1,11 @@
 //! The load's main thread: sets up, then answers requests until stdin closes.
 
+use super::Shape;
 use super::device::{self, Block, Device};
 use super::launcher::Launcher;
 use super::probe::Prober;
 use super::protocol::{Filled, Progress, Ready, Request};
 use super::worker::{Board, Worker};
-use super::Shape;
 use anyhow::{Context, Result};
 use gpufrac_driver::cuda::CUDA_ERROR_OUT_OF_MEMORY;
 use serde_json::{Value, to_value};

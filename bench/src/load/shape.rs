@@ -33,11 +33,21 @@ pub struct Shape {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Length {
-    Fixed { ns: u64 },
+    Fixed {
+        ns: u64,
+    },
     /// Drawn anew for each launch, evenly on a logarithmic scale.
-    Varied { min_ns: u64, max_ns: u64, seed: u64 },
+    Varied {
+        min_ns: u64,
+        max_ns: u64,
+        seed: u64,
+    },
     /// `after_ns` counts from the first step.
-    Changing { first_ns: u64, then_ns: u64, after_ns: u64 },
+    Changing {
+        first_ns: u64,
+        then_ns: u64,
+        after_ns: u64,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -47,7 +57,9 @@ pub enum Launch {
     Ex,
     Cooperative,
     /// A captured chain of kernels.
-    Graph { nodes: u32 },
+    Graph {
+        nodes: u32,
+    },
 }
 
 /// A kernel that spins until its peers have started theirs, as an all-reduce does.
@@ -93,10 +105,16 @@ pub enum Synchronise {
 pub enum Rest {
     None,
     /// Exact, but takes a core.
-    Spin { ns: u64 },
-    Sleep { ns: u64 },
+    Spin {
+        ns: u64,
+    },
+    Sleep {
+        ns: u64,
+    },
     /// Sleeps from half to one and a half times the mean, so as not to fall in step with turns.
-    Think { mean_ns: u64 },
+    Think {
+        mean_ns: u64,
+    },
 }
 
 impl Default for Shape {
@@ -199,7 +217,8 @@ mod tests {
     #[test]
     fn varied_lengths_span_their_range_and_follow_the_seed() {
         let draws = |seed| {
-            let (length, mut random) = (Shape::unpredictable(0).length, fastrand::Rng::with_seed(seed));
+            let (length, mut random) =
+                (Shape::unpredictable(0).length, fastrand::Rng::with_seed(seed));
             (0..2000).map(|_| length.draw_ns(&mut random, 0)).collect::<Vec<_>>()
         };
         let lengths_ns = draws(1);

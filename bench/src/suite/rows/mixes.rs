@@ -1,0 +1,208 @@
+//! Tenants that behave like real programs: what does sharing cost them?
+
+use super::{MS, NO_WORSE, Row, US};
+use crate::load::{Collective, Rest, Shape, Synchronise};
+use crate::percentile;
+use crate::suite::finding::{Figure, Finding};
+use crate::suite::lab::Trial;
+use crate::suite::outcome::Outcome;
+use crate::suite::tenant::{Settings, Tenant};
+use anyhow::{Context, Result};
+
+pub fn rows() -> Vec<Row> {
+    vec![
+        Row::new(
+            "synchronous",
+            "a 0.5 tenant that waits for each 100 µs kernel, beside a hog",
+            |trial| {
+                let (outcome, speed) =
+                    beside_a_hog(trial, Shape::synchronising(100 * US, Synchronise::Stream))?;
+                Ok(Finding::new(outcome.shares(), [speed.at_least(0.475), hog_share(&outcome)]))
+            },
+        ),
+        Row::new(
+            "bound-hog",
+            "a launch-bound 30% tenant with a 0.5 share, beside a hog",
+            |trial| {
+                let (outcome, speed) = beside_a_hog(trial, launch_bound())?;
+                Ok(Finding::new(
+                    outcome.shares(),
+                    [speed.at_least(0.93), hog_share(&outcome).at_least(0.65)],
+                ))
+            },
+        ),
+        Row::new(
+            "bound-two",
+            "two launch-bound 30% tenants, with shares of 0.1 and 0.9",
+            |trial| {
+                each_no_worse(
+                    trial,
+                    &[0.1, 0.9].map(|share| Tenant::sharing(share, launch_bound())),
+                )
+            },
+        ),
+        Row::new(
+            "bound-three",
+            "three launch-bound tenants of about 22%, at 0.1 / 0.6 / 0.3",
+            |trial| {
+                // Sleeping gaps, so that the three don't need a core each.
+                let shape =
+                    Shape { rest: Rest::Sleep { ns: 200 * US }, ..Shape::launch_bound(60 * US, 0) };
+                each_no_worse(
+                    trial,
+                    &[0.1, 0.6, 0.3].map(|share| Tenant::sharing(share, shape.clone())),
+                )
+            },
+        ),
+        Row::new("latency-high", "5 ms requests at high priority, beside two hogs", |trial| {
+            let tenants = server_and_hogs(true);
+            let (alone, outcome) = (trial.run_alone(&tenants[0])?, trial.run(&tenants)?);
+            let figures = [
+                Figure::new(
+                    "p99 ms more than alone",
+                    latency_ms(&outcome, 99)? - latency_ms(&alone, 99)?,
+                )
+                .at_most(2.5),
+                Figure::new("GPU busy", outcome.busy()).at_least(0.95),
+                Figure::new("p50 ms", latency_ms(&outcome, 50)?),
+                Figure::new("p99 ms", latency_ms(&outcome, 99)?),
+            ];
+            Ok(Finding::new(outcome.shares(), figures))
+        })
+        .stretched(2.5),
+        Row::new("latency-normal", "5 ms requests at normal priority, beside two hogs", |trial| {
+            let tenants = server_and_hogs(false);
+            let (bare, outcome) = (trial.run_with_no_shim(&tenants)?, trial.run(&tenants)?);
+            let figures = [
+                Figure::new("p99 / no shim", latency_ms(&outcome, 99)? / latency_ms(&bare, 99)?)
+                    .at_most(1.03),
+                Figure::new("GPU busy", outcome.busy()),
+                Figure::new("p50 ms", latency_ms(&outcome, 50)?),
+                Figure::new("p99 ms", latency_ms(&outcome, 99)?),
+            ];
+            Ok(Finding::new(outcome.shares(), figures))
+        })
+        .stretched(2.5),
+        Row::new(
+            "collective-thread",
+            "two 0.5 tenants with collectives on two GPUs, from one thread",
+            |trial| each_no_worse(trial, &collective_jobs(&[&[0, 1]])),
+        )
+        .simulated(),
+        Row::new(
+            "collective-processes",
+            "two 0.5 tenants with collectives on two GPUs, a process on each",
+            |trial| each_no_worse(trial, &collective_jobs(&[&[0], &[1]])),
+        )
+        .simulated(),
+        Row::new(
+            "mix-phases",
+            "two 0.5 tenants that alternate GPU and CPU phases, 40% busy each",
+            |trial| {
+                let shapes = [Shape::phases(10, MS, 15 * MS), Shape::phases(14, 500 * US, 10 * MS)];
+                each_no_worse(trial, &shapes.map(|shape| Tenant::sharing(0.5, shape)))
+            },
+        ),
+        Row::new("mix-hog-phases", "a 0.5 tenant with GPU and CPU phases, beside a hog", |trial| {
+            light_beside_a_hog(trial, Shape::phases(10, MS, 15 * MS))
+        }),
+        Row::new(
+            "mix-copies",
+            "a 0.5 tenant with 256 MiB copies between kernels, beside a hog",
+            |trial| light_beside_a_hog(trial, copying()),
+        ),
+        Row::new(
+            "mix-persistent",
+            "a 0.5 tenant with a kernel that never ends, beside a hog",
+            |trial| {
+                let persistent =
+                    Tenant::sharing(0.5, Shape { persistent: true, ..Shape::default() });
+                each_no_worse(trial, &[persistent, Tenant::hog(0.5)])
+            },
+        ),
+        Row::new("mix-unmanaged", "hogs at 0.3 and 0.7, beside a hog with no shim", unmanaged),
+    ]
+}
+
+pub fn copying() -> Shape {
+    Shape { copy_bytes: 256 << 20, ..Shape::default() }
+}
+
+/// With a launch's cost on the CPU and a kernel's on the GPU, 30 µs in every 100.
+fn launch_bound() -> Shape {
+    Shape::launch_bound(28 * US, 96 * US)
+}
+
+fn hog_share(outcome: &Outcome) -> Figure {
+    Figure::new("hog's share", outcome.share(1))
+}
+
+fn total(outcome: &Outcome, bare: &Outcome) -> Figure {
+    Figure::new("GPU busy / no shim", outcome.busy() / bare.busy())
+}
+
+fn beside_a_hog(trial: &Trial, shape: Shape) -> Result<(std::rc::Rc<Outcome>, Figure)> {
+    let tenant = Tenant::sharing(0.5, shape);
+    let (alone, outcome) = (trial.run_alone(&tenant)?, trial.run(&[tenant, Tenant::hog(0.5)])?);
+    let speed = Figure::new("speed / alone", outcome.share(0) / alone.share(0));
+    Ok((outcome, speed))
+}
+
+/// A tenant that wants less than its share must not lose by the shim, and nor must the total.
+fn light_beside_a_hog(trial: &Trial, shape: Shape) -> Result<Finding> {
+    let tenants = [Tenant::sharing(0.5, shape), Tenant::hog(0.5)];
+    let (bare, outcome) = (trial.run_with_no_shim(&tenants)?, trial.run(&tenants)?);
+    let speed = Figure::new("speed / no shim", outcome.share(0) / bare.share(0));
+    Ok(Finding::new(
+        outcome.shares(),
+        [speed.at_least(NO_WORSE), total(&outcome, &bare).at_least(NO_WORSE)],
+    ))
+}
+
+/// Speed is in kernels, because a kernel that spins for a peer is busy without getting on.
+fn each_no_worse(trial: &Trial, tenants: &[Tenant]) -> Result<Finding> {
+    let (bare, outcome) = (trial.run_with_no_shim(tenants)?, trial.run(tenants)?);
+    let pairs = outcome.tenants.iter().zip(&bare.tenants);
+    let names = ["first's speed / no shim", "second's", "third's"];
+    let speeds = pairs.zip(names).map(|((shimmed, bare), name)| {
+        Figure::new(name, shimmed.kernels_per_s / bare.kernels_per_s).at_least(NO_WORSE)
+    });
+    Ok(Finding::new(outcome.shares(), speeds.collect::<Vec<_>>()))
+}
+
+fn server_and_hogs(high_priority: bool) -> [Tenant; 3] {
+    let settings = Settings { share: Some(0.4), high_priority, ..Settings::default() };
+    [
+        Tenant::new(settings, Shape::requests(10, 500 * US, 20 * MS)),
+        Tenant::hog(0.3),
+        Tenant::hog(0.3),
+    ]
+}
+
+fn latency_ms(outcome: &Outcome, percent: usize) -> Result<f64> {
+    let ns =
+        percentile(&outcome.tenants[0].latencies_ns, percent).context("no request finished")?;
+    Ok(ns as f64 / 1e6)
+}
+
+/// Two jobs that compute for 1 ms on each GPU and then meet. Each list of GPUs is one process's.
+fn collective_jobs(processes: &[&[i32]]) -> [Tenant; 2] {
+    [1, 2].map(|job| {
+        let collective = Some(Collective { job, ranks: 2, ns: 100 * US });
+        let shape = |gpus: &&[i32]| Shape { collective, gpus: gpus.to_vec(), ..Shape::default() };
+        Tenant { processes: processes.iter().map(shape).collect(), ..Tenant::hog(0.5) }
+    })
+}
+
+/// Shares can't be guaranteed here, so only the total has a target.
+fn unmanaged(trial: &Trial) -> Result<Finding> {
+    let tenants = [Tenant::hog(0.3), Tenant::hog(0.7), Tenant::hog(1.0).unmanaged()];
+    let (bare, outcome) = (trial.run_with_no_shim(&tenants)?, trial.run(&tenants)?);
+    let managed = |outcome: &Outcome| outcome.share(0) + outcome.share(1);
+    let figures = [
+        total(&outcome, &bare).at_least(NO_WORSE),
+        Figure::new("tenants' time / no shim", managed(&outcome) / managed(&bare)),
+        Figure::new("first's part of it", outcome.share(0) / managed(&outcome)),
+    ];
+    Ok(Finding::new(outcome.shares(), figures))
+}

@@ -1,0 +1,89 @@
+//! The benchmark's rows: who runs, which figures come of it, and their targets.
+
+mod faults;
+mod limits;
+mod mixes;
+mod overhead;
+mod shares;
+
+pub use shares::{UNLIKE_LEGEND, unlike_tenants};
+
+use super::finding::Finding;
+use super::lab::Trial;
+use anyhow::{Result, ensure};
+
+const US: u64 = 1_000;
+const MS: u64 = 1_000_000;
+/// "No worse than with no shim" compares two runs, so it allows for their noise.
+const NO_WORSE: f64 = 0.97;
+
+type Measure = dyn Fn(&Trial) -> Result<Finding>;
+
+pub struct Row {
+    pub name: String,
+    pub about: String,
+    /// It needs two GPUs, the simulator's record, or a driver whose calls cost nothing.
+    pub needs_simulator: bool,
+    /// How long it is measured for, relative to other rows.
+    pub stretch: f64,
+    pub measure: Box<Measure>,
+}
+
+impl Row {
+    fn new(
+        name: impl Into<String>,
+        about: impl Into<String>,
+        measure: impl Fn(&Trial) -> Result<Finding> + 'static,
+    ) -> Self {
+        let (name, about, measure) = (name.into(), about.into(), Box::new(measure));
+        Self { name, about, needs_simulator: false, stretch: 1.0, measure }
+    }
+
+    fn simulated(self) -> Self {
+        Self { needs_simulator: true, ..self }
+    }
+
+    fn stretched(self, stretch: f64) -> Self {
+        Self { stretch, ..self }
+    }
+
+    fn answers_to(&self, name: &str) -> bool {
+        self.name.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
+    }
+}
+
+/// The rows with these names, or all of them.
+pub fn select(names: &[String]) -> Result<Vec<Row>> {
+    let groups = [shares::rows(), limits::rows(), mixes::rows(), faults::rows(), overhead::rows()];
+    let mut rows: Vec<Row> = groups.into_iter().flatten().collect();
+    for name in names {
+        let is_known = rows.iter().any(|row| row.answers_to(name));
+        ensure!(is_known, "there is no row called {name:?}; `gpufrac bench --list` names them");
+    }
+    rows.retain(|row| names.is_empty() || names.iter().any(|name| row.answers_to(name)));
+    Ok(rows)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn names(wanted: &[&str]) -> Result<Vec<String>> {
+        let wanted: Vec<String> = wanted.iter().map(|&name| name.into()).collect();
+        Ok(select(&wanted)?.into_iter().map(|row| row.name).collect())
+    }
+
+    #[test]
+    fn each_row_can_be_chosen_alone() {
+        for name in names(&[]).unwrap() {
+            assert_eq!(names(&[&name]).unwrap(), [name]);
+        }
+    }
+
+    #[test]
+    fn a_prefix_chooses_a_group_only_at_a_hyphen() {
+        assert_eq!(names(&["neighbour"]).unwrap(), ["neighbour-stopped", "neighbour-killed"]);
+        assert!(names(&["neigh"]).is_err());
+        assert!(names(&[""]).is_err());
+    }
+}

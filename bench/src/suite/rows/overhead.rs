@@ -1,0 +1,236 @@
+//! What the shim itself costs, in time and memory.
+//!
+//! A few nanoseconds would be lost in a real call, so calls are timed on a simulated driver that
+//! charges nothing for them. "No shim" is then compared with itself, which shows the noise.
+
+use super::{MS, Row, US};
+use crate::load::{Probe, Rest, Shape, Wait};
+use crate::percentile;
+use crate::suite::finding::{Figure, Finding};
+use crate::suite::interrupt;
+use crate::suite::lab::Trial;
+use crate::suite::stage::Stage;
+use crate::suite::tenant::{Contender, Settings, Tenant};
+use anyhow::{Context, Result, ensure};
+use gpufrac_sim::{NVML_LIBRARY, Spec, Timing};
+use std::process::Stdio;
+use std::time::Instant;
+
+/// Where a process's code lands in memory moves its speed, so several are compared.
+const PROCESS_PAIRS: usize = 5;
+const ROUNDS: usize = 50;
+/// Noise only adds time, so the quicker batches are the true ones.
+const QUIET_PERCENTILE: usize = 10;
+/// Long enough to take in whatever a shim does once in so many launches.
+const LAUNCH: Probe = Probe::LaunchCpuNs { batch: 2048 };
+const RECORD: Probe = Probe::RecordCpuNs { batch: 2048, timed: true };
+
+pub fn rows() -> Vec<Row> {
+    vec![
+        Row::new("launch-alone", "time added to a launch, alone on the GPU", |trial| {
+            launch(trial, false, 10.0)
+        })
+        .simulated(),
+        Row::new("launch-metered", "time added to a launch, beside an active tenant", |trial| {
+            launch(trial, true, 25.0)
+        })
+        .simulated(),
+        Row::new("launch-events", "events added to 20 µs kernels, beside a hog", events)
+            .simulated(),
+        Row::new("allocation-few", "time added to an allocation and its free", |trial| {
+            allocation(trial, 10)
+        })
+        .simulated(),
+        Row::new("allocation-many", "the same with 100,000 live blocks", |trial| {
+            allocation(trial, 100_000)
+        })
+        .simulated(),
+        Row::new("start-up", "time added to a process that never uses CUDA", start_up).simulated(),
+        Row::new("resident", "memory added to a process that does, NVML's aside", resident)
+            .simulated(),
+        Row::new("cpu-idle", "CPU added to a tenant that has gone idle beside a hog", |trial| {
+            let once = Shape {
+                burst: 20,
+                wait: Wait::Never,
+                rest: Rest::Sleep { ns: 3_600_000 * MS },
+                ..Shape::default()
+            };
+            cpu(trial, &[with_quota(0.5, once), Tenant::hog(0.5)], Some(0.1))
+        }),
+        Row::new(
+            "cpu-waiting",
+            "CPU added to a 0.02 tenant that mostly waits for a hog",
+            |trial| {
+                cpu(
+                    trial,
+                    &[with_quota(0.02, Shape::saturating(20 * MS)), Tenant::hog(0.98)],
+                    Some(0.1),
+                )
+            },
+        ),
+        Row::new("cpu-running", "CPU added to one of two hogs", |trial| {
+            cpu(trial, &[with_quota(0.5, Shape::default()), Tenant::hog(0.5)], None)
+        }),
+    ]
+}
+
+fn with_quota(share: f64, shape: Shape) -> Tenant {
+    Tenant::new(
+        Settings { share: Some(share), quota_mib: Some(4096), ..Settings::default() },
+        shape,
+    )
+}
+
+/// The first tenant launches only when probed. The second, if any, launches every millisecond.
+fn probed_tenants(with_neighbour: bool) -> Vec<Tenant> {
+    let probed = Tenant { idle: true, ..with_quota(0.5, Shape::default()) };
+    let ticking = Shape { rest: Rest::Sleep { ns: MS }, ..Shape::launch_bound(0, 0) };
+    [probed].into_iter().chain(with_neighbour.then(|| Tenant::sharing(0.5, ticking))).collect()
+}
+
+/// Two machines whose calls are free: one with no shim, and one with the contender.
+fn pair<'a>(trial: &Trial<'a>, tenants: &[Tenant]) -> Result<[Stage<'a>; 2]> {
+    let spec = Spec { timing: Timing { context_switch_ns: 0, ..Timing::FREE }, ..Spec::default() };
+    let start = |contender| {
+        let mut stage = Stage::new(trial.lab.product, contender, Some(&spec))?;
+        stage.add(tenants)?;
+        stage.go().map(|()| stage)
+    };
+    Ok([start(&Contender::NoShim)?, start(trial.contender)?])
+}
+
+/// Takes turns between the two, so that both see the same state of the host.
+fn quiet_ns(
+    stages: &mut [Stage; 2],
+    mut batch_ns: impl FnMut(&mut Stage) -> Result<f64>,
+) -> Result<[f64; 2]> {
+    let mut batches_ns = [vec![], vec![]];
+    for _ in 0..ROUNDS {
+        interrupt::check()?;
+        for (stage, batches_ns) in stages.iter_mut().zip(&mut batches_ns) {
+            batches_ns.push(batch_ns(stage)?);
+        }
+    }
+    Ok(batches_ns.map(|all| percentile(&all, QUIET_PERCENTILE).unwrap_or(f64::NAN)))
+}
+
+/// The median of each figure over several pairs of processes.
+fn medians<const N: usize>(
+    trial: &Trial,
+    tenants: &[Tenant],
+    measure: impl Fn(&mut [Stage; 2]) -> Result<[f64; N]>,
+) -> Result<[f64; N]> {
+    let measure_a_pair = |_| {
+        let mut stages = pair(trial, tenants)?;
+        let figures = measure(&mut stages);
+        trial.stderr.borrow_mut().extend(stages[1].loads().map(|load| load.stderr()));
+        figures
+    };
+    let all = (0..PROCESS_PAIRS).map(measure_a_pair).collect::<Result<Vec<_>>>()?;
+    Ok(std::array::from_fn(|figure| {
+        let values: Vec<f64> = all.iter().map(|figures| figures[figure]).collect();
+        percentile(&values, 50).unwrap_or(f64::NAN)
+    }))
+}
+
+fn launch(trial: &Trial, with_neighbour: bool, max_ns: f64) -> Result<Finding> {
+    let [bare_ns, added_ns, events, net_ns] =
+        medians(trial, &probed_tenants(with_neighbour), |stages| {
+            let [bare_ns, shimmed_ns] = quiet_ns(stages, |stage| stage.load(0).probe(LAUNCH))?;
+            let usage = stages[1].usages().context("no record")?.1[0][0];
+            let events = (usage.timed_events + usage.untimed_events) as f64 / usage.kernels as f64;
+            let [record_ns, _] = quiet_ns(stages, |stage| stage.load(0).probe(RECORD))?;
+            let added_ns = shimmed_ns - bare_ns;
+            Ok([bare_ns, added_ns, events, added_ns - events * record_ns])
+        })?;
+    let figures = [
+        Figure::new("ns added", net_ns).at_most(max_ns),
+        Figure::new("events per 16 launches", 16.0 * events).at_most(1.0),
+        Figure::new("ns added with its events", added_ns),
+        Figure::new("ns with no shim", bare_ns),
+    ];
+    Ok(Finding::new(vec![], figures))
+}
+
+fn events(trial: &Trial) -> Result<Finding> {
+    let eventless = Shape { wait: Wait::Never, ..Shape::saturating(20 * US) };
+    let outcome = trial.run(&[Tenant::sharing(0.5, eventless), Tenant::hog(0.5)])?;
+    let events = outcome.tenants[0].events_per_s / outcome.tenants[0].kernels_per_s;
+    Ok(Finding::new(
+        outcome.shares(),
+        [Figure::new("events per 16 launches", 16.0 * events).at_most(1.0)],
+    ))
+}
+
+fn allocation(trial: &Trial, live_blocks: usize) -> Result<Finding> {
+    let [small_ns, large_ns, bare_ns] = medians(trial, &probed_tenants(false), |stages| {
+        for stage in stages.iter_mut() {
+            // In parts, because some shims slow down enough to seem hung.
+            for _ in 0..10 {
+                interrupt::check()?;
+                ensure!(!stage.load(0).fill(512, live_blocks / 10)?.refused, "a block was refused");
+            }
+        }
+        let mut time = |bytes| {
+            quiet_ns(stages, |stage| {
+                stage.load(0).probe(Probe::AllocationCpuNs { batch: 100, bytes })
+            })
+        };
+        let (small, large) = (time(512)?, time(4 << 20)?);
+        Ok([small[1] - small[0], large[1] - large[0], large[0]])
+    })?;
+    let figures = [
+        Figure::new("ns added at 512 B", small_ns).at_most(300.0),
+        Figure::new("ns added at 4 MiB", large_ns).at_most(300.0),
+        Figure::new("ns at 4 MiB with no shim", bare_ns),
+    ];
+    Ok(Finding::new(vec![], figures))
+}
+
+fn start_up(trial: &Trial) -> Result<Finding> {
+    let tenant = with_quota(0.5, Shape::default());
+    let [bare_ns, shimmed_ns] = quiet_ns(&mut pair(trial, &[])?, |stage| {
+        let mut command = stage.command("true", &tenant);
+        let began = Instant::now();
+        let status = command.stdout(Stdio::null()).stderr(Stdio::null()).status()?;
+        ensure!(status.success(), "`true` ended with {status}");
+        Ok(began.elapsed().as_secs_f64() * 1e9)
+    })?;
+    Ok(Finding::new(vec![], [Figure::new("ms added", (shimmed_ns - bare_ns) / 1e6).at_most(1.0)]))
+}
+
+fn resident(trial: &Trial) -> Result<Finding> {
+    let tenants = [with_quota(0.5, Shape::saturating(100 * US)), Tenant::hog(0.5)];
+    let mut stages = pair(trial, &tenants)?;
+    for stage in &mut stages {
+        stage.load(0).fill(4 << 20, 100)?;
+    }
+    interrupt::sleep(trial.window / 3)?;
+    let [bare, shimmed] = stages.each_mut().map(|stage| resident_mib(stage.load(0).pid()));
+    Ok(Finding::new(vec![], [Figure::new("MiB added", shimmed? - bare?).at_most(4.0)]))
+}
+
+/// Leaves out NVML, and the simulated machine, which NVML maps a second time.
+fn resident_mib(pid: u32) -> Result<f64> {
+    let (mut kib, mut counts) = (0, true);
+    for line in std::fs::read_to_string(format!("/proc/{pid}/smaps"))?.lines() {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            ["Rss:", size, "kB"] if counts => kib += size.parse::<u32>()?,
+            [field, ..] if field.ends_with(':') => {}
+            _ => counts = !line.ends_with(NVML_LIBRARY) && !line.ends_with("/driver/machine"),
+        }
+    }
+    Ok(f64::from(kib) / 1024.0)
+}
+
+/// With no shim a tenant may get more of the GPU, so that run's CPU is scaled to the same work.
+fn cpu(trial: &Trial, tenants: &[Tenant], at_most: Option<f64>) -> Result<Finding> {
+    let (bare, outcome) = (trial.run_with_no_shim(tenants)?, trial.run(tenants)?);
+    let work = if bare.share(0) > 1e-3 { outcome.share(0) / bare.share(0) } else { 1.0 };
+    let (used, expected) = (outcome.tenants[0].cpu_cores, bare.tenants[0].cpu_cores * work);
+    let figures = [
+        Figure { at_most, ..Figure::new("% of a core added", 100.0 * (used - expected)) },
+        Figure::new("% of a core in all", 100.0 * used),
+    ];
+    Ok(Finding::new(outcome.shares(), figures))
+}

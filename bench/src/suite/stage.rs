@@ -1,0 +1,161 @@
+//! One run's processes, on the real GPU or on a simulated machine of their own.
+
+use super::tenant::{Contender, Tenant, is_setting};
+use super::{Product, interrupt};
+use crate::load::Load;
+use anyhow::{Context, Result};
+use gpufrac_sim::{Machine, Spec, Usage};
+use std::ffi::OsStr;
+use std::process::Command;
+use std::time::{Duration, Instant};
+use tempfile::TempDir;
+
+pub struct Stage<'a> {
+    product: &'a Product,
+    contender: &'a Contender,
+    pub cast: Vec<Member>,
+    machine: Option<Machine>,
+    dir: TempDir,
+    began: Instant,
+}
+
+/// A tenant that has been started.
+pub struct Member {
+    pub loads: Vec<Load>,
+    /// On a real GPU: the time that the GPU takes for each nanosecond of this tenant's kernels.
+    pub cost_per_work: f64,
+    /// Stopped or killed, so it can't be asked.
+    pub struck: bool,
+    idle: bool,
+}
+
+/// Each tenant's GPU time so far, averaged over the GPUs.
+#[derive(Clone, Debug)]
+pub struct Sample {
+    pub at_s: f64,
+    pub gpu_s: Vec<f64>,
+}
+
+impl<'a> Stage<'a> {
+    /// With no `spec`, the GPU is the real one.
+    pub fn new(
+        product: &'a Product,
+        contender: &'a Contender,
+        spec: Option<&Spec>,
+    ) -> Result<Self> {
+        // On a disk, writing back the shared mappings would stall whoever touches them.
+        let dir = TempDir::with_prefix_in("gpufrac-bench-", "/dev/shm")?;
+        let machine = spec.map(|spec| {
+            let machine = Machine::create(&dir.path().join("driver"), spec)?;
+            machine.install(&product.simulator_dir).map(|()| machine)
+        });
+        let machine = machine.transpose().context("can't set up the simulated GPU")?;
+        Ok(Self { product, contender, cast: Vec::new(), machine, dir, began: Instant::now() })
+    }
+
+    /// `program` as a process of the next tenant to be added.
+    pub fn command(&self, program: impl AsRef<OsStr>, tenant: &Tenant) -> Command {
+        let mut command = Command::new(program);
+        for (name, _) in std::env::vars_os() {
+            if name.to_str().is_some_and(is_setting) {
+                command.env_remove(name);
+            }
+        }
+        command.envs(self.machine.iter().flat_map(Machine::env));
+        if let Some(settings) = tenant.settings {
+            let name = format!("tenant-{}", self.cast.len());
+            command.envs(self.contender.env(&name, settings, self.dir.path()));
+        }
+        command
+    }
+
+    /// Starts the tenants' processes, and waits until all are set up.
+    pub fn add(&mut self, tenants: &[Tenant]) -> Result<()> {
+        for tenant in tenants {
+            let spawn =
+                |shape| Load::spawn(&mut self.command(&self.product.program, tenant), shape);
+            let loads = tenant.processes.iter().map(spawn).collect::<Result<_>>()?;
+            self.cast.push(Member { loads, cost_per_work: 1.0, struck: false, idle: tenant.idle });
+        }
+        self.loads().try_for_each(|load| interrupt::check().and_then(|()| load.ready().map(drop)))
+    }
+
+    pub fn go(&mut self) -> Result<()> {
+        let active = self.cast.iter_mut().filter(|member| !member.idle);
+        active.flat_map(|member| &mut member.loads).try_for_each(Load::go)
+    }
+
+    pub fn loads(&mut self) -> impl Iterator<Item = &mut Load> {
+        self.cast.iter_mut().flat_map(|member| &mut member.loads)
+    }
+
+    /// The first process of a tenant.
+    pub fn load(&mut self, tenant: usize) -> &mut Load {
+        &mut self.cast[tenant].loads[0]
+    }
+
+    /// The simulator's record of every process and GPU of each tenant, and when it was taken.
+    pub fn usages(&self) -> Option<(u64, Vec<Vec<Usage>>)> {
+        let record = self.machine.as_ref()?.record();
+        let of_load = |load: &Load| {
+            (0..record.gpus.len()).map(|gpu| record.process(load.pid(), gpu)).collect::<Vec<_>>()
+        };
+        let usages = self.cast.iter().map(|member| member.loads.iter().flat_map(of_load).collect());
+        Some((record.now_ns, usages.collect()))
+    }
+
+    pub fn sample(&mut self) -> Result<Sample> {
+        if let Some((machine, (now_ns, usages))) = self.machine.as_ref().zip(self.usages()) {
+            let gpus = machine.spec().gpus as f64;
+            let busy_ns =
+                |usages: &Vec<Usage>| usages.iter().map(|usage| usage.busy_ns).sum::<u64>();
+            let gpu_s = usages.iter().map(|usages| busy_ns(usages) as f64 / 1e9 / gpus).collect();
+            return Ok(Sample { at_s: now_ns as f64 / 1e9, gpu_s });
+        }
+        let at_s = self.began.elapsed().as_secs_f64();
+        let gpu_s = self.cast.iter_mut().map(|member| {
+            let answering = member.loads.iter_mut().filter(|_| !member.struck);
+            let work_ns: Result<u64> = answering.map(|load| Ok(load.progress()?.work_ns)).sum();
+            Ok(work_ns? as f64 / 1e9 * member.cost_per_work)
+        });
+        Ok(Sample { at_s, gpu_s: gpu_s.collect::<Result<_>>()? })
+    }
+
+    /// Samples for a while. There are always at least two.
+    pub fn trace(&mut self, window: Duration, period: Duration) -> Result<Vec<Sample>> {
+        let (began, mut trace) = (Instant::now(), vec![self.sample()?]);
+        loop {
+            interrupt::sleep(period)?;
+            trace.push(self.sample()?);
+            if began.elapsed() >= window {
+                return Ok(trace);
+            }
+        }
+    }
+
+    /// Stops or kills a tenant, though never inside the simulator, which would hold up the rest.
+    pub fn strike(
+        &mut self,
+        tenant: usize,
+        blow: fn(&mut Load) -> std::io::Result<()>,
+    ) -> Result<()> {
+        let member = &mut self.cast[tenant];
+        member.struck = true;
+        Ok(frozen(self.machine.as_ref(), || member.loads.iter_mut().try_for_each(blow))?)
+    }
+}
+
+impl Drop for Stage<'_> {
+    fn drop(&mut self) {
+        // All at once: a real context takes a while to go.
+        let loads = self.cast.iter_mut().flat_map(|member| &mut member.loads);
+        frozen(self.machine.as_ref(), || loads.for_each(|load| drop(load.kill())));
+    }
+}
+
+fn frozen<T>(machine: Option<&Machine>, action: impl FnOnce() -> T) -> T {
+    match machine {
+        Some(machine) => machine.frozen(action),
+        None => action(),
+    }
+}
