@@ -1,7 +1,7 @@
 //! The GPUs that this process has joined. It joins one when it first uses it.
 
 use crate::session::Session;
-use crate::{Status, memory};
+use crate::{Status, memory, nvml};
 use gpufrac_driver::cuda::*;
 use gpufrac_policy::{Bytes, Compute, Declaration, GpuUuid, Grants, Limits, Source, Sourced};
 use gpufrac_table::Member;
@@ -142,7 +142,7 @@ impl Session {
 
     /// What this process declares on `uuid`. `None` if one of its lists leaves that GPU out.
     pub fn declaration_on(&self, uuid: GpuUuid) -> Option<Declaration> {
-        let index = self.settings.uses_indices().then(|| memory::nvidia_smi_index(uuid)).flatten();
+        let index = self.settings.uses_indices().then(|| nvml::nvidia_smi_index(uuid)).flatten();
         let limits = self.settings.limits_on(gpufrac_policy::Gpu { uuid, index }).ok()?;
         Some(Declaration { limits, ..self.identity.clone() })
     }

@@ -14,6 +14,7 @@ mod compute;
 mod gpu;
 mod helper;
 mod memory;
+mod nvml;
 mod session;
 
 /// A driver call's result, so that `?` works. The error is the driver's own code.

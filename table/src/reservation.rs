@@ -4,6 +4,7 @@
 //! of two claims made at once at least one sees the other. If they don't both fit, the higher slot
 //! withdraws and tries again, so exactly one wins.
 
+use crate::layout::Slot;
 use crate::member::{Member, Standing, State};
 use gpufrac_policy::{Bytes, Source};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -155,5 +156,23 @@ impl Member {
     /// Counts an allocation that was refused, or that would have been in `observe` mode.
     pub fn count_refusal(&self) {
         self.lock().standing.own_slot().refusals.fetch_add(1, Relaxed);
+    }
+
+    /// What every process in the table holds, whatever its tenant.
+    pub fn held_by_all(&self) -> Bytes {
+        let slots = self.lock().standing.live.slots().iter().filter(|slot| slot.is_in_use());
+        slots.map(|slot| Bytes(slot.held_bytes.load(SeqCst))).sum()
+    }
+
+    /// The PID of every process in the table, or `None` for one in another PID namespace.
+    pub fn pids(&self) -> Vec<Option<u32>> {
+        let standing = self.standing();
+        let namespace = standing.own_slot().pid_namespace.load(Relaxed);
+        let slots = standing.live.slots().iter().filter(|slot| slot.is_in_use());
+        let pid = |slot: &Slot| {
+            let pid = slot.pid.load(Relaxed).try_into().ok();
+            pid.filter(|_| slot.pid_namespace.load(Relaxed) == namespace)
+        };
+        slots.map(pid).collect()
     }
 }

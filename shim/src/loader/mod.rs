@@ -18,8 +18,10 @@ use objects::Place;
 use std::ffi::c_void;
 
 fn hooks() -> impl Iterator<Item = &'static Hook> {
-    [proc_address::HOOKS, crate::session::HOOKS, crate::memory::HOOKS, crate::compute::HOOKS]
+    [proc_address::HOOKS, crate::session::HOOKS, crate::compute::HOOKS]
         .into_iter()
+        .chain(crate::memory::HOOKS)
+        .chain(crate::nvml::HOOKS)
         .flatten()
 }
 

@@ -1,0 +1,78 @@
+//! `cuCtxSetLimit`, with which a program sizes its threads' stacks and the device's heap.
+
+use crate::Status;
+use crate::gpu::Gpu;
+use crate::memory::ledger::{Charge, Listing};
+use crate::memory::{admission, calls, hidden, lock};
+use crate::session::Session;
+use gpufrac_driver::cuda::*;
+
+/// Where the estimate for a limit is kept among a context's. No handle is this large.
+fn key(which: CUlimit) -> u64 {
+    u64::MAX - u64::from(which)
+}
+
+pub fn set(
+    session: &'static Session,
+    which: CUlimit,
+    value: usize,
+    pass: impl FnOnce() -> Status,
+) -> Status {
+    let (Some(device), Some(old_value)) = (calls::current_device(), calls::limit(which)) else {
+        return pass();
+    };
+    let gpu = session.gpu(device)?;
+    let bytes_each = match which {
+        CU_LIMIT_STACK_SIZE => calls::resident_threads(device),
+        CU_LIMIT_MALLOC_HEAP_SIZE | CU_LIMIT_PRINTF_FIFO_SIZE => 1,
+        _ => 0,
+    };
+    let expected_bytes = (value.saturating_sub(old_value) as u64).saturating_mul(bytes_each);
+    let mut growth = hidden::watch(session, gpu, || {
+        let mut claim = Charge::empty(gpu, Listing::Unlisted);
+        if expected_bytes > 0 && admission::is_enforced(gpu) {
+            admission::admit(session, &mut claim, expected_bytes, expected_bytes)?;
+        }
+        pass()
+    })?;
+    if which == CU_LIMIT_STACK_SIZE && gpu.ledger.hidden.is_blind() {
+        growth.estimate = None;
+        estimate_stacks(session, gpu);
+    }
+    let verdict = growth.ratify(session, gpu);
+    if verdict.is_ok() {
+        super::keep_estimate(session, key(which), growth.estimate);
+    } else {
+        // SAFETY: it takes integers.
+        _ = calls::relaxed(|| unsafe { real!(cuda::cuCtxSetLimit(which, old_value)) });
+        estimate_stacks(session, gpu);
+    }
+    if verdict.is_err() || value < old_value {
+        hidden::give_back(session, gpu);
+    }
+    verdict
+}
+
+/// Where NVML has no figure, charges for the current context's local memory. The driver raises the
+/// stack limit when a launch needs more, so the limit tells how much it has.
+pub fn estimate_stacks(session: &'static Session, gpu: &'static Gpu) {
+    if !gpu.ledger.hidden.is_blind() || calls::current_device() != Some(gpu.device) {
+        return;
+    }
+    let (Some(handle), Some(stack_bytes)) =
+        (calls::current_context(), calls::limit(CU_LIMIT_STACK_SIZE))
+    else {
+        return;
+    };
+    let threads = calls::resident_threads(gpu.device);
+    let mut records = lock(&session.memory.records);
+    let Some(context) = records.context(handle as u64) else { return };
+    let grown_bytes =
+        stack_bytes.saturating_sub(*context.first_stack_bytes.get_or_insert(stack_bytes));
+    let bytes = (grown_bytes as u64).saturating_mul(threads).min(gpu.card.0);
+    let key = key(CU_LIMIT_STACK_SIZE);
+    match context.estimates.iter_mut().find(|(known, _)| *known == key) {
+        Some((_, estimate)) => estimate.set(bytes),
+        None => context.estimates.push((key, Charge::forced(gpu, Listing::Listed, bytes))),
+    }
+}

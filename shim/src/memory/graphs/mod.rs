@@ -1,0 +1,300 @@
+//! Graph memory: a cache on each device, which grows when a graph is uploaded or launched.
+//!
+//! A launch can't be taken back. So unless the quota has room for the most that a graph can need,
+//! it is uploaded first, which maps its memory and runs nothing, and the cache is measured.
+
+mod demand;
+
+use super::ledger::{Charge, Listing};
+use super::map::{Map, scatter};
+use super::{admission, calls, contexts, hidden, limited, lock, modules, round_up};
+use crate::Status;
+use crate::gpu::Gpu;
+use crate::session::Session;
+use demand::Demand;
+use gpufrac_driver::cuda::*;
+use std::ffi::{c_char, c_ulonglong};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+/// Allowed for on top of a graph's nodes, since the cache may grow in steps as large as a pool's.
+const STEP_BYTES: u64 = 32 << 20;
+
+hooks! {
+    cuda::[cuGraphInstantiate, cuGraphInstantiate_v2](
+        found: *mut CUgraphExec, graph: CUgraph, bad_node: *mut CUgraphNode, log: *mut c_char,
+        log_bytes: usize,
+    ) => |call| limited(&call, |session| {
+        instantiate(session, graph, None, || call.pass().map(|()| *found))
+    });
+    cuda::[cuGraphInstantiateWithFlags](found: *mut CUgraphExec, graph: CUgraph, flags: c_ulonglong)
+        => |call| limited(&call, |session| {
+            instantiate(session, graph, None, || call.pass().map(|()| *found))
+        });
+    cuda::[cuGraphInstantiateWithParams, cuGraphInstantiateWithParams_ptsz](
+        found: *mut CUgraphExec, graph: CUgraph, parameters: *mut CUDA_GRAPH_INSTANTIATE_PARAMS,
+    ) => |call| limited(&call, |session| {
+        let upload = parameters.as_ref().filter(|it| it.flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD) != 0);
+        let upload = upload.map(|it| call.stream(it.hUploadStream));
+        instantiate(session, graph, upload, || call.pass().map(|()| *found)).inspect_err(|_| {
+            if let Some(it) = parameters.as_mut().filter(|it| it.result_out == CUDA_GRAPH_INSTANTIATE_SUCCESS) {
+                it.result_out = CUDA_GRAPH_INSTANTIATE_ERROR;
+            }
+        })
+    });
+    cuda::[cuGraphExecUpdate](
+        exec: CUgraphExec, graph: CUgraph, bad_node: *mut CUgraphNode, result: *mut CUgraphExecUpdateResult,
+    ) => |call| limited(&call, |session| call.pass().map(|()| update(session, exec, graph)));
+    cuda::[cuGraphExecUpdate_v2](exec: CUgraphExec, graph: CUgraph, result: *mut CUgraphExecUpdateResultInfo)
+        => |call| limited(&call, |session| call.pass().map(|()| update(session, exec, graph)));
+    cuda::[cuGraphUpload, cuGraphUpload_ptsz](exec: CUgraphExec, stream: CUstream)
+        => |call| limited(&call, |session| {
+            with_graph_memory(session, exec, call.stream(stream), || call.pass())
+        });
+    cuda::[cuGraphExecDestroy](exec: CUgraphExec)
+        => |call| limited(&call, |session| destroy(session, exec, || call.pass()));
+    cuda::[cuDeviceGraphMemTrim](device: CUdevice) => |call| limited(&call, |session| {
+        call.pass().map(|()| _ = measure(session, device, None))
+    });
+}
+
+#[derive(Default)]
+pub struct Graphs {
+    /// A bit for each executable graph that allocates. Most find theirs clear and go no further.
+    filter: AtomicU64,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    demands: Map<Arc<[Demand]>>,
+    /// One for each device.
+    caches: Vec<Charge>,
+    /// The last graph launched, and its stream. Its memory is still mapped, unless a cache shrank.
+    last_launch: Option<(u64, u64)>,
+}
+
+#[inline]
+fn filter_bit(exec: u64) -> u64 {
+    1 << (scatter(exec) >> 58)
+}
+
+impl Graphs {
+    /// Returns the demands that these replace.
+    fn set_demands(&self, exec: u64, demands: Option<Arc<[Demand]>>) -> Option<Arc<[Demand]>> {
+        let mut state = lock(&self.state);
+        let old = state.demands.remove(&exec);
+        state.demands.extend(demands.filter(|it| !it.is_empty()).map(|demands| (exec, demands)));
+        state.last_launch = None;
+        self.filter
+            .store(state.demands.keys().fold(0, |bits, &exec| bits | filter_bit(exec)), Relaxed);
+        old
+    }
+}
+
+/// Charges for `device`'s cache as it is now, in place of `claim`. Returns the charge before and after.
+fn measure(session: &'static Session, device: CUdevice, claim: Option<Charge>) -> (u64, u64) {
+    // Read under the lock, which orders the readings. The call never waits for the GPU.
+    let state = &mut *lock(&session.memory.graphs.state);
+    let index = state.caches.iter().position(|cache| cache.gpu().device == device).or_else(|| {
+        state.caches.push(claim.as_ref()?.twin());
+        Some(state.caches.len() - 1)
+    });
+    let Some(cache) = index.map(|index| &mut state.caches[index]) else { return (0, 0) };
+    let before_bytes = cache.bytes();
+    claim.into_iter().for_each(|claim| cache.absorb(claim));
+    let mut reserved_bytes = 0_u64;
+    let value = (&raw mut reserved_bytes).cast();
+    // SAFETY: this attribute is one 64-bit integer.
+    let read = calls::relaxed(|| unsafe {
+        real!(cuda::cuDeviceGetGraphMemAttribute(
+            device,
+            CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT,
+            value
+        ))
+    });
+    // With no reading the cache counts as hidden memory.
+    cache.set(read.map_or(before_bytes, |()| reserved_bytes));
+    if read.is_err() {
+        cache.gpu().ledger.hidden.mark_stale();
+    }
+    if cache.bytes() < before_bytes {
+        state.last_launch = None;
+    }
+    (before_bytes, cache.bytes())
+}
+
+pub fn reread(session: &'static Session, gpu: &Gpu) {
+    measure(session, gpu.device, None);
+}
+
+/// Claims on every device of a graph.
+struct Claims {
+    claims: Vec<Charge>,
+    cover_the_most: bool,
+}
+
+impl Claims {
+    fn new(session: &'static Session, demands: &[Demand]) -> Status<Self> {
+        let mut all = Self { claims: Vec::new(), cover_the_most: true };
+        for demand in demands {
+            let gpu = session.gpu(demand.device)?;
+            hidden::settle(session, gpu);
+            let mut claim = Charge::empty(gpu, Listing::Listed);
+            if claim.try_add(round_up(demand.most_bytes, STEP_BYTES)).is_err() {
+                all.cover_the_most = false;
+                let beyond_cache =
+                    demand.least_bytes.saturating_sub(measure(session, gpu.device, None).1);
+                if beyond_cache > 0 {
+                    admission::admit(session, &mut claim, beyond_cache, demand.least_bytes)?;
+                }
+            }
+            all.claims.push(claim);
+        }
+        Ok(all)
+    }
+
+    /// Runs `map`, and charges what it added to the caches. If that passed the quota, `unmap` runs
+    /// and the caches are trimmed.
+    fn ratify(
+        self,
+        session: &'static Session,
+        map: impl FnOnce() -> Status,
+        unmap: impl FnOnce(),
+    ) -> Status {
+        let busy = session.memory.activity.begin();
+        let result = map();
+        let settle = |claim: Charge| {
+            let (gpu, claimed_bytes) = (claim.gpu(), claim.bytes());
+            let (before_bytes, after_bytes) = measure(session, gpu.device, Some(claim));
+            (
+                gpu,
+                Some(after_bytes.saturating_sub(before_bytes))
+                    .filter(|&grown| grown > claimed_bytes),
+            )
+        };
+        let growths: Vec<_> = self.claims.into_iter().map(settle).collect();
+        drop(busy);
+        result?;
+        let verdict = (growths.iter()).try_for_each(|&(gpu, grown)| {
+            grown.map_or(Ok(()), |bytes| admission::ratify(session, gpu, bytes))
+        });
+        verdict.inspect_err(|_| {
+            unmap();
+            for (gpu, _) in growths {
+                // SAFETY: it takes an integer.
+                _ = calls::relaxed(|| unsafe { real!(cuda::cuDeviceGraphMemTrim(gpu.device)) });
+                reread(session, gpu);
+            }
+        })
+    }
+}
+
+/// Launches or uploads a graph, unless its allocations would pass the quota.
+#[inline]
+pub fn with_graph_memory(
+    session: &'static Session,
+    graph: CUgraphExec,
+    stream: CUstream,
+    launch: impl FnOnce() -> Status,
+) -> Status {
+    if session.memory.graphs.filter.load(Relaxed) & filter_bit(graph as u64) == 0 {
+        return launch();
+    }
+    launch_allocating(session, graph, stream, launch)
+}
+
+#[cold]
+fn launch_allocating(
+    session: &'static Session,
+    exec: CUgraphExec,
+    stream: CUstream,
+    launch: impl FnOnce() -> Status,
+) -> Status {
+    let state = &session.memory.graphs.state;
+    let demands = lock(state).demands.get(&(exec as u64)).cloned();
+    // SAFETY: the program has just passed the stream to the driver.
+    let Some(demands) = demands.filter(|_| !unsafe { calls::is_capturing(stream) }) else {
+        return launch();
+    };
+    let this_launch = Some((exec as u64, stream as u64));
+    let mut claims = Vec::new();
+    if lock(state).last_launch != this_launch {
+        let all = Claims::new(session, &demands)?;
+        if all.cover_the_most {
+            claims = all.claims;
+        } else {
+            // If it fails, so will the launch, which reports why.
+            let upload = || {
+                // SAFETY: the program has just passed both handles to the driver.
+                _ = calls::relaxed(|| unsafe { real!(cuda::cuGraphUpload(exec, stream)) });
+                Ok(())
+            };
+            // SAFETY: likewise, and the stream is not capturing.
+            all.ratify(session, upload, || unsafe { calls::let_drain(stream) })?;
+        }
+    }
+    let _busy = session.memory.activity.begin();
+    let result = launch();
+    let mut claims = claims.into_iter();
+    demands.iter().for_each(|demand| _ = measure(session, demand.device, claims.next()));
+    lock(state).last_launch = this_launch.filter(|_| result.is_ok());
+    result
+}
+
+/// `upload` is the stream in which the driver is to upload the graph, if it is to.
+///
+/// # Safety
+/// The program has just passed `graph` and `upload` to the driver.
+unsafe fn instantiate(
+    session: &'static Session,
+    graph: CUgraph,
+    upload: Option<CUstream>,
+    pass: impl FnOnce() -> Status<CUgraphExec>,
+) -> Status {
+    // SAFETY: the caller's promise.
+    let demands: Arc<[Demand]> = unsafe { demand::of(graph) }.into();
+    let discard = |exec: u64| {
+        session.memory.graphs.set_demands(exec, None);
+        // SAFETY: the graph is ours, since the program is told that it got none.
+        calls::relaxed(|| unsafe { real!(cuda::cuGraphExecDestroy(exec as CUgraphExec)) })
+    };
+    let make = || {
+        let exec = std::cell::Cell::new(0);
+        let claims = Claims::new(session, if upload.is_some() { &demands } else { &[] })?;
+        claims.ratify(
+            session,
+            || pass().map(|made| exec.set(made as u64)),
+            || {
+                _ = discard(exec.get());
+                // SAFETY: the caller's promise, and the driver has just uploaded in that stream.
+                upload.inspect(|&stream| unsafe { calls::let_drain(stream) });
+            },
+        )?;
+        session.memory.graphs.set_demands(exec.get(), Some(Arc::clone(&demands)));
+        Ok(exec.get())
+    };
+    // An executable graph holds device memory of its own, as a module does.
+    modules::load(session, make, discard)
+}
+
+/// An update keeps a graph's shape, so one that had no allocation node gains none.
+///
+/// # Safety
+/// The program has just passed `graph` to the driver.
+unsafe fn update(session: &'static Session, exec: CUgraphExec, graph: CUgraph) {
+    let graphs = &session.memory.graphs;
+    if graphs.filter.load(Relaxed) & filter_bit(exec as u64) != 0 {
+        // SAFETY: the caller's promise.
+        graphs.set_demands(exec as u64, Some(unsafe { demand::of(graph) }.into()));
+    }
+}
+
+fn destroy(session: &'static Session, exec: CUgraphExec, pass: impl FnOnce() -> Status) -> Status {
+    let (graphs, exec) = (&session.memory.graphs, exec as u64);
+    let demands = graphs.set_demands(exec, None);
+    contexts::drop_estimates(session, exec, pass)
+        .inspect_err(|_| _ = graphs.set_demands(exec, demands))?;
+    session.gpus.iter().for_each(|gpu| gpu.ledger.hidden.mark_shrunk());
+    Ok(())
+}

@@ -1,0 +1,303 @@
+//! Memory that passes no allocation hook: contexts, code, local memory and the driver's own objects.
+//!
+//! It is NVML's figure for this process, less what the charges explain. Where NVML has no figure,
+//! it is estimated from what the card loses during the calls that are known to take some.
+
+use super::ledger::{Charge, Listing};
+use super::{admission, calls, contexts, lock, outsiders};
+use crate::Status;
+use crate::gpu::Gpu;
+use crate::nvml::{Device, Listed};
+use crate::session::Session;
+use gpufrac_policy::Bytes;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+/// A sample takes up to 0.5 ms, so this is a fortieth of one percent of a core.
+const SAMPLE_PERIOD: Duration = Duration::from_secs(2);
+/// Samples that a thread takes in the hope of one during which no other thread allocates.
+const ATTEMPTS: usize = 3;
+
+const FRESH: u8 = 0;
+const STALE: u8 = 1;
+const SAMPLING: u8 = 2;
+
+#[derive(Default)]
+pub struct Hidden {
+    freshness: AtomicU8,
+    /// Something has been unloaded or destroyed since the last exact sample.
+    may_fall: AtomicBool,
+    nvml: OnceLock<Option<Device>>,
+    /// This process in NVML's lists. `None` if it couldn't be told from the others.
+    pub pid: OnceLock<Option<u32>>,
+    /// Who was on the GPU before this process's first context.
+    pub earlier_pids: OnceLock<Vec<u32>>,
+    level: Mutex<Level>,
+}
+
+#[derive(Default)]
+struct Level {
+    bytes: u64,
+    /// What contexts and modules were seen to take. Only an unload or a destroy lowers it, so a
+    /// wrong reading can't give the quota back.
+    floor_bytes: u64,
+    changes: u64,
+    next_sample: Option<Instant>,
+}
+
+impl Level {
+    fn set(&mut self, gpu: &Gpu, bytes: u64) {
+        if bytes > self.bytes {
+            gpu.member.charge(Bytes(bytes - self.bytes));
+        } else {
+            gpu.member.release(Bytes(self.bytes - bytes));
+        }
+        self.changes += u64::from(bytes != self.bytes);
+        (self.bytes, self.floor_bytes) = (bytes, self.floor_bytes.min(bytes));
+    }
+}
+
+impl Hidden {
+    /// Has it counted before the next allocation is granted.
+    #[inline]
+    pub fn mark_stale(&self) {
+        self.freshness.store(STALE, Relaxed);
+    }
+
+    /// Has it counted before the next refusal or query.
+    pub fn mark_shrunk(&self) {
+        self.may_fall.store(true, SeqCst);
+    }
+
+    pub fn bytes(&self) -> u64 {
+        lock(&self.level).bytes
+    }
+
+    /// Whether NVML is known to have no figure for this process.
+    pub fn is_blind(&self) -> bool {
+        self.pid.get() == Some(&None)
+    }
+
+    /// NVML's figure for this process. Namesakes in other PID namespaces leave it unknown.
+    pub fn figure_in(&self, processes: &[Listed]) -> Option<u64> {
+        let pid = self.pid.get().copied().unwrap_or(Some(std::process::id()))?;
+        let mut ours = processes.iter().filter(|process| process.pid == pid);
+        ours.next().filter(|_| ours.next().is_none())?.bytes
+    }
+}
+
+pub fn nvml_device(gpu: &Gpu) -> Option<Device> {
+    *gpu.ledger.hidden.nvml.get_or_init(|| Device::open(gpu.uuid))
+}
+
+pub fn listed_bytes(gpu: &Gpu) -> Option<u64> {
+    gpu.ledger.hidden.figure_in(&nvml_device(gpu)?.processes()?)
+}
+
+/// The process has no context left on `gpu`, so it has nothing hidden there.
+pub fn clear(gpu: &Gpu) {
+    lock(&gpu.ledger.hidden.level).set(gpu, 0);
+}
+
+struct Sample {
+    processes: Vec<Listed>,
+    /// Whether it gave the hidden bytes exactly, or only their least. `None` if it had no figure.
+    is_exact: Option<bool>,
+}
+
+fn sample(session: &'static Session, gpu: &'static Gpu) -> Option<Sample> {
+    let (ledger, hidden) = (&gpu.ledger, &gpu.ledger.hidden);
+    let device = nvml_device(gpu)?;
+    admission::reread(session, gpu);
+    let may_fall = hidden.may_fall.swap(false, SeqCst);
+    let explained = || {
+        let level = lock(&hidden.level);
+        let unlisted_bytes = ledger.unlisted_bytes.load(SeqCst);
+        (gpu.member.held().0.saturating_sub(level.bytes + unlisted_bytes), level.changes)
+    };
+    let ((before, processes, gained_bytes, after), is_quiet) =
+        session.memory.activity.quiet_during(|| {
+            let gained_before = ledger.gained_bytes.load(SeqCst);
+            let (before, processes) = (explained(), device.processes());
+            admission::reread(session, gpu);
+            let gained_bytes = ledger.gained_bytes.load(SeqCst).wrapping_sub(gained_before);
+            (before, processes, gained_bytes, explained())
+        });
+    let figure = processes.as_ref().and_then(|processes| hidden.figure_in(processes));
+    let is_exact = figure.filter(|&figure| figure <= gpu.card.0).map(|figure| {
+        let least = figure.saturating_sub(before.0.saturating_add(gained_bytes));
+        let mut level = lock(&hidden.level);
+        let is_exact = is_quiet && gained_bytes == 0 && before == after && level.changes == after.1;
+        let floor = match (is_exact, may_fall) {
+            (true, true) => 0,
+            (true, false) => level.floor_bytes,
+            (false, _) => level.bytes,
+        };
+        level.set(gpu, least.max(floor));
+        is_exact
+    });
+    if may_fall && is_exact != Some(true) {
+        hidden.mark_shrunk();
+    }
+    Some(Sample { processes: processes?, is_exact })
+}
+
+/// Samples now. Returns whether NVML had a figure.
+fn count(session: &'static Session, gpu: &'static Gpu) -> bool {
+    if gpu.ledger.hidden.is_blind() {
+        return false;
+    }
+    for attempt in 0..ATTEMPTS {
+        match sample(session, gpu).and_then(|sample| sample.is_exact) {
+            Some(true) => break,
+            Some(false) => {}
+            None => return attempt > 0,
+        }
+    }
+    true
+}
+
+/// Counts what is known to have arrived since the last sample. One load if nothing has.
+#[inline]
+pub fn settle(session: &'static Session, gpu: &'static Gpu) {
+    if gpu.ledger.hidden.freshness.load(Relaxed) != FRESH {
+        settle_now(session, gpu);
+    }
+}
+
+#[cold]
+fn settle_now(session: &'static Session, gpu: &'static Gpu) {
+    // Not fresh until it's done, so that no other thread's allocation slips in first.
+    let freshness = &gpu.ledger.hidden.freshness;
+    freshness.store(SAMPLING, SeqCst);
+    if !count(session, gpu) {
+        contexts::estimate_stacks(session, gpu);
+    }
+    _ = freshness.compare_exchange(SAMPLING, FRESH, SeqCst, SeqCst);
+}
+
+/// Samples if something has been unloaded or destroyed.
+pub fn look_after_unload(session: &'static Session, gpu: &'static Gpu) {
+    if gpu.ledger.hidden.may_fall.load(SeqCst) {
+        count(session, gpu);
+    }
+}
+
+/// Samples if the charge could be too high for any reason.
+pub fn look_for_less(session: &'static Session, gpu: &'static Gpu) {
+    let hidden = &gpu.ledger.hidden;
+    let is_above_floor = Some(lock(&hidden.level)).is_some_and(|at| at.bytes > at.floor_bytes);
+    if is_above_floor || hidden.may_fall.load(SeqCst) {
+        count(session, gpu);
+    }
+}
+
+/// Samples if it's time, and returns when it next will be.
+pub fn tick(session: &'static Session, gpu: &'static Gpu, now: Instant) -> Instant {
+    let hidden = &gpu.ledger.hidden;
+    let due = *lock(&hidden.level).next_sample.get_or_insert(now + SAMPLE_PERIOD / 2);
+    if now < due {
+        return due;
+    }
+    lock(&hidden.level).next_sample = Some(now + SAMPLE_PERIOD);
+    let sample = sample(session, gpu);
+    if let Some(sample) = &sample {
+        outsiders::look(gpu, &sample.processes);
+    }
+    // A thread that is about to allocate can do better: it has a context, and isn't allocating yet.
+    if hidden.is_blind() || sample.is_some_and(|sample| sample.is_exact == Some(false)) {
+        hidden.mark_stale();
+    }
+    now + SAMPLE_PERIOD
+}
+
+/// Hidden memory that a call took. It is charged already.
+#[derive(Default)]
+pub struct Growth {
+    pub bytes: u64,
+    /// Where NVML had no figure. To be kept for as long as what the call made.
+    pub estimate: Option<Charge>,
+}
+
+/// The card and the charges at one moment.
+pub struct Reading {
+    pub card_bytes: Option<u64>,
+    own_bytes: u64,
+    table_bytes: u64,
+    hidden_bytes: u64,
+}
+
+impl Reading {
+    pub fn new(gpu: &Gpu, card_bytes: Option<u64>) -> Self {
+        let hidden_bytes = gpu.ledger.hidden.bytes();
+        let own_bytes = gpu.member.held().0.saturating_sub(hidden_bytes);
+        Self { card_bytes, own_bytes, table_bytes: gpu.member.held_by_all().0, hidden_bytes }
+    }
+
+    /// What the card has lost since `before`, beyond this process's new charges.
+    fn surplus_since(&self, before: &Self) -> Option<i128> {
+        let lost = i128::from(self.card_bytes?) - i128::from(before.card_bytes?);
+        Some(lost - (i128::from(self.own_bytes) - i128::from(before.own_bytes)))
+    }
+
+    /// The same, but nothing that a neighbour has been charged for meanwhile.
+    pub fn unexplained_since(&self, before: &Self) -> Option<u64> {
+        let others = |at: &Self| i128::from(at.table_bytes) - i128::from(at.own_bytes);
+        let surplus = self.surplus_since(before)? - (others(self) - others(before)).max(0);
+        Some(surplus.try_into().unwrap_or(0))
+    }
+
+    /// What the card has lost that nobody is charged for.
+    pub fn unexplained(&self) -> Option<u64> {
+        Some(self.card_bytes?.saturating_sub(self.table_bytes))
+    }
+}
+
+/// Charges what has arrived since `before`: by NVML's figure, or else by `estimate`.
+pub fn growth_since(
+    session: &'static Session,
+    gpu: &'static Gpu,
+    before: &Reading,
+    estimate: impl FnOnce() -> u64,
+) -> Growth {
+    if !count(session, gpu) {
+        let bytes = estimate();
+        return Growth { bytes, estimate: Some(Charge::forced(gpu, Listing::Listed, bytes)) };
+    }
+    let mut level = lock(&gpu.ledger.hidden.level);
+    let bytes = level.bytes.saturating_sub(before.hidden_bytes);
+    level.floor_bytes = level.bytes.min(level.floor_bytes + bytes);
+    Growth { bytes, estimate: None }
+}
+
+/// Charges whatever `call` takes from `gpu`, which is the current context's, beyond its own charges.
+pub fn watch(
+    session: &'static Session,
+    gpu: &'static Gpu,
+    call: impl FnOnce() -> Status,
+) -> Status<Growth> {
+    settle(session, gpu);
+    let before = Reading::new(gpu, calls::card_used_bytes());
+    call()?;
+    let after = Reading::new(gpu, calls::card_used_bytes());
+    // Asking the card is a hundred times cheaper than asking NVML, and most calls take nothing.
+    if after.surplus_since(&before) == Some(0) {
+        return Ok(Growth::default());
+    }
+    Ok(growth_since(session, gpu, &before, || after.unexplained_since(&before).unwrap_or(0)))
+}
+
+impl Growth {
+    /// An error means that it passed the quota.
+    pub fn ratify(&self, session: &'static Session, gpu: &'static Gpu) -> Status {
+        if self.bytes == 0 { Ok(()) } else { admission::ratify(session, gpu, self.bytes) }
+    }
+}
+
+/// Something has been unloaded or destroyed: gives its bytes back at once, for siblings to see.
+pub fn give_back(session: &'static Session, gpu: &'static Gpu) {
+    gpu.ledger.hidden.mark_shrunk();
+    count(session, gpu);
+}

@@ -1,0 +1,74 @@
+//! Noticing processes on the GPU that are not in the table, and so take no turns.
+
+use super::lock;
+use crate::gpu::Gpu;
+use crate::nvml::Listed;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+#[derive(Default)]
+pub struct Outsiders {
+    are_present: AtomicBool,
+    has_warned: AtomicBool,
+    /// The PIDs that the table couldn't account for at the last look.
+    suspects: Mutex<Vec<u32>>,
+}
+
+impl Outsiders {
+    #[inline]
+    pub fn are_present(&self) -> bool {
+        self.are_present.load(Relaxed)
+    }
+}
+
+/// A process must be unaccounted for twice running, since a tenant that is exiting may leave the
+/// table before it leaves NVML's list. One that is starting joins before it has a context.
+pub fn look(gpu: &Gpu, listed: &[Listed]) {
+    let outsiders = &gpu.ledger.outsiders;
+    let are_pids_ours = gpu.ledger.hidden.pid.get() == Some(&Some(std::process::id()));
+    let mut suspects: Vec<_> = listed.iter().map(|process| process.pid).collect();
+    // Members whose PIDs can't be compared with NVML's may each be any one of its entries.
+    let mut unmatched_members = 0;
+    for pid in gpu.member.pids() {
+        match pid.filter(|_| are_pids_ours) {
+            Some(pid) => {
+                let index = suspects.iter().position(|&suspect| suspect == pid);
+                _ = index.map(|index| suspects.swap_remove(index));
+            }
+            None => unmatched_members += 1,
+        }
+    }
+    if suspects.len() <= unmatched_members {
+        suspects.clear();
+    }
+    suspects.retain(|&pid| !(are_pids_ours && is_harmless(pid)));
+    let earlier = std::mem::replace(&mut *lock(&outsiders.suspects), suspects.clone());
+    let lasting = suspects.iter().filter(|pid| earlier.contains(pid)).count();
+    let count = lasting.saturating_sub(unmatched_members);
+    outsiders.are_present.store(count > 0, Relaxed);
+
+    let standing = gpu.member.standing();
+    let tenant = standing.tenant();
+    if count > 0
+        && !gpu.is_under_mps
+        && tenant.limits.share().is_some()
+        && !outsiders.has_warned.swap(true, Relaxed)
+    {
+        log!(
+            Warn,
+            "tenant {}'s compute share can't be guaranteed on {}: {count} {} there outside \
+             gpufrac, or with another GPUFRAC_DIR",
+            tenant.name,
+            gpu.uuid,
+            if count == 1 { "process runs" } else { "processes run" },
+        );
+    }
+}
+
+/// A process that is exiting has no command line, and MPS's server only runs its clients' work.
+fn is_harmless(pid: u32) -> bool {
+    std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| {
+        let program = line.split(|&byte| byte == 0).next().unwrap_or_default();
+        line.is_empty() || program.ends_with(b"nvidia-cuda-mps-server")
+    })
+}

@@ -1,0 +1,436 @@
+//! Stream-ordered allocation. What the card loses is a pool's reserved bytes, so those are read
+//! back after every allocation and charged, whatever was asked for.
+
+use super::ledger::{Charge, Listing};
+use super::map::{Map, Units};
+use super::{PAGE_BYTES, admission, blocks, calls, hidden, limited, lock, round_up};
+use crate::Status;
+use crate::gpu::Gpu;
+use crate::session::Session;
+use gpufrac_driver::cuda::*;
+use std::ptr::null_mut;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// The largest step of growth that is believed. Two threads' growth can look like one larger step.
+const MOST_STEP_BYTES: u64 = 32 << 20;
+
+hooks! {
+    cuda::[cuMemAllocAsync, cuMemAllocAsync_ptsz](found: *mut CUdeviceptr, bytes: usize, stream: CUstream)
+        => |call| limited(&call, |session| {
+            allocate(session, None, bytes as u64, call.stream(stream), || call.pass().map(|()| *found))
+        });
+    cuda::[cuMemAllocFromPoolAsync, cuMemAllocFromPoolAsync_ptsz](
+        found: *mut CUdeviceptr, bytes: usize, pool: CUmemoryPool, stream: CUstream,
+    ) => |call| limited(&call, |session| {
+        let pass = || call.pass().map(|()| *found);
+        allocate(session, Some(pool), bytes as u64, call.stream(stream), pass)
+    });
+    cuda::[cuMemFreeAsync, cuMemFreeAsync_ptsz](address: CUdeviceptr, stream: CUstream)
+        => |call| limited(&call, |session| {
+            free(session, address, || call.pass())
+                .or_else(|| free_plain(session, address, || call.pass()))
+                .unwrap_or_else(|| call.pass())
+        });
+    cuda::[cuMemPoolCreate](found: *mut CUmemoryPool, properties: *const CUmemPoolProps)
+        => |call| limited(&call, |session| call.pass().map(|()| {
+            register(session, *found, Home::at(&(*properties).location, (*properties).allocType));
+        }));
+    cuda::[cuDeviceGetDefaultMemPool, cuDeviceGetMemPool](found: *mut CUmemoryPool, device: CUdevice)
+        => |call| limited(&call, |session| {
+            call.pass().map(|()| register(session, *found, Some(Home::pinned(device))))
+        });
+    cuda::[cuMemGetDefaultMemPool, cuMemGetMemPool](
+        found: *mut CUmemoryPool, location: *mut CUmemLocation, kind: CUmemAllocationType,
+    ) => |call| limited(&call, |session| {
+        call.pass().map(|()| register(session, *found, Home::at(&*location, kind)))
+    });
+    cuda::[cuMemPoolTrimTo](pool: CUmemoryPool, keep_bytes: usize)
+        => |call| limited(&call, |session| call.pass().map(|()| reread_one(session, pool as u64)));
+    cuda::[cuMemPoolDestroy](pool: CUmemoryPool)
+        => |call| limited(&call, |session| destroy(session, pool as u64, || call.pass()));
+}
+
+/// Where a pool's memory lives, if that can be a GPU.
+#[derive(Clone, Copy)]
+struct Home {
+    /// `None` for managed memory that prefers no GPU: it goes to the one that first allocates.
+    device: Option<CUdevice>,
+    is_managed: bool,
+}
+
+impl Home {
+    fn pinned(device: CUdevice) -> Self {
+        Self { device: Some(device), is_managed: false }
+    }
+
+    fn at(location: &CUmemLocation, kind: CUmemAllocationType) -> Option<Self> {
+        let (device, is_managed) =
+            (calls::device_at(location), kind == CU_MEM_ALLOCATION_TYPE_MANAGED);
+        (device.is_some() || is_managed).then_some(Self { device, is_managed })
+    }
+}
+
+struct Pool {
+    id: u32,
+    /// `None` once destroyed. Its memory stays until its last block is freed.
+    handle: Option<u64>,
+    home: Home,
+    /// Its reserved bytes, from its first allocation on.
+    charge: Option<Charge>,
+    live_bytes: u64,
+    /// It grew past the quota and a busy stream kept it from shrinking, so its spare isn't its own.
+    is_overdrawn: bool,
+}
+
+impl Pool {
+    fn charged_bytes(&self) -> u64 {
+        self.charge.as_ref().map_or(0, Charge::bytes)
+    }
+
+    fn spare_bytes(&self) -> u64 {
+        self.charged_bytes().saturating_sub(self.live_bytes)
+    }
+
+    fn is_on(&self, gpu: &Gpu) -> bool {
+        self.charge.as_ref().is_some_and(|charge| charge.gpu().device == gpu.device)
+    }
+
+    /// Runs under the lock, which orders the readings and keeps the handle alive. It never waits
+    /// for the GPU.
+    #[inline]
+    fn reread(&mut self) {
+        let (Some(handle), Some(charge)) = (self.handle, &mut self.charge) else { return };
+        let mut reserved_bytes = 0_u64;
+        let (handle, value) = (handle as CUmemoryPool, (&raw mut reserved_bytes).cast());
+        // SAFETY: the pool is alive, and this attribute is one 64-bit integer.
+        let read = calls::relaxed(|| unsafe {
+            real!(cuda::cuMemPoolGetAttribute(handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, value))
+        });
+        let least_bytes = || round_up(self.live_bytes, PAGE_BYTES).max(charge.bytes());
+        charge.set(read.map_or_else(|_| least_bytes(), |()| reserved_bytes));
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Block {
+    size: Units,
+    pool: u32,
+}
+
+#[derive(Default)]
+struct State {
+    pools: Vec<Pool>,
+    last_id: u32,
+    blocks: Map<Block>,
+    /// Pools have been seen to grow in multiples of at least this.
+    step_bytes: u64,
+}
+
+#[derive(Default)]
+pub struct Pools {
+    are_used: AtomicBool,
+    state: Mutex<State>,
+}
+
+impl Pools {
+    #[inline]
+    pub fn are_used(&self) -> bool {
+        self.are_used.load(Relaxed)
+    }
+}
+
+impl State {
+    #[inline]
+    fn find(&mut self, handle: u64) -> Option<&mut Pool> {
+        self.pools.iter_mut().find(|pool| pool.handle == Some(handle))
+    }
+
+    #[inline]
+    fn by_id(&mut self, id: u32) -> Option<&mut Pool> {
+        self.pools.iter_mut().find(|pool| pool.id == id)
+    }
+
+    #[inline]
+    fn register(&mut self, handle: u64, home: Option<Home>) {
+        if let (Some(home), None) = (home, self.find(handle)) {
+            self.last_id = self.last_id.wrapping_add(1);
+            let (id, handle) = (self.last_id, Some(handle));
+            self.pools.push(Pool {
+                id,
+                handle,
+                home,
+                charge: None,
+                live_bytes: 0,
+                is_overdrawn: false,
+            });
+        }
+    }
+
+    #[inline]
+    fn insert(&mut self, address: u64, block: Block) {
+        if let Some(pool) = self.by_id(block.pool) {
+            pool.live_bytes += block.size.bytes();
+        }
+        if let Some(stale) = self.blocks.insert(address, block) {
+            self.vacate(stale);
+        }
+    }
+
+    /// Returns whether that was the last block of a destroyed pool.
+    #[inline]
+    fn vacate(&mut self, block: Block) -> bool {
+        self.by_id(block.pool).is_some_and(|pool| {
+            pool.live_bytes -= block.size.bytes();
+            pool.handle.is_none() && pool.live_bytes == 0
+        })
+    }
+
+    /// Growth that exceeds its request by some slack shows that the step is larger than the slack.
+    fn learn_step(&mut self, request_bytes: u64, grown_bytes: u64) {
+        let shown = (grown_bytes.saturating_sub(request_bytes) + 1).next_power_of_two();
+        let divisor = 1 << grown_bytes.trailing_zeros();
+        self.step_bytes = self.step_bytes.max(shown).min(divisor).min(MOST_STEP_BYTES);
+    }
+}
+
+fn register(session: &Session, pool: CUmemoryPool, home: Option<Home>) {
+    lock(&session.memory.pools.state).register(pool as u64, home);
+}
+
+/// `pool` is `None` for the current pool of the stream's device.
+///
+/// # Safety
+/// The program has just passed `stream` to the driver.
+#[inline]
+unsafe fn allocate(
+    session: &'static Session,
+    pool: Option<CUmemoryPool>,
+    bytes: u64,
+    stream: CUstream,
+    pass: impl FnOnce() -> Status<CUdeviceptr>,
+) -> Status {
+    // In a capture it becomes a node, which takes memory when its graph is launched.
+    // SAFETY: the caller's promise.
+    if bytes == 0 || unsafe { calls::is_capturing(stream) } {
+        return pass().map(drop);
+    }
+    // SAFETY: the caller's promise.
+    let Some((handle, home)) =
+        pool.map(|pool| (pool, None)).or_else(|| unsafe { current_pool(stream) })
+    else {
+        return pass().map(drop);
+    };
+    let pools = &session.memory.pools;
+    let mut state = lock(&pools.state);
+    state.register(handle as u64, home);
+    let step_bytes = state.step_bytes.max(PAGE_BYTES);
+    let Some(pool) = state.find(handle as u64) else {
+        // It is on the host, or imported.
+        drop(state);
+        return pass().map(drop);
+    };
+    let (id, home, spare_bytes, was_overdrawn) =
+        (pool.id, pool.home, pool.spare_bytes(), pool.is_overdrawn);
+    let known = pool.charge.as_ref().map(Charge::twin);
+    drop(state);
+    let mut claim = match known {
+        Some(claim) => claim,
+        None => first_claim(session, id, home)?,
+    };
+    let gpu = claim.gpu();
+    hidden::settle(session, gpu);
+    if was_overdrawn {
+        admission::admit_at_last(session, &mut claim, 0, bytes)?;
+    }
+    // The spare bytes may be in pieces, so claim for the whole request if the quota allows.
+    if bytes > spare_bytes && claim.try_add(round_up(bytes, step_bytes)).is_err() {
+        let least_bytes = round_up(bytes - spare_bytes, step_bytes);
+        admission::admit(session, &mut claim, least_bytes, bytes)?;
+    }
+
+    let busy = session.memory.activity.begin();
+    let address = pass()?;
+    let mut state = lock(&pools.state);
+    state.insert(address, Block { size: Units::holding(bytes), pool: id });
+    let Some(pool) = state.by_id(id) else { return Ok(()) };
+    let (before_bytes, claimed_bytes) = (pool.charged_bytes(), claim.bytes());
+    if let Some(charge) = &mut pool.charge {
+        charge.absorb(claim);
+    }
+    pool.is_overdrawn = false;
+    pool.reread();
+    let grown_bytes = pool.charged_bytes().saturating_sub(before_bytes);
+    if grown_bytes > 0 {
+        state.learn_step(bytes, grown_bytes);
+    }
+    drop((state, busy));
+    if grown_bytes <= claimed_bytes {
+        return Ok(());
+    }
+    admission::ratify(session, gpu, grown_bytes)
+        // SAFETY: the caller's promise, and the stream is not capturing.
+        .inspect_err(|_| unsafe { undo(session, handle, address, stream, before_bytes) })
+}
+
+/// # Safety
+/// The program has just passed `stream` to the driver.
+#[inline]
+unsafe fn current_pool(stream: CUstream) -> Option<(CUmemoryPool, Option<Home>)> {
+    let mut pool = null_mut();
+    // SAFETY: the caller's promise; the second call writes one handle.
+    unsafe {
+        let device = calls::stream_device(stream)?;
+        real!(cuda::cuDeviceGetMemPool(&raw mut pool, device))
+            .or_else(|_| real!(cuda::cuDeviceGetDefaultMemPool(&raw mut pool, device)))
+            .ok()?;
+        Some((pool, Some(Home::pinned(device))))
+    }
+}
+
+/// Gives a pool its GPU, and returns an empty claim there.
+#[cold]
+fn first_claim(session: &'static Session, id: u32, home: Home) -> Status<Charge> {
+    let device = home.device.or_else(calls::current_device).ok_or(CUDA_ERROR_INVALID_CONTEXT)?;
+    let gpu = session.gpu(device)?;
+    let listing = if home.is_managed { gpu.ledger.managed_listing() } else { Listing::Listed };
+    session.memory.pools.are_used.store(true, Relaxed);
+    let mut state = lock(&session.memory.pools.state);
+    let pool = state.by_id(id).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+    let claim = pool.charge.get_or_insert(Charge::empty(gpu, listing)).twin();
+    session.helper.wake();
+    Ok(claim)
+}
+
+/// Frees a block that made its pool grow past the quota. The free is stream-ordered, because part
+/// of the block may still be in use by earlier work.
+///
+/// # Safety
+/// `stream` is the one that the block was allocated in.
+#[cold]
+unsafe fn undo(
+    session: &'static Session,
+    pool: CUmemoryPool,
+    address: u64,
+    stream: CUstream,
+    keep_bytes: u64,
+) {
+    // SAFETY: the caller's promise, and the program is told that it got no block.
+    unsafe {
+        free(session, address, || calls::relaxed(|| real!(cuda::cuMemFreeAsync(address, stream))));
+        calls::let_drain(stream);
+    }
+    if let Some(pool) = lock(&session.memory.pools.state).find(pool as u64) {
+        trim(pool, keep_bytes);
+        pool.is_overdrawn = pool.charged_bytes() > keep_bytes;
+    }
+}
+
+fn trim(pool: &mut Pool, keep_bytes: u64) {
+    if let (Some(handle), Ok(keep_bytes)) = (pool.handle, keep_bytes.try_into()) {
+        // SAFETY: the pool is alive while the lock that `pool` came from is held.
+        _ = calls::relaxed(|| unsafe {
+            real!(cuda::cuMemPoolTrimTo(handle as CUmemoryPool, keep_bytes))
+        });
+        pool.reread();
+    }
+}
+
+/// `None`, without calling `pass`, if `address` is not a pool's.
+#[inline]
+pub fn free(
+    session: &'static Session,
+    address: u64,
+    pass: impl FnOnce() -> Status,
+) -> Option<Status> {
+    let state = &session.memory.pools.state;
+    let (block, was_last) = {
+        let mut state = lock(state);
+        let block = state.blocks.remove(&address)?;
+        (block, state.vacate(block))
+    };
+    let _busy = was_last.then(|| session.memory.activity.begin());
+    let result = pass();
+    if result.is_err() {
+        lock(state).insert(address, block);
+    } else if was_last {
+        bury(session, block.pool);
+    }
+    Some(result)
+}
+
+/// A plain block freed in a stream stays until the stream gets there, which NVML will show.
+#[cold]
+fn free_plain(
+    session: &'static Session,
+    address: u64,
+    pass: impl FnOnce() -> Status,
+) -> Option<Status> {
+    blocks::free(session, address, pass)
+        .inspect(|_| session.gpus.iter().for_each(|gpu| gpu.ledger.hidden.mark_stale()))
+}
+
+fn destroy(session: &'static Session, handle: u64, pass: impl FnOnce() -> Status) -> Status {
+    let state = &session.memory.pools.state;
+    let id = lock(state).find(handle).map(|pool| {
+        pool.reread();
+        pool.handle = None;
+        pool.id
+    });
+    let Some(id) = id else { return pass() };
+    let _busy = session.memory.activity.begin();
+    let result = pass();
+    if result.is_ok() {
+        bury(session, id);
+    } else if let Some(pool) = lock(state).by_id(id) {
+        pool.handle = Some(handle);
+    }
+    result
+}
+
+/// Forgets a destroyed pool if it has no block left. Frees that are still queued keep its memory a
+/// little longer, which NVML will show.
+#[cold]
+fn bury(session: &'static Session, id: u32) {
+    let mut state = lock(&session.memory.pools.state);
+    for pool in state.pools.extract_if(.., |pool| pool.id == id && pool.live_bytes == 0) {
+        pool.charge.inspect(|charge| charge.gpu().ledger.hidden.mark_stale());
+    }
+}
+
+fn reread_one(session: &'static Session, handle: u64) {
+    if let Some(pool) = lock(&session.memory.pools.state).find(handle) {
+        pool.reread();
+    }
+}
+
+/// Brings the charges for `gpu`'s pools up to date. Returns whether it has any.
+pub fn reread(session: &'static Session, gpu: &Gpu) -> bool {
+    let pools = &session.memory.pools;
+    pools.are_used()
+        && lock(&pools.state)
+            .pools
+            .iter_mut()
+            .filter(|pool| pool.is_on(gpu))
+            .map(Pool::reread)
+            .count()
+            > 0
+}
+
+/// Trims `gpu`'s pools by `short_bytes`, if they have that much idle. Returns whether it tried.
+pub fn shed(session: &'static Session, gpu: &Gpu, mut short_bytes: u64) -> bool {
+    let mut state = lock(&session.memory.pools.state);
+    let mut pools: Vec<_> = state.pools.iter_mut().filter(|pool| pool.is_on(gpu)).collect();
+    if !(1..=pools.iter().map(|pool| pool.spare_bytes()).sum()).contains(&short_bytes) {
+        return false;
+    }
+    for pool in &mut pools {
+        let before_bytes = pool.charged_bytes();
+        if short_bytes > 0 {
+            // The driver keeps at least what it is asked to, in whole steps.
+            trim(pool, before_bytes.saturating_sub(round_up(short_bytes, MOST_STEP_BYTES)));
+        }
+        short_bytes = short_bytes.saturating_sub(before_bytes.saturating_sub(pool.charged_bytes()));
+    }
+    true
+}

@@ -1,0 +1,24 @@
+//! NVML: the hooks that show a monitor only its tenant's GPU, and the shim's own use of it.
+
+mod client;
+mod memory;
+mod processes;
+mod utilisation;
+mod view;
+
+pub use client::{Device, Listed, load, nvidia_smi_index};
+pub use view::View;
+
+use crate::loader::hook::Hook;
+use gpufrac_policy::GpuUuid;
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+pub static HOOKS: [&[Hook]; 4] =
+    [client::HOOKS, memory::HOOKS, processes::HOOKS, utilisation::HOOKS];
+
+#[derive(Default)]
+pub struct State {
+    indices: Mutex<BTreeMap<GpuUuid, Option<u32>>>,
+    meters: Mutex<BTreeMap<GpuUuid, utilisation::Meter>>,
+}
