@@ -51,7 +51,7 @@ pub fn run(args: &Args) -> Result<()> {
 fn without_config(host: &Host) -> Result<Config> {
     ensure!(
         host.folder.grants()?.is_none_or(|grants| grants == Grants::default()),
-        "{:?} has grants and there is no {}; give --config FILE (/dev/null drops them all)",
+        "{:?} has grants and there is no {}; give --config FILE",
         host.folder.path(),
         Config::DEFAULT_PATH
     );

@@ -2,6 +2,7 @@
 
 mod bench;
 mod daemon;
+mod demo;
 mod host;
 mod libraries;
 mod run;
@@ -37,6 +38,8 @@ enum Command {
         #[arg(default_value = "{}")]
         shape: String,
     },
+    /// Watch three tenants share a GPU, real or simulated
+    Demo(demo::Args),
     /// Print the file to put in LD_PRELOAD
     LibraryPath,
     #[command(name = libraries::PROBE_COMMAND, hide = true)]
@@ -48,6 +51,7 @@ fn main() -> ExitCode {
         Command::Run(args) => return run::run(args),
         Command::Status(args) => status::run(&args),
         Command::Daemon(args) => daemon::run(&args),
+        Command::Demo(args) => demo::run(&args),
         Command::Bench(options) => bench::run(&options),
         Command::Load { shape } => gpufrac_bench::load::serve(&shape),
         Command::LibraryPath => libraries::print_shim_path(),

@@ -1,0 +1,184 @@
+//! Drawing the demo: in place on a terminal, and as a log anywhere else.
+
+use crate::text::{WIDTH, percent, wrap};
+use gpufrac_policy::Bytes;
+use std::io::{self, IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+/// The most lines that a scene takes, with one for the cursor. It fits 24 beside a status line.
+const HEIGHT: usize = 23;
+const BAR_CELLS: u32 = 40;
+const LOG_PERIOD: Duration = Duration::from_secs(1);
+
+/// SGR parameters.
+const TENANT_COLOURS: [&str; 3] = ["36", "33", "35"];
+const BOLD: &str = "1";
+const FAINT: &str = "2";
+const ALERT: &str = "1;31";
+
+pub struct Scene {
+    pub heading: [String; 2],
+    pub tenants: Vec<TenantView>,
+    pub steps: Vec<StepView>,
+    /// The one in progress.
+    pub step: usize,
+}
+
+#[derive(Default)]
+pub struct TenantView {
+    pub name: &'static str,
+    pub kernels: &'static str,
+    pub promised: f64,
+    pub received: f64,
+    pub is_idle: bool,
+    /// As the tenant's own `cuMemGetInfo` has them.
+    pub used_bytes: usize,
+    pub quota_bytes: usize,
+    pub is_refused: bool,
+}
+
+pub struct StepView {
+    pub title: &'static str,
+    /// Empty until it is over.
+    pub results: Vec<String>,
+}
+
+pub enum Screen {
+    Terminal(Pen),
+    Log { steps_announced: usize, last_line: Instant },
+}
+
+impl Screen {
+    pub fn open(scene: &Scene) -> io::Result<Self> {
+        if has_room_to_draw() {
+            // Scroll now, so that the saved place stays put while we draw below it.
+            print(&format!("{}\x1b[{}A\x1b7", "\n".repeat(HEIGHT - 1), HEIGHT - 1))?;
+            let has_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+            return Ok(Self::Terminal(Pen { has_colour }));
+        }
+        let tenants = scene.tenants.iter().map(|tenant| {
+            let (promised, quota) = (percent(tenant.promised), Bytes(tenant.quota_bytes as u64));
+            format!("  {:<9} promised {promised} and {quota}; {}", tenant.name, tenant.kernels)
+        });
+        let lines = scene.heading.iter().cloned().chain(tenants);
+        print(
+            &lines
+                .flat_map(|line| wrap(&line, "", "            "))
+                .map(|line| line + "\n")
+                .collect::<String>(),
+        )?;
+        Ok(Self::Log { steps_announced: 0, last_line: Instant::now() })
+    }
+
+    pub fn show(&mut self, scene: &Scene) -> io::Result<()> {
+        let step = &scene.steps[scene.step];
+        match self {
+            Self::Terminal(pen) => {
+                print(&format!("\x1b8{}\x1b[K\n\x1b[J", pen.scene(scene).join("\x1b[K\n")))
+            }
+            Self::Log { steps_announced, last_line } if *steps_announced == scene.step => {
+                (*steps_announced, *last_line) = (scene.step + 1, Instant::now());
+                print(&format!("\n{}. {}\n", scene.step + 1, step.title))
+            }
+            Self::Log { .. } if !step.results.is_empty() => {
+                step.results.iter().try_for_each(|result| print(&format!("   {result}\n")))
+            }
+            Self::Log { last_line, .. } if last_line.elapsed() >= LOG_PERIOD => {
+                *last_line = Instant::now();
+                let share = |t: &TenantView| format!("  {} {:>6}", t.name, percent(t.received));
+                print(&format!("   {}\n", scene.tenants.iter().map(share).collect::<String>()))
+            }
+            Self::Log { .. } => Ok(()),
+        }
+    }
+}
+
+/// In one write, so that a frame doesn't flicker.
+fn print(text: &str) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush())
+}
+
+fn has_room_to_draw() -> bool {
+    let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: this request writes one `winsize`, or fails and leaves the zeros.
+    unsafe { libc::ioctl(libc::STDOUT_FILENO, libc::TIOCGWINSZ, &raw mut size) };
+    io::stdout().is_terminal()
+        && std::env::var_os("TERM").is_some_and(|term| term != "dumb")
+        && usize::from(size.ws_col) >= WIDTH
+        && usize::from(size.ws_row) >= HEIGHT
+}
+
+pub struct Pen {
+    has_colour: bool,
+}
+
+impl Pen {
+    fn styled(&self, style: &str, text: &str) -> String {
+        if self.has_colour { format!("\x1b[{style}m{text}\x1b[m") } else { text.into() }
+    }
+
+    fn scene(&self, scene: &Scene) -> Vec<String> {
+        let [title, source] = &scene.heading;
+        // Cut, because a wrapped line would push the rest down.
+        let source = source.chars().take(WIDTH - 1).collect();
+        let mut lines = vec![self.styled(BOLD, title), source, String::new()];
+        for (tenant, colour) in scene.tenants.iter().zip(TENANT_COLOURS) {
+            lines.extend(self.tenant(tenant, colour));
+        }
+        lines.push(String::new());
+        for (index, step) in scene.steps.iter().enumerate().take(scene.step + 1) {
+            let title = format!("{}. {}", index + 1, step.title);
+            lines.push(if step.results.is_empty() { self.styled(BOLD, &title) } else { title });
+            lines.extend(step.results.iter().map(|result| format!("   {result}")));
+        }
+        lines
+    }
+
+    fn tenant(&self, tenant: &TenantView, colour: &str) -> [String; 3] {
+        /// More than a window's noise.
+        const BORROWING_MARGIN: f64 = 0.05;
+        let is_borrowing = tenant.received > tenant.promised + BORROWING_MARGIN;
+        let activity = match (tenant.is_idle, is_borrowing) {
+            (true, _) => "idle",
+            (false, true) => "borrows",
+            (false, false) => "",
+        };
+        let gib = |bytes: usize| bytes as f64 / f64::from(1 << 30);
+        let used = tenant.used_bytes as f64 / tenant.quota_bytes.max(1) as f64;
+        [
+            format!(
+                "{} {}",
+                self.styled(&format!("{BOLD};{colour}"), &format!("{:<9}", tenant.name)),
+                self.styled(FAINT, tenant.kernels)
+            ),
+            format!(
+                "  time    {} {:>6} promised {:.0}% {}",
+                self.bar(tenant.received, Some(tenant.promised), colour),
+                percent(tenant.received),
+                tenant.promised * 100.0,
+                self.styled(BOLD, activity)
+            ),
+            format!(
+                "  memory  {} {:>5.1} of {:.1} GiB {}",
+                self.bar(used, None, colour),
+                gib(tenant.used_bytes),
+                gib(tenant.quota_bytes),
+                self.styled(ALERT, if tenant.is_refused { " refused" } else { "" })
+            ),
+        ]
+    }
+
+    /// With a `mark`, a thick bar with an upright in the cell after that value; else a thin one.
+    fn bar(&self, value: f64, mark: Option<f64>, colour: &str) -> String {
+        let cells = |part: f64| (part * f64::from(BAR_CELLS)).round();
+        let cell = |index: u32| match f64::from(index) {
+            index if mark.map(cells) == Some(index) => self.styled(BOLD, "┃"),
+            index if index < cells(value) => {
+                self.styled(colour, if mark.is_some() { "█" } else { "━" })
+            }
+            _ => self.styled(FAINT, if mark.is_some() { "·" } else { "─" }),
+        };
+        (0..BAR_CELLS).map(cell).collect()
+    }
+}
