@@ -49,6 +49,8 @@ impl Config {
     pub fn parse(text: &str) -> Result<Self> {
         let source = Source::new(text);
         let document = DeTable::parse(text).map_err(|error| source.syntax_error(&error))?;
+        // A failed copy leaves an empty file, and that must not lift running tenants' limits.
+        ensure!(!document.get_ref().is_empty(), "it is empty; to grant nothing, write [tenants]");
         let mut config = Self::default();
         for entry in source.entries(document.get_ref()) {
             match entry.key {

@@ -51,6 +51,7 @@ fn amounts_per_gpu_read_from_a_table_or_a_string() {
 
 #[test]
 fn a_reserve_is_a_size_or_nothing() {
+    assert_eq!(Config::parse("[tenants]").unwrap(), Config::default());
     for (form, bytes) in [("'1GiB'", 1 << 30), ("0", 0), ("'0 GiB'", 0)] {
         assert_eq!(Config::parse(&format!("reserve = {form}")).unwrap().reserve, Bytes(bytes));
     }
@@ -89,6 +90,8 @@ fn a_mistake_is_named_with_its_line() {
         ("[[tenants]]\nname = 'a'", "line 1: `[[tenants]]` is not valid"),
         ("tenants.a.fraction = 1\ntenants.'a '.fraction = 1", "line 2: tenant a is already on"),
         ("[tenants.a]\nfraction = 1\n[tenants.a]", "line 3: `[tenants.a]` is not valid TOML"),
+        ("# nothing\n", "it is empty"),
+        ("reserve =\u{a0}'1G'", "line 1: `reserve =\\u{a0}'1G'` is not valid TOML"),
         ("reserve = '10%'", "line 1: `reserve = '10%'` is not valid"),
     ];
     for (text, wanted) in cases {

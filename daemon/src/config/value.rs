@@ -25,7 +25,11 @@ impl<'a> Source<'a> {
         let text = self.text.lines().nth(line - 1).unwrap_or_default();
         match text.trim_start_matches('\u{feff}').trim() {
             "" => format!("line {line}"),
-            text => format!("line {line}: `{}`", TenantName::lossy(&text.replace('\t', " "))),
+            text => {
+                // Pasted text brings spaces that TOML refuses and nobody can see.
+                let text = text.replace('\t', " ").replace('\u{a0}', "\\u{a0}");
+                format!("line {line}: `{}`", TenantName::lossy(&text))
+            }
         }
     }
 
