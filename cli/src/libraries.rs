@@ -36,6 +36,8 @@ fn shim() -> Result<PathBuf> {
 /// runs the program unlimited.
 pub fn working_shim() -> Result<PathBuf> {
     let path = shim()?;
+    // `dlopen` expands `$` names too, and would blame the file.
+    check_loader_path(&path, "LD_PRELOAD", "")?;
     // In a child, because loading a damaged library can crash.
     let mut probe = (Command::new(this_program()?).arg(PROBE_COMMAND).env_remove("LD_PRELOAD"))
         .stdin(Stdio::null())

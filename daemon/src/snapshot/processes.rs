@@ -44,3 +44,34 @@ pub fn match_up(gpu: &mut GpuStatus, listed: Vec<Listed>) {
         !unmanaged.is_empty() && members.iter().any(|member| member.used_bytes > 0);
     gpu.unmanaged = Some(unmanaged);
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::snapshot::{ProcessStatus, TenantStatus};
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
+
+    #[test]
+    fn a_tenant_in_a_container_is_known_by_its_inner_pid() {
+        // `/proc` is still the outer namespace's, so the shell can read its outer PID there.
+        let script = "read -r pid _ </proc/self/stat; echo $pid; read -r _";
+        let mut unshare = Command::new("unshare");
+        unshare.args(["-rpf", "sh", "-c", script]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let Ok(mut container) = unshare.spawn() else { return eprintln!("skipped: no unshare") };
+        let line = BufReader::new(container.stdout.take().unwrap()).lines().next();
+        if let Some(outer_pid) = line.map(|line| line.unwrap().parse().unwrap()) {
+            let processes = vec![ProcessStatus { pid: 1, used_bytes: 1, ..<_>::default() }];
+            let tenants = vec![TenantStatus { processes, ..<_>::default() }];
+            let mut gpu = GpuStatus { tenants, ..<_>::default() };
+            let listed = [std::process::id(), outer_pid].map(|pid| Listed { pid, used: None });
+            match_up(&mut gpu, listed.into());
+            assert_eq!(gpu.tenants[0].processes[0].local_pid, Some(outer_pid));
+            let unmanaged: Vec<_> = gpu.unmanaged.unwrap().iter().map(|other| other.pid).collect();
+            assert_eq!((unmanaged, gpu.unmanaged_is_uncertain), (vec![std::process::id()], false));
+        } else {
+            eprintln!("skipped: no PID namespace");
+        }
+        container.wait().unwrap();
+    }
+}
