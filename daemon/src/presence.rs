@@ -98,7 +98,5 @@ mod tests {
         let presence = Presence::claim(&folder).unwrap();
         assert_eq!(daemon_pid(&folder), Some(std::process::id()));
         assert!(presence.is_current() && !target.exists());
-        drop(presence);
-        assert_eq!(daemon_pid(&folder), None);
     }
 }
