@@ -11,7 +11,7 @@ pub struct Account {
     /// Bytes that go when the process does.
     private_bytes: Word,
     /// Bytes that stay for as long as anybody holds them.
-    exported_bytes: Word,
+    pub exported_bytes: Word,
     /// The part of the private bytes that NVML's per-process figure leaves out.
     unlisted_bytes: Word,
     pub peak_bytes: Word,

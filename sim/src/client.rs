@@ -110,6 +110,10 @@ impl Client {
     /// Takes bytes from a card if it has them. `listed` ones show in NVML's per-process figure.
     pub fn take(&self, gpu: usize, bytes: u64, listed: bool) -> bool {
         let _guard = self.lock();
+        if self.books().processes[self.slot].accounts[gpu].exported_bytes.get() > 0 {
+            // A descriptor may have been closed since, and what it held mustn't count towards the peak.
+            self.machine.sweep(Some(self.slot));
+        }
         let fits = self.or_after_sweep(|| self.unswept_free_bytes(gpu).checked_sub(bytes));
         fits.inspect(|_| self.books().take(self.slot, gpu, bytes, listed)).is_some()
     }

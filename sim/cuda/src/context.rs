@@ -57,6 +57,7 @@ impl Driver {
     /// The context that a handle stands for. Null means the thread's current one.
     pub fn context_id(&self, handle: ContextId) -> Result<ContextId> {
         let id = if handle.is_null() { thread::context() } else { handle };
+        let id = self.greens.behind(id).map_or(id, |(_, green)| green.primary);
         self.contexts.get(id).map(|_| id)
     }
 
@@ -265,7 +266,7 @@ fn get_priority_range(least: Ptr<i32>, greatest: Ptr<i32>) -> Result {
 
 fn set_peer_access(peer: ContextId, enabled: bool) -> Result {
     let mut driver = lock()?;
-    let peer_gpu = driver.contexts.get(peer)?.gpu;
+    let peer_gpu = driver.context(peer)?.gpu;
     let context = driver.context(Ptr::NULL)?;
     require(context.gpu != peer_gpu, Error(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED))?;
     match (context.peers.contains(&peer), enabled) {

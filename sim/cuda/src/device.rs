@@ -117,7 +117,7 @@ fn attribute(attribute: CUdevice_attribute, gpu: usize) -> Result<i32> {
         | CU_DEVICE_ATTRIBUTE_DEFERRED_MAPPING_CUDA_ARRAY_SUPPORTED
         | CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS
         | CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR => 1,
-        1..CU_DEVICE_ATTRIBUTE_MAX => 0,
+        _ if (1..CU_DEVICE_ATTRIBUTE_MAX).contains(&attribute) => 0,
         _ => return Err(INVALID_VALUE),
     };
     Ok(value.try_into()?)
@@ -165,7 +165,7 @@ mod tests {
     #[test]
     fn visible_devices_reorder_and_stop_at_a_bad_entry() {
         let spec = Spec { gpus: 3, ..Spec::default() };
-        let visible = |setting| visible_gpus(&spec, Some(setting));
+        let visible = |setting: &str| visible_gpus(&spec, Some(setting));
         assert_eq!(visible_gpus(&spec, None), Ok(vec![0, 1, 2]));
         assert_eq!(visible("2, 0"), Ok(vec![2, 0]));
         assert_eq!(visible("1,-1,0"), Ok(vec![1]));

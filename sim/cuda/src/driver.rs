@@ -6,6 +6,7 @@ use crate::context::Context;
 use crate::device::{self, Device};
 use crate::event::Event;
 use crate::graph::Graphs;
+use crate::green::Greens;
 use crate::memory::Memory;
 use crate::prelude::*;
 use crate::stream::Stream;
@@ -27,6 +28,7 @@ pub struct Driver {
     /// The visible GPUs, by ordinal.
     pub devices: Vec<Device>,
     pub contexts: Table<CUctx_st, Context>,
+    pub greens: Greens,
     /// For each thread, the contexts beneath its current one.
     pub pushed: BTreeMap<u64, Vec<ContextId>>,
     pub streams: Table<CUstream_st, Stream>,
@@ -94,6 +96,7 @@ fn start() -> Result<Mutex<Driver>> {
     Ok(Mutex::new(Driver {
         devices: gpus.into_iter().map(|gpu| Device::new(gpu, contexts.issue())).collect(),
         contexts,
+        greens: Greens::new(),
         pushed: BTreeMap::new(),
         streams: Table::watched(INVALID_HANDLE, INVALID_HANDLE),
         draining: Vec::new(),

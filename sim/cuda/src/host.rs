@@ -85,14 +85,13 @@ impl HostStep {
         let Ok(driver) = lock() else { return true };
         // A gate is passed unopened only when its context has faulted or been destroyed.
         let dropped = client().was_reached(gate);
+        let exists = driver.contexts.find(context).is_some();
         match *self {
-            Self::Callback { callback: Some(callback), stream, data } => {
-                if driver.contexts.find(context).is_some() {
-                    drop(driver);
-                    let status = if dropped { CUDA_ERROR_ILLEGAL_ADDRESS } else { CUDA_SUCCESS };
-                    // SAFETY: the program asked for this call with these arguments.
-                    unsafe { callback(stream.raw(), status, data.raw()) };
-                }
+            Self::Callback { callback: Some(callback), stream, data } if exists => {
+                drop(driver);
+                let status = if dropped { CUDA_ERROR_ILLEGAL_ADDRESS } else { CUDA_SUCCESS };
+                // SAFETY: the program asked for this call with these arguments.
+                unsafe { callback(stream.raw(), status, data.raw()) };
             }
             Self::Function { function, data } if !dropped => {
                 drop(driver);

@@ -12,6 +12,7 @@ mod driver;
 mod error;
 mod event;
 mod graph;
+mod green;
 mod handles;
 mod host;
 mod launch;

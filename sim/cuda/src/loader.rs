@@ -21,11 +21,16 @@ const MODULES: &[Finder] = &[
     crate::graph::build::export,
     crate::graph::exec::export,
     crate::graph::memory::export,
+    crate::green::export,
     crate::host::export,
     crate::launch::export,
+    crate::memory::array::export,
     crate::memory::copy::export,
+    crate::memory::ipc::export,
     crate::memory::plain::export,
+    crate::memory::pointer::export,
     crate::memory::pool::export,
+    crate::memory::vmm::export,
     crate::stream::export,
 ];
 

@@ -17,6 +17,7 @@ pub enum Kind {
 
 pub struct Stream {
     pub context: ContextId,
+    pub green: Option<GreenId>,
     pub kind: Kind,
     pub capture: Option<Membership>,
     pub worker: Option<Worker>,
@@ -35,6 +36,7 @@ impl Stream {
         let stamps = VecDeque::new();
         Self {
             context,
+            green: None,
             kind,
             capture: None,
             worker: None,
@@ -62,9 +64,10 @@ impl Driver {
         self.streams.insert(Stream::new(context, Kind::Legacy, LEAST_PRIORITY))
     }
 
+    /// `handle` may stand for a green context.
     pub fn open_stream(
         &mut self,
-        context: ContextId,
+        handle: ContextId,
         flags: u32,
         priority: i32,
     ) -> Result<StreamId> {
@@ -73,7 +76,9 @@ impl Driver {
             CU_STREAM_NON_BLOCKING => Kind::NonBlocking,
             _ => return Err(INVALID_VALUE),
         };
-        Ok(self.streams.insert(Stream::new(context, kind, priority)))
+        let (context, green) =
+            (self.context_id(handle)?, self.greens.behind(handle).map(|(id, _)| id));
+        Ok(self.streams.insert(Stream { green, ..Stream::new(context, kind, priority) }))
     }
 
     /// The stream that a handle means to this thread, in the export now running.
@@ -98,7 +103,10 @@ impl Driver {
     /// Like [`Self::stream_id`], for a call that gives the stream work or waits for it.
     pub fn usable_stream(&mut self, handle: StreamId) -> Result<StreamId> {
         let id = self.stream_id(handle)?;
-        self.contexts.get(self.streams.get(id)?.context)?.check_health()?;
+        let stream = self.streams.get(id)?;
+        self.contexts.get(stream.context)?.check_health()?;
+        let attached = stream.green.is_none_or(|green| self.greens.contexts.find(green).is_some());
+        require(attached, Error(CUDA_ERROR_STREAM_DETACHED))?;
         self.forbid_implicit_dependency(id)?;
         Ok(id)
     }
@@ -124,7 +132,7 @@ impl Driver {
         Ok(marks)
     }
 
-    fn close_stream(&mut self, id: StreamId) -> Result {
+    pub fn close_stream(&mut self, id: StreamId) -> Result {
         self.leave_capture(id);
         let stream = self.streams.remove(id)?;
         self.draining.push(stream);
@@ -223,8 +231,8 @@ impl Locked {
 
 fn create(out: Ptr<CUstream>, flags: u32, priority: i32) -> Result {
     let mut driver = lock()?;
-    let context = driver.current()?;
-    Ok(out.required()?.write(driver.open_stream(context, flags, priority)?.raw())?)
+    driver.current()?;
+    Ok(out.required()?.write(driver.open_stream(thread::context(), flags, priority)?.raw())?)
 }
 
 /// The stream that a query or a synchronise names, if captures allow the call.
@@ -260,8 +268,16 @@ fn about<T>(handle: StreamId, pick: impl FnOnce(StreamId, &Stream) -> T) -> Resu
 fn get_contexts(handle: StreamId, context: Ptr<CUcontext>, green: Ptr<CUgreenCtx>) -> Result {
     about(handle, |_, stream| {
         context.offer(stream.context.raw());
-        green.offer(std::ptr::null_mut());
+        green.offer(stream.green.unwrap_or(Ptr::NULL).raw());
     })
+}
+
+/// The one handle that the first `cuStreamGetCtx` gives: a green context's own, if there is one.
+fn context_handle(handle: StreamId) -> Result<ContextId> {
+    match about(handle, |_, stream| (stream.context, stream.green))? {
+        (_, Some(green)) => Ok(lock()?.greens.contexts.get(green)?.alias),
+        (context, None) => Ok(context),
+    }
 }
 
 fn device(handle: StreamId) -> Result<CUdevice> {
@@ -283,7 +299,8 @@ exports! {
         out.write(about(stream, |_, stream| stream.priority)?);
     cuStreamGetDevice | cuStreamGetDevice_ptsz(stream, out) => out.write(device(stream)?);
     cuStreamGetCtx | cuStreamGetCtx_ptsz(stream, out) =>
-        out.write(about(stream, |_, stream| stream.context.raw())?);
+        out.write(context_handle(stream)?.raw());
+    cuStreamGetGreenCtx(stream, out) => get_contexts(stream, Ptr::NULL, out.required()?);
     cuStreamGetCtx_v2 | cuStreamGetCtx_v2_ptsz(stream, context, green) =>
         get_contexts(stream, context, green);
 }

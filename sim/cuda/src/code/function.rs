@@ -54,7 +54,7 @@ fn attribute<K>(id: Ptr<K>, attribute: CUfunction_attribute) -> Result<i32> {
         CU_FUNC_ATTRIBUTE_PTX_VERSION | CU_FUNC_ATTRIBUTE_BINARY_VERSION => {
             Ok(10 * card::COMPUTE_CAPABILITY.0 + card::COMPUTE_CAPABILITY.1)
         }
-        ..CU_FUNC_ATTRIBUTE_MAX => Ok(0),
+        _ if attribute < CU_FUNC_ATTRIBUTE_MAX => Ok(0),
         _ => Err(INVALID_VALUE),
     })?
 }

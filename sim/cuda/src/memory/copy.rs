@@ -3,6 +3,7 @@
 use super::transfer::{Place, Side, Source, Transfer};
 use crate::prelude::*;
 use crate::work::Work;
+use End::{Any, Array, Device};
 
 /// One end of a copy as the caller gives it.
 #[derive(Clone, Copy)]
@@ -10,6 +11,8 @@ enum End {
     Device(CUdeviceptr),
     /// A host address, or either kind where the driver is to tell.
     Any(u64),
+    /// An array and an offset into its first row.
+    Array(ArrayId, usize),
 }
 
 /// An end with its corner and pitches, for copies of several rows.
@@ -21,7 +24,12 @@ struct Window {
 }
 
 fn side(driver: &Driver, window: &Window, extent: [u64; 3]) -> Result<Side> {
-    let (End::Device(base) | End::Any(base)) = window.end;
+    let base = match window.end {
+        End::Device(base) | End::Any(base) => base,
+        End::Array(array, offset) => {
+            return array_side(driver, array, offset, window.corner, extent);
+        }
+    };
     let row_pitch = window.row_pitch as u64;
     let slice_pitch = row_pitch.saturating_mul(window.slice_rows as u64);
     let mut side = Side { address: base, row_pitch, slice_pitch, place: Place::Pageable };
@@ -45,6 +53,25 @@ fn side(driver: &Driver, window: &Window, extent: [u64; 3]) -> Result<Side> {
     Ok(side)
 }
 
+fn array_side(
+    driver: &Driver,
+    array: ArrayId,
+    offset: usize,
+    corner: [usize; 3],
+    extent: [u64; 3],
+) -> Result<Side> {
+    let (start, shape) = driver.memory.arrays.contents(array)?;
+    let (whole, mut corner) = (shape.extent(), corner.map(|offset| offset as u64));
+    corner[0] = corner[0].saturating_add(offset as u64);
+    require(
+        (0..3).all(|axis| corner[axis].saturating_add(extent[axis]) <= whole[axis]),
+        INVALID_VALUE,
+    )?;
+    let (row_pitch, slice_pitch) = (whole[0], whole[0] * whole[1]);
+    let address = start + corner[0] + corner[1] * row_pitch + corner[2] * slice_pitch;
+    Ok(Side { address, row_pitch, slice_pitch, place: Place::Device })
+}
+
 fn describe(driver: &Driver, to: &Window, from: &Window, extent: [usize; 3]) -> Result<Transfer> {
     let extent = extent.map(|size| size as u64);
     Ok(Transfer {
@@ -62,11 +89,12 @@ fn end(
     kind: CUmemorytype,
     host: *const c_void,
     device: CUdeviceptr,
-    _array: CUarray,
+    array: CUarray,
 ) -> Result<End> {
     match kind {
         CU_MEMORYTYPE_HOST => Ok(End::Any(host as u64)),
         CU_MEMORYTYPE_DEVICE => Ok(End::Device(device)),
+        CU_MEMORYTYPE_ARRAY => Ok(End::Array(Ptr::opaque(array), 0)),
         CU_MEMORYTYPE_UNIFIED => Ok(End::Any(device)),
         _ => Err(INVALID_VALUE),
     }
@@ -165,8 +193,6 @@ fn fill<T: Into<u32>>(
     run(stream, |driver| describe_fill(driver, &fill))
 }
 
-use End::{Any, Device};
-
 exports! {
     cuMemcpy | cuMemcpy_ptds(to, from, bytes) => copy(Any(to), Any(from), bytes, None);
     cuMemcpyAsync | cuMemcpyAsync_ptsz(to, from, bytes, stream) => copy(Any(to), Any(from), bytes, Some(stream));
@@ -183,6 +209,20 @@ exports! {
         copy(Device(to), Device(from), bytes, None);
     cuMemcpyPeerAsync | cuMemcpyPeerAsync_ptsz(to, _to_context, from, _from_context, bytes, stream) =>
         copy(Device(to), Device(from), bytes, Some(stream));
+    cuMemcpyHtoA_v2 | cuMemcpyHtoA_v2_ptds(to, at, from, bytes) =>
+        copy(Array(to, at), Any(from.address()), bytes, None);
+    cuMemcpyHtoAAsync_v2 | cuMemcpyHtoAAsync_v2_ptsz(to, at, from, bytes, stream) =>
+        copy(Array(to, at), Any(from.address()), bytes, Some(stream));
+    cuMemcpyAtoH_v2 | cuMemcpyAtoH_v2_ptds(to, from, at, bytes) =>
+        copy(Any(to.address()), Array(from, at), bytes, None);
+    cuMemcpyAtoHAsync_v2 | cuMemcpyAtoHAsync_v2_ptsz(to, from, at, bytes, stream) =>
+        copy(Any(to.address()), Array(from, at), bytes, Some(stream));
+    cuMemcpyDtoA_v2 | cuMemcpyDtoA_v2_ptds(to, at, from, bytes) =>
+        copy(Array(to, at), Device(from), bytes, None);
+    cuMemcpyAtoD_v2 | cuMemcpyAtoD_v2_ptds(to, from, at, bytes) =>
+        copy(Device(to), Array(from, at), bytes, None);
+    cuMemcpyAtoA_v2 | cuMemcpyAtoA_v2_ptds(to, to_at, from, from_at, bytes) =>
+        copy(Array(to, to_at), Array(from, from_at), bytes, None);
     cuMemcpyBatchAsync
     | cuMemcpyBatchAsync_ptsz(to, from, sizes, count, _hints, _starts, _hint_count, _failed, stream) =>
         copy_batch(to, from, sizes, count, stream);

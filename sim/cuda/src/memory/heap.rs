@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 const MAX_PACKED_BYTES: u64 = PAGE_BYTES / 2;
 
 struct Pages {
-    _region: Region,
+    region: Region,
     charge: Charge,
     /// The pages of managed memory that the GPU has touched.
     resident: BTreeSet<u64>,
@@ -60,6 +60,11 @@ impl Heap {
         self.pages.len()
     }
 
+    /// The pages that a block lies on.
+    pub fn region(&mut self, address: u64) -> Option<&mut Region> {
+        self.pages.range_mut(..=address).next_back().map(|(_, pages)| &mut pages.region)
+    }
+
     /// Brings part of a managed block onto the card. What doesn't fit stays on the host.
     pub fn touch(&mut self, address: u64, bytes: u64) {
         let Some((_, pages)) = self.pages.range_mut(..=address).next_back() else { return };
@@ -89,7 +94,7 @@ impl Heap {
         }
         let region = Region::new(bytes)?;
         let address = region.address();
-        self.pages.insert(address, Pages { _region: region, charge, resident: BTreeSet::new() });
+        self.pages.insert(address, Pages { region, charge, resident: BTreeSet::new() });
         Ok(address)
     }
 }

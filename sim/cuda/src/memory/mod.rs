@@ -1,22 +1,30 @@
 //! Every way of taking memory, and the one table of addresses that they share.
 
+pub mod array;
 mod charge;
+mod contents;
 pub mod copy;
 mod gaps;
 mod heap;
+pub mod ipc;
 pub mod plain;
+pub mod pointer;
 pub mod pool;
 mod region;
 mod reserve;
+mod shape;
 pub mod transfer;
+pub mod vmm;
 
 pub use charge::Charge;
 pub use region::Region;
 
 use crate::graph::memory::GraphBlock;
 use crate::prelude::*;
+use array::Arrays;
 use heap::Heap;
 use pool::Pools;
+use vmm::Vmm;
 
 pub const PAGE_BYTES: u64 = 2 << 20;
 pub const POOL_CHUNK_BYTES: u64 = 32 << 20;
@@ -24,6 +32,7 @@ const BLOCK_ALIGNMENT: u64 = 512;
 
 pub enum Kind {
     Device,
+    Array,
     Managed,
     /// A module's code or one of its variables.
     Code,
@@ -36,6 +45,9 @@ pub enum Kind {
     },
     Pool(PoolId),
     Graph(Arc<GraphBlock>),
+    Mapped(vmm::Mapping),
+    /// Another process's memory.
+    Opened(ipc::Opened),
 }
 
 pub struct Allocation {
@@ -79,7 +91,7 @@ impl Heaps {
 
     fn of(&mut self, kind: &Kind) -> Option<&mut Heap> {
         match kind {
-            Kind::Device => Some(&mut self.device),
+            Kind::Device | Kind::Array => Some(&mut self.device),
             Kind::Managed => Some(&mut self.managed),
             Kind::Code => Some(&mut self.code),
             Kind::Pinned { .. } => Some(&mut self.pinned),
@@ -91,13 +103,21 @@ impl Heaps {
 pub struct Memory {
     pub allocations: BTreeMap<CUdeviceptr, Allocation>,
     pub pools: Pools,
+    arrays: Arrays,
+    vmm: Vmm,
     /// Until then, launches needn't look for managed pointers.
     pub has_had_managed: bool,
 }
 
 impl Memory {
     pub fn new() -> Self {
-        Self { allocations: BTreeMap::new(), pools: Pools::new(), has_had_managed: false }
+        Self {
+            allocations: BTreeMap::new(),
+            pools: Pools::new(),
+            arrays: Arrays::new(),
+            vmm: Vmm::new(),
+            has_had_managed: false,
+        }
     }
 
     /// The allocation that contains an address, and where it starts.
@@ -109,8 +129,22 @@ impl Memory {
     /// Checks that the GPU can reach a whole range, and returns the allocation where it starts.
     pub fn check_range(&self, address: CUdeviceptr, bytes: u64) -> Result<&Allocation> {
         let (start, allocation) = self.find(address).ok_or(INVALID_VALUE)?;
-        require(bytes <= start + allocation.bytes - address, INVALID_VALUE)?;
+        let (mut part, mut end) = (allocation, start + allocation.bytes);
+        // Only mappings continue into their neighbours.
+        while let Kind::Mapped(mapping) = &part.kind {
+            require(mapping.is_accessible(), INVALID_VALUE)?;
+            let Some(next) = self.allocations.get(&end).filter(|_| end - address < bytes) else {
+                break;
+            };
+            (part, end) = (next, end + next.bytes);
+        }
+        require(bytes <= end - address, INVALID_VALUE)?;
         Ok(allocation)
+    }
+
+    fn is_vacant(&self, address: CUdeviceptr, bytes: u64) -> bool {
+        let last = self.allocations.range(..address.saturating_add(bytes)).next_back();
+        last.is_none_or(|(start, allocation)| start + allocation.bytes <= address)
     }
 
     pub fn is_managed(&self, address: CUdeviceptr) -> bool {
@@ -119,6 +153,7 @@ impl Memory {
 
     pub fn forget_context(&mut self, context: ContextId) {
         self.allocations.retain(|_, allocation| allocation.context != Some(context));
+        self.arrays.forget_context(context);
     }
 }
 

@@ -38,6 +38,7 @@ impl Locked {
         match self.memory.allocations.get(&address).map(|allocation| &allocation.kind) {
             Some(&Kind::Pool(pool)) => self.free_to_pool(pool, address, end),
             Some(Kind::Graph(_)) => self.free_graph_block(address),
+            Some(Kind::Opened(_)) => self.close_shared(address),
             _ => self.free_when_idle(address, |kind| matches!(kind, Kind::Device | Kind::Managed)),
         }
     }
@@ -98,11 +99,11 @@ fn register(pointer: Ptr<c_void>, bytes: usize, flags: u32) -> Result {
     let context = driver.current()?;
     let start = pointer.required()?.address();
     let end = start.checked_add(bytes as u64).filter(|&end| end > start).ok_or(INVALID_VALUE)?;
-    let allocations = &mut driver.memory.allocations;
-    let overlaps =
-        allocations.range(..end).next_back().is_some_and(|(at, other)| at + other.bytes > start);
-    require(!overlaps, Error(CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED))?;
-    allocations.insert(
+    require(
+        driver.memory.is_vacant(start, end - start),
+        Error(CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED),
+    )?;
+    driver.memory.allocations.insert(
         start,
         Allocation::new(Kind::Registered { flags }, end - start, None, Some(context)),
     );

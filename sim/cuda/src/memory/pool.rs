@@ -1,7 +1,7 @@
 //! Memory pools and stream-ordered allocation.
 
 use super::reserve::Reserve;
-use super::{Allocation, Kind, device_at, device_location, location_id};
+use super::{Allocation, Kind, Region, device_at, device_location, location_id};
 use crate::graph::memory::GraphBlock;
 use crate::prelude::*;
 use crate::work::Work;
@@ -27,6 +27,10 @@ pub struct Pool {
 }
 
 impl Pool {
+    pub(super) fn shareable_region(&mut self) -> Option<&mut Region> {
+        self.reserve.region().ok().filter(|_| self.handle_types != CU_MEM_HANDLE_TYPE_NONE)
+    }
+
     fn trim(&mut self, keep_bytes: u64) {
         self.freeing.retain(|&(end, _)| !client().is_reached(end));
         self.reserve.trim(self.freeing.iter().map(|&(_, bytes)| bytes).fold(keep_bytes, u64::max));
@@ -87,11 +91,17 @@ impl Driver {
         let gpu = self.gpu_at(properties.location)?;
         let most_bytes = gpu.map_or(HOST_LIMIT_BYTES, |_| spec().memory_bytes);
         let asked_bytes = Some(properties.maxSize as u64).filter(|&bytes| bytes > 0);
+        let mut reserve = Reserve::new(gpu, asked_bytes.unwrap_or(most_bytes).min(most_bytes));
+        match properties.handleTypes {
+            CU_MEM_HANDLE_TYPE_NONE => {}
+            CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR => drop(reserve.region()?.share_empty()?),
+            _ => return Err(NOT_SUPPORTED),
+        }
         Ok(self.memory.pools.table.insert(Pool {
             location: properties.location,
             handle_types: properties.handleTypes,
             imported: false,
-            reserve: Reserve::new(gpu, asked_bytes.unwrap_or(most_bytes).min(most_bytes)),
+            reserve,
             release_threshold: 0,
             freeing: Vec::new(),
             reserved_high_bytes: 0,

@@ -37,14 +37,23 @@ impl Reserve {
         self.occupied.len() as u64 * POOL_CHUNK_BYTES
     }
 
+    pub fn region(&mut self) -> Result<&mut Region> {
+        let region = match self.region.take() {
+            Some(region) => region,
+            None => {
+                // Twice the limit leaves room for gaps between blocks.
+                let span = self.limit_bytes.saturating_mul(2).next_multiple_of(POOL_CHUNK_BYTES);
+                let region = Region::aligned(span, POOL_CHUNK_BYTES)?;
+                self.gaps.give(region.address(), span);
+                region
+            }
+        };
+        Ok(self.region.insert(region))
+    }
+
     pub fn allocate(&mut self, bytes: u64) -> Result<u64> {
         require(bytes <= self.limit_bytes, OUT_OF_MEMORY)?;
-        if self.region.is_none() {
-            // Twice the limit leaves room for gaps between blocks.
-            let span = self.limit_bytes.saturating_mul(2);
-            let region = self.region.insert(Region::aligned(span, POOL_CHUNK_BYTES)?);
-            self.gaps.give(region.address(), span);
-        }
+        self.region()?;
         let address =
             self.gaps.take(bytes.next_multiple_of(BLOCK_ALIGNMENT)).ok_or(OUT_OF_MEMORY)?;
         chunks(address, bytes).for_each(|chunk| *self.occupied.entry(chunk).or_default() += 1);
