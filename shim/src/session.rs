@@ -2,6 +2,7 @@
 
 use crate::gpu::Gpus;
 use crate::helper::Helper;
+use crate::loader::real::libraries;
 use crate::{Status, compute, memory};
 use gpufrac_driver::cuda::CUDA_ERROR_INVALID_VALUE;
 use gpufrac_policy::settings::{Settings, TenantSetting};
@@ -18,6 +19,7 @@ hooks! {
     cuda::[cuInit](flags: c_uint) => |call| {
         let session = Session::get()?;
         call.pass()?;
+        libraries::cuda.settle();
         session.map_or(Ok(()), Session::check_table)
     };
 }

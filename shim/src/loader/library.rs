@@ -1,8 +1,8 @@
 //! Finding the copy of a driver library that the program loaded.
 //!
 //! That is the one with the usual soname. Until there is one, a library of another name that
-//! defines the driver's functions stands in. It never holds the place for good, since it may be a
-//! stub that will load the driver later.
+//! defines the driver's functions stands in. It may be a stub that loads the driver on first use,
+//! so it holds the place for good only once it has started without doing so.
 
 use super::objects::{self, Object};
 use gpufrac_driver as driver;
@@ -83,6 +83,13 @@ impl Library {
         if !self.is_found() && object.symbol(self.landmark).is_some_and(is_driver) {
             let handle = object.leak().as_ptr();
             let _ = self.stand_in.compare_exchange(null_mut(), handle, AcqRel, Acquire);
+        }
+    }
+
+    /// The library has started. A copy that is loaded later, as NVML loads one, is not the program's.
+    pub fn settle(&self) {
+        if self.handle().is_none() {
+            self.handle.store(self.stand_in.load(Acquire), Release);
         }
     }
 
