@@ -1,0 +1,68 @@
+//! What the built shim exports, and how `cuGetProcAddress` answers with and without it.
+
+use crate::{Process, shim};
+use gpufrac_driver::cuda::ENTRY_POINTS;
+use std::collections::BTreeSet;
+use std::ffi::CString;
+use std::os::unix::ffi::OsStringExt;
+use std::process::Command;
+use std::sync::LazyLock;
+
+/// Every version of every function in the headers that the `driver` crate was generated from.
+pub fn declared_functions() -> impl Iterator<Item = &'static str> {
+    let sources = [
+        include_str!("../../driver/src/cuda/functions.rs"),
+        include_str!("../../driver/src/nvml/functions.rs"),
+    ];
+    let lines = sources.into_iter().flat_map(str::lines);
+    lines.filter_map(|line| line.strip_prefix("pub type ")?.split_whitespace().next())
+}
+
+pub fn shim_exports(name: &str) -> bool {
+    static HANDLE: LazyLock<usize> = LazyLock::new(|| {
+        let path = CString::new(shim().into_os_string().into_vec()).unwrap();
+        // SAFETY: the path is a C string. Loaded locally, the shim takes over nothing.
+        let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
+        assert!(!handle.is_null(), "cannot load {path:?}");
+        handle.expose_provenance()
+    });
+    let name = CString::new(name).unwrap();
+    // SAFETY: the handle is open and the name is a C string.
+    !unsafe { libc::dlsym(std::ptr::with_exposed_provenance_mut(*HANDLE), name.as_ptr()) }.is_null()
+}
+
+/// Runs `programs/loader/sweep.c` over every name, at and just below every version that changed any.
+fn sweep(command: &mut Command) -> String {
+    let versions = ENTRY_POINTS.iter().flat_map(|entry| [entry.since - 1, entry.since]);
+    let versions: BTreeSet<_> = versions.chain([0, 99_000]).collect();
+    let names: BTreeSet<_> = ENTRY_POINTS.iter().map(|entry| entry.name).collect();
+    let mut process = Process::start(command.args(versions.iter().map(i32::to_string)));
+    for name in names.into_iter().chain(["cuMemAlloc_v2", "cuNoSuchFunction", "malloc"]) {
+        process.send(name);
+    }
+    let finished = process.finish().succeeded();
+    assert_eq!(finished.stderr, "");
+    finished.stdout
+}
+
+/// Under the shim every answer must be the bare driver's, except that an export that the shim has
+/// too must be the shim's. Takes two commands that run `programs/loader/sweep.c`.
+#[track_caller]
+pub fn assert_same_answers(bare: &mut Command, preloaded: &mut Command) {
+    let (bare, preloaded) = (sweep(bare), sweep(preloaded));
+    let mut hooked = BTreeSet::new();
+    for (bare, preloaded) in bare.lines().zip(preloaded.lines()) {
+        let (answer, _file) = bare.rsplit_once(' ').unwrap();
+        let (_, export) = answer.rsplit_once(' ').unwrap();
+        if export.starts_with("cu") && shim_exports(export) {
+            assert_eq!(preloaded, format!("{answer} /libgpufrac.so"));
+            hooked.insert(export);
+        } else {
+            assert_eq!(preloaded, bare);
+        }
+    }
+    assert_eq!(bare.lines().count(), preloaded.lines().count());
+    for export in ["cuGetProcAddress_v2", "cuMemAlloc_v2", "cuMemAllocAsync_ptsz"] {
+        assert!(hooked.contains(export), "no lookup gave the hook for {export}");
+    }
+}

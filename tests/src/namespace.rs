@@ -1,0 +1,49 @@
+//! Running a program with an `/etc`, `/run` and `/dev/shm` of the test's own.
+
+use crate::Rig;
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+const PRIVATE: [&str; 3] = ["etc", "run", "dev/shm"];
+const NAMESPACES: [&str; 3] = ["--map-root-user", "--mount", "--uts"];
+
+/// Folders that stand in for the machine's. Each command gets new namespaces, as a container does.
+pub struct PrivateRoot(PathBuf);
+
+impl PrivateRoot {
+    /// `None`, with a note, where this user can't make namespaces.
+    pub fn new(rig: &Rig) -> Option<Self> {
+        let root = Self(rig.dir().join("root"));
+        for folder in PRIVATE.into_iter().chain(["etc/gpufrac"]) {
+            fs::create_dir_all(root.0.join(folder)).unwrap();
+        }
+        let tried = root.enter(&Command::new("true")).stderr(Stdio::null()).status();
+        if !tried.is_ok_and(|status| status.success()) {
+            eprintln!("skipped: `unshare {}` is not allowed here", NAMESPACES.join(" "));
+            return None;
+        }
+        Some(root)
+    }
+
+    /// Where the test finds what its programs see at `path`.
+    pub fn outside(&self, path: &str) -> PathBuf {
+        self.0.join(path.trim_start_matches('/'))
+    }
+
+    /// `command`, with its arguments and environment, as root of its own namespaces.
+    pub fn enter(&self, command: &Command) -> Command {
+        let mounts = PRIVATE.map(|folder| format!(r#"mount -n --bind "$0/{folder}" /{folder}"#));
+        let script = format!(r#"{} && exec "$@""#, mounts.join(" && "));
+        let mut entered = Command::new("unshare");
+        entered.args(NAMESPACES).args(["sh", "-c", &script]).arg(&self.0);
+        entered.arg(command.get_program()).args(command.get_args());
+        for (name, value) in command.get_envs() {
+            match value {
+                Some(value) => entered.env(name, value),
+                None => entered.env_remove(name),
+            };
+        }
+        entered
+    }
+}
