@@ -3,7 +3,7 @@
 use super::device::{self, Block, Device, WARP, new_event, new_stream};
 use super::driver::Failure;
 use super::{Collective, Launch, Length, Shape, Synchronise, Wait};
-use anyhow::{Context, Result};
+use anyhow::Result;
 use gpufrac_driver::cuda::*;
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -50,8 +50,7 @@ impl Launcher {
             launcher.graph = launcher.capture(nodes, ns)?;
         }
         if shape.collective.is_some() {
-            launcher.rendezvous =
-                device.function(c"sim_rendezvous").context("collectives need the simulator")?;
+            launcher.rendezvous = device.function(c"sim_rendezvous")?;
         }
         if shape.copy_bytes > 0 || waits_by_copy {
             let (bytes, mut host) = (shape.copy_bytes.max(size_of::<u64>()), null_mut());

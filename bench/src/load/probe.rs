@@ -6,7 +6,8 @@ use super::protocol::Probe;
 use crate::percentile;
 use anyhow::{Context, Result, bail, ensure};
 use gpufrac_driver::cuda::*;
-use gpufrac_driver::nvml::{NVML_GPU_UTILIZATION_SAMPLES, nvmlSample_t};
+use gpufrac_driver::nvml::{NVML_ERROR_NOT_FOUND, NVML_GPU_UTILIZATION_SAMPLES, nvmlSample_t};
+use std::collections::BTreeSet;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
@@ -14,6 +15,8 @@ use std::time::{Duration, Instant};
 const QUEUED_KERNEL_NS: u64 = 50_000;
 /// With an event after each, this many kernels still fit the driver's queue.
 const QUEUED_KERNELS: u32 = 400;
+const NVML_POLLS: u32 = 30;
+const NVML_POLL_NS: u64 = 40_000_000;
 
 pub struct Prober {
     device: &'static Device,
@@ -144,21 +147,39 @@ impl Prober {
         Ok(before_bytes - after_bytes?)
     }
 
+    /// Asks often while the GPU is busy, since a driver may keep only its latest sample.
     fn nvml_sample_ns(&self) -> Result<f64> {
-        let (mut gpu, mut kind, mut count) = (null_mut(), 0, 256);
-        let mut samples = vec![nvmlSample_t::default(); count as usize];
+        let mut gpu = null_mut();
         // SAFETY: the output is a local.
         unsafe {
-            nvml!(nvmlInit_v2()).and_then(|()| nvml!(nvmlDeviceGetHandleByIndex_v2(0, &mut gpu)))
-        }?;
-        self.launch(1_000_000_000)?;
-        self.synchronise()?;
-        let (utilisation, buffer) = (NVML_GPU_UTILIZATION_SAMPLES, samples.as_mut_ptr());
-        // SAFETY: the buffer holds `count` samples, and the other outputs are locals.
-        unsafe { nvml!(nvmlDeviceGetSamples(gpu, utilisation, 0, &mut kind, &mut count, buffer)) }?;
-        samples.truncate(count as usize);
-        let periods_us: Vec<u64> =
-            samples.windows(2).map(|pair| pair[1].timeStamp.abs_diff(pair[0].timeStamp)).collect();
+            nvml!(nvmlInit_v2())?;
+            nvml!(nvmlDeviceGetHandleByIndex_v2(0, &mut gpu))?;
+        }
+        let (mut times_us, mut samples) = (BTreeSet::new(), [nvmlSample_t::default(); 1024]);
+        for _ in 0..NVML_POLLS {
+            self.launch(NVML_POLL_NS)?;
+            self.synchronise()?;
+            let (mut kind, mut count, buffer) = (0, 1024, samples.as_mut_ptr());
+            // SAFETY: the buffer holds `count` samples, and the other outputs are locals.
+            let asked = unsafe {
+                nvml!(nvmlDeviceGetSamples(
+                    gpu,
+                    NVML_GPU_UTILIZATION_SAMPLES,
+                    0,
+                    &mut kind,
+                    &mut count,
+                    buffer
+                ))
+            };
+            match asked {
+                Ok(()) => times_us
+                    .extend(samples.iter().take(count as usize).map(|sample| sample.timeStamp)),
+                Err(failure) if failure.is(NVML_ERROR_NOT_FOUND) => {}
+                Err(failure) => return Err(failure.into()),
+            }
+        }
+        let pairs = times_us.iter().zip(times_us.iter().skip(1));
+        let periods_us: Vec<u64> = pairs.map(|(earlier, later)| later - earlier).collect();
         Ok(percentile(&periods_us, 50).context("NVML gave fewer than two samples")? as f64 * 1e3)
     }
 }

@@ -64,7 +64,7 @@ pub enum Launch {
 
 /// A kernel that spins until its peers have started theirs, as an all-reduce does.
 ///
-/// It is `sim_rendezvous`, which only the simulated driver has.
+/// It is `sim_rendezvous`, which only the simulated driver can run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Collective {

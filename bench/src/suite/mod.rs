@@ -16,6 +16,7 @@ pub use options::Options;
 
 use anyhow::{Context, Result, ensure};
 use chart::Chart;
+use gpufrac_sim::DIR_VARIABLE;
 use lab::Lab;
 use report::{Cell, Report, RowReport, SimulatorTiming};
 use rows::Row;
@@ -140,6 +141,7 @@ fn preloadable(library: &Path) -> Result<PathBuf> {
 /// The name of the first real GPU, if a load can run on it.
 fn real_gpu(product: &Product) -> Option<String> {
     let name = || {
+        ensure!(std::env::var_os(DIR_VARIABLE).is_none(), "{DIR_VARIABLE} is set");
         let mut stage = Stage::new(product, &Contender::NoShim, None)?;
         stage.add(&[Tenant::hog(1.0)])?;
         anyhow::Ok(stage.load(0).ready()?.gpu_name.clone())

@@ -61,7 +61,9 @@ impl<'a> Stage<'a> {
                 command.env_remove(name);
             }
         }
-        command.envs(self.machine.iter().flat_map(Machine::env));
+        if let Some(machine) = &self.machine {
+            command.envs(machine.env()).env_remove("CUDA_VISIBLE_DEVICES");
+        }
         if let Some(settings) = tenant.settings {
             let name = format!("tenant-{}", self.cast.len());
             command.envs(self.contender.env(&name, settings, self.dir.path()));
