@@ -13,14 +13,13 @@ use crate::suite::stage::Stage;
 use crate::suite::tenant::{Contender, Settings, Tenant};
 use anyhow::{Context, Result, ensure};
 use gpufrac_sim::{NVML_LIBRARY, Spec, Timing};
+use std::io;
 use std::process::Stdio;
 use std::time::Instant;
 
 /// Where a process's code lands in memory moves its speed, so several are compared.
-const PROCESS_PAIRS: usize = 5;
+const PROCESS_PAIRS: usize = 7;
 const ROUNDS: usize = 50;
-/// Noise only adds time, so the quicker batches are the true ones.
-const QUIET_PERCENTILE: usize = 10;
 /// Long enough to take in whatever a shim does once in so many launches.
 const LAUNCH: Probe = Probe::LaunchCpuNs { batch: 2048 };
 const RECORD: Probe = Probe::RecordCpuNs { batch: 2048, timed: true };
@@ -99,19 +98,38 @@ fn pair<'a>(trial: &Trial<'a>, tenants: &[Tenant]) -> Result<[Stage<'a>; 2]> {
     Ok([start(&Contender::NoShim)?, start(trial.contender)?])
 }
 
-/// Takes turns between the two, so that both see the same state of the host.
-fn quiet_ns(
+/// The time with no shim, and what the contender adds to it.
+///
+/// The two take turns and each batch is compared with its neighbour, so a slow spell on the host
+/// cancels out.
+fn bare_and_added_ns(
     stages: &mut [Stage; 2],
     mut batch_ns: impl FnMut(&mut Stage) -> Result<f64>,
 ) -> Result<[f64; 2]> {
-    let mut batches_ns = [vec![], vec![]];
+    let (mut bare_ns, mut added_ns) = (vec![], vec![]);
     for _ in 0..ROUNDS {
         interrupt::check()?;
-        for (stage, batches_ns) in stages.iter_mut().zip(&mut batches_ns) {
-            batches_ns.push(batch_ns(stage)?);
+        let (without_ns, with_ns) = (batch_ns(&mut stages[0])?, batch_ns(&mut stages[1])?);
+        bare_ns.push(without_ns);
+        added_ns.push(with_ns - without_ns);
+    }
+    Ok([bare_ns, added_ns].map(|all| percentile(&all, 50).unwrap_or(f64::NAN)))
+}
+
+/// Cores differ in speed by more than a shim adds, so both probing threads are put on one.
+fn share_a_core(stages: &mut [Stage; 2]) -> Result<()> {
+    // SAFETY: zeroes are an empty set, and the calls take it with its size. The loads aren't
+    // reaped, so their PIDs are still theirs.
+    unsafe {
+        let mut cores: libc::cpu_set_t = std::mem::zeroed();
+        libc::CPU_SET(libc::sched_getcpu().try_into()?, &mut cores);
+        for stage in stages {
+            let pid = stage.load(0).pid().cast_signed();
+            let status = libc::sched_setaffinity(pid, size_of_val(&cores), &cores);
+            ensure!(status == 0, "can't choose a load's core: {}", io::Error::last_os_error());
         }
     }
-    Ok(batches_ns.map(|all| percentile(&all, QUIET_PERCENTILE).unwrap_or(f64::NAN)))
+    Ok(())
 }
 
 /// The median of each figure over several pairs of processes.
@@ -122,6 +140,7 @@ fn medians<const N: usize>(
 ) -> Result<[f64; N]> {
     let measure_a_pair = |_| {
         let mut stages = pair(trial, tenants)?;
+        share_a_core(&mut stages)?;
         let figures = measure(&mut stages);
         trial.stderr.borrow_mut().extend(stages[1].loads().map(|load| load.stderr()));
         figures
@@ -136,11 +155,11 @@ fn medians<const N: usize>(
 fn launch(trial: &Trial, with_neighbour: bool, max_ns: f64) -> Result<Finding> {
     let [bare_ns, added_ns, events, net_ns] =
         medians(trial, &probed_tenants(with_neighbour), |stages| {
-            let [bare_ns, shimmed_ns] = quiet_ns(stages, |stage| stage.load(0).probe(LAUNCH))?;
+            let [bare_ns, added_ns] =
+                bare_and_added_ns(stages, |stage| stage.load(0).probe(LAUNCH))?;
             let usage = stages[1].usages().context("no record")?.1[0][0];
             let events = (usage.timed_events + usage.untimed_events) as f64 / usage.kernels as f64;
-            let [record_ns, _] = quiet_ns(stages, |stage| stage.load(0).probe(RECORD))?;
-            let added_ns = shimmed_ns - bare_ns;
+            let [record_ns, _] = bare_and_added_ns(stages, |stage| stage.load(0).probe(RECORD))?;
             Ok([bare_ns, added_ns, events, added_ns - events * record_ns])
         })?;
     let figures = [
@@ -172,12 +191,12 @@ fn allocation(trial: &Trial, live_blocks: usize) -> Result<Finding> {
             }
         }
         let mut time = |bytes| {
-            quiet_ns(stages, |stage| {
+            bare_and_added_ns(stages, |stage| {
                 stage.load(0).probe(Probe::AllocationCpuNs { batch: 100, bytes })
             })
         };
         let (small, large) = (time(512)?, time(4 << 20)?);
-        Ok([small[1] - small[0], large[1] - large[0], large[0]])
+        Ok([small[1], large[1], large[0]])
     })?;
     let figures = [
         Figure::new("ns added at 512 B", small_ns).at_most(300.0),
@@ -189,14 +208,14 @@ fn allocation(trial: &Trial, live_blocks: usize) -> Result<Finding> {
 
 fn start_up(trial: &Trial) -> Result<Finding> {
     let tenant = with_quota(0.5, Shape::default());
-    let [bare_ns, shimmed_ns] = quiet_ns(&mut pair(trial, &[])?, |stage| {
+    let [bare_ns, added_ns] = bare_and_added_ns(&mut pair(trial, &[])?, |stage| {
         let mut command = stage.command("true", &tenant);
         let began = Instant::now();
         let status = command.stdout(Stdio::null()).stderr(Stdio::null()).status()?;
         ensure!(status.success(), "`true` ended with {status}");
         Ok(began.elapsed().as_secs_f64() * 1e9)
     })?;
-    Ok(Finding::new(vec![], [Figure::new("ms added", (shimmed_ns - bare_ns) / 1e6).at_most(1.0)]))
+    Ok(Finding::new(vec![], [Figure::new("ms added", added_ns / 1e6).at_most(1.0)]))
 }
 
 fn resident(trial: &Trial) -> Result<Finding> {
