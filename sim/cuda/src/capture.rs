@@ -253,20 +253,26 @@ fn exchange_mode(mode: Ptr<CUstreamCaptureMode>) -> Result {
 exports! {
     cuStreamBeginCapture | cuStreamBeginCapture_ptsz(stream) =>
         begin(stream, CU_STREAM_CAPTURE_MODE_GLOBAL, None);
-    cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz(stream, mode) => begin(stream, mode, None);
-    cuStreamBeginCaptureToGraph | cuStreamBeginCaptureToGraph_ptsz(stream, graph, nodes, _edges, count, mode) =>
+    cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz(stream, mode) =>
+        begin(stream, mode, None);
+    cuStreamBeginCaptureToGraph
+    | cuStreamBeginCaptureToGraph_ptsz(stream, graph, nodes, _edges, count, mode) =>
         begin(stream, mode, Some((graph, read_handles(nodes, count)?)));
     cuStreamEndCapture | cuStreamEndCapture_ptsz(stream, out) => end(stream, out);
-    cuStreamIsCapturing | cuStreamIsCapturing_ptsz(stream, status) => get_info(stream, status, NO_DETAILS);
+    cuStreamIsCapturing | cuStreamIsCapturing_ptsz(stream, status) =>
+        get_info(stream, status, NO_DETAILS);
     cuStreamGetCaptureInfo | cuStreamGetCaptureInfo_ptsz(stream, status, id) =>
         get_info(stream, status, Details { id, ..NO_DETAILS });
-    cuStreamGetCaptureInfo_v2 | cuStreamGetCaptureInfo_v2_ptsz(stream, status, id, graph, nodes, count) =>
+    cuStreamGetCaptureInfo_v2
+    | cuStreamGetCaptureInfo_v2_ptsz(stream, status, id, graph, nodes, count) =>
         get_info(stream, status, Details { id, graph, nodes, count });
-    cuStreamGetCaptureInfo_v3 | cuStreamGetCaptureInfo_v3_ptsz(stream, status, id, graph, nodes, edges, count) => {
+    cuStreamGetCaptureInfo_v3
+    | cuStreamGetCaptureInfo_v3_ptsz(stream, status, id, graph, nodes, edges, count) => {
         edges.offer(std::ptr::null());
         get_info(stream, status, Details { id, graph, nodes, count })
     };
-    cuStreamUpdateCaptureDependencies | cuStreamUpdateCaptureDependencies_ptsz(stream, nodes, count, flags) =>
+    cuStreamUpdateCaptureDependencies
+    | cuStreamUpdateCaptureDependencies_ptsz(stream, nodes, count, flags) =>
         update_dependencies(stream, read_handles(nodes, count)?, flags);
     cuStreamUpdateCaptureDependencies_v2
     | cuStreamUpdateCaptureDependencies_v2_ptsz(stream, nodes, _edges, count, flags) =>

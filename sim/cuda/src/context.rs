@@ -302,8 +302,10 @@ exports! {
     cuCtxGetStreamPriorityRange(least, greatest) => get_priority_range(least, greatest);
     cuCtxEnablePeerAccess(peer, _flags) => set_peer_access(peer, true);
     cuCtxDisablePeerAccess(peer) => set_peer_access(peer, false);
-    cuDevicePrimaryCtxRetain(out, device) => out.required()?.write(lock()?.retain_primary(device)?.raw());
-    cuDevicePrimaryCtxRelease | cuDevicePrimaryCtxRelease_v2(device) => lock()?.release_primary(device);
+    cuDevicePrimaryCtxRetain(out, device) =>
+        out.required()?.write(lock()?.retain_primary(device)?.raw());
+    cuDevicePrimaryCtxRelease | cuDevicePrimaryCtxRelease_v2(device) =>
+        lock()?.release_primary(device);
     cuDevicePrimaryCtxReset | cuDevicePrimaryCtxReset_v2(device) => lock()?.reset_primary(device);
     cuDevicePrimaryCtxSetFlags | cuDevicePrimaryCtxSetFlags_v2(device, flags) =>
         set_primary_flags(device, flags);

@@ -152,8 +152,10 @@ exports! {
     cuDeviceComputeCapability(major, minor, device) =>
         gpu(device).and_then(|_| get_compute_capability(major, minor));
     cuDeviceTotalMem(out, device) => out.write(gpu(device).map(|_| saturate(spec().memory_bytes))?);
-    cuDeviceTotalMem_v2(out, device) => out.write(gpu(device).map(|_| spec().memory_bytes)?.try_into()?);
-    cuDeviceGetPCIBusId(out, length, device) => out.write_text(&pci_address(device)?, length.try_into()?);
+    cuDeviceTotalMem_v2(out, device) =>
+        out.write(gpu(device).map(|_| spec().memory_bytes)?.try_into()?);
+    cuDeviceGetPCIBusId(out, length, device) =>
+        out.write_text(&pci_address(device)?, length.try_into()?);
     cuDeviceGetByPCIBusId(out, address) => out.write(at_pci_address(address)?);
     cuDeviceCanAccessPeer(out, device, peer) => out.write((gpu(device)? != gpu(peer)?).into());
 }

@@ -155,7 +155,8 @@ fn elapsed_ms(start: EventId, end: EventId) -> Result<f32> {
 exports! {
     cuEventCreate(out, flags) => create(out, flags);
     cuEventDestroy | cuEventDestroy_v2(event) => lock()?.events.remove(event).map(drop);
-    cuEventRecord | cuEventRecord_ptsz(event, stream) => record(event, stream, CU_EVENT_RECORD_DEFAULT);
+    cuEventRecord | cuEventRecord_ptsz(event, stream) =>
+        record(event, stream, CU_EVENT_RECORD_DEFAULT);
     cuEventRecordWithFlags | cuEventRecordWithFlags_ptsz(event, stream, flags) =>
         record(event, stream, flags);
     cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream, event, flags) =>

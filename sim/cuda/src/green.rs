@@ -161,16 +161,21 @@ fn wait_in_all(handle: ContextId, event: EventId) -> Result {
 exports! {
     cuDeviceGetDevResource(device, out, kind) =>
         out.write(resource(kind, lock()?.device(device).map(|_| card::MULTIPROCESSORS)?)?);
-    cuCtxGetDevResource(context, out, kind) => out.write(resource(kind, context_multiprocessors(context)?)?);
-    cuGreenCtxGetDevResource(green, out, kind) => out.write(resource(kind, context_multiprocessors(alias(green)?)?)?);
+    cuCtxGetDevResource(context, out, kind) =>
+        out.write(resource(kind, context_multiprocessors(context)?)?);
+    cuGreenCtxGetDevResource(green, out, kind) =>
+        out.write(resource(kind, context_multiprocessors(alias(green)?)?)?);
     cuDevSmResourceSplitByCount(groups, count, whole, rest, _flags, least) =>
         split(groups, count, multiprocessors(whole)?, rest, least);
-    cuDevResourceGenerateDesc(out, resources, count) => out.required()?.write(describe(resources, count)?);
-    cuGreenCtxCreate(out, descriptor, device, _flags) => out.required()?.write(create(descriptor, device)?.raw());
+    cuDevResourceGenerateDesc(out, resources, count) =>
+        out.required()?.write(describe(resources, count)?);
+    cuGreenCtxCreate(out, descriptor, device, _flags) =>
+        out.required()?.write(create(descriptor, device)?.raw());
     cuGreenCtxDestroy(green) => destroy(green);
     cuCtxFromGreenCtx(out, green) => out.write(alias(green)?.raw());
     cuGreenCtxGetId(green, out) => out.write(alias(green)?.address());
-    cuGreenCtxStreamCreate(out, green, flags, priority) => out.required()?.write(create_stream(green, flags, priority)?.raw());
+    cuGreenCtxStreamCreate(out, green, flags, priority) =>
+        out.required()?.write(create_stream(green, flags, priority)?.raw());
     cuCtxRecordEvent(context, event) => record_all(context, event);
     cuGreenCtxRecordEvent(green, event) => record_all(alias(green)?, event);
     cuCtxWaitEvent(context, event) => wait_in_all(context, event);

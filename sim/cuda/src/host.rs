@@ -193,11 +193,13 @@ exports! {
         enqueue(stream, function_step(function, data)?);
     cuStreamAddCallback | cuStreamAddCallback_ptsz(stream, callback, data, _flags) =>
         enqueue(stream, HostStep::Callback { callback, stream, data });
-    cuStreamWriteValue32 | cuStreamWriteValue32_ptsz | cuStreamWriteValue32_v2 | cuStreamWriteValue32_v2_ptsz
+    cuStreamWriteValue32 | cuStreamWriteValue32_ptsz | cuStreamWriteValue32_v2
+    | cuStreamWriteValue32_v2_ptsz
     | cuStreamWriteValue64 | cuStreamWriteValue64_ptsz | cuStreamWriteValue64_v2
     | cuStreamWriteValue64_v2_ptsz(stream, address, number, _flags) =>
         enqueue(stream, HostStep::Write(Value::new(address, number)?));
-    cuStreamWaitValue32 | cuStreamWaitValue32_ptsz | cuStreamWaitValue32_v2 | cuStreamWaitValue32_v2_ptsz
+    cuStreamWaitValue32 | cuStreamWaitValue32_ptsz | cuStreamWaitValue32_v2
+    | cuStreamWaitValue32_v2_ptsz
     | cuStreamWaitValue64 | cuStreamWaitValue64_ptsz | cuStreamWaitValue64_v2
     | cuStreamWaitValue64_v2_ptsz(stream, address, number, condition) =>
         enqueue(stream, HostStep::Wait { value: Value::new(address, number)?, condition });

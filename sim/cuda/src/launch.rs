@@ -209,12 +209,17 @@ fn launch_as_set(function: FunctionId, width: i32, height: i32, stream: StreamId
 }
 
 exports! {
-    cuLaunchKernel | cuLaunchKernel_ptsz(function, gx, gy, gz, bx, by, bz, shared_bytes, stream, listed, extra) => {
+    cuLaunchKernel
+    | cuLaunchKernel_ptsz(
+        function, gx, gy, gz, bx, by, bz, shared_bytes, stream, listed, extra
+    ) => {
         let (grid, block, parameters) = ([gx, gy, gz], [bx, by, bz], parameters(listed, extra)?);
         launch(stream, &Request { function, grid, block, shared_bytes, parameters })
     };
     cuLaunchCooperativeKernel
-    | cuLaunchCooperativeKernel_ptsz(function, gx, gy, gz, bx, by, bz, shared_bytes, stream, listed) => {
+    | cuLaunchCooperativeKernel_ptsz(
+        function, gx, gy, gz, bx, by, bz, shared_bytes, stream, listed
+    ) => {
         let (grid, block, parameters) = ([gx, gy, gz], [bx, by, bz], Parameters::Listed(listed));
         launch_cooperative(stream, &Request { function, grid, block, shared_bytes, parameters })
     };
@@ -224,5 +229,6 @@ exports! {
         launch_on_several(&launches.read_all(count as usize)?, flags);
     cuLaunch(function) => launch_as_set(function, 1, 1, Ptr::NULL);
     cuLaunchGrid(function, width, height) => launch_as_set(function, width, height, Ptr::NULL);
-    cuLaunchGridAsync(function, width, height, stream) => launch_as_set(function, width, height, stream);
+    cuLaunchGridAsync(function, width, height, stream) =>
+        launch_as_set(function, width, height, stream);
 }

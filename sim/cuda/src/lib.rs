@@ -18,6 +18,7 @@ mod host;
 mod launch;
 mod loader;
 mod memory;
+mod missing;
 mod stream;
 mod thread;
 mod work;

@@ -32,6 +32,7 @@ const MODULES: &[Finder] = &[
     crate::memory::pool::export,
     crate::memory::vmm::export,
     crate::stream::export,
+    crate::missing::export,
 ];
 
 /// A function's address, or why there is none.

@@ -292,7 +292,8 @@ exports! {
     cuStreamDestroy | cuStreamDestroy_v2(stream) => lock()?.close_stream(stream);
     cuStreamQuery | cuStreamQuery_ptsz(stream) => query(stream);
     cuStreamSynchronize | cuStreamSynchronize_ptsz(stream) => synchronise(stream);
-    cuStreamGetId | cuStreamGetId_ptsz(stream, out) => out.write(about(stream, |id, _| id.address())?);
+    cuStreamGetId | cuStreamGetId_ptsz(stream, out) =>
+        out.write(about(stream, |id, _| id.address())?);
     cuStreamGetFlags | cuStreamGetFlags_ptsz(stream, out) =>
         out.write(about(stream, |_, stream| u32::from(stream.kind == Kind::NonBlocking))?);
     cuStreamGetPriority | cuStreamGetPriority_ptsz(stream, out) =>

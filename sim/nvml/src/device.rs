@@ -55,14 +55,19 @@ fn unsupported(device: Device) -> Result {
 }
 
 exports! {
-    nvmlDeviceGetCount | nvmlDeviceGetCount_v2(out) => out.write(machine()?.spec().gpus.try_into()?);
-    nvmlDeviceGetHandleByIndex | nvmlDeviceGetHandleByIndex_v2(index, out) => out.write(by_index(index)?);
+    nvmlDeviceGetCount | nvmlDeviceGetCount_v2(out) =>
+        out.write(machine()?.spec().gpus.try_into()?);
+    nvmlDeviceGetHandleByIndex | nvmlDeviceGetHandleByIndex_v2(index, out) =>
+        out.write(by_index(index)?);
     nvmlDeviceGetHandleByUUID(uuid, out) => out.write(by_uuid(uuid)?);
     nvmlDeviceGetHandleByPciBusId | nvmlDeviceGetHandleByPciBusId_v2(address, out) =>
         out.write(by_pci_address(address)?);
-    nvmlDeviceGetIndex | nvmlDeviceGetMinorNumber(device, out) => out.write(gpu(device)?.try_into()?);
-    nvmlDeviceGetName(device, out, capacity) => write_text(out, capacity, gpu(device).map(|_| card::NAME)?);
-    nvmlDeviceGetUUID(device, out, capacity) => write_text(out, capacity, &card::uuid(machine()?.spec(), gpu(device)?));
+    nvmlDeviceGetIndex | nvmlDeviceGetMinorNumber(device, out) =>
+        out.write(gpu(device)?.try_into()?);
+    nvmlDeviceGetName(device, out, capacity) =>
+        write_text(out, capacity, gpu(device).map(|_| card::NAME)?);
+    nvmlDeviceGetUUID(device, out, capacity) =>
+        write_text(out, capacity, &card::uuid(machine()?.spec(), gpu(device)?));
     nvmlDeviceGetPciInfo | nvmlDeviceGetPciInfo_v2(device, out) => get_pci_info(device, out, false);
     nvmlDeviceGetPciInfo_v3(device, out) => get_pci_info(device, out, true);
     nvmlDeviceGetCudaComputeCapability(device, major, minor) =>
@@ -71,17 +76,25 @@ exports! {
     nvmlDeviceGetBrand(device, out) => constant(device, out, NVML_BRAND_NVIDIA);
     nvmlDeviceGetComputeMode(device, out) => constant(device, out, NVML_COMPUTEMODE_DEFAULT);
     nvmlDeviceGetPersistenceMode(device, out) => constant(device, out, NVML_FEATURE_ENABLED);
-    nvmlDeviceGetDisplayMode | nvmlDeviceGetDisplayActive(device, out) => constant(device, out, NVML_FEATURE_DISABLED);
+    nvmlDeviceGetDisplayMode | nvmlDeviceGetDisplayActive(device, out) =>
+        constant(device, out, NVML_FEATURE_DISABLED);
     nvmlDeviceGetPerformanceState(device, out) => constant(device, out, NVML_PSTATE_0);
-    nvmlDeviceIsMigDeviceHandle(device, out) => constant(device, out, machine()?.spec().mig_uuid.into());
+    nvmlDeviceIsMigDeviceHandle(device, out) =>
+        constant(device, out, machine()?.spec().mig_uuid.into());
     // There are no sensors, and no MIG to manage. A made-up reading would pass for a measured one.
     nvmlDeviceGetFanSpeed | nvmlDeviceGetPowerUsage | nvmlDeviceGetPowerManagementLimit
-    | nvmlDeviceGetEnforcedPowerLimit | nvmlDeviceGetTotalEnergyConsumption | nvmlDeviceGetTemperatureV
-    | nvmlDeviceGetBAR1MemoryInfo | nvmlDeviceGetMaxMigDeviceCount | nvmlDeviceGetCurrPcieLinkGeneration
+    | nvmlDeviceGetEnforcedPowerLimit | nvmlDeviceGetTotalEnergyConsumption
+    | nvmlDeviceGetTemperatureV
+    | nvmlDeviceGetBAR1MemoryInfo | nvmlDeviceGetMaxMigDeviceCount
+    | nvmlDeviceGetCurrPcieLinkGeneration
     | nvmlDeviceGetCurrPcieLinkWidth | nvmlDeviceGetMaxPcieLinkGeneration
     | nvmlDeviceGetMaxPcieLinkWidth(device, _out) => unsupported(device);
-    nvmlDeviceGetTemperature | nvmlDeviceGetTemperatureThreshold | nvmlDeviceGetClockInfo | nvmlDeviceGetMaxClockInfo
-    | nvmlDeviceGetEncoderUtilization | nvmlDeviceGetDecoderUtilization | nvmlDeviceGetPcieThroughput
-    | nvmlDeviceGetMigMode | nvmlDeviceGetSerial(device, _second, _third) => unsupported(device);
+    nvmlDeviceGetTemperature | nvmlDeviceGetTemperatureThreshold | nvmlDeviceGetClockInfo
+    | nvmlDeviceGetMaxClockInfo
+    | nvmlDeviceGetEncoderUtilization | nvmlDeviceGetDecoderUtilization
+    | nvmlDeviceGetPcieThroughput
+    | nvmlDeviceGetDriverModel | nvmlDeviceGetDriverModel_v2 | nvmlDeviceGetMigMode
+    | nvmlDeviceGetSerial(device, _second, _third) =>
+        unsupported(device);
     nvmlDeviceGetTotalEccErrors(device, _kind, _counter, _out) => unsupported(device);
 }

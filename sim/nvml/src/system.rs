@@ -81,7 +81,8 @@ exports! {
     nvmlInit | nvmlInit_v2() => init();
     nvmlInitWithFlags(_flags) => init();
     nvmlShutdown() => shut_down();
-    nvmlSystemGetDriverVersion(out, capacity) => write_text(out, capacity, card::driver_release(machine()?.spec()));
+    nvmlSystemGetDriverVersion(out, capacity) =>
+        write_text(out, capacity, card::driver_release(machine()?.spec()));
     nvmlSystemGetNVMLVersion(out, capacity) => write_text(out, capacity, &library_version()?);
     nvmlSystemGetCudaDriverVersion | nvmlSystemGetCudaDriverVersion_v2(out) =>
         out.write(open().ok_or(UNINITIALIZED)?.spec().driver_version);

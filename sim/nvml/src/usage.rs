@@ -172,20 +172,24 @@ fn latest_sample(device: Device, kind: nvmlSamplingType_t, seen_us: u64) -> Resu
 exports! {
     nvmlDeviceGetMemoryInfo(device, out) => get_memory_v1(device, out);
     nvmlDeviceGetMemoryInfo_v2(device, out) => get_memory_v2(device, out);
-    nvmlDeviceGetComputeRunningProcesses(device, count, out) => get_processes_v1(device, count, out);
-    nvmlDeviceGetComputeRunningProcesses_v2 | nvmlDeviceGetComputeRunningProcesses_v3(device, count, out) =>
+    nvmlDeviceGetComputeRunningProcesses(device, count, out) =>
+        get_processes_v1(device, count, out);
+    nvmlDeviceGetComputeRunningProcesses_v2
+    | nvmlDeviceGetComputeRunningProcesses_v3(device, count, out) =>
         get_processes(device, count, out);
     nvmlDeviceGetRunningProcessDetailList(device, list) => get_process_details(device, list);
     nvmlDeviceGetGraphicsRunningProcesses | nvmlDeviceGetGraphicsRunningProcesses_v2
     | nvmlDeviceGetGraphicsRunningProcesses_v3 | nvmlDeviceGetMPSComputeRunningProcesses
     | nvmlDeviceGetMPSComputeRunningProcesses_v2
-    | nvmlDeviceGetMPSComputeRunningProcesses_v3(device, count, _out) => count.write(gpu(device).map(|_| 0)?);
+    | nvmlDeviceGetMPSComputeRunningProcesses_v3(device, count, _out) =>
+        count.write(gpu(device).map(|_| 0)?);
     nvmlDeviceGetUtilizationRates(device, out) => out.write(utilisation(device)?);
     nvmlDeviceGetProcessUtilization(device, out, count, seen_us) =>
         get_process_samples(device, out, count, seen_us, |time_us, pid, busy| {
             nvmlProcessUtilizationSample_t { timeStamp: time_us, pid, smUtil: busy, ..Default::default() }
         });
-    nvmlDeviceGetProcessesUtilizationInfo(device, info) => get_process_utilisation_info(device, info);
+    nvmlDeviceGetProcessesUtilizationInfo(device, info) =>
+        get_process_utilisation_info(device, info);
     nvmlDeviceGetSamples(device, kind, seen_us, value_type, count, out) => {
         let sample = latest_sample(device, kind, seen_us)?;
         value_type.write(NVML_VALUE_TYPE_UNSIGNED_INT)?;

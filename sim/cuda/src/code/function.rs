@@ -123,24 +123,31 @@ exports! {
     cuKernelGetAttribute(out, which, kernel, _device) => out.write(attribute(kernel, which)?);
     cuFuncSetAttribute(function, which, value) => set_attribute(function, which, value);
     cuKernelSetAttribute(which, value, kernel, _device) => set_attribute(kernel, which, value);
-    cuFuncGetName | cuKernelGetName(out, function) => out.write(about(function, |entry, _| entry.name.as_ptr())?);
+    cuFuncGetName | cuKernelGetName(out, function) =>
+        out.write(about(function, |entry, _| entry.name.as_ptr())?);
     cuFuncGetParamInfo | cuKernelGetParamInfo(function, index, offset, size) =>
         get_parameter(function, index, offset, size);
     cuFuncGetParamCount | cuKernelGetParamCount(function, out) =>
         out.write(about(function, |entry, _| entry.parameters.len())?);
     cuFuncGetModule(out, function) => out.write(lock()?.code.functions.get(function)?.module.raw());
     // A module is loaded whole, and cache settings are only hints.
-    cuFuncIsLoaded(out, function) => out.write(about(function, |_, _| CU_FUNCTION_LOADING_STATE_LOADED)?);
+    cuFuncIsLoaded(out, function) =>
+        out.write(about(function, |_, _| CU_FUNCTION_LOADING_STATE_LOADED)?);
     cuFuncLoad(function) => about(function, |_, _| ());
-    cuFuncSetCacheConfig | cuFuncSetSharedMemConfig(function, _config) => about(function, |_, _| ());
+    cuFuncSetCacheConfig | cuFuncSetSharedMemConfig(function, _config) =>
+        about(function, |_, _| ());
     cuKernelSetCacheConfig(kernel, _config, _device) => about(kernel, |_, _| ());
     cuOccupancyMaxActiveBlocksPerMultiprocessor(out, function, threads, shared_bytes) =>
         out.write(occupancy(function, threads, shared_bytes)?);
-    cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(out, function, threads, shared_bytes, _flags) =>
+    cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
+        out, function, threads, shared_bytes, _flags
+    ) =>
         out.write(occupancy(function, threads, shared_bytes)?);
     cuOccupancyMaxPotentialBlockSize(grid, block, function, _sizer, shared_bytes, limit) =>
         suggest_shape(grid, block, function, shared_bytes, limit);
-    cuOccupancyMaxPotentialBlockSizeWithFlags(grid, block, function, _sizer, shared_bytes, limit, _flags) =>
+    cuOccupancyMaxPotentialBlockSizeWithFlags(
+        grid, block, function, _sizer, shared_bytes, limit, _flags
+    ) =>
         suggest_shape(grid, block, function, shared_bytes, limit);
     cuFuncSetBlockShape(function, x, y, z) => {
         let block = [x.try_into()?, y.try_into()?, z.try_into()?];
@@ -148,7 +155,8 @@ exports! {
     };
     cuFuncSetSharedSize(function, bytes) => set_up(function, |set| set.shared_bytes = bytes);
     cuParamSetSize(function, bytes) => set_parameter_size(function, bytes as usize);
-    cuParamSeti | cuParamSetf(function, offset, value) => set_parameter(function, offset, &value.to_ne_bytes());
+    cuParamSeti | cuParamSetf(function, offset, value) =>
+        set_parameter(function, offset, &value.to_ne_bytes());
     cuParamSetv(function, offset, value, bytes) =>
         set_parameter(function, offset, &value.cast().read_all(bytes as usize)?);
 }

@@ -108,7 +108,8 @@ exports! {
     cuLibraryLoadFromFile(out, path, _jit, _jit_values, _jit_count, _options, _values, _count) =>
         load(out, Image::read_file(path));
     cuLibraryUnload(library) => lock()?.unload_library(library);
-    cuLibraryGetKernel(out, library, name) => out.write(lock()?.library_kernel(library, &name.text()?)?.raw());
+    cuLibraryGetKernel(out, library, name) =>
+        out.write(lock()?.library_kernel(library, &name.text()?)?.raw());
     cuLibraryGetKernelCount(out, library) => out.write(kernels(library)?.len().try_into()?);
     cuLibraryEnumerateKernels(out, room, library) =>
         out.write_all(kernels(library)?.into_iter().take(room as usize));

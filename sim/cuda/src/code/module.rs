@@ -91,11 +91,13 @@ exports! {
     cuModuleLoadData | cuModuleLoadFatBinary(out, image) => load(out, Image::read(image));
     cuModuleLoadDataEx(out, image, _count, _options, _values) => load(out, Image::read(image));
     cuModuleUnload(module) => unload(module);
-    cuModuleGetFunction(out, module, name) => out.write(lock()?.module_function(module, &name.text()?)?.raw());
+    cuModuleGetFunction(out, module, name) =>
+        out.write(lock()?.module_function(module, &name.text()?)?.raw());
     cuModuleGetFunctionCount(out, module) => out.write(functions(module)?.len().try_into()?);
     cuModuleEnumerateFunctions(out, room, module) =>
         out.write_all(functions(module)?.into_iter().take(room as usize));
-    cuModuleGetGlobal_v2(address, size, module, name) => lock()?.get_global(module, &name.text()?, address, size);
+    cuModuleGetGlobal_v2(address, size, module, name) =>
+        lock()?.get_global(module, &name.text()?, address, size);
     cuModuleGetLoadingMode(out) =>
         out.write(if lock()?.code.eager { CU_MODULE_EAGER_LOADING } else { CU_MODULE_LAZY_LOADING });
 }

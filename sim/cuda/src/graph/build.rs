@@ -29,10 +29,6 @@ impl Driver {
         Ok(Work::Kernel(self.prepare(context, &request!(first, function, parameters))?))
     }
 
-    fn host_work(&self, function: CUhostFn, data: *mut c_void) -> Result<Work> {
-        Ok(Work::Host(function_step(function, Ptr::opaque(data.cast::<()>()).cast())?))
-    }
-
     fn child_work(&self, graph: GraphId, moved: bool) -> Result<Work> {
         let plan = Plan::new(&self.graphs.sorted(graph)?, client().timing().kernel_overhead_ns);
         require(moved || plan.memory_steps.is_empty(), NOT_SUPPORTED)?;
@@ -61,10 +57,7 @@ impl Driver {
             CU_GRAPH_NODE_TYPE_MEMSET => {
                 describe_fill(self, &fields.cast().read()?).map(Work::Transfer)
             }
-            CU_GRAPH_NODE_TYPE_HOST => {
-                let host = fields.cast::<CUDA_HOST_NODE_PARAMS>().read()?;
-                self.host_work(host.fn_, host.userData)
-            }
+            CU_GRAPH_NODE_TYPE_HOST => host_work(fields.cast()),
             CU_GRAPH_NODE_TYPE_GRAPH => {
                 let child = fields.cast::<CUDA_CHILD_GRAPH_NODE_PARAMS>().read()?;
                 self.child_work(
@@ -80,6 +73,12 @@ impl Driver {
             _ => Err(NOT_SUPPORTED),
         }
     }
+}
+
+fn host_work(described: Ptr<CUDA_HOST_NODE_PARAMS>) -> Result<Work> {
+    let host = described.read()?;
+    // SAFETY: the data is only passed back to the program's own function.
+    Ok(Work::Host(function_step(host.fn_, unsafe { Ptr::new(host.userData) })?))
 }
 
 fn add(
@@ -175,14 +174,19 @@ exports! {
     cuGraphAddKernelNode_v2(out, graph, after, count, kernel) =>
         add(out, graph, after, count, |driver| driver.kernel_work(kernel, true));
     cuGraphAddMemcpyNode(out, graph, after, count, copy, _context) =>
-        add(out, graph, after, count, |driver| describe_3d(driver, &copy.read()?).map(Work::Transfer));
+        add(out, graph, after, count, |driver| {
+            describe_3d(driver, &copy.read()?).map(Work::Transfer)
+        });
     cuGraphAddMemsetNode(out, graph, after, count, fill, _context) =>
-        add(out, graph, after, count, |driver| describe_fill(driver, &fill.read()?).map(Work::Transfer));
+        add(out, graph, after, count, |driver| {
+            describe_fill(driver, &fill.read()?).map(Work::Transfer)
+        });
     cuGraphAddHostNode(out, graph, after, count, host) =>
-        add(out, graph, after, count, |driver| driver.host_work(host.read()?.fn_, host.read()?.userData));
+        add(out, graph, after, count, |_| host_work(host));
     cuGraphAddChildGraphNode(out, graph, after, count, child) =>
         add(out, graph, after, count, |driver| driver.child_work(child, false));
-    cuGraphAddEmptyNode(out, graph, after, count) => add(out, graph, after, count, |_| Ok(Work::Empty));
+    cuGraphAddEmptyNode(out, graph, after, count) =>
+        add(out, graph, after, count, |_| Ok(Work::Empty));
     cuGraphAddEventRecordNode(out, graph, after, count, event) =>
         add(out, graph, after, count, |_| Ok(Work::Record(event)));
     cuGraphAddEventWaitNode(out, graph, after, count, event) =>
@@ -197,14 +201,21 @@ exports! {
         add(out, graph, after, count, |driver| driver.described_work(node));
     cuGraphAddDependencies(graph, from, to, count) => add_edges(graph, from, to, count);
     cuGraphAddDependencies_v2(graph, from, to, _edges, count) => add_edges(graph, from, to, count);
-    cuGraphKernelNodeSetParams(node, kernel) => set_work(node, |driver| driver.kernel_work(kernel, false));
-    cuGraphKernelNodeSetParams_v2(node, kernel) => set_work(node, |driver| driver.kernel_work(kernel, true));
-    cuGraphNodeSetParams(node, described) => set_work(node, |driver| driver.described_work(described));
-    cuGraphGetNodes(graph, out, count) => write_handles(out, count, lock()?.graphs.graphs.get(graph)?);
+    cuGraphKernelNodeSetParams(node, kernel) =>
+        set_work(node, |driver| driver.kernel_work(kernel, false));
+    cuGraphKernelNodeSetParams_v2(node, kernel) =>
+        set_work(node, |driver| driver.kernel_work(kernel, true));
+    cuGraphNodeSetParams(node, described) =>
+        set_work(node, |driver| driver.described_work(described));
+    cuGraphGetNodes(graph, out, count) =>
+        write_handles(out, count, lock()?.graphs.graphs.get(graph)?);
     cuGraphGetRootNodes(graph, out, count) => write_handles(out, count, &roots(graph)?);
     cuGraphGetEdges(graph, from, to, count) => get_edges(graph, from, to, count);
-    cuGraphGetEdges_v2(graph, from, to, edges, count) => get_edges(graph, from, to, count)
-        .map(|()| (0..count.read().unwrap_or(0)).for_each(|nth| edges.at(nth).offer(Default::default())));
+    cuGraphGetEdges_v2(graph, from, to, edges, count) => {
+        get_edges(graph, from, to, count)?;
+        let plain_edges = if edges.is_null() { 0 } else { count.read()? };
+        edges.write_all(std::iter::repeat_n(Default::default(), plain_edges))
+    };
     cuGraphNodeGetType(node, out) => out.write(lock()?.graphs.nodes.get(node)?.work.node_type());
     cuGraphMemAllocNodeGetParams(node, out) => get_allocation(node, out);
     cuGraphMemFreeNodeGetParams(node, out) => out.write(freed_address(node)?);

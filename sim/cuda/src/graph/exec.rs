@@ -119,7 +119,8 @@ fn set_work(id: ExecId, node: NodeId, work: impl FnOnce(&mut Driver) -> Result<W
 }
 
 exports! {
-    cuGraphInstantiate | cuGraphInstantiate_v2(out, graph, _bad_node, _log, _log_size) => instantiate(out, graph, 0);
+    cuGraphInstantiate | cuGraphInstantiate_v2(out, graph, _bad_node, _log, _log_size) =>
+        instantiate(out, graph, 0);
     cuGraphInstantiateWithFlags(out, graph, flags) => instantiate(out, graph, flags);
     cuGraphInstantiateWithParams | cuGraphInstantiateWithParams_ptsz(out, graph, parameters) =>
         instantiate_with(out, graph, parameters);

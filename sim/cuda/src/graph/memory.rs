@@ -206,5 +206,6 @@ fn reset_high_mark(device: CUdevice, attribute: CUgraphMem_attribute, value: u64
 exports! {
     cuDeviceGraphMemTrim(device) => lock()?.device(device)?.graph_memory.trim();
     cuDeviceGetGraphMemAttribute(device, which, out) => out.cast().write(attribute(device, which)?);
-    cuDeviceSetGraphMemAttribute(device, which, value) => reset_high_mark(device, which, value.cast().read()?);
+    cuDeviceSetGraphMemAttribute(device, which, value) =>
+        reset_high_mark(device, which, value.cast().read()?);
 }

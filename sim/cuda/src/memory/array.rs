@@ -180,11 +180,13 @@ exports! {
         let CUDA_ARRAY3D_DESCRIPTOR { Width, Height, Format, NumChannels, .. } = descriptor(array)?;
         out.write(CUDA_ARRAY_DESCRIPTOR { Width, Height, Format, NumChannels })
     };
-    cuArrayGetMemoryRequirements(out, array, _device) => out.write(requirements(own_texture(array)?)?);
+    cuArrayGetMemoryRequirements(out, array, _device) =>
+        out.write(requirements(own_texture(array)?)?);
     cuMipmappedArrayCreate(out, shape, levels) =>
         out.required()?.write(create_texture(&mut *lock()?, shape.read()?, levels)?.raw());
     cuMipmappedArrayDestroy(mipmap) => destroy_texture(mipmap);
-    cuMipmappedArrayGetLevel(out, mipmap, level) => out.write(lock()?.memory.arrays.level(mipmap, level as usize)?.raw());
+    cuMipmappedArrayGetLevel(out, mipmap, level) =>
+        out.write(lock()?.memory.arrays.level(mipmap, level as usize)?.raw());
     cuMipmappedArrayGetMemoryRequirements(out, mipmap, _device) => out.write(requirements(mipmap)?);
     cuMemMapArrayAsync | cuMemMapArrayAsync_ptsz(parts, count, stream) => {
         lock()?.usable_stream(stream)?;

@@ -195,19 +195,24 @@ fn fill<T: Into<u32>>(
 
 exports! {
     cuMemcpy | cuMemcpy_ptds(to, from, bytes) => copy(Any(to), Any(from), bytes, None);
-    cuMemcpyAsync | cuMemcpyAsync_ptsz(to, from, bytes, stream) => copy(Any(to), Any(from), bytes, Some(stream));
-    cuMemcpyHtoD_v2 | cuMemcpyHtoD_v2_ptds(to, from, bytes) => copy(Device(to), Any(from.address()), bytes, None);
+    cuMemcpyAsync | cuMemcpyAsync_ptsz(to, from, bytes, stream) =>
+        copy(Any(to), Any(from), bytes, Some(stream));
+    cuMemcpyHtoD_v2 | cuMemcpyHtoD_v2_ptds(to, from, bytes) =>
+        copy(Device(to), Any(from.address()), bytes, None);
     cuMemcpyHtoDAsync_v2 | cuMemcpyHtoDAsync_v2_ptsz(to, from, bytes, stream) =>
         copy(Device(to), Any(from.address()), bytes, Some(stream));
-    cuMemcpyDtoH_v2 | cuMemcpyDtoH_v2_ptds(to, from, bytes) => copy(Any(to.address()), Device(from), bytes, None);
+    cuMemcpyDtoH_v2 | cuMemcpyDtoH_v2_ptds(to, from, bytes) =>
+        copy(Any(to.address()), Device(from), bytes, None);
     cuMemcpyDtoHAsync_v2 | cuMemcpyDtoHAsync_v2_ptsz(to, from, bytes, stream) =>
         copy(Any(to.address()), Device(from), bytes, Some(stream));
-    cuMemcpyDtoD_v2 | cuMemcpyDtoD_v2_ptds(to, from, bytes) => copy(Device(to), Device(from), bytes, None);
+    cuMemcpyDtoD_v2 | cuMemcpyDtoD_v2_ptds(to, from, bytes) =>
+        copy(Device(to), Device(from), bytes, None);
     cuMemcpyDtoDAsync_v2 | cuMemcpyDtoDAsync_v2_ptsz(to, from, bytes, stream) =>
         copy(Device(to), Device(from), bytes, Some(stream));
     cuMemcpyPeer | cuMemcpyPeer_ptds(to, _to_context, from, _from_context, bytes) =>
         copy(Device(to), Device(from), bytes, None);
-    cuMemcpyPeerAsync | cuMemcpyPeerAsync_ptsz(to, _to_context, from, _from_context, bytes, stream) =>
+    cuMemcpyPeerAsync
+    | cuMemcpyPeerAsync_ptsz(to, _to_context, from, _from_context, bytes, stream) =>
         copy(Device(to), Device(from), bytes, Some(stream));
     cuMemcpyHtoA_v2 | cuMemcpyHtoA_v2_ptds(to, at, from, bytes) =>
         copy(Array(to, at), Any(from.address()), bytes, None);
@@ -224,24 +229,34 @@ exports! {
     cuMemcpyAtoA_v2 | cuMemcpyAtoA_v2_ptds(to, to_at, from, from_at, bytes) =>
         copy(Array(to, to_at), Array(from, from_at), bytes, None);
     cuMemcpyBatchAsync
-    | cuMemcpyBatchAsync_ptsz(to, from, sizes, count, _hints, _starts, _hint_count, _failed, stream) =>
+    | cuMemcpyBatchAsync_ptsz(
+        to, from, sizes, count, _hints, _starts, _hint_count, _failed, stream
+    ) =>
         copy_batch(to, from, sizes, count, stream);
-    cuMemcpyBatchAsync_v2 | cuMemcpyBatchAsync_v2_ptsz(to, from, sizes, count, _hints, _starts, _hint_count, stream) =>
+    cuMemcpyBatchAsync_v2
+    | cuMemcpyBatchAsync_v2_ptsz(to, from, sizes, count, _hints, _starts, _hint_count, stream) =>
         copy_batch(to, from, sizes, count, stream);
-    cuMemcpy2D_v2 | cuMemcpy2D_v2_ptds | cuMemcpy2DUnaligned_v2 | cuMemcpy2DUnaligned_v2_ptds(copy) =>
+    cuMemcpy2D_v2 | cuMemcpy2D_v2_ptds | cuMemcpy2DUnaligned_v2
+    | cuMemcpy2DUnaligned_v2_ptds(copy) =>
         run(None, |driver| describe_2d(driver, &copy.read()?));
     cuMemcpy2DAsync_v2 | cuMemcpy2DAsync_v2_ptsz(copy, stream) =>
         run(Some(stream), |driver| describe_2d(driver, &copy.read()?));
-    cuMemcpy3D_v2 | cuMemcpy3D_v2_ptds(copy) => run(None, |driver| describe_3d(driver, &copy.read()?));
+    cuMemcpy3D_v2 | cuMemcpy3D_v2_ptds(copy) =>
+        run(None, |driver| describe_3d(driver, &copy.read()?));
     cuMemcpy3DAsync_v2 | cuMemcpy3DAsync_v2_ptsz(copy, stream) =>
         run(Some(stream), |driver| describe_3d(driver, &copy.read()?));
     cuMemsetD8_v2 | cuMemsetD8_v2_ptds | cuMemsetD16_v2 | cuMemsetD16_v2_ptds | cuMemsetD32_v2
     | cuMemsetD32_v2_ptds(to, value, count) => fill(to, value, [count, 1, 0], None);
-    cuMemsetD8Async | cuMemsetD8Async_ptsz | cuMemsetD16Async | cuMemsetD16Async_ptsz | cuMemsetD32Async
-    | cuMemsetD32Async_ptsz(to, value, count, stream) => fill(to, value, [count, 1, 0], Some(stream));
-    cuMemsetD2D8_v2 | cuMemsetD2D8_v2_ptds | cuMemsetD2D16_v2 | cuMemsetD2D16_v2_ptds | cuMemsetD2D32_v2
-    | cuMemsetD2D32_v2_ptds(to, pitch, value, width, height) => fill(to, value, [width, height, pitch], None);
-    cuMemsetD2D8Async | cuMemsetD2D8Async_ptsz | cuMemsetD2D16Async | cuMemsetD2D16Async_ptsz | cuMemsetD2D32Async
+    cuMemsetD8Async | cuMemsetD8Async_ptsz | cuMemsetD16Async | cuMemsetD16Async_ptsz
+    | cuMemsetD32Async
+    | cuMemsetD32Async_ptsz(to, value, count, stream) =>
+        fill(to, value, [count, 1, 0], Some(stream));
+    cuMemsetD2D8_v2 | cuMemsetD2D8_v2_ptds | cuMemsetD2D16_v2 | cuMemsetD2D16_v2_ptds
+    | cuMemsetD2D32_v2
+    | cuMemsetD2D32_v2_ptds(to, pitch, value, width, height) =>
+        fill(to, value, [width, height, pitch], None);
+    cuMemsetD2D8Async | cuMemsetD2D8Async_ptsz | cuMemsetD2D16Async | cuMemsetD2D16Async_ptsz
+    | cuMemsetD2D32Async
     | cuMemsetD2D32Async_ptsz(to, pitch, value, width, height, stream) =>
         fill(to, value, [width, height, pitch], Some(stream));
 }

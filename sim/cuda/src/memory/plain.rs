@@ -159,26 +159,31 @@ fn check_managed(address: CUdeviceptr) -> Result {
 
 exports! {
     cuMemAlloc_v2(out, bytes) => out.required()?.write(allocate(Kind::Device, bytes)?);
-    cuMemAllocPitch_v2(out, pitch, width, height, element) => allocate_pitched(out, pitch, width, height, element);
+    cuMemAllocPitch_v2(out, pitch, width, height, element) =>
+        allocate_pitched(out, pitch, width, height, element);
     cuMemAllocManaged(out, bytes, flags) => out.required()?.write(allocate_managed(bytes, flags)?);
     cuMemFree_v2(address) => free(address);
     cuMemAlloc(_out, _bytes) => refuse_narrow_address();
     cuMemAllocPitch(_out, _pitch, _width, _height, _element) => refuse_narrow_address();
     cuMemFree(_address) => refuse_narrow_address();
     cuMemGetInfo(free, total) => get_info(free, total, saturate);
-    cuMemGetInfo_v2(free, total) => get_info(free, total, |bytes| bytes.try_into().unwrap_or(usize::MAX));
+    cuMemGetInfo_v2(free, total) =>
+        get_info(free, total, |bytes| bytes.try_into().unwrap_or(usize::MAX));
     cuMemAllocHost(out, bytes) => allocate_pinned(out, bytes as usize, 0);
     cuMemAllocHost_v2(out, bytes) => allocate_pinned(out, bytes, 0);
     cuMemHostAlloc(out, bytes, flags) => allocate_pinned(out, bytes, flags);
     cuMemFreeHost(pointer) => free_host(pointer, |kind| matches!(kind, Kind::Pinned { .. }));
-    cuMemHostRegister | cuMemHostRegister_v2(pointer, bytes, flags) => register(pointer, bytes, flags);
+    cuMemHostRegister | cuMemHostRegister_v2(pointer, bytes, flags) =>
+        register(pointer, bytes, flags);
     cuMemHostUnregister(pointer) => unregister(pointer);
     cuMemHostGetFlags(out, pointer) => out.write(host_flags(pointer)?);
-    cuMemHostGetDevicePointer_v2(out, pointer, _flags) => out.write(host_flags(pointer).map(|_| pointer.address())?);
+    cuMemHostGetDevicePointer_v2(out, pointer, _flags) =>
+        out.write(host_flags(pointer).map(|_| pointer.address())?);
     cuMemPrefetchAsync | cuMemPrefetchAsync_ptsz(address, bytes, device, stream) =>
         prefetch(address, bytes, device >= 0, stream);
     cuMemPrefetchAsync_v2 | cuMemPrefetchAsync_v2_ptsz(address, bytes, location, _flags, stream) =>
         prefetch(address, bytes, super::device_at(location).is_some(), stream);
     cuMemAdvise | cuMemAdvise_v2(address, _bytes, _advice, _location) => check_managed(address);
-    cuStreamAttachMemAsync | cuStreamAttachMemAsync_ptsz(_stream, address, _bytes, _flags) => check_managed(address);
+    cuStreamAttachMemAsync | cuStreamAttachMemAsync_ptsz(_stream, address, _bytes, _flags) =>
+        check_managed(address);
 }

@@ -277,23 +277,32 @@ fn access(pool: &Pool, location: CUmemLocation) -> CUmemAccess_flags {
 }
 
 exports! {
-    cuMemAllocAsync | cuMemAllocAsync_ptsz(out, bytes, stream) => out.required()?.write(allocate(bytes, None, stream)?);
+    cuMemAllocAsync | cuMemAllocAsync_ptsz(out, bytes, stream) =>
+        out.required()?.write(allocate(bytes, None, stream)?);
     cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz(out, bytes, pool, stream) =>
         out.required()?.write(allocate(bytes, Some(pool), stream)?);
     cuMemFreeAsync | cuMemFreeAsync_ptsz(address, stream) => free(address, stream);
-    cuMemPoolCreate(out, properties) => out.required()?.write(lock()?.create_pool(&properties.read()?)?.raw());
+    cuMemPoolCreate(out, properties) =>
+        out.required()?.write(lock()?.create_pool(&properties.read()?)?.raw());
     cuMemPoolDestroy(pool) => lock()?.memory.pools.destroy(pool);
-    cuMemPoolTrimTo(pool, keep_bytes) => lock()?.memory.pools.get(pool).map(|pool| pool.trim(keep_bytes as u64));
-    cuMemPoolGetAttribute(pool, which, out) => with_pool(pool, |pool| get_attribute(pool, which, out));
-    cuMemPoolSetAttribute(pool, which, value) => with_pool(pool, |pool| set_attribute(pool, which, value));
-    cuMemPoolSetAccess(pool, grants, count) => with_pool(pool, |pool| set_access(pool, grants.read_all(count)?));
-    cuMemPoolGetAccess(out, pool, location) => out.write(access(lock()?.memory.pools.get(pool)?, location.read()?));
+    cuMemPoolTrimTo(pool, keep_bytes) =>
+        lock()?.memory.pools.get(pool).map(|pool| pool.trim(keep_bytes as u64));
+    cuMemPoolGetAttribute(pool, which, out) =>
+        with_pool(pool, |pool| get_attribute(pool, which, out));
+    cuMemPoolSetAttribute(pool, which, value) =>
+        with_pool(pool, |pool| set_attribute(pool, which, value));
+    cuMemPoolSetAccess(pool, grants, count) =>
+        with_pool(pool, |pool| set_access(pool, grants.read_all(count)?));
+    cuMemPoolGetAccess(out, pool, location) =>
+        out.write(access(lock()?.memory.pools.get(pool)?, location.read()?));
     cuDeviceGetDefaultMemPool(out, device) =>
         out.write(lock()?.default_pool(device_location(device), CU_MEM_ALLOCATION_TYPE_PINNED)?.raw());
     cuDeviceGetMemPool(out, device) =>
         out.write(lock()?.current_pool(device_location(device), CU_MEM_ALLOCATION_TYPE_PINNED)?.raw());
     cuDeviceSetMemPool(device, pool) => lock()?.choose_pool(device_location(device), pool);
-    cuMemGetDefaultMemPool(out, location, kind) => out.write(lock()?.default_pool(location.read()?, kind)?.raw());
-    cuMemGetMemPool(out, location, kind) => out.write(lock()?.current_pool(location.read()?, kind)?.raw());
+    cuMemGetDefaultMemPool(out, location, kind) =>
+        out.write(lock()?.default_pool(location.read()?, kind)?.raw());
+    cuMemGetMemPool(out, location, kind) =>
+        out.write(lock()?.current_pool(location.read()?, kind)?.raw());
     cuMemSetMemPool(location, _kind, pool) => lock()?.choose_pool(location.read()?, pool);
 }

@@ -254,16 +254,22 @@ fn import_handle(passed: Ptr<c_void>, handle_types: CUmemAllocationHandleType) -
 exports! {
     cuMemGetAllocationGranularity(out, properties, _option) =>
         out.write(lock()?.gpu_at(properties.read()?.location).map(|_| PAGE_BYTES)?.try_into()?);
-    cuMemAddressReserve(out, bytes, alignment, _hint, _flags) => out.required()?.write(reserve(bytes, alignment)?);
+    cuMemAddressReserve(out, bytes, alignment, _hint, _flags) =>
+        out.required()?.write(reserve(bytes, alignment)?);
     cuMemAddressFree(address, bytes) => unreserve(address, bytes);
-    cuMemCreate(out, bytes, properties, _flags) => out.required()?.write(create(bytes, properties.read()?)?);
+    cuMemCreate(out, bytes, properties, _flags) =>
+        out.required()?.write(create(bytes, properties.read()?)?);
     cuMemRelease(id) => lock()?.memory.vmm.release(id);
     cuMemMap(address, bytes, offset, id, _flags) => map(address, bytes, offset, id);
     cuMemUnmap(address, bytes) => unmap(address, bytes);
-    cuMemSetAccess(address, bytes, grants, count) => set_access(address, bytes, &grants.read_all(count)?);
+    cuMemSetAccess(address, bytes, grants, count) =>
+        set_access(address, bytes, &grants.read_all(count)?);
     cuMemGetAccess(out, location, address) => out.write(access(address, location.read()?)?);
-    cuMemRetainAllocationHandle(out, address) => out.required()?.write(retain_mapped(address.address())?);
+    cuMemRetainAllocationHandle(out, address) =>
+        out.required()?.write(retain_mapped(address.address())?);
     cuMemGetAllocationPropertiesFromHandle(out, id) => out.write(properties(id)?);
-    cuMemExportToShareableHandle(out, id, kind, _flags) => out.required()?.cast().write(export_handle(id, kind)?);
-    cuMemImportFromShareableHandle(out, passed, kind) => out.required()?.write(import_handle(passed, kind)?);
+    cuMemExportToShareableHandle(out, id, kind, _flags) =>
+        out.required()?.cast().write(export_handle(id, kind)?);
+    cuMemImportFromShareableHandle(out, passed, kind) =>
+        out.required()?.write(import_handle(passed, kind)?);
 }
