@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod compute;
 mod gpu;
 mod keywords;
 mod limits;

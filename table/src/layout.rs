@@ -2,7 +2,7 @@
 //! moves or changes meaning; new ones take spare words. All zeros is the empty state.
 
 use crate::encoding::{LIMITS_WORDS, NAME_WORDS};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 /// The most processes that can share one GPU.
 pub const MAX_PROCESSES: usize = 1024;
@@ -10,15 +10,14 @@ pub const MAX_PROCESSES: usize = 1024;
 pub(crate) const MAGIC: u64 = u64::from_le_bytes(*b"gpufracL");
 /// Covers the header and the slots, which quotas depend on.
 pub(crate) const MEMORY_VERSION: u64 = 1;
-/// Covers the board and the accounts, so that scheduling can change while quotas keep working.
+/// Covers the [`Schedule`], so that scheduling can change while quotas keep working.
 pub(crate) const SCHEDULER_VERSION: u64 = 1;
 
 #[repr(C)]
 pub(crate) struct Layout {
     pub header: Header,
     pub slots: [Slot; MAX_PROCESSES],
-    pub board: Board,
-    pub accounts: [Account; MAX_PROCESSES],
+    pub schedule: Schedule,
 }
 
 #[repr(C, align(64))]
@@ -57,9 +56,34 @@ pub(crate) struct Slot {
     _spare: [AtomicU64; 15],
 }
 
+/// The scheduler's words. `gpufrac_policy::compute::Word` says what each means.
+#[repr(C)]
+pub(crate) struct Schedule {
+    pub floor: Floor,
+    /// One for each slot.
+    pub seats: [SeatWords; MAX_PROCESSES],
+    pub accounts: [Account; MAX_PROCESSES],
+}
+
 #[repr(C, align(64))]
-pub(crate) struct Board {
-    _spare: [AtomicU64; 32],
+pub(crate) struct Floor {
+    pub turn: AtomicU64,
+    pub clock: AtomicU64,
+    pub unscheduled: AtomicU64,
+    pub asked_at: AtomicU64,
+    _spare: [AtomicU64; 28],
+}
+
+#[repr(C, align(64))]
+pub(crate) struct SeatWords {
+    /// The index of its tenant's account.
+    pub account: AtomicU64,
+    pub want: AtomicU64,
+    pub active_at: AtomicU64,
+    pub served_at: AtomicU64,
+    /// A futex, which changes whenever the seat is rung.
+    pub bell: AtomicU32,
+    _spare: [AtomicU32; 7],
 }
 
 /// One tenant's standing with the scheduler. It outlives the tenant's processes.
@@ -68,5 +92,8 @@ pub(crate) struct Account {
     pub key: AtomicU64,
     pub gpu_time_ns: AtomicU64,
     pub throttled_ns: AtomicU64,
-    _spare: [AtomicU64; 29],
+    pub virtual_time: AtomicU64,
+    pub share_bucket: AtomicU64,
+    pub limit_bucket: AtomicU64,
+    _spare: [AtomicU64; 10],
 }

@@ -5,6 +5,7 @@
 //! nobody up. Whatever is read from it is checked, since any tenant may have written it.
 
 mod account;
+mod clock;
 mod encoding;
 mod error;
 mod folder;
@@ -14,16 +15,19 @@ mod live;
 mod liveness;
 mod member;
 mod reservation;
+mod seat;
 mod settings;
 mod snapshot;
 #[cfg(test)]
 mod tests;
 
+pub use clock::now_ns;
 pub use error::Error;
 pub use folder::Folder;
 pub use grants::MAX_GRANTS;
 pub use layout::MAX_PROCESSES;
 pub use member::{Member, Standing};
 pub use reservation::Refusal;
+pub use seat::{Bell, Seat};
 pub use settings::read_settings;
 pub use snapshot::{GpuSnapshot, ProcessSnapshot, TenantSnapshot};

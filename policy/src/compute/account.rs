@@ -1,0 +1,64 @@
+//! A tenant's standing: its lead over the others, and its two buckets.
+
+use super::board::{Board, Peer, Word};
+use super::bucket::Bucket;
+use super::{MILLISECOND, SECOND};
+
+/// How far behind a tenant can fall by idling. It then gets this much of its share as a burst.
+const MOST_CREDIT_NS: i64 = 100 * MILLISECOND as i64;
+/// How far ahead it can get through work that couldn't be stopped, and so its longest wait.
+const MOST_LEAD_NS: i64 = 10 * SECOND as i64;
+/// Borrowed time isn't owed, so the share's bucket remembers only about one turn's overdraft.
+const MOST_OVERDRAFT_NS: u64 = 25 * MILLISECOND;
+const MOST_LIMIT_DEBT_NS: u64 = 30 * SECOND;
+
+fn lead(virtual_time: u64, clock: u64) -> i64 {
+    virtual_time.wrapping_sub(clock).cast_signed().clamp(-MOST_CREDIT_NS, MOST_LEAD_NS)
+}
+
+impl Peer {
+    /// The time that its tenant has used beyond the others, over its share.
+    pub(super) fn lead_ns(self, board: &impl Board) -> i64 {
+        lead(board.load(Word::VirtualTime(self.seat)), board.load(Word::Clock))
+    }
+
+    fn share_bucket(self) -> Bucket {
+        let rate = self.terms.share;
+        Bucket {
+            rate,
+            most_debt_ns: rate.whole_of(MOST_OVERDRAFT_NS).min(MOST_LEAD_NS.cast_unsigned()),
+        }
+    }
+
+    /// How long until its tenant is within its share again.
+    pub(super) fn share_debt_ns(self, board: &impl Board, now: u64) -> u64 {
+        self.share_bucket().debt_ns(board.load(Word::ShareBucket(self.seat)), now)
+    }
+
+    /// Counts `gpu_ns` against the share.
+    pub(super) fn charge_share(self, board: &impl Board, now: u64, gpu_ns: u64) {
+        let (clock, step) = (board.load(Word::Clock), self.terms.share.whole_of(gpu_ns));
+        board.update(Word::VirtualTime(self.seat), |time| {
+            Some(clock.wrapping_add_signed(
+                lead(time, clock).saturating_add_unsigned(step).min(MOST_LEAD_NS),
+            ))
+        });
+        let bucket = self.share_bucket();
+        board.update(Word::ShareBucket(self.seat), |word| Some(bucket.spend(word, now, gpu_ns)));
+    }
+
+    fn limit_bucket(self) -> Option<Bucket> {
+        self.terms.limit.map(|rate| Bucket { rate, most_debt_ns: MOST_LIMIT_DEBT_NS })
+    }
+
+    pub(super) fn limit_debt_ns(self, board: &impl Board, now: u64) -> u64 {
+        let word = Word::LimitBucket(self.seat);
+        self.limit_bucket().map_or(0, |bucket| bucket.debt_ns(board.load(word), now))
+    }
+
+    pub(super) fn update_limit(self, board: &impl Board, change: impl Fn(Bucket, u64) -> u64) {
+        if let Some(bucket) = self.limit_bucket() {
+            board.update(Word::LimitBucket(self.seat), |word| Some(change(bucket, word)));
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! A token bucket in one word: the instant up to which its tenant has spent its income.
+//!
+//! Time passing is the refill, so nobody has to perform one, and a tenant's processes can share the
+//! bucket with one atomic update.
+
+use super::MILLISECOND;
+use crate::Share;
+
+/// A full bucket holds this much income. Scaling with the rate keeps bursts in the rates' ratio,
+/// and a one-second window within 5% of its due.
+const BURST_NS: u64 = 50 * MILLISECOND;
+
+#[derive(Clone, Copy)]
+pub(super) struct Bucket {
+    pub rate: Share,
+    /// The longest that debt can take to repay. More is forgiven.
+    pub most_debt_ns: u64,
+}
+
+impl Bucket {
+    /// How long until the bucket is out of debt.
+    pub fn debt_ns(self, spent_until: u64, now: u64) -> u64 {
+        spent_until.saturating_sub(now).min(self.most_debt_ns)
+    }
+
+    /// Takes `gpu_ns` out. What the bucket lacks becomes debt.
+    pub fn spend(self, spent_until: u64, now: u64, gpu_ns: u64) -> u64 {
+        self.correct(spent_until.max(now.saturating_sub(BURST_NS)), now, 0, gpu_ns)
+    }
+
+    /// Replaces an earlier charge, as if the right amount had been taken at the time.
+    pub fn correct(self, spent_until: u64, now: u64, charged_ns: u64, true_ns: u64) -> u64 {
+        (spent_until.saturating_add(self.rate.whole_of(true_ns)))
+            .saturating_sub(self.rate.whole_of(charged_ns))
+            .min(now.saturating_add(self.most_debt_ns))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::compute::SECOND;
+
+    const QUARTER: Bucket =
+        Bucket { rate: Share::from_billionths(250_000_000), most_debt_ns: SECOND };
+    const NOW: u64 = 100 * SECOND;
+
+    #[test]
+    fn idleness_saves_only_a_burst() {
+        let burst = QUARTER.spend(0, NOW, BURST_NS / 4);
+        assert_eq!(QUARTER.debt_ns(burst, NOW), 0);
+        assert_eq!(QUARTER.debt_ns(QUARTER.spend(burst, NOW, 1000), NOW), 4000);
+    }
+
+    #[test]
+    fn a_correction_refunds_or_adds_the_difference() {
+        let charged = QUARTER.spend(NOW, NOW, 1000);
+        assert_eq!(QUARTER.correct(charged, NOW, 1000, 250), NOW + 1000);
+        assert_eq!(QUARTER.correct(charged, NOW + SECOND, 1000, 2000), NOW + 8000);
+    }
+
+    #[test]
+    fn debt_is_capped_whatever_the_word_holds() {
+        assert_eq!(QUARTER.spend(NOW, NOW, u64::MAX), NOW + SECOND);
+        assert_eq!(QUARTER.debt_ns(u64::MAX, NOW), SECOND);
+    }
+}

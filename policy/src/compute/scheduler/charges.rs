@@ -1,0 +1,134 @@
+//! What counts against a share and against a limit.
+//!
+//! A limit is on computing, so it takes the metered time. A share is charged for the time that
+//! others were kept off the GPU, or the metered time where that is more. Otherwise a process that
+//! holds the turn through its own pauses would take those from its neighbours' shares.
+
+use super::roles::Role;
+use super::{Scheduler, Work};
+use crate::Share;
+use crate::compute::board::{Board, Turn, Want, Word, lease};
+use crate::compute::survey::{Class, Contender};
+use crate::compute::{Cost, Exposure, MILLISECOND};
+
+/// Work is metered up to about this long after it ran.
+const METER_LAG_NS: u64 = 2 * MILLISECOND;
+/// Others' use arrives in lumps. No more than this of it is carried forward.
+const MOST_CARRIED_NS: u64 = 25 * MILLISECOND;
+/// The own part of the GPU is averaged over about this long.
+const AVERAGED_NS: u64 = 30 * MILLISECOND;
+
+#[derive(Debug, Default)]
+pub(super) struct Charges {
+    charged_until: u64,
+    unscheduled_seen: u64,
+    /// Time that others ran during our turn, still to be taken off it.
+    carried_ns: u64,
+    /// Time already charged by the clock that metered work has yet to account for.
+    prepaid_ns: u64,
+    /// The recent part of our time on the GPU that went to others.
+    lost: Share,
+    /// Since when spans have said something about our own time, if they do.
+    measurable_since: Option<u64>,
+}
+
+impl Scheduler {
+    /// Launches have been submitted.
+    pub fn prepay(&mut self, board: &impl Board, now: u64, cost: Cost) {
+        self.throttle.prepay(board, now, cost);
+    }
+
+    /// Launches that were prepaid at `predicted_ns` have finished, and took `billed_ns`.
+    pub fn bill(&mut self, board: &impl Board, now: u64, predicted_ns: u64, billed_ns: u64) {
+        let me = board.me();
+        board.add(Word::GpuTime(me.seat), billed_ns);
+        me.update_limit(board, |bucket, word| bucket.correct(word, now, predicted_ns, billed_ns));
+        // The clock has to catch up first, or the work that just ended would be charged twice.
+        self.charge_elapsed(board, now, &Work { is_running: true, ..Work::default() });
+        let unpaid_ns = billed_ns.saturating_sub(self.charges.prepaid_ns);
+        self.charges.prepaid_ns = self.charges.prepaid_ns.saturating_sub(billed_ns);
+        if unpaid_ns > 0 && self.role != Role::Loose {
+            me.charge_share(board, now, unpaid_ns);
+            self.announce_unscheduled(board, unpaid_ns);
+        }
+    }
+
+    fn announce_unscheduled(&mut self, board: &impl Board, gpu_ns: u64) {
+        if self.turn_started.is_none() {
+            board.add(Word::Unscheduled, gpu_ns);
+        }
+    }
+
+    pub(super) fn charge_elapsed(&mut self, board: &impl Board, now: u64, work: &Work) {
+        let charges = &mut self.charges;
+        // Any longer, and we were stopped and lost the turn.
+        let elapsed_ns = now.saturating_sub(charges.charged_until).min(lease::TURN_NS);
+        let unscheduled = board.load(Word::Unscheduled);
+        let others_ns = unscheduled.wrapping_sub(charges.unscheduled_seen);
+        (charges.charged_until, charges.unscheduled_seen) = (now, unscheduled);
+        let own_ns = match self.role {
+            Role::Holding => {
+                let others_ns = charges.carried_ns.saturating_add(others_ns);
+                charges.carried_ns = others_ns.saturating_sub(elapsed_ns).min(MOST_CARRIED_NS);
+                elapsed_ns.saturating_sub(others_ns)
+            }
+            // The driver gives equal slices to the loose processes and the holder.
+            Role::Loose if work.is_running => {
+                let holder = Turn::read(board).holder().filter(|&seat| seat != board.me().seat);
+                let is_tight =
+                    holder.is_some_and(|seat| Want::of(board, seat, now) == Some(Want::Finishing));
+                elapsed_ns / (1 + self.survey.loose + u64::from(is_tight))
+            }
+            _ => {
+                charges.prepaid_ns = charges.prepaid_ns.min(work.left.likely_ns + METER_LAG_NS);
+                return;
+            }
+        };
+        let kept_ns = AVERAGED_NS.saturating_sub(elapsed_ns);
+        charges.lost =
+            Share::ratio(charges.lost.of(kept_ns) + elapsed_ns - own_ns, kept_ns + elapsed_ns);
+        charges.prepaid_ns += own_ns;
+        board.me().charge_share(board, now, own_ns);
+        if self.role == Role::Loose {
+            self.announce_unscheduled(board, own_ns);
+        }
+    }
+
+    /// Moves the clock up to the least lead among those who want the GPU. With none, whoever runs
+    /// carries it along, so that time that nobody else wanted is never owed.
+    pub(super) fn advance_clock(&mut self, board: &impl Board, now: u64) {
+        let me = Contender::new(board, board.me(), Want::Waiting, now).rank;
+        let counts = self.role != Role::Light && me.class != Class::Last;
+        let step_ns = match self.survey.least_lead_ns {
+            Some(least_ns) if counts => least_ns.min(me.lead_ns),
+            Some(least_ns) => least_ns,
+            None => me.lead_ns,
+        };
+        // Only from the clock that the survey saw, or two processes would each take the same step.
+        let step =
+            |clock: u64| (clock == self.survey.clock).then(|| clock.wrapping_add_signed(step_ns));
+        if step_ns > 0 && board.update(Word::Clock, step) {
+            self.survey.rebase(step_ns);
+        }
+    }
+
+    pub(super) fn note_exposure(&mut self, now: u64) {
+        let is_measurable =
+            !self.survey.is_contended || matches!(self.role, Role::Holding | Role::Loose);
+        self.charges.measurable_since =
+            is_measurable.then(|| self.charges.measurable_since.unwrap_or(now));
+    }
+
+    /// How far to trust a span of work that was submitted at `since` and has just finished.
+    pub fn exposure(&self, since: u64) -> Exposure {
+        if self.charges.measurable_since.is_none_or(|measurable| measurable > since) {
+            Exposure::UNKNOWN
+        } else if self.survey.is_contended && self.survey.crowd > 0 {
+            Exposure::sharing(Share::from_billionths(
+                Share::WHOLE.billionths() - self.charges.lost.billionths(),
+            ))
+        } else {
+            Exposure::ALONE
+        }
+    }
+}

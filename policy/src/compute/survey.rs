@@ -1,0 +1,110 @@
+//! One look at everyone else on the GPU, and who is next.
+
+use super::SECOND;
+use super::board::{Board, Peer, Want, Word};
+use crate::Priority;
+
+/// A process counts as active this long after its last work, so that a server between two requests
+/// still finds its neighbours' queues short.
+const ACTIVE_NS: u64 = 2 * SECOND;
+
+/// The earlier is served first, whatever the leads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Class {
+    /// High priority, and within its share.
+    Urgent,
+    /// Light until now, and within its share.
+    Due,
+    Ordinary,
+    /// Low priority, and beyond its share.
+    Last,
+}
+
+/// The least has the next turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Rank {
+    pub class: Class,
+    pub lead_ns: i64,
+    /// Rotates the turn among a tenant's processes.
+    served_at: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Contender {
+    pub peer: Peer,
+    pub want: Want,
+    pub rank: Rank,
+}
+
+impl Contender {
+    pub fn new(board: &impl Board, peer: Peer, want: Want, now: u64) -> Self {
+        let class = match (peer.terms.priority, peer.share_debt_ns(board, now) == 0) {
+            (Priority::High, true) => Class::Urgent,
+            (_, true) if want == Want::Asking => Class::Due,
+            (Priority::Low, false) => Class::Last,
+            _ => Class::Ordinary,
+        };
+        let served_at = board.load(Word::ServedAt(peer.seat));
+        Self { peer, want, rank: Rank { class, lead_ns: peer.lead_ns(board), served_at } }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Survey {
+    /// The clock that the leads here are measured from.
+    pub clock: u64,
+    /// Whether what this process does can matter to anybody's share or limit.
+    pub is_contended: bool,
+    pub has_high_priority_neighbour: bool,
+    /// The first among the others who want or hold the turn.
+    pub best: Option<Contender>,
+    pub contenders: u64,
+    /// The least lead among them, leaving out those that only borrow last.
+    pub least_lead_ns: Option<i64>,
+    pub loose: u64,
+    /// Others whose work may be on the GPU, turn or no turn.
+    pub crowd: u64,
+}
+
+impl Survey {
+    pub fn take(board: &impl Board, now: u64) -> Self {
+        let (me, mut survey) =
+            (board.me(), Self { clock: board.load(Word::Clock), ..Self::default() });
+        for &peer in board.peers() {
+            let is_neighbour = peer.tenant != me.tenant;
+            survey.has_high_priority_neighbour |=
+                is_neighbour && peer.terms.priority > me.terms.priority.max(Priority::Normal);
+            if now.abs_diff(board.load(Word::ActiveAt(peer.seat))) > ACTIVE_NS {
+                continue;
+            }
+            // Siblings that overlap would be billed for each other, which matters under a limit.
+            survey.is_contended |= is_neighbour || me.terms.limit.is_some();
+            let want = Want::of(board, peer.seat, now);
+            survey.crowd += u64::from(want != Some(Want::Waiting));
+            if let Some(want) = want {
+                survey.count(Contender::new(board, peer, want, now));
+            }
+        }
+        survey.is_contended |= survey.has_high_priority_neighbour;
+        survey
+    }
+
+    /// The clock has moved on by `step_ns`.
+    pub fn rebase(&mut self, step_ns: i64) {
+        let leads = self.best.iter_mut().map(|best| &mut best.rank.lead_ns);
+        leads.chain(&mut self.least_lead_ns).for_each(|lead_ns| *lead_ns -= step_ns);
+    }
+
+    fn count(&mut self, contender: Contender) {
+        self.contenders += 1;
+        self.loose += u64::from(contender.want == Want::Loose);
+        if self.best.is_none_or(|best| contender.rank < best.rank) {
+            self.best = Some(contender);
+        }
+        if contender.rank.class != Class::Last {
+            let lead_ns = contender.rank.lead_ns;
+            self.least_lead_ns =
+                Some(self.least_lead_ns.map_or(lead_ns, |least| least.min(lead_ns)));
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Delays that need no turn: for a tenant over its limit, and for one that leads without turns.
+//!
+//! A delay is no longer than the GPU time that was overspent, plus what the launches since the last
+//! one were sure to cost. Repaying a surprise in full would be unstable: a kernel that spins while
+//! its peer is delayed would earn a longer delay, and so the peer a longer one still.
+
+use super::board::{Board, Word};
+use super::estimate::Cost;
+use super::survey::{Class, Survey};
+use super::{MILLISECOND, Work};
+use crate::Priority;
+
+/// The GPU time by which a tenant may lead before it is slowed. Leads move a turn at a time.
+const TOLERATED_LEAD_NS: u64 = 10 * MILLISECOND;
+const LONGEST_PAUSE_NS: u64 = 250 * MILLISECOND;
+/// While its own work is stuck, that work may be waiting for this very launch.
+const LONGEST_PAUSE_WHEN_STUCK_NS: u64 = 5 * MILLISECOND;
+
+#[derive(Debug, Default)]
+pub(super) struct Throttle {
+    /// The least that the launches since the last admitted one can have cost.
+    certain_ns: u64,
+}
+
+impl Throttle {
+    /// Takes predicted work out of the limit's bucket.
+    pub fn prepay(&mut self, board: &impl Board, now: u64, cost: Cost) {
+        self.certain_ns = self.certain_ns.saturating_add(cost.least_ns);
+        board.me().update_limit(board, |bucket, word| bucket.spend(word, now, cost.likely_ns));
+    }
+
+    pub fn admitted(&mut self) {
+        self.certain_ns = 0;
+    }
+
+    /// The whole delay that the limit asks of the next launch.
+    pub fn limit_delay_ns(&self, board: &impl Board, now: u64) -> u64 {
+        let me = board.me();
+        let Some(limit) = me.terms.limit else { return 0 };
+        let debt_ns = me.limit_debt_ns(board, now);
+        let rest_ns = limit.whole_of(self.certain_ns) - self.certain_ns;
+        debt_ns.min(limit.of(debt_ns).saturating_add(rest_ns))
+    }
+
+    /// The whole delay for a launch that takes no turn, while others are waiting for the GPU.
+    pub fn share_delay_ns(board: &impl Board, now: u64, survey: &Survey, work: &Work) -> u64 {
+        let me = board.me();
+        let debt_ns = me.share_debt_ns(board, now);
+        let Some(best) = survey.best.filter(|_| debt_ns > 0) else { return 0 };
+        let delay_ns = if me.terms.priority == Priority::Low && best.rank.class != Class::Last {
+            me.terms.share.of(debt_ns)
+        } else {
+            let ahead_ns = survey.least_lead_ns.map_or(0, |least| me.lead_ns(board) - least.max(0));
+            me.terms.share.of(ahead_ns.max(0).cast_unsigned()).saturating_sub(TOLERATED_LEAD_NS)
+        };
+        let is_stuck = work.overdue_ns > LONGEST_PAUSE_WHEN_STUCK_NS;
+        delay_ns.min(if is_stuck { LONGEST_PAUSE_WHEN_STUCK_NS } else { LONGEST_PAUSE_NS })
+    }
+
+    /// For `observe` mode: counts the delays that are due, then drops the debts behind them.
+    pub fn waive(board: &impl Board, now: u64, survey: &Survey, work: &Work) {
+        let me = board.me();
+        let share_delay_ns = Self::share_delay_ns(board, now, survey, work);
+        board.add(Word::Throttled(me.seat), me.limit_debt_ns(board, now).max(share_delay_ns));
+        me.update_limit(board, |_, word| word.min(now));
+        board.add(
+            Word::VirtualTime(me.seat),
+            me.terms.share.whole_of(share_delay_ns).wrapping_neg(),
+        );
+    }
+}
