@@ -84,6 +84,16 @@ fn grants_that_others_could_have_written_are_passed_over() {
 }
 
 #[test]
+fn a_forgery_that_cannot_be_opened_stops_nobody() {
+    let table = Table::new();
+    table.folder.create().unwrap();
+    // Not even root can open a socket.
+    std::os::unix::net::UnixListener::bind(table.folder.grants_path()).unwrap();
+    chmod(&table.folder.grants_path(), 0o666);
+    assert_eq!(quota_mib(&table.join("a", "MEMORY=1000M")), 1000);
+}
+
+#[test]
 fn damaged_or_newer_grants_stop_a_join_before_it_takes_a_slot() {
     type Damage = fn(&Path);
     let cases: [(Damage, &str); 5] = [

@@ -119,4 +119,7 @@ fn under_mps_the_quota_holds_and_one_line_says_that_shares_do_not() {
     let mut process = Process::start(&mut rig.tenant(probe, &settings));
     assert_eq!([process.ask("init"), process.ask("open 0")], ["0", "0"]);
     assert!(process.ask("query 0").contains(" share=0 limit=1 "));
+    let folder = gpufrac_table::Folder::locate(Some(&rig.table_dir()));
+    let seen = folder.snapshot(folder.gpus().unwrap()[0], None, &Default::default(), None).unwrap();
+    assert!(!seen.tenants[0].tenant.limits.is_metered(), "neighbours would wait for its turns");
 }
