@@ -111,7 +111,7 @@ impl Client {
     pub fn take(&self, gpu: usize, bytes: u64, listed: bool) -> bool {
         let _guard = self.lock();
         if self.books().processes[self.slot].accounts[gpu].exported_bytes.get() > 0 {
-            // A descriptor may have been closed since, and what it held mustn't count towards the peak.
+            // What a closed descriptor held mustn't count towards the peak.
             self.machine.sweep(Some(self.slot));
         }
         let fits = self.or_after_sweep(|| self.unswept_free_bytes(gpu).checked_sub(bytes));

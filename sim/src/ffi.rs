@@ -216,7 +216,10 @@ macro_rules! exports {
     (@names [$($name:ident)+] $parameters:tt $body:expr) => {
         $($crate::exports!(@number $name [] $parameters [0 1 2 3 4 5 6 7 8 9 10] $body);)+
     };
-    (@number $name:ident [$($done:tt)*] [$next:ident $(, $rest:ident)*] [$n:tt $($ns:tt)*] $body:expr) => {
+    (
+        @number $name:ident [$($done:tt)*] [$next:ident $(, $rest:ident)*] [$n:tt $($ns:tt)*]
+        $body:expr
+    ) => {
         $crate::exports!(@number $name [$($done)* $next $n] [$($rest),*] [$($ns)*] $body);
     };
     (@number $name:ident [$($parameter:ident $n:tt)*] [] $ns:tt $body:expr) => {

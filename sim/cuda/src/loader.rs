@@ -74,14 +74,19 @@ fn get_proc_address_v2(
     Ok(())
 }
 
-fn refuse_export_table(out: Ptr<*const c_void>) -> Result {
+/// Other libraries, such as NVRTC, ask for a table too, and carry on without it.
+fn refuse_export_table(out: Ptr<*const c_void>, id: Ptr<CUuuid>) -> Result {
+    /// The first table that the runtime asks for, in CUDA 12 and 13.
+    const RUNTIME_TABLE: u128 = 0x6bd5_fb6c_5bf4_e74a_8987_d939_12fd_9df9;
     static EXPLAINED: Once = Once::new();
-    EXPLAINED.call_once(|| {
+    if u128::from_be_bytes(id.cast().read()?) == RUNTIME_TABLE {
+        EXPLAINED.call_once(|| {
         complain(
             "this program needs the CUDA runtime, which uses NVIDIA's private interfaces and so \
              only runs on a real GPU",
         );
     });
+    }
     out.offer(std::ptr::null());
     Err(NOT_SUPPORTED)
 }
@@ -92,5 +97,5 @@ exports! {
     cuGetProcAddress(name, out, version, flags) => get_proc_address(name, out, version, flags);
     cuGetProcAddress_v2(name, out, version, flags, status) =>
         get_proc_address_v2(name, out, version, flags, status);
-    cuGetExportTable(out, _id) => refuse_export_table(out);
+    cuGetExportTable(out, id) => refuse_export_table(out, id);
 }

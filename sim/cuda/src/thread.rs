@@ -8,7 +8,8 @@ thread_local! {
     // Plain cells, so that they still work in exit handlers.
     static ID: Cell<u64> = const { Cell::new(0) };
     static CONTEXT: Cell<ContextId> = const { Cell::new(Ptr::NULL) };
-    static CAPTURE_MODE: Cell<CUstreamCaptureMode> = const { Cell::new(CU_STREAM_CAPTURE_MODE_GLOBAL) };
+    static CAPTURE_MODE: Cell<CUstreamCaptureMode> =
+        const { Cell::new(CU_STREAM_CAPTURE_MODE_GLOBAL) };
     static PER_THREAD_CALL: Cell<bool> = const { Cell::new(false) };
     static FAREWELL: Farewell = const { Farewell };
 }

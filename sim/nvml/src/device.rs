@@ -70,8 +70,10 @@ exports! {
         write_text(out, capacity, &card::uuid(machine()?.spec(), gpu(device)?));
     nvmlDeviceGetPciInfo | nvmlDeviceGetPciInfo_v2(device, out) => get_pci_info(device, out, false);
     nvmlDeviceGetPciInfo_v3(device, out) => get_pci_info(device, out, true);
-    nvmlDeviceGetCudaComputeCapability(device, major, minor) =>
-        constant(device, major, card::COMPUTE_CAPABILITY.0).and(constant(device, minor, card::COMPUTE_CAPABILITY.1));
+    nvmlDeviceGetCudaComputeCapability(device, major, minor) => {
+        constant(device, major, card::COMPUTE_CAPABILITY.0)?;
+        constant(device, minor, card::COMPUTE_CAPABILITY.1)
+    };
     nvmlDeviceGetArchitecture(device, out) => constant(device, out, NVML_DEVICE_ARCH_HOPPER);
     nvmlDeviceGetBrand(device, out) => constant(device, out, NVML_BRAND_NVIDIA);
     nvmlDeviceGetComputeMode(device, out) => constant(device, out, NVML_COMPUTEMODE_DEFAULT);

@@ -140,6 +140,10 @@ fn get_process_samples<T>(
     require(found, NOT_FOUND)
 }
 
+fn process_sample(time_us: u64, pid: u32, busy: u32) -> nvmlProcessUtilizationSample_t {
+    nvmlProcessUtilizationSample_t { timeStamp: time_us, pid, smUtil: busy, ..Default::default() }
+}
+
 fn get_process_utilisation_info(
     device: Device,
     info: Ptr<nvmlProcessesUtilizationInfo_t>,
@@ -185,14 +189,15 @@ exports! {
         count.write(gpu(device).map(|_| 0)?);
     nvmlDeviceGetUtilizationRates(device, out) => out.write(utilisation(device)?);
     nvmlDeviceGetProcessUtilization(device, out, count, seen_us) =>
-        get_process_samples(device, out, count, seen_us, |time_us, pid, busy| {
-            nvmlProcessUtilizationSample_t { timeStamp: time_us, pid, smUtil: busy, ..Default::default() }
-        });
+        get_process_samples(device, out, count, seen_us, process_sample);
     nvmlDeviceGetProcessesUtilizationInfo(device, info) =>
         get_process_utilisation_info(device, info);
     nvmlDeviceGetSamples(device, kind, seen_us, value_type, count, out) => {
         let sample = latest_sample(device, kind, seen_us)?;
         value_type.write(NVML_VALUE_TYPE_UNSIGNED_INT)?;
-        if out.is_null() { Ok(count.write(1)?) } else { write_list(out, count, [sample].into_iter()) }
+        match out.is_null() {
+            true => Ok(count.write(1)?),
+            false => write_list(out, count, [sample].into_iter()),
+        }
     };
 }

@@ -98,6 +98,8 @@ exports! {
         out.write_all(functions(module)?.into_iter().take(room as usize));
     cuModuleGetGlobal_v2(address, size, module, name) =>
         lock()?.get_global(module, &name.text()?, address, size);
-    cuModuleGetLoadingMode(out) =>
-        out.write(if lock()?.code.eager { CU_MODULE_EAGER_LOADING } else { CU_MODULE_LAZY_LOADING });
+    cuModuleGetLoadingMode(out) => match lock()?.code.eager {
+        true => out.write(CU_MODULE_EAGER_LOADING),
+        false => out.write(CU_MODULE_LAZY_LOADING),
+    };
 }

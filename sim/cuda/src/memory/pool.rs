@@ -6,6 +6,8 @@ use crate::graph::memory::GraphBlock;
 use crate::prelude::*;
 use crate::work::Work;
 
+/// The only kind of pool that is simulated.
+const PINNED: CUmemAllocationType = CU_MEM_ALLOCATION_TYPE_PINNED;
 /// What a pool on the host can hold.
 const HOST_LIMIT_BYTES: u64 = 128 << 30;
 
@@ -87,7 +89,7 @@ impl Pools {
 impl Driver {
     pub(super) fn create_pool(&mut self, properties: &CUmemPoolProps) -> Result<PoolId> {
         require(properties.allocType != CU_MEM_ALLOCATION_TYPE_MANAGED, NOT_SUPPORTED)?;
-        require(properties.allocType == CU_MEM_ALLOCATION_TYPE_PINNED, INVALID_VALUE)?;
+        require(properties.allocType == PINNED, INVALID_VALUE)?;
         let gpu = self.gpu_at(properties.location)?;
         let most_bytes = gpu.map_or(HOST_LIMIT_BYTES, |_| spec().memory_bytes);
         let asked_bytes = Some(properties.maxSize as u64).filter(|&bytes| bytes > 0);
@@ -120,7 +122,7 @@ impl Driver {
         location: CUmemLocation,
         kind: CUmemAllocationType,
     ) -> Result<PoolId> {
-        require(kind == CU_MEM_ALLOCATION_TYPE_PINNED, NOT_SUPPORTED)?;
+        require(kind == PINNED, NOT_SUPPORTED)?;
         self.gpu_at(location)?;
         if let Some(&pool) = self.memory.pools.defaults.get(&device_at(location)) {
             return Ok(pool);
@@ -176,8 +178,7 @@ fn allocate(bytes: usize, pool: Option<PoolId>, stream: StreamId) -> Result<CUde
     let (mut driver, bytes) = (lock()?, bytes as u64);
     let stream = driver.usable_stream(stream)?;
     let location = device_location(driver.context_of(stream)?.device);
-    let id =
-        pool.map_or_else(|| driver.current_pool(location, CU_MEM_ALLOCATION_TYPE_PINNED), Ok)?;
+    let id = pool.map_or_else(|| driver.current_pool(location, PINNED), Ok)?;
     let capturing = driver.is_capturing(stream)?;
     let pool = driver.memory.pools.get(id)?;
     let device = device_at(pool.location);
@@ -239,7 +240,7 @@ fn get_attribute(pool: &Pool, attribute: CUmemPool_attribute, out: Ptr<c_void>) 
         // The rest came with CUDA 13.2.
         _ if spec().driver_version < 13020 => return Err(INVALID_VALUE),
         CU_MEMPOOL_ATTR_ALLOCATION_TYPE => {
-            return Ok(out.cast().write(CU_MEM_ALLOCATION_TYPE_PINNED)?);
+            return Ok(out.cast().write(PINNED)?);
         }
         CU_MEMPOOL_ATTR_EXPORT_HANDLE_TYPES => return Ok(out.cast().write(pool.handle_types)?),
         CU_MEMPOOL_ATTR_LOCATION_ID => return Ok(out.cast().write(location_id(pool.location))?),
@@ -296,9 +297,9 @@ exports! {
     cuMemPoolGetAccess(out, pool, location) =>
         out.write(access(lock()?.memory.pools.get(pool)?, location.read()?));
     cuDeviceGetDefaultMemPool(out, device) =>
-        out.write(lock()?.default_pool(device_location(device), CU_MEM_ALLOCATION_TYPE_PINNED)?.raw());
+        out.write(lock()?.default_pool(device_location(device), PINNED)?.raw());
     cuDeviceGetMemPool(out, device) =>
-        out.write(lock()?.current_pool(device_location(device), CU_MEM_ALLOCATION_TYPE_PINNED)?.raw());
+        out.write(lock()?.current_pool(device_location(device), PINNED)?.raw());
     cuDeviceSetMemPool(device, pool) => lock()?.choose_pool(device_location(device), pool);
     cuMemGetDefaultMemPool(out, location, kind) =>
         out.write(lock()?.default_pool(location.read()?, kind)?.raw());
