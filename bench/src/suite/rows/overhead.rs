@@ -19,7 +19,7 @@ use std::time::Instant;
 
 /// Where a process's code lands in memory moves its speed, so several are compared.
 const PROCESS_PAIRS: usize = 7;
-const ROUNDS: usize = 50;
+const ROUNDS: usize = 25;
 /// Long enough to take in whatever a shim does once in so many launches.
 const LAUNCH: Probe = Probe::LaunchCpuNs { batch: 2048 };
 const RECORD: Probe = Probe::RecordCpuNs { batch: 2048, timed: true };
@@ -100,8 +100,8 @@ fn pair<'a>(trial: &Trial<'a>, tenants: &[Tenant]) -> Result<[Stage<'a>; 2]> {
 
 /// The time with no shim, and what the contender adds to it.
 ///
-/// The two take turns and each batch is compared with its neighbour, so a slow spell on the host
-/// cancels out.
+/// Batches are compared with their neighbours, and each side goes first as often as second, so
+/// that a slow spell on the host cancels out.
 fn bare_and_added_ns(
     stages: &mut [Stage; 2],
     mut batch_ns: impl FnMut(&mut Stage) -> Result<f64>,
@@ -109,9 +109,12 @@ fn bare_and_added_ns(
     let (mut bare_ns, mut added_ns) = (vec![], vec![]);
     for _ in 0..ROUNDS {
         interrupt::check()?;
-        let (without_ns, with_ns) = (batch_ns(&mut stages[0])?, batch_ns(&mut stages[1])?);
-        bare_ns.push(without_ns);
-        added_ns.push(with_ns - without_ns);
+        let mut means_ns = [0.0; 2];
+        for side in [0, 1, 1, 0] {
+            means_ns[side] += batch_ns(&mut stages[side])? / 2.0;
+        }
+        bare_ns.push(means_ns[0]);
+        added_ns.push(means_ns[1] - means_ns[0]);
     }
     Ok([bare_ns, added_ns].map(|all| percentile(&all, 50).unwrap_or(f64::NAN)))
 }
@@ -208,7 +211,7 @@ fn allocation(trial: &Trial, live_blocks: usize) -> Result<Finding> {
 
 fn start_up(trial: &Trial) -> Result<Finding> {
     let tenant = with_quota(0.5, Shape::default());
-    let [bare_ns, added_ns] = bare_and_added_ns(&mut pair(trial, &[])?, |stage| {
+    let [_, added_ns] = bare_and_added_ns(&mut pair(trial, &[])?, |stage| {
         let mut command = stage.command("true", &tenant);
         let began = Instant::now();
         let status = command.stdout(Stdio::null()).stderr(Stdio::null()).status()?;

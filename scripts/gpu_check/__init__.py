@@ -1,0 +1,1 @@
+"""The checks behind scripts/gpu-check. Outside `jobs`, only the standard library is used."""

@@ -1,0 +1,1 @@
+"""Ordinary framework programs, which know nothing of the shim."""
