@@ -8,8 +8,14 @@ use super::{MILLISECOND, SECOND};
 const MOST_CREDIT_NS: i64 = 100 * MILLISECOND as i64;
 /// How far ahead it can get through work that couldn't be stopped, and so its longest wait.
 const MOST_LEAD_NS: i64 = 10 * SECOND as i64;
-/// Borrowed time isn't owed, so the share's bucket remembers only about one turn's overdraft.
-const MOST_OVERDRAFT_NS: u64 = 25 * MILLISECOND;
+/// Borrowed time isn't owed, so the share's bucket remembers only the longest turn's overdraft.
+const MOST_OVERDRAFT_NS: u64 = 64 * MILLISECOND;
+/// Longer than a round of turns, so that no income is lost while waiting for one.
+const SHARE_BURST_NS: u64 = 200 * MILLISECOND;
+/// In GPU time. A tenant that goes first may spend it all at once, at the others' expense.
+const MOST_SHARE_BURST_NS: u64 = 50 * MILLISECOND;
+/// Keeps any one-second window within 5% of the limit.
+const LIMIT_BURST_NS: u64 = 50 * MILLISECOND;
 const MOST_LIMIT_DEBT_NS: u64 = 30 * SECOND;
 
 fn lead(virtual_time: u64, clock: u64) -> i64 {
@@ -26,6 +32,7 @@ impl Peer {
         let rate = self.terms.share;
         Bucket {
             rate,
+            burst_ns: SHARE_BURST_NS.min(rate.whole_of(MOST_SHARE_BURST_NS)),
             most_debt_ns: rate.whole_of(MOST_OVERDRAFT_NS).min(MOST_LEAD_NS.cast_unsigned()),
         }
     }
@@ -48,7 +55,11 @@ impl Peer {
     }
 
     fn limit_bucket(self) -> Option<Bucket> {
-        self.terms.limit.map(|rate| Bucket { rate, most_debt_ns: MOST_LIMIT_DEBT_NS })
+        self.terms.limit.map(|rate| Bucket {
+            rate,
+            burst_ns: LIMIT_BURST_NS,
+            most_debt_ns: MOST_LIMIT_DEBT_NS,
+        })
     }
 
     pub(super) fn limit_debt_ns(self, board: &impl Board, now: u64) -> u64 {

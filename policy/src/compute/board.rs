@@ -23,7 +23,7 @@ pub struct Peer {
 }
 
 /// A shared word. Any value may be found in any of them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Word {
     /// Who has the turn, and until when.
     Turn,

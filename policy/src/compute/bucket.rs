@@ -3,16 +3,13 @@
 //! Time passing is the refill, so nobody has to perform one, and a tenant's processes can share the
 //! bucket with one atomic update.
 
-use super::MILLISECOND;
 use crate::Share;
-
-/// A full bucket holds this much income. Scaling with the rate keeps bursts in the rates' ratio,
-/// and a one-second window within 5% of its due.
-const BURST_NS: u64 = 50 * MILLISECOND;
 
 #[derive(Clone, Copy)]
 pub(super) struct Bucket {
     pub rate: Share,
+    /// A full bucket holds the income of this long, so bursts keep the ratio of the rates.
+    pub burst_ns: u64,
     /// The longest that debt can take to repay. More is forgiven.
     pub most_debt_ns: u64,
 }
@@ -25,7 +22,7 @@ impl Bucket {
 
     /// Takes `gpu_ns` out. What the bucket lacks becomes debt.
     pub fn spend(self, spent_until: u64, now: u64, gpu_ns: u64) -> u64 {
-        self.correct(spent_until.max(now.saturating_sub(BURST_NS)), now, 0, gpu_ns)
+        self.correct(spent_until.max(now.saturating_sub(self.burst_ns)), now, 0, gpu_ns)
     }
 
     /// Replaces an earlier charge, as if the right amount had been taken at the time.
@@ -41,8 +38,12 @@ mod tests {
     use super::*;
     use crate::compute::SECOND;
 
-    const QUARTER: Bucket =
-        Bucket { rate: Share::from_billionths(250_000_000), most_debt_ns: SECOND };
+    const BURST_NS: u64 = SECOND / 20;
+    const QUARTER: Bucket = Bucket {
+        rate: Share::from_billionths(250_000_000),
+        burst_ns: BURST_NS,
+        most_debt_ns: SECOND,
+    };
     const NOW: u64 = 100 * SECOND;
 
     #[test]

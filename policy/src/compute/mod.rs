@@ -30,6 +30,8 @@ mod bucket;
 mod estimate;
 mod scheduler;
 mod survey;
+#[cfg(test)]
+mod tests;
 mod throttle;
 
 pub use billing::{Coverage, Exposure, Span};

@@ -7,14 +7,17 @@
 use super::board::{Board, Word};
 use super::estimate::Cost;
 use super::survey::{Class, Survey};
-use super::{MILLISECOND, Work};
+use super::{Launch, MILLISECOND, Work};
 use crate::Priority;
 
 /// The GPU time by which a tenant may lead before it is slowed. Leads move a turn at a time.
 const TOLERATED_LEAD_NS: u64 = 10 * MILLISECOND;
+/// Each restart costs the others two context switches, so pauses are few and long.
+const SHORTEST_PAUSE_NS: u64 = 10 * MILLISECOND;
+/// Beyond the time that the launch's own cost takes to earn.
 const LONGEST_PAUSE_NS: u64 = 250 * MILLISECOND;
-/// While its own work is stuck, that work may be waiting for this very launch.
-const LONGEST_PAUSE_WHEN_STUCK_NS: u64 = 5 * MILLISECOND;
+/// While its work on another stream is stuck, that work may be waiting for this very launch.
+const PAUSE_WHEN_STUCK_NS: u64 = 5 * MILLISECOND;
 
 #[derive(Debug, Default)]
 pub(super) struct Throttle {
@@ -43,7 +46,13 @@ impl Throttle {
     }
 
     /// The whole delay for a launch that takes no turn, while others are waiting for the GPU.
-    pub fn share_delay_ns(board: &impl Board, now: u64, survey: &Survey, work: &Work) -> u64 {
+    pub fn share_delay_ns(
+        board: &impl Board,
+        now: u64,
+        survey: &Survey,
+        work: &Work,
+        launch: &Launch,
+    ) -> u64 {
         let me = board.me();
         let debt_ns = me.share_debt_ns(board, now);
         let Some(best) = survey.best.filter(|_| debt_ns > 0) else { return 0 };
@@ -53,14 +62,22 @@ impl Throttle {
             let ahead_ns = survey.least_lead_ns.map_or(0, |least| me.lead_ns(board) - least.max(0));
             me.terms.share.of(ahead_ns.max(0).cast_unsigned()).saturating_sub(TOLERATED_LEAD_NS)
         };
-        let is_stuck = work.overdue_ns > LONGEST_PAUSE_WHEN_STUCK_NS;
-        delay_ns.min(if is_stuck { LONGEST_PAUSE_WHEN_STUCK_NS } else { LONGEST_PAUSE_NS })
+        match delay_ns {
+            0 => 0,
+            _ if launch.stream_is_idle && work.overdue_ns > PAUSE_WHEN_STUCK_NS => {
+                PAUSE_WHEN_STUCK_NS
+            }
+            _ => delay_ns.clamp(
+                SHORTEST_PAUSE_NS,
+                LONGEST_PAUSE_NS + me.terms.share.whole_of(launch.cost.likely_ns),
+            ),
+        }
     }
 
     /// For `observe` mode: counts the delays that are due, then drops the debts behind them.
-    pub fn waive(board: &impl Board, now: u64, survey: &Survey, work: &Work) {
+    pub fn waive(board: &impl Board, now: u64, survey: &Survey, work: &Work, launch: &Launch) {
         let me = board.me();
-        let share_delay_ns = Self::share_delay_ns(board, now, survey, work);
+        let share_delay_ns = Self::share_delay_ns(board, now, survey, work, launch);
         board.add(Word::Throttled(me.seat), me.limit_debt_ns(board, now).max(share_delay_ns));
         me.update_limit(board, |_, word| word.min(now));
         board.add(

@@ -13,6 +13,8 @@ use crate::compute::{Cost, Exposure, MILLISECOND};
 
 /// Work is metered up to about this long after it ran.
 const METER_LAG_NS: u64 = 2 * MILLISECOND;
+/// Pauses during a turn are paid for too. No more than this of them offsets later work.
+const MOST_PREPAID_NS: u64 = 50 * MILLISECOND;
 /// Others' use arrives in lumps. No more than this of it is carried forward.
 const MOST_CARRIED_NS: u64 = 25 * MILLISECOND;
 /// The own part of the GPU is averaged over about this long.
@@ -45,8 +47,10 @@ impl Scheduler {
         me.update_limit(board, |bucket, word| bucket.correct(word, now, predicted_ns, billed_ns));
         // The clock has to catch up first, or the work that just ended would be charged twice.
         self.charge_elapsed(board, now, &Work { is_running: true, ..Work::default() });
+        self.has_finished_work = true;
         let unpaid_ns = billed_ns.saturating_sub(self.charges.prepaid_ns);
-        self.charges.prepaid_ns = self.charges.prepaid_ns.saturating_sub(billed_ns);
+        self.charges.prepaid_ns =
+            self.charges.prepaid_ns.saturating_sub(billed_ns).min(MOST_PREPAID_NS);
         if unpaid_ns > 0 && self.role != Role::Loose {
             me.charge_share(board, now, unpaid_ns);
             self.announce_unscheduled(board, unpaid_ns);
@@ -80,7 +84,9 @@ impl Scheduler {
                 elapsed_ns / (1 + self.survey.loose + u64::from(is_tight))
             }
             _ => {
-                charges.prepaid_ns = charges.prepaid_ns.min(work.left.likely_ns + METER_LAG_NS);
+                if !work.is_running {
+                    charges.prepaid_ns = charges.prepaid_ns.min(METER_LAG_NS);
+                }
                 return;
             }
         };

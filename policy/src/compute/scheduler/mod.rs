@@ -39,6 +39,7 @@ pub struct Launch {
     pub stream_is_idle: bool,
     /// It will queue behind a copy or a wait.
     pub stream_is_parked: bool,
+    /// A delay's end is fixed when it begins, and can only come sooner.
     limit_delay_end: Option<u64>,
     share_delay_end: Option<u64>,
 }
@@ -79,6 +80,10 @@ pub struct Scheduler {
     turn_started: Option<u64>,
     /// Others are due the turn, so it is letting its work run out.
     is_draining: bool,
+    /// Work has been billed since the last decision.
+    has_finished_work: bool,
+    /// Its kernels may wait for launches on other GPUs, or in other processes.
+    is_coupled: bool,
     survey: Survey,
     habits: Habits,
     charges: Charges,
@@ -101,12 +106,13 @@ impl Scheduler {
         launch: &mut Launch,
     ) -> Verdict {
         board.store(Word::ActiveAt(board.me().seat), now);
+        self.habits.note_call(now);
         self.look_around(board, now, work);
         let verdict = if board.me().terms.is_enforced {
             self.judge(board, now, work, launch)
         } else {
             self.settle(board, now, work, None);
-            Throttle::waive(board, now, &self.survey, work);
+            Throttle::waive(board, now, &self.survey, work, launch);
             Verdict::Go
         };
         if verdict == Verdict::Go {
@@ -117,7 +123,8 @@ impl Scheduler {
 
     fn judge(&mut self, board: &impl Board, now: u64, work: &Work, launch: &mut Launch) -> Verdict {
         let delay_ns = self.throttle.limit_delay_ns(board, now);
-        if let Some(until) = delayed(&mut launch.limit_delay_end, now, delay_ns) {
+        let until = *launch.limit_delay_end.get_or_insert(now + delay_ns);
+        if now < until && delay_ns > 0 {
             self.note_throttled(until);
             self.settle(board, now, work, None);
             // Finished work may have cost less than was prepaid.
@@ -139,11 +146,13 @@ impl Scheduler {
             }
             Role::Holding | Role::Asking => Verdict::Go,
             Role::Light | Role::Loose | Role::Queued => {
-                let delay_ns = Throttle::share_delay_ns(board, now, &self.survey, work);
-                match delayed(&mut launch.share_delay_end, now, delay_ns) {
+                let delay_ns = Throttle::share_delay_ns(board, now, &self.survey, work, launch);
+                let end = *launch.share_delay_end.get_or_insert(now + delay_ns);
+                if now < end && self.survey.contenders > 0 {
                     // In short steps, since those who are owed the time may stop wanting it.
-                    Some(until) => Verdict::Wait { until: until.min(now + 2 * MILLISECOND) },
-                    None => Verdict::Go,
+                    Verdict::Wait { until: end.min(now + 2 * MILLISECOND) }
+                } else {
+                    Verdict::Go
                 }
             }
         }
@@ -163,6 +172,7 @@ impl Scheduler {
         self.choose_role(board, now, work, launch);
         self.move_turn(board, now, work, before);
         self.note_exposure(now);
+        self.has_finished_work = false;
     }
 
     /// When to call [`Self::review`] if the program makes no call before then.
@@ -199,7 +209,8 @@ impl Scheduler {
         }
         let was_cut_in_on = now.abs_diff(board.load(Word::AskedAt)) < 500 * MILLISECOND;
         let running_ns = match self.role {
-            Role::Light | Role::Loose => DEEP_NS,
+            Role::Light => DEEP_NS,
+            Role::Loose if self.is_coupled => DEEP_NS,
             _ if self.survey.has_high_priority_neighbour => 400 * MICROSECOND,
             _ if was_cut_in_on => MILLISECOND,
             _ if self.survey.contenders > 0 => 4 * MILLISECOND,
@@ -212,12 +223,6 @@ impl Scheduler {
             late_ns: if has_gpu { 200 * MICROSECOND } else { 10 * MILLISECOND },
         })
     }
-}
-
-/// The end of a launch's delay, which is fixed when it begins and can only come sooner.
-fn delayed(end: &mut Option<u64>, now: u64, delay_ns: u64) -> Option<u64> {
-    let first_end = *end.get_or_insert(now + delay_ns);
-    (delay_ns > 0 && first_end > now).then_some(first_end)
 }
 
 /// Sleeps to the earliest that the work can end, then looks less often the later it is.

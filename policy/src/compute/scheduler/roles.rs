@@ -47,6 +47,8 @@ pub(super) struct Habits {
     was_pressed: bool,
     /// The part of recent synchronises after which the grace would have been wasted.
     idles_after_blocking: f32,
+    /// Until the program's next call.
+    unblocked_at: Option<u64>,
     saturated_until: u64,
     loose_until: u64,
     loose_ns: u64,
@@ -55,6 +57,13 @@ pub(super) struct Habits {
 impl Habits {
     pub fn grace_end(&self) -> u64 {
         self.pressed_at + if self.idles_after_blocking > 0.7 { 0 } else { GRACE_NS }
+    }
+
+    pub fn note_call(&mut self, now: u64) {
+        if let Some(unblocked_at) = self.unblocked_at.take() {
+            let idled = f32::from(u8::from(now > unblocked_at + GRACE_NS));
+            self.idles_after_blocking += (idled - self.idles_after_blocking) / 4.0;
+        }
     }
 
     fn note_stuck(&mut self, now: u64) {
@@ -70,14 +79,13 @@ impl Habits {
 impl Scheduler {
     /// A thread starts to wait for results.
     pub fn note_blocking(&mut self, now: u64) {
-        let habits = &mut self.habits;
-        let idled = f32::from(u8::from(now > habits.pressed_at + GRACE_NS));
-        habits.idles_after_blocking += (idled - habits.idles_after_blocking) / 4.0;
+        self.habits.note_call(now);
     }
 
     /// It has them.
     pub fn note_unblocked(&mut self, now: u64) {
-        (self.habits.pressed_at, self.habits.was_pressed) = (now, false);
+        let habits = &mut self.habits;
+        (habits.pressed_at, habits.was_pressed, habits.unblocked_at) = (now, false, Some(now));
     }
 
     /// A launch waits because its stream is as deep as [`Self::depth`] allows.
@@ -115,6 +123,10 @@ impl Scheduler {
         }
         habits.was_pressed = work.is_blocked && work.is_running;
 
+        // It has waited for all its work, so what comes next is a new burst.
+        if habits.unblocked_at.is_some() && !work.is_running {
+            habits.saturated_until = 0;
+        }
         let is_saturating = launch.is_some() && now < habits.saturated_until;
         let has_backlog =
             work.is_running && (work.left.likely_ns > BACKLOG_NS || work.overdue_ns > LATE_NS);
@@ -156,10 +168,13 @@ impl Scheduler {
             self.habits.note_stuck(now);
         }
         let is_too_long = work.left.likely_ns > LONGEST_DRAIN_NS;
+
         // Waiting for one GPU would starve its others, or a kernel there that needs this launch.
-        work.spans_gpus
-            || now < self.habits.loose_until
+        self.is_coupled = work.spans_gpus || now < self.habits.loose_until;
+        // Sharing the GPU makes a long kernel outlast its prediction, so only its end counts.
+        let is_still_loose = self.role == Role::Loose && work.is_running && !self.has_finished_work;
+        self.is_coupled
+            || is_still_loose
             || ((is_stuck || is_too_long) && (self.role != Role::Holding || self.is_draining))
-            || (self.role == Role::Loose && work.left.likely_ns > BACKLOG_NS)
     }
 }
