@@ -1,5 +1,6 @@
 //! The shim gets between a program and its driver in every way, and disturbs nothing else.
 
+mod coverage;
 mod guest;
 mod resolver;
 mod ways;
