@@ -95,6 +95,13 @@ impl Limits {
         }
     }
 
+    /// These limits with launches left alone.
+    #[must_use]
+    pub fn unmetered(self) -> Self {
+        let compute = Some(Sourced::new(Compute::Off, Source::Environment));
+        Self { compute, compute_limit: None, ..self }
+    }
+
     /// Whether any source set memory, compute or a compute limit.
     pub fn has_amount(&self) -> bool {
         Self { priority: None, mode: None, ..*self } != Self::default()

@@ -3,7 +3,7 @@
 use crate::session::Session;
 use crate::{Status, memory, nvml};
 use gpufrac_driver::cuda::*;
-use gpufrac_policy::{Bytes, Compute, Declaration, GpuUuid, Grants, Limits, Source, Sourced};
+use gpufrac_policy::{Bytes, Declaration, GpuUuid, Grants};
 use gpufrac_table::Member;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock, PoisonError};
@@ -102,17 +102,6 @@ fn warn_if_unlimited(ours: &Declaration, grants: &Grants) {
     }
 }
 
-fn without_metering(limits: Limits) -> Limits {
-    if limits.is_metered() {
-        log_once!(
-            Warn,
-            "MPS is on: memory quotas hold, but launches are left alone, so compute shares and limits don't"
-        );
-    }
-    let compute = Some(Sourced::new(Compute::Off, Source::Environment));
-    Limits { compute, compute_limit: None, ..limits }
-}
-
 impl Session {
     /// Fails if joining is sure to, so that a program learns it from `cuInit`. Takes no slot.
     pub fn check_table(&self) -> Status {
@@ -171,7 +160,14 @@ impl Session {
         }
         let is_under_mps = is_under_mps(device);
         if is_under_mps {
-            declaration.limits = without_metering(declaration.limits);
+            if declaration.limits.is_metered() {
+                log_once!(
+                    Warn,
+                    "MPS is on: memory quotas hold, but launches are left alone, \
+                     so compute shares and limits don't"
+                );
+            }
+            declaration.limits = declaration.limits.unmetered();
         }
 
         let _alone = self.gpus.joining.lock().unwrap_or_else(PoisonError::into_inner);
@@ -179,6 +175,9 @@ impl Session {
             return Ok(gpu);
         }
         let member = Member::join(&self.folder, uuid, card, declaration).map_err(unusable)?;
+        if is_under_mps {
+            member.stop_metering();
+        }
         let standing = member.standing();
         let tenant = standing.tenant();
         log!(

@@ -25,6 +25,7 @@ pub(crate) struct State {
     pub held: Bytes,
     grants: Grants,
     grants_stamp: Option<Stamp>,
+    can_meter: bool,
 }
 
 /// Tells one publication of the grants from the next, even if the inode is reused.
@@ -117,12 +118,21 @@ impl Member {
         let identity = Identity { gpu, card, declaration: &declaration };
         let standing =
             Arc::new(Standing::new(Box::leak(live.into()), slot, &identity, &grants, epoch));
-        let state = Mutex::new(State { standing, held: Bytes(0), grants, grants_stamp });
+        let state =
+            Mutex::new(State { standing, held: Bytes(0), grants, grants_stamp, can_meter: true });
         Ok(Self { folder: folder.clone(), gpu, card, declaration, state })
     }
 
     pub fn standing(&self) -> Arc<Standing> {
         Arc::clone(&self.current().standing)
+    }
+
+    /// Leaves this process's launches alone from now on, whatever a grant or a sibling says.
+    pub fn stop_metering(&self) {
+        let mut state = self.lock();
+        state.can_meter = false;
+        let (live, slot) = (state.standing.live, state.standing.slot);
+        self.rebuild(&mut state, live, slot);
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
@@ -155,7 +165,12 @@ impl Member {
             }
         }
         let identity = Identity { gpu: self.gpu, card: self.card, declaration: &self.declaration };
-        state.standing = Arc::new(Standing::new(live, slot, &identity, &state.grants, epoch));
+        let mut standing = Standing::new(live, slot, &identity, &state.grants, epoch);
+        if !state.can_meter {
+            let limits = &mut standing.roster.tenants[standing.tenant].limits;
+            *limits = limits.unmetered();
+        }
+        state.standing = Arc::new(standing);
     }
 
     /// To be called about once a second. Rejoins a table that was deleted, notices grants that

@@ -43,6 +43,15 @@ fn a_running_member_follows_its_grant() {
 }
 
 #[test]
+fn a_member_that_cannot_be_metered_keeps_only_its_grants_quota() {
+    let table = Table::new();
+    let member = table.join("a", "");
+    member.stop_metering();
+    table.grant("a", "FRACTION=0.1 COMPUTE_LIMIT=0.2");
+    assert_eq!((quota_mib(&member), member.standing().tenant().limits.is_metered()), (1000, false));
+}
+
+#[test]
 fn grants_that_are_lost_stay_in_force() {
     let losses: [fn(&Path); 3] = [
         |path| fs::remove_file(path).unwrap(),
