@@ -12,6 +12,7 @@ use crate::session::Session;
 use gpufrac_driver::cuda::*;
 use std::ffi::c_uint;
 use std::ptr::null_mut;
+use std::sync::atomic::Ordering::Relaxed;
 
 hooks! {
     cuda::[cuArrayCreate_v2](found: *mut CUarray, shape: *const CUDA_ARRAY_DESCRIPTOR)
@@ -171,6 +172,8 @@ fn find_place(
     bytes: u64,
 ) -> Status<Option<(u64, u64)>> {
     let arrays = &session.memory.arrays;
+    // One of unknown size may be small too.
+    gpu.ledger.has_small_arrays.fetch_or(bytes <= SMALL_BYTES, Relaxed);
     if bytes == 0 {
         return Ok(None);
     }

@@ -11,6 +11,7 @@ use crate::gpu::Gpu;
 use crate::session::Session;
 use gpufrac_driver::cuda::*;
 use std::ffi::c_uint;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// A row of pitched memory is padded to this at least. The driver's answer is what gets charged.
 const LEAST_PITCH_BYTES: u64 = 256;
@@ -155,6 +156,10 @@ pub fn free(
     let _busy = session.memory.activity.begin();
     let (block, charge) = lock(&session.memory.records).take(address)?;
     let result = pass();
+    let (ledger, is_small) = (&charge.gpu().ledger, block.size.bytes() <= SMALL_BYTES);
+    if is_small && charge.bytes() > 0 && ledger.has_small_arrays.load(Relaxed) {
+        ledger.hidden.mark_stale();
+    }
     if result.is_err() {
         let mut records = lock(&session.memory.records);
         if records.contexts.iter().any(|context| context.id == block.context) {

@@ -5,7 +5,7 @@ use crate::gpu::Gpu;
 use gpufrac_policy::Bytes;
 use gpufrac_table::Refusal;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 #[derive(Default)]
 pub struct Ledger {
@@ -16,6 +16,8 @@ pub struct Ledger {
     /// What the last context cost.
     pub(super) context_bytes: AtomicU64,
     pub(super) refusals: AtomicU64,
+    /// Small arrays may lie in the pages of small blocks, and keep them when the blocks have gone.
+    pub(super) has_small_arrays: AtomicBool,
     /// Whether NVML's figure counts managed memory, once an allocation has shown it.
     pub(super) managed: OnceLock<Listing>,
     pub(super) hidden: hidden::Hidden,
@@ -24,7 +26,6 @@ pub struct Ledger {
 
 impl Ledger {
     /// Whether the GPU has processes that are not in the table. One load.
-    #[allow(dead_code)]
     #[inline]
     pub fn has_outsiders(&self) -> bool {
         self.outsiders.are_present()

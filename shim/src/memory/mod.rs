@@ -21,7 +21,6 @@ mod queries;
 mod records;
 mod vmm;
 
-#[allow(unused_imports)]
 pub use graphs::with_graph_memory;
 pub use ledger::Ledger;
 pub use queries::{Figures, figures};
@@ -75,7 +74,6 @@ pub fn tick(session: &'static Session) -> Option<Instant> {
 }
 
 /// A kernel has just been launched for the first time, which may have loaded code or grown local memory.
-#[allow(dead_code)]
 #[inline]
 pub fn note_new_kernel(_session: &'static Session, gpu: &'static Gpu) {
     gpu.ledger.hidden.mark_stale();

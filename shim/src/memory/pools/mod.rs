@@ -1,19 +1,19 @@
 //! Stream-ordered allocation. What the card loses is a pool's reserved bytes, so those are read
 //! back after every allocation and charged, whatever was asked for.
 
+mod state;
+
 use super::ledger::{Charge, Listing};
-use super::map::{Map, Units};
+use super::map::Units;
 use super::{PAGE_BYTES, admission, blocks, calls, hidden, limited, lock, round_up};
 use crate::Status;
 use crate::gpu::Gpu;
 use crate::session::Session;
 use gpufrac_driver::cuda::*;
+use state::{Block, Home, MOST_STEP_BYTES, Pool, State};
 use std::ptr::null_mut;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
-/// The largest step of growth that is believed. Two threads' growth can look like one larger step.
-const MOST_STEP_BYTES: u64 = 32 << 20;
 
 hooks! {
     cuda::[cuMemAllocAsync, cuMemAllocAsync_ptsz](found: *mut CUdeviceptr, bytes: usize, stream: CUstream)
@@ -51,82 +51,6 @@ hooks! {
         => |call| limited(&call, |session| destroy(session, pool as u64, || call.pass()));
 }
 
-/// Where a pool's memory lives, if that can be a GPU.
-#[derive(Clone, Copy)]
-struct Home {
-    /// `None` for managed memory that prefers no GPU: it goes to the one that first allocates.
-    device: Option<CUdevice>,
-    is_managed: bool,
-}
-
-impl Home {
-    fn pinned(device: CUdevice) -> Self {
-        Self { device: Some(device), is_managed: false }
-    }
-
-    fn at(location: &CUmemLocation, kind: CUmemAllocationType) -> Option<Self> {
-        let (device, is_managed) =
-            (calls::device_at(location), kind == CU_MEM_ALLOCATION_TYPE_MANAGED);
-        (device.is_some() || is_managed).then_some(Self { device, is_managed })
-    }
-}
-
-struct Pool {
-    id: u32,
-    /// `None` once destroyed. Its memory stays until its last block is freed.
-    handle: Option<u64>,
-    home: Home,
-    /// Its reserved bytes, from its first allocation on.
-    charge: Option<Charge>,
-    live_bytes: u64,
-    /// It grew past the quota and a busy stream kept it from shrinking, so its spare isn't its own.
-    is_overdrawn: bool,
-}
-
-impl Pool {
-    fn charged_bytes(&self) -> u64 {
-        self.charge.as_ref().map_or(0, Charge::bytes)
-    }
-
-    fn spare_bytes(&self) -> u64 {
-        self.charged_bytes().saturating_sub(self.live_bytes)
-    }
-
-    fn is_on(&self, gpu: &Gpu) -> bool {
-        self.charge.as_ref().is_some_and(|charge| charge.gpu().device == gpu.device)
-    }
-
-    /// Runs under the lock, which orders the readings and keeps the handle alive. It never waits
-    /// for the GPU.
-    #[inline]
-    fn reread(&mut self) {
-        let (Some(handle), Some(charge)) = (self.handle, &mut self.charge) else { return };
-        let mut reserved_bytes = 0_u64;
-        let (handle, value) = (handle as CUmemoryPool, (&raw mut reserved_bytes).cast());
-        // SAFETY: the pool is alive, and this attribute is one 64-bit integer.
-        let read = calls::relaxed(|| unsafe {
-            real!(cuda::cuMemPoolGetAttribute(handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, value))
-        });
-        let least_bytes = || round_up(self.live_bytes, PAGE_BYTES).max(charge.bytes());
-        charge.set(read.map_or_else(|_| least_bytes(), |()| reserved_bytes));
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Block {
-    size: Units,
-    pool: u32,
-}
-
-#[derive(Default)]
-struct State {
-    pools: Vec<Pool>,
-    last_id: u32,
-    blocks: Map<Block>,
-    /// Pools have been seen to grow in multiples of at least this.
-    step_bytes: u64,
-}
-
 #[derive(Default)]
 pub struct Pools {
     are_used: AtomicBool,
@@ -137,60 +61,6 @@ impl Pools {
     #[inline]
     pub fn are_used(&self) -> bool {
         self.are_used.load(Relaxed)
-    }
-}
-
-impl State {
-    #[inline]
-    fn find(&mut self, handle: u64) -> Option<&mut Pool> {
-        self.pools.iter_mut().find(|pool| pool.handle == Some(handle))
-    }
-
-    #[inline]
-    fn by_id(&mut self, id: u32) -> Option<&mut Pool> {
-        self.pools.iter_mut().find(|pool| pool.id == id)
-    }
-
-    #[inline]
-    fn register(&mut self, handle: u64, home: Option<Home>) {
-        if let (Some(home), None) = (home, self.find(handle)) {
-            self.last_id = self.last_id.wrapping_add(1);
-            let (id, handle) = (self.last_id, Some(handle));
-            self.pools.push(Pool {
-                id,
-                handle,
-                home,
-                charge: None,
-                live_bytes: 0,
-                is_overdrawn: false,
-            });
-        }
-    }
-
-    #[inline]
-    fn insert(&mut self, address: u64, block: Block) {
-        if let Some(pool) = self.by_id(block.pool) {
-            pool.live_bytes += block.size.bytes();
-        }
-        if let Some(stale) = self.blocks.insert(address, block) {
-            self.vacate(stale);
-        }
-    }
-
-    /// Returns whether that was the last block of a destroyed pool.
-    #[inline]
-    fn vacate(&mut self, block: Block) -> bool {
-        self.by_id(block.pool).is_some_and(|pool| {
-            pool.live_bytes -= block.size.bytes();
-            pool.handle.is_none() && pool.live_bytes == 0
-        })
-    }
-
-    /// Growth that exceeds its request by some slack shows that the step is larger than the slack.
-    fn learn_step(&mut self, request_bytes: u64, grown_bytes: u64) {
-        let shown = (grown_bytes.saturating_sub(request_bytes) + 1).next_power_of_two();
-        let divisor = 1 << grown_bytes.trailing_zeros();
-        self.step_bytes = self.step_bytes.max(shown).min(divisor).min(MOST_STEP_BYTES);
     }
 }
 
@@ -321,18 +191,8 @@ unsafe fn undo(
         calls::let_drain(stream);
     }
     if let Some(pool) = lock(&session.memory.pools.state).find(pool as u64) {
-        trim(pool, keep_bytes);
+        pool.trim(keep_bytes);
         pool.is_overdrawn = pool.charged_bytes() > keep_bytes;
-    }
-}
-
-fn trim(pool: &mut Pool, keep_bytes: u64) {
-    if let (Some(handle), Ok(keep_bytes)) = (pool.handle, keep_bytes.try_into()) {
-        // SAFETY: the pool is alive while the lock that `pool` came from is held.
-        _ = calls::relaxed(|| unsafe {
-            real!(cuda::cuMemPoolTrimTo(handle as CUmemoryPool, keep_bytes))
-        });
-        pool.reread();
     }
 }
 
@@ -428,7 +288,7 @@ pub fn shed(session: &'static Session, gpu: &Gpu, mut short_bytes: u64) -> bool 
         let before_bytes = pool.charged_bytes();
         if short_bytes > 0 {
             // The driver keeps at least what it is asked to, in whole steps.
-            trim(pool, before_bytes.saturating_sub(round_up(short_bytes, MOST_STEP_BYTES)));
+            pool.trim(before_bytes.saturating_sub(round_up(short_bytes, MOST_STEP_BYTES)));
         }
         short_bytes = short_bytes.saturating_sub(before_bytes.saturating_sub(pool.charged_bytes()));
     }

@@ -1,0 +1,150 @@
+//! The record of pools and of their blocks.
+
+use crate::gpu::Gpu;
+use crate::memory::ledger::Charge;
+use crate::memory::map::{Map, Units};
+use crate::memory::{PAGE_BYTES, calls, round_up};
+use gpufrac_driver::cuda::*;
+
+/// The largest step of growth that is believed. Two threads' growth can look like one larger step.
+pub const MOST_STEP_BYTES: u64 = 32 << 20;
+
+/// Where a pool's memory lives, if that can be a GPU.
+#[derive(Clone, Copy)]
+pub struct Home {
+    /// `None` for managed memory that prefers no GPU: it goes to the one that first allocates.
+    pub device: Option<CUdevice>,
+    pub is_managed: bool,
+}
+
+impl Home {
+    pub fn pinned(device: CUdevice) -> Self {
+        Self { device: Some(device), is_managed: false }
+    }
+
+    pub fn at(location: &CUmemLocation, kind: CUmemAllocationType) -> Option<Self> {
+        let (device, is_managed) =
+            (calls::device_at(location), kind == CU_MEM_ALLOCATION_TYPE_MANAGED);
+        (device.is_some() || is_managed).then_some(Self { device, is_managed })
+    }
+}
+
+pub struct Pool {
+    pub id: u32,
+    /// `None` once destroyed. Its memory stays until its last block is freed.
+    pub handle: Option<u64>,
+    pub home: Home,
+    /// Its reserved bytes, from its first allocation on.
+    pub charge: Option<Charge>,
+    pub live_bytes: u64,
+    /// It grew past the quota and a busy stream kept it from shrinking, so its spare isn't its own.
+    pub is_overdrawn: bool,
+}
+
+impl Pool {
+    pub fn charged_bytes(&self) -> u64 {
+        self.charge.as_ref().map_or(0, Charge::bytes)
+    }
+
+    pub fn spare_bytes(&self) -> u64 {
+        self.charged_bytes().saturating_sub(self.live_bytes)
+    }
+
+    pub fn is_on(&self, gpu: &Gpu) -> bool {
+        self.charge.as_ref().is_some_and(|charge| charge.gpu().device == gpu.device)
+    }
+
+    pub fn trim(&mut self, keep_bytes: u64) {
+        if let (Some(handle), Ok(keep_bytes)) = (self.handle, keep_bytes.try_into()) {
+            // SAFETY: the pool is alive while the lock that `self` came from is held.
+            _ = calls::relaxed(|| unsafe {
+                real!(cuda::cuMemPoolTrimTo(handle as CUmemoryPool, keep_bytes))
+            });
+            self.reread();
+        }
+    }
+
+    /// Runs under the lock, which orders the readings and keeps the handle alive. It never waits
+    /// for the GPU.
+    #[inline]
+    pub fn reread(&mut self) {
+        let (Some(handle), Some(charge)) = (self.handle, &mut self.charge) else { return };
+        let mut reserved_bytes = 0_u64;
+        let (handle, value) = (handle as CUmemoryPool, (&raw mut reserved_bytes).cast());
+        // SAFETY: the pool is alive, and this attribute is one 64-bit integer.
+        let read = calls::relaxed(|| unsafe {
+            real!(cuda::cuMemPoolGetAttribute(handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, value))
+        });
+        let least_bytes = || round_up(self.live_bytes, PAGE_BYTES).max(charge.bytes());
+        charge.set(read.map_or_else(|_| least_bytes(), |()| reserved_bytes));
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Block {
+    pub size: Units,
+    pub pool: u32,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub pools: Vec<Pool>,
+    last_id: u32,
+    pub blocks: Map<Block>,
+    /// Pools have been seen to grow in multiples of at least this.
+    pub step_bytes: u64,
+}
+
+impl State {
+    #[inline]
+    pub fn find(&mut self, handle: u64) -> Option<&mut Pool> {
+        self.pools.iter_mut().find(|pool| pool.handle == Some(handle))
+    }
+
+    #[inline]
+    pub fn by_id(&mut self, id: u32) -> Option<&mut Pool> {
+        self.pools.iter_mut().find(|pool| pool.id == id)
+    }
+
+    #[inline]
+    pub fn register(&mut self, handle: u64, home: Option<Home>) {
+        if let (Some(home), None) = (home, self.find(handle)) {
+            self.last_id = self.last_id.wrapping_add(1);
+            let (id, handle) = (self.last_id, Some(handle));
+            self.pools.push(Pool {
+                id,
+                handle,
+                home,
+                charge: None,
+                live_bytes: 0,
+                is_overdrawn: false,
+            });
+        }
+    }
+
+    #[inline]
+    pub fn insert(&mut self, address: u64, block: Block) {
+        if let Some(pool) = self.by_id(block.pool) {
+            pool.live_bytes += block.size.bytes();
+        }
+        if let Some(stale) = self.blocks.insert(address, block) {
+            self.vacate(stale);
+        }
+    }
+
+    /// Returns whether that was the last block of a destroyed pool.
+    #[inline]
+    pub fn vacate(&mut self, block: Block) -> bool {
+        self.by_id(block.pool).is_some_and(|pool| {
+            pool.live_bytes -= block.size.bytes();
+            pool.handle.is_none() && pool.live_bytes == 0
+        })
+    }
+
+    /// Growth that exceeds its request by some slack shows that the step is larger than the slack.
+    pub fn learn_step(&mut self, request_bytes: u64, grown_bytes: u64) {
+        let shown = (grown_bytes.saturating_sub(request_bytes) + 1).next_power_of_two();
+        let divisor = 1 << grown_bytes.trailing_zeros();
+        self.step_bytes = self.step_bytes.max(shown).min(divisor).min(MOST_STEP_BYTES);
+    }
+}

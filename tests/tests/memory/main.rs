@@ -1,0 +1,20 @@
+//! The memory quota, judged by what the simulated card really loses.
+
+mod blocks;
+mod contexts;
+mod fill;
+mod graphs;
+mod hidden;
+mod nvml;
+mod pools;
+mod processes;
+mod queries;
+mod random;
+mod shell;
+mod vmm;
+
+const MIB: u64 = 1 << 20;
+const GIB: u64 = 1 << 30;
+const OUT_OF_MEMORY: u64 = 2;
+/// What the simulated card loses to a context, rounded up.
+const CONTEXT: u64 = 527 * MIB;
