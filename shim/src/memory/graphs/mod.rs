@@ -68,8 +68,9 @@ pub struct Graphs {
 #[derive(Default)]
 struct State {
     demands: Map<Arc<[Demand]>>,
-    /// One for each device.
-    caches: Vec<Charge>,
+    /// One for each device, with the part of it that has been checked against the quota. Another
+    /// thread's reading can charge for growth before the launch that caused it has.
+    caches: Vec<(Charge, u64)>,
     /// The last graph launched, and its stream. Its memory is still mapped, unless a cache shrank.
     last_launch: Option<(u64, u64)>,
 }
@@ -92,16 +93,20 @@ impl Graphs {
     }
 }
 
-/// Charges for `device`'s cache as it is now, in place of `claim`. Returns the charge before and after.
+/// Charges for `device`'s cache as it is now, in place of `claim`. Returns what had been
+/// admitted before, and the charge now.
 fn measure(session: &'static Session, device: CUdevice, claim: Option<Charge>) -> (u64, u64) {
     // Read under the lock, which orders the readings. The call never waits for the GPU.
     let state = &mut *lock(&session.memory.graphs.state);
-    let index = state.caches.iter().position(|cache| cache.gpu().device == device).or_else(|| {
-        state.caches.push(claim.as_ref()?.twin());
-        Some(state.caches.len() - 1)
-    });
-    let Some(cache) = index.map(|index| &mut state.caches[index]) else { return (0, 0) };
-    let before_bytes = cache.bytes();
+    let index =
+        state.caches.iter().position(|(cache, _)| cache.gpu().device == device).or_else(|| {
+            state.caches.push((claim.as_ref()?.twin(), 0));
+            Some(state.caches.len() - 1)
+        });
+    let Some((cache, admitted_bytes)) = index.map(|index| &mut state.caches[index]) else {
+        return (0, 0);
+    };
+    let (before_bytes, is_admitting) = (cache.bytes(), claim.is_some());
     claim.into_iter().for_each(|claim| cache.absorb(claim));
     let mut reserved_bytes = 0_u64;
     let value = (&raw mut reserved_bytes).cast();
@@ -121,7 +126,9 @@ fn measure(session: &'static Session, device: CUdevice, claim: Option<Charge>) -
     if cache.bytes() < before_bytes {
         state.last_launch = None;
     }
-    (before_bytes, cache.bytes())
+    let now_admitted =
+        if is_admitting { cache.bytes() } else { cache.bytes().min(*admitted_bytes) };
+    (std::mem::replace(admitted_bytes, now_admitted), cache.bytes())
 }
 
 pub fn reread(session: &'static Session, gpu: &Gpu) {

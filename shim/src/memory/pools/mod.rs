@@ -124,13 +124,14 @@ unsafe fn allocate(
     let mut state = lock(&pools.state);
     state.insert(address, Block { size: Units::holding(bytes), pool: id });
     let Some(pool) = state.by_id(id) else { return Ok(()) };
-    let (before_bytes, claimed_bytes) = (pool.charged_bytes(), claim.bytes());
+    let (before_bytes, claimed_bytes) = (pool.admitted_bytes, claim.bytes());
     if let Some(charge) = &mut pool.charge {
         charge.absorb(claim);
     }
     pool.is_overdrawn = false;
     pool.reread();
-    let grown_bytes = pool.charged_bytes().saturating_sub(before_bytes);
+    pool.admitted_bytes = pool.charged_bytes();
+    let grown_bytes = pool.admitted_bytes.saturating_sub(before_bytes);
     if grown_bytes > 0 {
         state.learn_step(bytes, grown_bytes);
     }

@@ -36,6 +36,9 @@ pub struct Pool {
     pub home: Home,
     /// Its reserved bytes, from its first allocation on.
     pub charge: Option<Charge>,
+    /// The part of the charge that has been checked against the quota. Another thread's reading
+    /// can charge for growth before the allocation that caused it has.
+    pub admitted_bytes: u64,
     pub live_bytes: u64,
     /// It grew past the quota and a busy stream kept it from shrinking, so its spare isn't its own.
     pub is_overdrawn: bool,
@@ -77,6 +80,7 @@ impl Pool {
         });
         let least_bytes = || round_up(self.live_bytes, PAGE_BYTES).max(charge.bytes());
         charge.set(read.map_or_else(|_| least_bytes(), |()| reserved_bytes));
+        self.admitted_bytes = self.admitted_bytes.min(charge.bytes());
     }
 }
 
@@ -116,6 +120,7 @@ impl State {
                 handle,
                 home,
                 charge: None,
+                admitted_bytes: 0,
                 live_bytes: 0,
                 is_overdrawn: false,
             });
