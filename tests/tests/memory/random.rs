@@ -83,10 +83,11 @@ fn run(lab: &Lab, seed: u64, has_small_arrays: bool) {
     lab.rig.machine.clear_faults();
 }
 
-/// `MEMORY_TEST_SEEDS=1000` tries more.
+/// `MEMORY_TEST_SEEDS=24..1000` tries others.
 #[test]
 fn the_charge_equals_the_truth_after_every_call() {
-    let seeds = std::env::var("MEMORY_TEST_SEEDS").map_or(6, |seeds| seeds.parse().unwrap());
+    let seeds = std::env::var("MEMORY_TEST_SEEDS").unwrap_or("0..6".into());
+    let (first, end) = seeds.split_once("..").expect("MEMORY_TEST_SEEDS is a range, such as 0..6");
     let lab = Lab::default();
-    (0..seeds).for_each(|seed| run(&lab, seed, seed % 3 == 2));
+    (first.parse().unwrap()..end.parse().unwrap()).for_each(|seed| run(&lab, seed, seed % 3 == 2));
 }
