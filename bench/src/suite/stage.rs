@@ -74,8 +74,16 @@ impl<'a> Stage<'a> {
     /// Starts the tenants' processes, and waits until all are set up.
     pub fn add(&mut self, tenants: &[Tenant]) -> Result<()> {
         for tenant in tenants {
-            let spawn =
-                |shape| Load::spawn(&mut self.command(&self.product.program, tenant), shape);
+            let spawn = |shape| {
+                let mut load =
+                    Load::spawn(&mut self.command(&self.product.program, tenant), shape)?;
+                // HAMi finds its PID by seeing who is new on the card, so its processes come singly.
+                if matches!(self.contender, Contender::Peer(_)) {
+                    interrupt::check()?;
+                    load.ready()?;
+                }
+                Ok(load)
+            };
             let loads = tenant.processes.iter().map(spawn).collect::<Result<_>>()?;
             self.cast.push(Member { loads, cost_per_work: 1.0, struck: false, idle: tenant.idle });
         }
