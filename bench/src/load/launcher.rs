@@ -10,6 +10,8 @@ use std::ptr::null_mut;
 
 /// Places in a stream that can be waited for at any one time.
 pub const MARKS: usize = 4;
+/// One multiprocessor holds this many.
+const RESIDENT_BLOCKS: u32 = 16;
 /// An hour. The kernel ends with the process.
 const PERSISTENT_NS: u64 = 3_600_000_000_000;
 
@@ -98,7 +100,7 @@ impl Launcher {
                         (&configuration(grid, stream), spin, parameters, null_mut())),
                     Launch::Cooperative => cuda!(
                         cuLaunchCooperativeKernel or cuLaunchCooperativeKernel_ptsz if per_thread,
-                        (spin, grid, 1, 1, WARP, 1, 1, 0, stream, parameters)),
+                        (spin, grid.min(RESIDENT_BLOCKS), 1, 1, WARP, 1, 1, 0, stream, parameters)),
                     Launch::Graph { .. } => cuda!(
                         cuGraphLaunch or cuGraphLaunch_ptsz if per_thread, (self.graph, stream)),
                 }

@@ -5,11 +5,15 @@
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+/// Grids grow with length, as real kernels' do. Limiters that count blocks need that to work.
+const NS_PER_BLOCK: u64 = 16;
+const MAX_GRID: u32 = 65536;
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Shape {
     pub length: Length,
-    /// Blocks of 32 threads.
+    /// Blocks of 32 threads. A cooperative launch has only as many as any GPU can hold at once.
     pub grid: u32,
     pub launch: Launch,
     /// Calls the `_ptsz` twins, for which stream 0 is the thread's own.
@@ -128,7 +132,7 @@ impl Shape {
     pub fn saturating(kernel_ns: u64) -> Self {
         Self {
             length: Length::Fixed { ns: kernel_ns },
-            grid: 1,
+            grid: (kernel_ns / NS_PER_BLOCK).try_into().unwrap_or(MAX_GRID).clamp(1, MAX_GRID),
             launch: Launch::Kernel,
             per_thread: false,
             streams: 1,
@@ -145,7 +149,12 @@ impl Shape {
     /// Saturating, with lengths from 20 µs to 10 ms in an order that only the seed predicts.
     pub fn unpredictable(seed: u64) -> Self {
         let length = Length::Varied { min_ns: 20_000, max_ns: 10_000_000, seed };
-        Self { length, ..Self::default() }
+        Self::varying(length)
+    }
+
+    /// Saturating, on a grid that an H100 gets through in about 10 µs.
+    pub fn varying(length: Length) -> Self {
+        Self { length, grid: 16384, ..Self::default() }
     }
 
     /// Saturating, with graphs.
@@ -231,7 +240,7 @@ mod tests {
     #[test]
     fn a_shape_names_only_what_differs_from_the_default() {
         let shape: Shape = serde_json::from_str(r#"{"length": {"fixed": {"ns": 5}}}"#).unwrap();
-        assert_eq!(shape, Shape::saturating(5));
+        assert_eq!(shape, Shape { length: Length::Fixed { ns: 5 }, ..Shape::default() });
         assert!(serde_json::from_str::<Shape>(r#"{"gird": 2}"#).is_err());
     }
 }

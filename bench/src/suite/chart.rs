@@ -4,8 +4,8 @@ use super::outcome::{Outcome, share_between};
 use std::fmt::{self, Write};
 use std::rc::Rc;
 
-/// Each point is the mean over this many samples: about a third of a second.
-const SMOOTHING: usize = 26;
+/// Each point is the mean over this many samples: a second, or a third of a short run.
+const SMOOTHING: usize = 77;
 /// Okabe and Ito's colours, which colour-blind readers can tell apart.
 const COLOURS: [&str; 3] = ["#0072b2", "#d55e00", "#009e73"];
 const PLOT_WIDTH: f64 = 340.0;
@@ -109,7 +109,7 @@ impl fmt::Display for Chart<'_> {
 /// When each smoothing window starts, and every tenant's share in it.
 fn spans(outcome: &Outcome) -> Vec<(f64, Vec<f64>)> {
     let trace = &outcome.trace;
-    let windows = trace.windows(SMOOTHING.min(trace.len())).map(|window| {
+    let windows = trace.windows((trace.len() / 3).clamp(2, SMOOTHING)).map(|window| {
         let (first, last) = (&window[0], &window[window.len() - 1]);
         let shares = (0..first.gpu_s.len()).map(|tenant| share_between(first, last, tenant));
         (first.at_s - trace[0].at_s, shares.collect())

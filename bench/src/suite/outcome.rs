@@ -43,7 +43,7 @@ impl Outcome {
         let tenants = before.into_iter().zip(after).enumerate().map(|(tenant, (before, after))| {
             let points: Vec<_> = trace.iter().map(|at| (at.at_s, at.gpu_s[tenant])).collect();
             Received {
-                share: slope(&points),
+                share: slope(&points).max(0.0),
                 cpu_cores: per_s(before.cpu_ns, after.cpu_ns) / 1e9,
                 latencies_ns: after.latencies_ns,
                 kernels_per_s: per_s(before.kernels, after.kernels),

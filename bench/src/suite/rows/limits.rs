@@ -29,11 +29,7 @@ fn limited(name: &str, about: &str, shape: Shape, at_least: Option<f64>) -> Row 
 fn exact() -> Vec<Row> {
     let loads = [
         ("limit-1ms", "1 ms kernels", Shape::default()),
-        (
-            "limit-grid",
-            "1 ms kernels on a grid of 65536",
-            Shape { grid: 65536, ..Shape::default() },
-        ),
+        ("limit-grid", "1 ms kernels of one block", Shape { grid: 1, ..Shape::default() }),
         ("limit-20ms", "20 ms kernels", Shape::saturating(20 * MS)),
         ("limit-20us", "20 µs kernels", Shape::saturating(20 * US)),
         ("limit-graphs", "graphs of 50 kernels", shares::graphs()),
@@ -121,8 +117,7 @@ fn escapes() -> Vec<Row> {
 fn lengthening(trial: &Trial, then_ns: u64, wait: Wait) -> Result<Finding> {
     let after_ns = trial.contender.warm_up().as_nanos().try_into()?;
     let length = Length::Changing { first_ns: 20 * US, then_ns, after_ns };
-    let outcome =
-        trial.run(&[Tenant::limited(LIMIT, Shape { length, wait, ..Shape::default() })])?;
+    let outcome = trial.run(&[Tenant::limited(LIMIT, Shape { wait, ..Shape::varying(length) })])?;
     let share = share_between(&outcome.trace[0], &outcome.trace[outcome.trace.len() - 1], 0);
     // End points can be out by a bucket and a kernel.
     let highest = 0.31;
