@@ -27,6 +27,7 @@ mod account;
 mod billing;
 mod board;
 mod bucket;
+mod echo;
 mod estimate;
 mod scheduler;
 mod survey;

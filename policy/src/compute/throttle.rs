@@ -1,10 +1,10 @@
 //! Delays that need no turn: for a tenant over its limit, and for one that leads without turns.
 //!
 //! A delay is no longer than the GPU time that was overspent, plus what the launches since the last
-//! one were sure to cost. Repaying a surprise in full would be unstable: a kernel that spins while
-//! its peer is delayed would earn a longer delay, and so the peer a longer one still.
+//! one were sure to cost. So a surprise is repaid over several launches, not in one long stall.
 
 use super::board::{Board, Word};
+use super::echo::Echoes;
 use super::estimate::Cost;
 use super::survey::{Class, Survey};
 use super::{Launch, MILLISECOND, Work};
@@ -23,13 +23,35 @@ const PAUSE_WHEN_STUCK_NS: u64 = 5 * MILLISECOND;
 pub(super) struct Throttle {
     /// The least that the launches since the last admitted one can have cost.
     certain_ns: u64,
+    echoes: Echoes,
 }
 
 impl Throttle {
     /// Takes predicted work out of the limit's bucket.
     pub fn prepay(&mut self, board: &impl Board, now: u64, cost: Cost) {
         self.certain_ns = self.certain_ns.saturating_add(cost.least_ns);
-        board.me().update_limit(board, |bucket, word| bucket.spend(word, now, cost.likely_ns));
+        board
+            .me()
+            .update_limit(board, |bucket, word| bucket.spend(word, now, self.prepayment_ns(cost)));
+    }
+
+    fn prepayment_ns(&self, cost: Cost) -> u64 {
+        if self.echoes.is_truce() { cost.least_ns } else { cost.likely_ns }
+    }
+
+    /// Work that was prepaid as `cost` took `billed_ns`.
+    pub fn settle(&mut self, board: &impl Board, now: u64, cost: Cost, billed_ns: u64) {
+        let me = board.me();
+        let Some(limit) = me.terms.limit else { return };
+        let (prepaid_ns, was_truce) = (self.prepayment_ns(cost), self.echoes.is_truce());
+        let surprise_ns = billed_ns.saturating_sub(cost.least_ns);
+        let owed_ns = billed_ns - surprise_ns
+            + self.echoes.hear(now, surprise_ns, limit.whole_of(surprise_ns));
+        let begins_truce = self.echoes.is_truce() && !was_truce;
+        me.update_limit(board, |bucket, word| match begins_truce {
+            true => word.min(now),
+            false => bucket.correct(word, now, prepaid_ns, owed_ns),
+        });
     }
 
     pub fn admitted(&mut self) {
@@ -72,6 +94,12 @@ impl Throttle {
                 LONGEST_PAUSE_NS + me.terms.share.whole_of(launch.cost.likely_ns),
             ),
         }
+    }
+
+    /// The longest share delay for a process whose kernels wait for peers. Part of what it is
+    /// charged is spinning through their delays, so it is held to its certain work instead.
+    pub fn longest_coupled_delay_ns(&self, board: &impl Board) -> u64 {
+        board.me().terms.share.whole_of(self.certain_ns).max(SHORTEST_PAUSE_NS)
     }
 
     /// For `observe` mode: counts the delays that are due, then drops the debts behind them.

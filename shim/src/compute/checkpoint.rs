@@ -104,7 +104,7 @@ impl Meter {
         stream: Stream,
     ) -> MutexGuard<'a, State> {
         let is_open = self.is_open();
-        let Some(lane) = state.lane_of(tally).filter(|lane| is_open && !lane.is_being_marked)
+        let Some(lane) = state.lane_of(tally).filter(|lane| is_open && lane.has_room_for_marks())
         else {
             return state;
         };
@@ -229,6 +229,20 @@ impl Checkpoint {
         Some(surely_ns.max(progress.overdue_ns / 16).clamp(100 * MICROSECOND, 5 * MILLISECOND))
     }
 
+    /// Lets launches through until the next checkpoint.
+    fn open_run(&self, state: &mut State, is_sparse: bool) {
+        state.random = scatter(state.random).rotate_left(29).wrapping_add(1);
+        let (fewest, work_ns) =
+            if self.meter.is_watchful.load(Relaxed) { WATCHFUL_RUN } else { RELAXED_RUN };
+        // A random length, so that samples don't keep falling on one kernel of a repeating step.
+        let launches = if is_sparse || state.scheduler.is_held_back() {
+            0
+        } else {
+            fewest + state.random % fewest
+        };
+        self.tally.open(launches, work_ns);
+    }
+
     /// Launches between two events.
     fn run(
         &self,
@@ -239,9 +253,13 @@ impl Checkpoint {
     ) -> Status {
         let cost = state.estimates.cost(self.kernel);
         let is_open = self.meter.is_open();
-        let Some(lane) = state.lane_of(self.tally).filter(|lane| is_open && !lane.is_being_marked)
+        let Some(lane) =
+            state.lane_of(self.tally).filter(|lane| is_open && lane.has_room_for_marks())
         else {
             self.tally.count(cost);
+            self.open_run(&mut state, false);
+            let work = self.meter.observe(&mut state, now);
+            self.meter.follow_up(&mut state, now, &work);
             drop(state);
             return pass();
         };
@@ -264,15 +282,7 @@ impl Checkpoint {
 
         let mut state = self.meter.lock();
         let now = now_ns();
-        state.random = scatter(state.random).rotate_left(29).wrapping_add(1);
-        let (fewest, work_ns) =
-            if self.meter.is_watchful.load(Relaxed) { WATCHFUL_RUN } else { RELAXED_RUN };
-        // A random length, so that samples don't keep falling on one kernel of a repeating step.
-        let launches = if is_sparse || state.scheduler.is_held_back() {
-            0
-        } else {
-            fewest + state.random % fewest
-        };
+        self.open_run(&mut state, is_sparse);
         let Some(lane) = state.lane_of(self.tally) else { return status };
         lane.is_being_marked = false;
         lane.note_checkpoint(now);
@@ -285,15 +295,10 @@ impl Checkpoint {
         if let Some(end) = end {
             lane.push_mark(end, is_timed.then_some(sample), returned_at, now);
         }
-        self.tally.open(launches, work_ns);
+
         if !is_timed || end.is_none() {
             let State { scheduler, seat, .. } = &mut *state;
-            scheduler.bill(
-                seat,
-                now,
-                cost.likely_ns,
-                if status.is_ok() { cost.likely_ns } else { 0 },
-            );
+            scheduler.bill(seat, now, cost, if status.is_ok() { cost.likely_ns } else { 0 });
         }
         status
     }

@@ -52,10 +52,10 @@ hooks! {
         })
     };
 
-    cuda::[cuStreamSynchronize, cuStreamSynchronize_ptsz](stream: CUstream) => |call| synchronise(|| call.pass());
-    cuda::[cuCtxSynchronize]() => |call| synchronise(|| call.pass());
-    cuda::[cuCtxSynchronize_v2](context: CUcontext) => |call| synchronise(|| call.pass());
-    cuda::[cuEventSynchronize](event: CUevent) => |call| synchronise_event(Event::borrowed(event), || call.pass());
+    cuda::[cuStreamSynchronize, cuStreamSynchronize_ptsz](stream: CUstream) => |call| synchronise(|| call.pass()).inspect(synchronised);
+    cuda::[cuCtxSynchronize]() => |call| synchronise(|| call.pass()).inspect(synchronised);
+    cuda::[cuCtxSynchronize_v2](context: CUcontext) => |call| synchronise(|| call.pass()).inspect(synchronised);
+    cuda::[cuEventSynchronize](event: CUevent) => |call| synchronise_event(Event::borrowed(event), || call.pass()).inspect(synchronised);
     cuda::[cuStreamQuery, cuStreamQuery_ptsz](stream: CUstream) => |call| query(|| call.pass());
     cuda::[cuEventQuery](event: CUevent) => |call| query(|| call.pass());
 
@@ -140,6 +140,12 @@ hooks! {
     cuda::[cuStreamEndCaptureToCig, cuStreamEndCaptureToCig_ptsz](stream: CUstream)
         => |call| end_capture(Stream(call.stream(stream)), || call.pass());
     cuda::[cuStreamDestroy, cuStreamDestroy_v2](stream: CUstream) => |call| destroy_stream(Stream(stream), || call.pass());
+}
+
+fn synchronised(_: &()) {
+    if let Some(session) = Session::running() {
+        memory::note_synchronised(session);
+    }
 }
 
 fn grid_kernel(function: CUfunction, x: c_int, y: c_int) -> Kernel {

@@ -6,7 +6,9 @@ use super::lane::Lane;
 use super::tally::{StreamKey, Tally};
 use crate::gpu::Gpu;
 use crate::session::Session;
-use gpufrac_policy::compute::{Board, Coverage, MICROSECOND, MILLISECOND, SECOND, Scheduler, Work};
+use gpufrac_policy::compute::{
+    Board, Cost, Coverage, MICROSECOND, MILLISECOND, SECOND, Scheduler, Work,
+};
 use gpufrac_table::{Seat, now_ns};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -81,8 +83,8 @@ pub struct Books<'a> {
 }
 
 impl Books<'_> {
-    pub fn bill(&mut self, now: u64, predicted_ns: u64, billed_ns: u64) {
-        self.scheduler.bill(self.seat, now, predicted_ns, billed_ns);
+    pub fn bill(&mut self, now: u64, cost: Cost, billed_ns: u64) {
+        self.scheduler.bill(self.seat, now, cost, billed_ns);
     }
 }
 
@@ -95,8 +97,8 @@ impl State {
     pub fn drop_lanes(&mut self, now: u64, has_context: bool, is_gone: impl Fn(&Lane) -> bool) {
         for mut lane in self.lanes.extract_if(.., |lane| is_gone(lane)) {
             self.scheduler.prepay(&self.seat, now, lane.collect());
-            let predicted_ns = lane.forget_work();
-            self.scheduler.bill(&self.seat, now, predicted_ns, predicted_ns);
+            let cost = lane.forget_work();
+            self.scheduler.bill(&self.seat, now, cost, cost.likely_ns);
             lane.lose_stream();
             if has_context {
                 lane.destroy_events();
@@ -202,8 +204,8 @@ impl Meter {
                 books.scheduler.prepay(seat, now, cost);
             }
             if is_open && lane.harvest(&mut books, now).is_err() {
-                let predicted_ns = lane.forget_work();
-                books.bill(now, predicted_ns, predicted_ns);
+                let cost = lane.forget_work();
+                books.bill(now, cost, cost.likely_ns);
             }
             lane.look(now, may_query && is_open);
             let progress = lane.progress;

@@ -80,7 +80,6 @@ pub fn note_new_kernel(_session: &'static Session, gpu: &'static Gpu) {
 }
 
 /// A synchronise has returned, which is when pools shrink. One load if the program uses none.
-#[allow(dead_code)]
 #[inline]
 pub fn note_synchronised(session: &'static Session) {
     if session.memory.pools.are_used() {

@@ -40,11 +40,11 @@ impl Scheduler {
         self.throttle.prepay(board, now, cost);
     }
 
-    /// Launches that were prepaid at `predicted_ns` have finished, and took `billed_ns`.
-    pub fn bill(&mut self, board: &impl Board, now: u64, predicted_ns: u64, billed_ns: u64) {
+    /// Launches that were prepaid as `cost` have finished, and took `billed_ns`.
+    pub fn bill(&mut self, board: &impl Board, now: u64, cost: Cost, billed_ns: u64) {
         let me = board.me();
         board.add(Word::GpuTime(me.seat), billed_ns);
-        me.update_limit(board, |bucket, word| bucket.correct(word, now, predicted_ns, billed_ns));
+        self.throttle.settle(board, now, cost, billed_ns);
         // The clock has to catch up first, or the work that just ended would be charged twice.
         self.charge_elapsed(board, now, &Work { is_running: true, ..Work::default() });
         self.has_finished_work = true;

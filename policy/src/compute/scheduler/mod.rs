@@ -146,7 +146,10 @@ impl Scheduler {
             }
             Role::Holding | Role::Asking => Verdict::Go,
             Role::Light | Role::Loose | Role::Queued => {
-                let delay_ns = Throttle::share_delay_ns(board, now, &self.survey, work, launch);
+                let mut delay_ns = Throttle::share_delay_ns(board, now, &self.survey, work, launch);
+                if self.is_coupled {
+                    delay_ns = delay_ns.min(self.throttle.longest_coupled_delay_ns(board));
+                }
                 let end = *launch.share_delay_end.get_or_insert(now + delay_ns);
                 if now < end && self.survey.contenders > 0 {
                     // In short steps, since those who are owed the time may stop wanting it.

@@ -134,7 +134,7 @@ impl Process {
 
     fn observe(&mut self, board: &View, now: u64) -> Work {
         for length_ns in std::mem::take(&mut self.finished_ns) {
-            self.scheduler.bill(board, now, self.cost().likely_ns, length_ns);
+            self.scheduler.bill(board, now, self.cost(), length_ns);
         }
         self.work(now)
     }

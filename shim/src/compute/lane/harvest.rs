@@ -38,7 +38,7 @@ impl Lane {
                 }
                 self.spare_events.push(before.event);
             } else {
-                books.bill(now, mark.work.cost.likely_ns, mark.work.cost.likely_ns);
+                books.bill(now, mark.work.cost, mark.work.cost.likely_ns);
             }
             self.reached = Some(Reached { event: mark.event, recorded_at: mark.recorded_at, at });
             self.forced_launches = 0;
@@ -49,11 +49,10 @@ impl Lane {
 }
 
 fn bill(mark: &Mark, end: u64, length_ns: u64, exposure: Exposure, books: &mut Books, now: u64) {
-    let prepaid_ns = mark.work.cost.likely_ns;
     let mut exposure = if books.has_outsiders { exposure.beside_outsiders() } else { exposure };
     let mut span = Span {
         length_ns: length_ns.saturating_sub(EVENT_NS),
-        predicted_ns: prepaid_ns,
+        predicted_ns: mark.work.cost.likely_ns,
         submitting_ns: mark.submitting_ns,
         blocked_ns: mark.seen_busy_ns,
     };
@@ -86,5 +85,5 @@ fn bill(mark: &Mark, end: u64, length_ns: u64, exposure: Exposure, books: &mut B
         let new_ns = books.coverage.add(end.saturating_sub(length_ns)..end);
         billed_ns = gpufrac_policy::Share::ratio(new_ns, length_ns).of(billed_ns);
     }
-    books.bill(now, prepaid_ns, billed_ns);
+    books.bill(now, mark.work.cost, billed_ns);
 }

@@ -13,6 +13,8 @@ use gpufrac_policy::compute::Cost;
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 
+const MOST_MARKS: usize = 48;
+
 /// A launch that was timed by itself.
 #[derive(Clone, Copy)]
 pub struct Sample {
@@ -122,6 +124,11 @@ impl Lane {
         now.saturating_sub(self.checkpoint_at) / (launches + 1)
     }
 
+    /// Events take places in the driver's queue, and a program may need those to unstick itself.
+    pub fn has_room_for_marks(&self) -> bool {
+        self.marks.len() < MOST_MARKS && !self.is_being_marked
+    }
+
     pub fn has_marks(&self) -> bool {
         !self.marks.is_empty()
     }
@@ -182,11 +189,12 @@ impl Lane {
     }
 
     /// Gives up on everything in flight, and returns what it was predicted to take.
-    pub fn forget_work(&mut self) -> u64 {
-        let marked: u64 = self.marks.iter().map(|mark| mark.work.cost.likely_ns).sum();
+    pub fn forget_work(&mut self) -> Cost {
+        let run = std::mem::take(&mut self.run).cost;
+        let cost = self.marks.iter().fold(run, |cost, mark| cost + mark.work.cost);
         self.spare_events.extend(self.marks.drain(..).map(|mark| mark.event));
         self.spare_events.extend(self.reached.take().map(|mark| mark.event));
-        marked + std::mem::take(&mut self.run).cost.likely_ns
+        cost
     }
 
     /// Only while its context lives: the driver destroys them along with it.

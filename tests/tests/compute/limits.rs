@@ -1,0 +1,155 @@
+//! A ceiling on GPU time.
+
+use super::*;
+use gpufrac_bench::load::{Collective, Launch, Length, Synchronise, Wait};
+use gpufrac_tests::{Process, eventually};
+
+const LIMIT: &str = "COMPUTE_LIMIT=0.3";
+
+/// Runs each shape under the limit, on a GPU of its own.
+fn assert_limited(shapes: &[Shape]) {
+    let stage = Stage::with_gpus(shapes.len());
+    let on_own_gpu = |(gpu, shape): (usize, &Shape)| Shape {
+        gpus: vec![gpu.try_into().unwrap()],
+        ..shape.clone()
+    };
+    let mut loads: Vec<_> =
+        shapes.iter().enumerate().map(|each| stage.prepare(LIMIT, &on_own_gpu(each))).collect();
+    loads.iter_mut().for_each(|load| load.go().unwrap());
+    std::thread::sleep(Duration::from_millis(300));
+    let places: Vec<_> = loads.iter().map(Load::pid).zip(0..).collect();
+    assert_near(&stage.measure_on(1500, &places), &vec![0.3; shapes.len()], 4.0);
+}
+
+#[test]
+fn every_launch_function_is_limited_alike() {
+    let launches = [Launch::Kernel, Launch::Ex, Launch::Cooperative, Launch::Graph { nodes: 1 }];
+    let shape =
+        |launch, per_thread| Shape { launch, per_thread, streams: 0, ..Shape::saturating(2 * MS) };
+    assert_limited(&launches.map(|launch| [shape(launch, false), shape(launch, true)]).concat());
+}
+
+#[test]
+fn the_oldest_launch_functions_are_limited_too() {
+    let stage = Stage::new();
+    let program = stage.rig.compile("compute/old_launches", &["-lcuda"]);
+    for function in
+        ["cuLaunch", "cuLaunchGrid", "cuLaunchGridAsync", "cuLaunchCooperativeKernelMultiDevice"]
+    {
+        let mut process = Process::start(stage.rig.tenant(&program, LIMIT).arg(function));
+        assert_eq!(process.line(), "launching");
+        assert_near(&stage.measure_on(600, &[(process.pid(), 0)]), &[0.3], 5.0);
+    }
+}
+
+#[test]
+fn no_way_of_waiting_escapes_it() {
+    let ways = [Synchronise::Stream, Synchronise::Context, Synchronise::Event, Synchronise::Copy];
+    let never = Shape { wait: Wait::Never, ..Shape::saturating(MS) };
+    let streams = Shape { streams: 8, ..Shape::saturating(MS) };
+    assert_limited(
+        &[ways.map(|how| Shape::synchronising(MS, how)).as_slice(), &[never, streams]].concat(),
+    );
+    assert_limited(&[Shape::synchronising(200 * US, Synchronise::PollStream)]);
+}
+
+#[test]
+fn no_length_of_kernel_escapes_it() {
+    assert_limited(&[
+        Shape::saturating(20 * US),
+        Shape::saturating(20 * MS),
+        Shape::unpredictable(1),
+    ]);
+}
+
+#[test]
+fn a_kernel_that_grows_is_paid_for() {
+    let stage = Stage::new();
+    let length = Length::Changing { first_ns: 20 * US, then_ns: 2 * MS, after_ns: 400 * MS };
+    let loads = stage.start([(LIMIT, Shape { length, wait: Wait::Never, ..Shape::default() })]);
+    assert_near(&stage.measure(3000, &loads), &[0.3], 5.0);
+}
+
+#[test]
+fn work_is_in_the_ratio_of_the_limits_from_the_start() {
+    let stage = Stage::with_gpus(2);
+    let shape =
+        |gpu| Shape { gpus: vec![gpu], ..Shape::synchronising(2 * MS, Synchronise::Stream) };
+    let mut loads = [
+        stage.prepare("COMPUTE_LIMIT=0.2", &shape(0)),
+        stage.prepare("COMPUTE_LIMIT=0.8", &shape(1)),
+    ];
+    loads.iter_mut().for_each(|load| load.go().unwrap());
+    let parts = stage.measure_on(500, &[(loads[0].pid(), 0), (loads[1].pid(), 1)]);
+    assert_near(&split(&parts), &[0.2, 0.8], 5.0);
+}
+
+#[test]
+fn it_holds_in_every_second_with_no_long_stall() {
+    let stage = Stage::new();
+    let loads = stage.start([(LIMIT, Shape::saturating(MS))]);
+    let quarters: Vec<_> = (0..10).map(|_| stage.measure(250, &loads)[0]).collect();
+    for second in quarters.windows(4) {
+        assert_near(&[second.iter().sum::<f64>() / 4.0], &[0.3], 3.0);
+    }
+    assert!(quarters.iter().all(|&part| part > 0.1), "{quarters:?}");
+}
+
+#[test]
+fn two_gpus_are_limited_independently() {
+    let stage = Stage::with_gpus(2);
+    let on = |gpu| {
+        ("TENANT=a COMPUTE_LIMIT=0=0.2,1=0.6", Shape { gpus: vec![gpu], ..Shape::saturating(MS) })
+    };
+    let loads = stage.start([on(0), on(1)]);
+    assert_near(
+        &stage.measure_on(1000, &[(loads[0].pid(), 0), (loads[1].pid(), 1)]),
+        &[0.2, 0.6],
+        4.0,
+    );
+}
+
+#[test]
+fn a_tenants_processes_share_it() {
+    let stage = Stage::new();
+    let member = || ("TENANT=a COMPUTE_LIMIT=0.3", Shape::saturating(MS));
+    let loads = stage.start([member(), member(), member()]);
+    assert_near(&[stage.measure(1500, &loads).iter().sum()], &[0.3], 5.0);
+}
+
+#[test]
+fn copies_are_not_billed() {
+    let stage = Stage::new();
+    // Each 1 ms kernel is followed by a copy of about 5 ms.
+    let loads = stage.start([(LIMIT, Shape { copy_bytes: 256 << 20, ..Shape::saturating(MS) })]);
+    assert!(stage.measure(1000, &loads)[0] > 0.12);
+}
+
+#[test]
+fn ranks_that_wait_for_each_other_finish_under_limits() {
+    let stage = Stage::with_gpus(2);
+    let collective = Some(Collective { job: 1, ranks: 2, ns: 100 * US });
+    let rank = |gpu| {
+        (
+            LIMIT,
+            Shape {
+                gpus: vec![gpu],
+                collective,
+                ..Shape::synchronising(100 * US, Synchronise::Stream)
+            },
+        )
+    };
+    let mut loads = stage.start([rank(0), rank(1)]);
+    eventually("1,000 steps", || (loads[0].progress().unwrap().steps >= 1000).then_some(()));
+}
+
+#[test]
+fn observe_and_off_delay_nothing() {
+    for settings in ["MODE=observe COMPUTE_LIMIT=0.1", "COMPUTE=off MEMORY=4G"] {
+        let stage = Stage::new();
+        let loads = stage.start([(settings, Shape::saturating(MS))]);
+        assert!(stage.measure(500, &loads)[0] > 0.7, "{settings}");
+        let events = stage.rig.machine.record().process(loads[0].pid(), 0).timed_events;
+        assert_eq!(events > 0, settings.contains("observe"), "{settings}");
+    }
+}

@@ -1,0 +1,79 @@
+//! Compute shares and limits, on the wall clock.
+//!
+//! The margins here are for a busy two-core machine. Exact figures are in `gpufrac bench` and in the
+//! virtual-clock tests of `policy`.
+
+mod hazards;
+mod limits;
+mod shares;
+
+use gpufrac_bench::load::{Load, Shape};
+use gpufrac_sim::Spec;
+use gpufrac_tests::{Rig, gpufrac};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+const US: u64 = 1_000;
+const MS: u64 = 1_000_000;
+
+/// A rig that no other test runs beside.
+struct Stage {
+    rig: Rig,
+    _alone: MutexGuard<'static, ()>,
+}
+
+impl Stage {
+    fn new() -> Self {
+        Self::with_gpus(1)
+    }
+
+    fn with_gpus(gpus: usize) -> Self {
+        static ALONE: Mutex<()> = Mutex::new(());
+        let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
+        Self { rig: Rig::new(&Spec { gpus, ..Spec::default() }), _alone }
+    }
+
+    /// Ready, but not launching yet.
+    fn prepare(&self, settings: &str, shape: &Shape) -> Load {
+        let mut load = Load::spawn(&mut self.rig.tenant(gpufrac(), settings), shape).unwrap();
+        load.ready().unwrap();
+        load
+    }
+
+    /// Running, and past their start.
+    fn start<const N: usize>(&self, tenants: [(&str, Shape); N]) -> [Load; N] {
+        let mut loads = tenants.map(|(settings, shape)| self.prepare(settings, &shape));
+        loads.iter_mut().for_each(|load| load.go().unwrap());
+        std::thread::sleep(Duration::from_millis(300));
+        loads
+    }
+
+    /// Each (process, GPU)'s part of the next `millis`.
+    fn measure_on(&self, millis: u64, places: &[(u32, usize)]) -> Vec<f64> {
+        let before = self.rig.machine.record();
+        std::thread::sleep(Duration::from_millis(millis));
+        let after = self.rig.machine.record();
+        let busy_ns =
+            |&(pid, gpu)| after.process(pid, gpu).busy_ns - before.process(pid, gpu).busy_ns;
+        places
+            .iter()
+            .map(|place| busy_ns(place) as f64 / (after.now_ns - before.now_ns) as f64)
+            .collect()
+    }
+
+    fn measure(&self, millis: u64, loads: &[Load]) -> Vec<f64> {
+        self.measure_on(millis, &loads.iter().map(|load| (load.pid(), 0)).collect::<Vec<_>>())
+    }
+}
+
+#[track_caller]
+fn assert_near(received: &[f64], promised: &[f64], points: f64) {
+    let is_near =
+        received.iter().zip(promised).all(|(got, due)| (got - due).abs() <= points / 100.0);
+    assert!(is_near, "{received:?} is not within {points} points of {promised:?}");
+}
+
+/// Parts of the time that the GPU was busy.
+fn split(parts: &[f64]) -> Vec<f64> {
+    parts.iter().map(|part| part / parts.iter().sum::<f64>()).collect()
+}
