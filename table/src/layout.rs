@@ -69,7 +69,7 @@ pub(crate) struct Schedule {
 pub(crate) struct Floor {
     pub turn: AtomicU64,
     pub clock: AtomicU64,
-    pub unscheduled: AtomicU64,
+    pub light_time: AtomicU64,
     pub asked_at: AtomicU64,
     _spare: [AtomicU64; 28],
 }

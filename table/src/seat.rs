@@ -105,7 +105,7 @@ impl Seat {
         match word {
             Word::Turn => &floor.turn,
             Word::Clock => &floor.clock,
-            Word::Unscheduled => &floor.unscheduled,
+            Word::LightTime => &floor.light_time,
             Word::AskedAt => &floor.asked_at,
             Word::Want(of) => &seat(of).want,
             Word::ActiveAt(of) => &seat(of).active_at,

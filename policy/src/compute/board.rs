@@ -29,8 +29,8 @@ pub enum Word {
     Turn,
     /// The virtual time from which leads are measured.
     Clock,
-    /// A running total of the GPU time used outside the turn.
-    Unscheduled,
+    /// A running total of the GPU time that light processes have used.
+    LightTime,
     /// When a process last cut in on the holder.
     AskedAt,
     /// Whether and how this seat wants the turn, and until when.

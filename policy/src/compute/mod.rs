@@ -14,8 +14,8 @@
 //! 3. **Borrowed time yields.** A process that blocks on its results while within its share takes
 //!    the turn at once, so that its short kernels don't each wait out a time slice.
 //!
-//! Say A at 0.2 and B at 0.8 both saturate the GPU. A's turn of 16 ms puts it 80 ms in the lead. B
-//! then needs 64 ms to draw level, and the turn goes back.
+//! Say A at 0.2 and B at 0.8 both saturate the GPU. A's turn of 20 ms puts it 100 ms in the lead. B
+//! then needs 80 ms to draw level, and the turn goes back.
 //!
 //! Some work doesn't fit in a turn: a persistent kernel, or one that spins until a peer launches.
 //! Its process goes *loose*: it launches without the turn, and is slowed only when it leads. A

@@ -61,7 +61,8 @@ pub(super) struct Survey {
     pub contenders: u64,
     /// The least lead among them, leaving out those that only borrow last.
     pub least_lead_ns: Option<i64>,
-    pub loose: u64,
+    /// Those of them whose work is on the GPU now.
+pub running: u64,
     /// Others whose work may be on the GPU, turn or no turn.
     pub crowd: u64,
 }
@@ -97,7 +98,7 @@ impl Survey {
 
     fn count(&mut self, contender: Contender) {
         self.contenders += 1;
-        self.loose += u64::from(contender.want == Want::Loose);
+        self.running += u64::from(contender.want != Want::Waiting);
         if self.best.is_none_or(|best| contender.rank < best.rank) {
             self.best = Some(contender);
         }

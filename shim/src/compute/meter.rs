@@ -212,8 +212,8 @@ impl Meter {
             work.is_parked |= progress.is_parked;
             if progress.is_running {
                 work.is_running = true;
-                work.left.likely_ns = work.left.likely_ns.max(progress.left.likely_ns);
-                work.left.least_ns = work.left.least_ns.max(progress.left.least_ns);
+                work.left.likely_ns = work.left.likely_ns.max(progress.runnable.likely_ns);
+                work.left.least_ns = work.left.least_ns.max(progress.runnable.least_ns);
                 work.overdue_ns = work.overdue_ns.max(progress.overdue_ns);
             }
         }

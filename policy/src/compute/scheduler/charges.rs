@@ -7,7 +7,7 @@
 use super::roles::Role;
 use super::{Scheduler, Work};
 use crate::Share;
-use crate::compute::board::{Board, Turn, Want, Word, lease};
+use crate::compute::board::{Board, Want, Word, lease};
 use crate::compute::survey::{Class, Contender};
 use crate::compute::{Cost, Exposure, MILLISECOND};
 
@@ -23,7 +23,7 @@ const AVERAGED_NS: u64 = 30 * MILLISECOND;
 #[derive(Debug, Default)]
 pub(super) struct Charges {
     charged_until: u64,
-    unscheduled_seen: u64,
+    light_time_seen: u64,
     /// Time that others ran during our turn, still to be taken off it.
     carried_ns: u64,
     /// Time already charged by the clock that metered work has yet to account for.
@@ -53,13 +53,9 @@ impl Scheduler {
             self.charges.prepaid_ns.saturating_sub(billed_ns).min(MOST_PREPAID_NS);
         if unpaid_ns > 0 && self.role != Role::Loose {
             me.charge_share(board, now, unpaid_ns);
-            self.announce_unscheduled(board, unpaid_ns);
-        }
-    }
-
-    fn announce_unscheduled(&mut self, board: &impl Board, gpu_ns: u64) {
-        if self.turn_started.is_none() {
-            board.add(Word::Unscheduled, gpu_ns);
+            if self.role == Role::Light {
+board.add(Word::LightTime, unpaid_ns);
+}
         }
     }
 
@@ -67,37 +63,25 @@ impl Scheduler {
         let charges = &mut self.charges;
         // Any longer, and we were stopped and lost the turn.
         let elapsed_ns = now.saturating_sub(charges.charged_until).min(lease::TURN_NS);
-        let unscheduled = board.load(Word::Unscheduled);
-        let others_ns = unscheduled.wrapping_sub(charges.unscheduled_seen);
-        (charges.charged_until, charges.unscheduled_seen) = (now, unscheduled);
-        let own_ns = match self.role {
-            Role::Holding => {
-                let others_ns = charges.carried_ns.saturating_add(others_ns);
-                charges.carried_ns = others_ns.saturating_sub(elapsed_ns).min(MOST_CARRIED_NS);
-                elapsed_ns.saturating_sub(others_ns)
+        let light_time = board.load(Word::LightTime);
+        let others_ns = light_time.wrapping_sub(charges.light_time_seen);
+        (charges.charged_until, charges.light_time_seen) = (now, light_time);
+        if self.role != Role::Holding && !(self.role == Role::Loose && work.is_running) {
+            if !work.is_running {
+                charges.prepaid_ns = charges.prepaid_ns.min(METER_LAG_NS);
             }
-            // The driver gives equal slices to the loose processes and the holder.
-            Role::Loose if work.is_running => {
-                let holder = Turn::read(board).holder().filter(|&seat| seat != board.me().seat);
-                let is_tight =
-                    holder.is_some_and(|seat| Want::of(board, seat, now) == Some(Want::Finishing));
-                elapsed_ns / (1 + self.survey.loose + u64::from(is_tight))
-            }
-            _ => {
-                if !work.is_running {
-                    charges.prepaid_ns = charges.prepaid_ns.min(METER_LAG_NS);
-                }
-                return;
-            }
-        };
+            return;
+        }
+        // Light processes take what they need, and the driver slices the rest evenly.
+        let light_ns = charges.carried_ns.saturating_add(others_ns);
+        charges.carried_ns = light_ns.saturating_sub(elapsed_ns).min(MOST_CARRIED_NS);
+        let own_ns = elapsed_ns.saturating_sub(light_ns) / (1 + self.survey.running);
         let kept_ns = AVERAGED_NS.saturating_sub(elapsed_ns);
         charges.lost =
             Share::ratio(charges.lost.of(kept_ns) + elapsed_ns - own_ns, kept_ns + elapsed_ns);
         charges.prepaid_ns += own_ns;
         board.me().charge_share(board, now, own_ns);
-        if self.role == Role::Loose {
-            self.announce_unscheduled(board, own_ns);
-        }
+        
     }
 
     /// Moves the clock up to the least lead among those who want the GPU. With none, whoever runs

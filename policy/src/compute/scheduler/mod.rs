@@ -21,7 +21,7 @@ pub struct Work {
     pub is_parked: bool,
     /// A thread is waiting for results.
     pub is_blocked: bool,
-    /// What is left of the longest queue that is running.
+    /// What is left of the longest queue that is running, up to its next copy or wait.
     pub left: Cost,
     /// How far the most overdue work is beyond twice its prediction.
     pub overdue_ns: u64,
@@ -78,7 +78,9 @@ pub struct Scheduler {
     role: Role,
     /// When it got the turn, while it has it. A loose process can have it too.
     turn_started: Option<u64>,
-    /// Others are due the turn, so it is letting its work run out.
+    /// It came by its latest turn by asking, not by waiting.
+cut_in: bool,
+/// Others are due the turn, so it is letting its work run out.
     is_draining: bool,
     /// Work has been billed since the last decision.
     has_finished_work: bool,

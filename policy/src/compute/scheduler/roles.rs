@@ -132,8 +132,11 @@ impl Scheduler {
             work.is_running && (work.left.likely_ns > BACKLOG_NS || work.overdue_ns > LATE_NS);
         let is_long = launch.is_some_and(|launch| launch.cost.likely_ns > LONG_KERNEL_NS);
         let needs_turn = is_pressed || is_queueing || is_saturating || has_backlog || is_long;
-        let grace_end =
-            if launch.is_some() { habits.pressed_at + GRACE_NS } else { habits.grace_end() };
+        let grace_end = match launch {
+Some(_) => habits.pressed_at + GRACE_NS,
+None if work.is_parked => 0,
+None => habits.grace_end(),
+};
         let keeps_turn = self.role != Role::Light && (work.is_running || now < grace_end);
         if !needs_turn && !keeps_turn {
             self.role = Role::Light;

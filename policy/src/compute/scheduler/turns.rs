@@ -8,8 +8,8 @@ use crate::compute::{MICROSECOND, MILLISECOND};
 
 /// A hand-over costs about 200 µs, and a share is off by up to one turn. Turns shorten as more
 /// processes wait, so that a round stays near `ROUND_NS`.
-const TURN_NS: std::ops::RangeInclusive<u64> = 6 * MILLISECOND..=16 * MILLISECOND;
-const ROUND_NS: u64 = 128 * MILLISECOND;
+const TURN_NS: std::ops::RangeInclusive<u64> = 6 * MILLISECOND..=20 * MILLISECOND;
+const ROUND_NS: u64 = 160 * MILLISECOND;
 /// Work this late at the end of a turn may be waiting for a launch on another stream.
 const SUSPECT_NS: u64 = 300 * MICROSECOND;
 
@@ -36,7 +36,9 @@ impl Scheduler {
         self.is_draining &= keeps;
         self.turn_started = keeps.then(|| self.turn_started.unwrap_or(now));
         match (self.role, keeps) {
-            (Role::Asking | Role::Queued, true) => self.role = Role::Holding,
+            (Role::Asking | Role::Queued, true) => {
+(self.cut_in, self.role) = (self.role == Role::Asking, Role::Holding);
+}
             (Role::Holding, false) => self.role = Role::Queued,
             _ => return,
         }
@@ -108,8 +110,9 @@ impl Scheduler {
             me.rank.lead_ns =
                 me.rank.lead_ns.saturating_add_unsigned(me.peer.terms.share.whole_of(committed_ns));
         }
-        let cuts_in = best.want == Want::Asking
-            || (best.rank.class == Class::Urgent && me.rank.class != Class::Urgent);
+        // Two bursts that are both within their shares may as well overlap, as they would without us.
+let is_due_too = self.cut_in && me.peer.share_debt_ns(board, now) == 0;
+let cuts_in = (best.want == Want::Asking && !is_due_too) || (best.rank.class == Class::Urgent && me.rank.class != Class::Urgent);
         best.rank < me.rank && (cuts_in || now - started + committed_ns >= self.turn_ns())
     }
 
