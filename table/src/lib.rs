@@ -6,6 +6,7 @@
 
 mod account;
 mod clock;
+mod elsewhere;
 mod encoding;
 mod error;
 mod folder;
@@ -22,6 +23,7 @@ mod snapshot;
 mod tests;
 
 pub use clock::now_ns;
+pub use elsewhere::Elsewhere;
 pub use error::Error;
 pub use folder::Folder;
 pub use grants::MAX_GRANTS;

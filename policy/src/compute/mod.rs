@@ -38,7 +38,7 @@ mod throttle;
 pub use billing::{Coverage, Exposure, Span};
 pub use board::{Board, Peer, Terms, Word};
 pub use estimate::{Cost, Estimate};
-pub use scheduler::{Depth, Launch, Scheduler, Verdict, Work};
+pub use scheduler::{Depth, Launch, Role, Scheduler, Verdict, Work};
 
 pub const MICROSECOND: u64 = 1_000;
 pub const MILLISECOND: u64 = 1_000_000;

@@ -180,12 +180,12 @@ impl Checkpoint {
         began: u64,
         now: u64,
     ) -> (Verdict, bool) {
-        self.meter.checkpoint_at.store(now, Relaxed);
+        
         let work = self.meter.observe(state, now);
         let Some(progress) = state.lane_of(self.tally).map(|lane| lane.progress) else {
             return (Verdict::Go, false);
         };
-        if let Some(wait_ns) = self.wait_for_room(state, now - began) {
+        if let Some(wait_ns) = self.wait_for_room(state, now, now - began) {
             state.scheduler.note_saturated(now);
             state.scheduler.review(&state.seat, now, &work);
             let review = state.scheduler.next_review(now, &work).filter(|_| progress.is_parked);
@@ -202,16 +202,13 @@ impl Checkpoint {
     }
 
     /// How long to sleep if the stream is too deep to take more.
-    fn wait_for_room(&self, state: &mut State, waited_ns: u64) -> Option<u64> {
-        let depth = state.scheduler.depth(&state.seat, self.meter.checkpoint_at.load(Relaxed))?;
+    fn wait_for_room(&self, state: &mut State, now: u64, waited_ns: u64) -> Option<u64> {
+        let depth = state.scheduler.depth(&state.seat, now)?;
         let is_unmeasured = state.estimates.measured(self.kernel).is_none();
         let lane = state.lane_of(self.tally)?;
         let progress = lane.progress;
         let most_ns = if progress.is_parked { depth.parked_ns } else { depth.running_ns };
-        let is_in_doubt = progress.is_running
-            && ((is_unmeasured && lane.samples_in_flight(self.kernel) >= 2)
-                || (progress.launches_left > MOST_LATE_LAUNCHES
-                    && progress.overdue_ns > depth.late_ns));
+        let is_in_doubt = (is_unmeasured && lane.samples_in_flight(self.kernel) >= 2) || (progress.is_running && progress.launches_left > MOST_LATE_LAUNCHES && progress.overdue_ns > depth.late_ns);
         let excess_ns = progress.left.likely_ns.saturating_sub(most_ns);
         if excess_ns == 0 && !is_in_doubt {
             return None;

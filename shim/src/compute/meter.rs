@@ -7,9 +7,9 @@ use super::tally::{StreamKey, Tally};
 use crate::gpu::Gpu;
 use crate::session::Session;
 use gpufrac_policy::compute::{
-    Board, Cost, Coverage, MICROSECOND, MILLISECOND, SECOND, Scheduler, Work,
+    Board, Cost, Coverage, MICROSECOND, MILLISECOND, Role, SECOND, Scheduler, Work,
 };
-use gpufrac_table::{Seat, now_ns};
+use gpufrac_table::{Elsewhere, Seat, now_ns};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
@@ -20,8 +20,9 @@ const IDLE_REVIEW_NS: u64 = 50 * MILLISECOND;
 const LIMITED_REVIEW_NS: u64 = 2 * MILLISECOND;
 /// The helper isn't woken to save less than this.
 const WAKE_SLACK_NS: u64 = 100 * MICROSECOND;
-/// A process that launched on another GPU this recently is feeding both.
-const SPANNING_NS: u64 = 200 * MILLISECOND;
+/// A tenant that had work on another GPU this recently is using both.
+const SPANNING_NS: u64 = SECOND;
+const SPANNING_CHECK_NS: u64 = 10 * MILLISECOND;
 /// A stream that has been unused this long is forgotten. Threads' own streams are never destroyed.
 const FORGET_STREAM_NS: u64 = 30 * SECOND;
 
@@ -47,7 +48,7 @@ pub struct Meter {
     pub prices: Prices,
     /// A share or a limit depends on this process, so its synchronises and copies matter too.
     pub is_watchful: AtomicBool,
-    pub checkpoint_at: AtomicU64,
+    
     pub polled_at: AtomicU64,
     /// Held across queries, which return at once, but never across a call that can block.
     state: Mutex<State>,
@@ -66,7 +67,10 @@ pub struct State {
     pub waiting_threads: u32,
     pub launches_at_poll: u64,
     pub random: u64,
-    may_have_peers: bool,
+    elsewhere: Elsewhere,
+spans_gpus: bool,
+spanning_checked_at: u64,
+logged_role: Role,
     upkeep_at: u64,
     review_at: u64,
     helper_wakes_at: u64,
@@ -129,7 +133,10 @@ impl Meter {
             waiting_threads: 0,
             launches_at_poll: 0,
             random: now_ns(),
-            may_have_peers: false,
+            elsewhere: gpu.member.elsewhere(),
+spans_gpus: false,
+spanning_checked_at: 0,
+logged_role: Role::default(),
             upkeep_at: 0,
             review_at: u64::MAX,
             helper_wakes_at: u64::MAX,
@@ -139,7 +146,7 @@ impl Meter {
             gpu,
             prices: Prices::default(),
             is_watchful: AtomicBool::new(false),
-            checkpoint_at: AtomicU64::new(0),
+            
             polled_at: AtomicU64::new(0),
             state: Mutex::new(state),
             next: Meters::default(),
@@ -177,19 +184,11 @@ impl Meter {
         if !state.seat.is_current() {
             state.seat = self.gpu.member.seat(Some(&state.seat));
         }
-        let is_recent =
-            |other: &Meter| now.saturating_sub(other.checkpoint_at.load(Relaxed)) < SPANNING_NS;
-        let mut work = Work {
-            is_blocked: state.blocked_threads > 0,
-            spans_gpus: self
-                .session
-                .compute
-                .meters
-                .iter()
-                .any(|other| !std::ptr::eq(other, self) && is_recent(other)),
-            may_have_peers: state.may_have_peers,
-            ..Work::default()
-        };
+        if now.abs_diff(state.spanning_checked_at) > SPANNING_CHECK_NS {
+            state.spanning_checked_at = now;
+            state.spans_gpus = state.elsewhere.was_active(now.saturating_sub(SPANNING_NS));
+        }
+        let mut work = Work { is_blocked: state.blocked_threads > 0, spans_gpus: state.spans_gpus, ..Work::default() };
         let (is_open, _relaxed) = (self.is_open(), RelaxedCapture::new());
         // A stream that is capturing can't be queried, and any stream may join a capture.
         let may_query =
@@ -214,9 +213,11 @@ impl Meter {
                 work.is_running = true;
                 work.left.likely_ns = work.left.likely_ns.max(progress.runnable.likely_ns);
                 work.left.least_ns = work.left.least_ns.max(progress.runnable.least_ns);
-                work.overdue_ns = work.overdue_ns.max(progress.overdue_ns);
-            }
-        }
+                work.overdue_ns = work.overdue_ns.max(progress.overdue_ns); } }
+let role = books.scheduler.role();
+if std::mem::replace(&mut state.logged_role, role) != role {
+    log!(Debug, "{} ms: process {} is {role:?} on {}, with {work:?}", now / MILLISECOND, self.session.identity.pid, self.gpu.uuid);
+}
         if is_open {
             state.drop_lanes(now, true, |lane| {
                 lane.is_abandoned() && !lane.has_marks() && !lane.is_being_marked
@@ -283,9 +284,13 @@ impl Meter {
         let next = Some(state.helper_wakes_at).filter(|&next| next != u64::MAX);
         if needs_upkeep {
             state.upkeep_at = now + SECOND * 9 / 10;
+            // Only a process that is competing needs to know, and an idle one should cost nothing.
+            let is_competing = state.scheduler.is_contended() && state.review_at != u64::MAX;
             drop(state);
-            let may_have_peers = self.session.folder.gpus().is_ok_and(|gpus| gpus.len() > 1);
-            self.lock().may_have_peers = may_have_peers;
+            if is_competing {
+                let elsewhere = self.gpu.member.elsewhere();
+                let _stale = std::mem::replace(&mut self.lock().elsewhere, elsewhere);
+            }
         }
         next
     }

@@ -96,7 +96,23 @@ pub fn rows() -> Vec<Row> {
         )
         .simulated(),
         Row::new(
-            "mix-phases",
+"collective-unequal",
+"tenants at 0.25 and 0.75 with collectives on two GPUs, a process on each",
+|trial| {
+    let [mut first, mut second] = collective_jobs(&[&[0], &[1]]);
+    (first.settings, second.settings) = (Tenant::hog(0.25).settings, Tenant::hog(0.75).settings);
+    let tenants = [first, second];
+    let (bare, outcome) = (trial.run_with_no_shim(&tenants)?, trial.run(&tenants)?);
+    let speeds = |outcome: &Outcome| [0, 1].map(|tenant| outcome.tenants[tenant].kernels_per_s);
+    let ([first, second], bare) = (speeds(&outcome), speeds(&bare));
+    let figures = [
+        Figure::new("first's part of the steps", first / (first + second)),
+        Figure::new("all steps / no shim", (first + second) / (bare[0] + bare[1])),
+    ];
+    Ok(Finding::new(outcome.shares(), figures))
+},
+).simulated(),
+Row::new( "mix-phases",
             "two 0.5 tenants that alternate GPU and CPU phases, 40% busy each",
             |trial| {
                 let shapes = [Shape::phases(10, MS, 15 * MS), Shape::phases(14, 500 * US, 10 * MS)];
@@ -186,10 +202,13 @@ fn latency_ms(outcome: &Outcome, percent: usize) -> Result<f64> {
 }
 
 /// Two jobs that compute for 1 ms on each GPU and then meet. Each list of GPUs is one process's.
+///
+/// They wait for each step. Jobs that never leave a GPU idle keep the two GPUs' time slices in
+/// whatever phase they started in, and that alone moves a run's speed by 40%, shim or no shim.
 fn collective_jobs(processes: &[&[i32]]) -> [Tenant; 2] {
     [1, 2].map(|job| {
         let collective = Some(Collective { job, ranks: 2, ns: 100 * US });
-        let shape = |gpus: &&[i32]| Shape { collective, gpus: gpus.to_vec(), ..Shape::default() };
+        let shape = |gpus: &&[i32]| Shape { collective, gpus: gpus.to_vec(), ..Shape::requests(1, MS, 100 * US) };
         Tenant { processes: processes.iter().map(shape).collect(), ..Tenant::hog(0.5) }
     })
 }

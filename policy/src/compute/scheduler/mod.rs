@@ -10,7 +10,8 @@ use super::survey::Survey;
 use super::throttle::Throttle;
 use super::{Cost, MICROSECOND, MILLISECOND};
 use charges::Charges;
-use roles::{Habits, Role};
+use roles::Habits;
+pub use roles::Role;
 
 /// What a process has on the GPU.
 #[derive(Clone, Copy, Debug, Default)]
@@ -25,10 +26,8 @@ pub struct Work {
     pub left: Cost,
     /// How far the most overdue work is beyond twice its prediction.
     pub overdue_ns: u64,
-    /// The process is feeding other GPUs too.
-    pub spans_gpus: bool,
-    /// Other GPUs are in use, so a kernel here may be waiting for one there.
-    pub may_have_peers: bool,
+    /// The tenant is working on other GPUs too, so a kernel here may be waiting for one there.
+pub spans_gpus: bool,
 }
 
 /// One launch, from when it is first asked about until it may go.
@@ -198,7 +197,11 @@ impl Scheduler {
         self.survey.is_contended
     }
 
-    /// Whether its very next launch has to be asked about.
+    pub fn role(&self) -> Role {
+self.role
+}
+
+/// Whether its very next launch has to be asked about.
     pub fn is_held_back(&self) -> bool {
         self.role == Role::Queued || self.is_draining
     }

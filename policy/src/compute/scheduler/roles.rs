@@ -17,16 +17,16 @@ const GRACE_NS: u64 = 300 * MICROSECOND;
 const SATURATED_NS: u64 = 20 * MILLISECOND;
 /// Others can't be asked to wait for this much work to run out.
 const LONGEST_DRAIN_NS: u64 = 45 * MILLISECOND;
-/// Work this overdue is taken to be waiting for something: sooner where it may have peers.
+/// Work this overdue is taken to be waiting for something.
 const STUCK_NS: u64 = 30 * MILLISECOND;
-const STUCK_WITH_PEERS_NS: u64 = 6 * MILLISECOND;
+
 /// What each other process on the GPU can add to that: the longest time slice.
 const SLICE_NS: u64 = 4 * MILLISECOND;
 /// How long a stuck process stays loose. It doubles while turns keep failing.
 const LOOSE_NS: std::ops::RangeInclusive<u64> = 250 * MILLISECOND..=16 * SECOND;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Role {
+pub enum Role {
     /// Launches freely, and wants no turn.
     #[default]
     Light,
@@ -161,18 +161,14 @@ None => habits.grace_end(),
     }
 
     fn is_loose(&mut self, now: u64, work: &Work) -> bool {
-        let patience_ns = if work.may_have_peers && self.role == Role::Holding {
-            STUCK_WITH_PEERS_NS
-        } else {
-            STUCK_NS
-        };
-        let is_stuck = work.overdue_ns > patience_ns + SLICE_NS * self.survey.crowd;
+        
+        let is_stuck = work.overdue_ns > STUCK_NS + SLICE_NS * self.survey.crowd;
         if is_stuck && self.role == Role::Holding && self.survey.contenders > 0 {
             self.habits.note_stuck(now);
         }
         let is_too_long = work.left.likely_ns > LONGEST_DRAIN_NS;
 
-        // Waiting for one GPU would starve its others, or a kernel there that needs this launch.
+        // Ranks never stop at the same step, so taking turns would leave one spinning.
         self.is_coupled = work.spans_gpus || now < self.habits.loose_until;
         // Sharing the GPU makes a long kernel outlast its prediction, so only its end counts.
         let is_still_loose = self.role == Role::Loose && work.is_running && !self.has_finished_work;
