@@ -13,7 +13,8 @@ pub struct Elsewhere {
 
 impl Member {
     pub fn elsewhere(&self) -> Elsewhere {
-        let others = self.folder.gpus().unwrap_or_default().into_iter().filter(|&gpu| gpu != self.gpu);
+        let others =
+            self.folder.gpus().unwrap_or_default().into_iter().filter(|&gpu| gpu != self.gpu);
         let others = others.filter_map(|gpu| Live::open(&self.folder, gpu, false).ok()?).collect();
         Elsewhere { key: self.declaration.key, others }
     }
@@ -24,7 +25,9 @@ impl Elsewhere {
     pub fn was_active(&self, since: u64) -> bool {
         self.others.iter().any(|live| {
             live.slots().iter().zip(&live.layout().schedule.seats).any(|(slot, seat)| {
-                slot.key.load(Relaxed) == self.key.0 && seat.active_at.load(Relaxed) > since && slot.is_in_use()
+                slot.key.load(Relaxed) == self.key.0
+                    && seat.active_at.load(Relaxed) > since
+                    && slot.is_in_use()
             })
         })
     }

@@ -10,7 +10,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// A process's place on a GPU. Its slot is held until the process exits or execs.
-pub struct Member { pub(crate) folder: Folder, pub(crate) gpu: GpuUuid, card: Bytes, pub(crate) declaration: Declaration,
+pub struct Member {
+    pub(crate) folder: Folder,
+    pub(crate) gpu: GpuUuid,
+    card: Bytes,
+    pub(crate) declaration: Declaration,
     /// Only this process's threads take the lock.
     state: Mutex<State>,
 }

@@ -7,7 +7,7 @@
 use crate::layout::Slot;
 use crate::member::{Member, Standing, State};
 use gpufrac_policy::{Bytes, Source};
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::time::{Duration, Instant};
 
 /// How long a claim waits for a rival to make up its mind. Only a stopped one takes this long.
@@ -82,7 +82,7 @@ impl State {
 
     fn set_held(&mut self, held: Bytes) {
         self.held = held;
-        self.standing.own_slot().held_bytes.store(held.0, SeqCst);
+        self.standing.own_slot().held_bytes.store(held.0, Release);
     }
 }
 
@@ -123,7 +123,8 @@ impl Member {
                 }
             }
         };
-        pending.store(0, SeqCst);
+        // A sibling that sees this sees the new `held` too, which is all that it needs.
+        pending.store(0, Release);
         result
     }
 

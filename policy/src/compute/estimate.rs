@@ -68,8 +68,8 @@ impl Estimate {
             return;
         }
         // A clean sample that agrees with the least shows the mean to have been others' slices.
-let is_cleared = was_shared && !self.is_shared && is_close;
-let weight = if is_cleared { 1 } else { (self.samples - 1).min(MEMORY) };
+        let is_cleared = was_shared && !self.is_shared && is_close;
+        let weight = if is_cleared { 1 } else { (self.samples - 1).min(MEMORY) };
         let value_ns = if is_close { shortest_ns } else { own_ns };
         self.mean_ns = (self.mean_ns * (weight - 1) + value_ns) / weight;
         self.steadiness += (f32::from(u8::from(is_close)) - self.steadiness) / MEMORY as f32;

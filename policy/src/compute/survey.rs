@@ -62,7 +62,7 @@ pub(super) struct Survey {
     /// The least lead among them, leaving out those that only borrow last.
     pub least_lead_ns: Option<i64>,
     /// Those of them whose work is on the GPU now.
-pub running: u64,
+    pub running: u64,
     /// Others whose work may be on the GPU, turn or no turn.
     pub crowd: u64,
 }

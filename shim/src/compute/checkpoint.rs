@@ -7,7 +7,7 @@ use super::meter::{Meter, State};
 use super::tally::{StreamKey, Tally};
 use crate::session::Session;
 use crate::{Status, memory};
-use gpufrac_policy::compute::{Board, Cost, Launch, MICROSECOND, MILLISECOND, Verdict, Word};
+use gpufrac_policy::compute::{Board, Cost, Launch, MICROSECOND, MILLISECOND, Verdict, Word, Work};
 use gpufrac_table::now_ns;
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
@@ -180,14 +180,13 @@ impl Checkpoint {
         began: u64,
         now: u64,
     ) -> (Verdict, bool) {
-        
         let work = self.meter.observe(state, now);
         let Some(progress) = state.lane_of(self.tally).map(|lane| lane.progress) else {
             return (Verdict::Go, false);
         };
         if let Some(wait_ns) = self.wait_for_room(state, now, now - began) {
             state.scheduler.note_saturated(now);
-            state.scheduler.review(&state.seat, now, &work);
+            state.scheduler.review(&state.seat, now, &Work { is_blocked: true, ..work });
             let review = state.scheduler.next_review(now, &work).filter(|_| progress.is_parked);
             return (Verdict::Wait { until: review.unwrap_or(u64::MAX).min(now + wait_ns) }, false);
         }
@@ -208,7 +207,10 @@ impl Checkpoint {
         let lane = state.lane_of(self.tally)?;
         let progress = lane.progress;
         let most_ns = if progress.is_parked { depth.parked_ns } else { depth.running_ns };
-        let is_in_doubt = (is_unmeasured && lane.samples_in_flight(self.kernel) >= 2) || (progress.is_running && progress.launches_left > MOST_LATE_LAUNCHES && progress.overdue_ns > depth.late_ns);
+        let is_in_doubt = (is_unmeasured && lane.samples_in_flight(self.kernel) >= 2)
+            || (progress.is_running
+                && progress.launches_left > MOST_LATE_LAUNCHES
+                && progress.overdue_ns > depth.late_ns);
         let excess_ns = progress.left.likely_ns.saturating_sub(most_ns);
         if excess_ns == 0 && !is_in_doubt {
             return None;
@@ -265,7 +267,7 @@ impl Checkpoint {
         lane.is_being_marked = true;
         let State { scheduler, seat, .. } = &mut *state;
         scheduler.prepay(seat, now, cost);
-        let mut work = gpufrac_policy::compute::Work { is_running: true, ..Default::default() };
+        let mut work = Work { is_running: true, ..Default::default() };
         work.left = state.lane_of(self.tally).map_or(cost, |lane| lane.progress.runnable + cost);
         self.meter.follow_up(&mut state, now, &work);
         drop(state);

@@ -48,7 +48,7 @@ pub struct Meter {
     pub prices: Prices,
     /// A share or a limit depends on this process, so its synchronises and copies matter too.
     pub is_watchful: AtomicBool,
-    
+
     pub polled_at: AtomicU64,
     /// Held across queries, which return at once, but never across a call that can block.
     state: Mutex<State>,
@@ -68,9 +68,9 @@ pub struct State {
     pub launches_at_poll: u64,
     pub random: u64,
     elsewhere: Elsewhere,
-spans_gpus: bool,
-spanning_checked_at: u64,
-logged_role: Role,
+    spans_gpus: bool,
+    spanning_checked_at: u64,
+    logged_role: Role,
     upkeep_at: u64,
     review_at: u64,
     helper_wakes_at: u64,
@@ -134,9 +134,9 @@ impl Meter {
             launches_at_poll: 0,
             random: now_ns(),
             elsewhere: gpu.member.elsewhere(),
-spans_gpus: false,
-spanning_checked_at: 0,
-logged_role: Role::default(),
+            spans_gpus: false,
+            spanning_checked_at: 0,
+            logged_role: Role::default(),
             upkeep_at: 0,
             review_at: u64::MAX,
             helper_wakes_at: u64::MAX,
@@ -146,7 +146,7 @@ logged_role: Role::default(),
             gpu,
             prices: Prices::default(),
             is_watchful: AtomicBool::new(false),
-            
+
             polled_at: AtomicU64::new(0),
             state: Mutex::new(state),
             next: Meters::default(),
@@ -188,7 +188,11 @@ logged_role: Role::default(),
             state.spanning_checked_at = now;
             state.spans_gpus = state.elsewhere.was_active(now.saturating_sub(SPANNING_NS));
         }
-        let mut work = Work { is_blocked: state.blocked_threads > 0, spans_gpus: state.spans_gpus, ..Work::default() };
+        let mut work = Work {
+            is_blocked: state.blocked_threads > 0,
+            spans_gpus: state.spans_gpus,
+            ..Work::default()
+        };
         let (is_open, _relaxed) = (self.is_open(), RelaxedCapture::new());
         // A stream that is capturing can't be queried, and any stream may join a capture.
         let may_query =
@@ -213,11 +217,19 @@ logged_role: Role::default(),
                 work.is_running = true;
                 work.left.likely_ns = work.left.likely_ns.max(progress.runnable.likely_ns);
                 work.left.least_ns = work.left.least_ns.max(progress.runnable.least_ns);
-                work.overdue_ns = work.overdue_ns.max(progress.overdue_ns); } }
-let role = books.scheduler.role();
-if std::mem::replace(&mut state.logged_role, role) != role {
-    log!(Debug, "{} ms: process {} is {role:?} on {}, with {work:?}", now / MILLISECOND, self.session.identity.pid, self.gpu.uuid);
-}
+                work.overdue_ns = work.overdue_ns.max(progress.overdue_ns);
+            }
+        }
+        let role = books.scheduler.role();
+        if std::mem::replace(&mut state.logged_role, role) != role {
+            log!(
+                Debug,
+                "{} ms: process {} is {role:?} on {}, with {work:?}",
+                now / MILLISECOND,
+                self.session.identity.pid,
+                self.gpu.uuid
+            );
+        }
         if is_open {
             state.drop_lanes(now, true, |lane| {
                 lane.is_abandoned() && !lane.has_marks() && !lane.is_being_marked

@@ -6,7 +6,7 @@ use crate::percentile;
 use crate::suite::finding::{Figure, Finding};
 use crate::suite::lab::Trial;
 use crate::suite::outcome::Outcome;
-use crate::suite::tenant::{Settings, Tenant};
+use crate::suite::tenant::{Contender, Settings, Tenant};
 use anyhow::{Context, Result};
 
 pub fn rows() -> Vec<Row> {
@@ -86,33 +86,37 @@ pub fn rows() -> Vec<Row> {
         Row::new(
             "collective-thread",
             "two 0.5 tenants with collectives on two GPUs, from one thread",
-            |trial| each_no_worse(trial, &collective_jobs(&[&[0, 1]])),
+            |trial| collectives(trial, &[&[0, 1]]),
         )
         .simulated(),
         Row::new(
             "collective-processes",
             "two 0.5 tenants with collectives on two GPUs, a process on each",
-            |trial| each_no_worse(trial, &collective_jobs(&[&[0], &[1]])),
+            |trial| collectives(trial, &[&[0], &[1]]),
         )
         .simulated(),
         Row::new(
-"collective-unequal",
-"tenants at 0.25 and 0.75 with collectives on two GPUs, a process on each",
-|trial| {
-    let [mut first, mut second] = collective_jobs(&[&[0], &[1]]);
-    (first.settings, second.settings) = (Tenant::hog(0.25).settings, Tenant::hog(0.75).settings);
-    let tenants = [first, second];
-    let (bare, outcome) = (trial.run_with_no_shim(&tenants)?, trial.run(&tenants)?);
-    let speeds = |outcome: &Outcome| [0, 1].map(|tenant| outcome.tenants[tenant].kernels_per_s);
-    let ([first, second], bare) = (speeds(&outcome), speeds(&bare));
-    let figures = [
-        Figure::new("first's part of the steps", first / (first + second)),
-        Figure::new("all steps / no shim", (first + second) / (bare[0] + bare[1])),
-    ];
-    Ok(Finding::new(outcome.shares(), figures))
-},
-).simulated(),
-Row::new( "mix-phases",
+            "collective-unequal",
+            "tenants at 0.25 and 0.75 with collectives on two GPUs, a process on each",
+            |trial| {
+                let [mut first, mut second] = collective_jobs(&[&[0], &[1]]);
+                (first.settings, second.settings) =
+                    (Tenant::hog(0.25).settings, Tenant::hog(0.75).settings);
+                let tenants = [first, second];
+                let (bare, outcome) = (trial.run_with_no_shim(&tenants)?, trial.run(&tenants)?);
+                let speeds =
+                    |outcome: &Outcome| [0, 1].map(|tenant| outcome.tenants[tenant].kernels_per_s);
+                let ([first, second], bare) = (speeds(&outcome), speeds(&bare));
+                let figures = [
+                    Figure::new("first's part of the steps", first / (first + second)),
+                    Figure::new("all steps / no shim", (first + second) / (bare[0] + bare[1])),
+                ];
+                Ok(Finding::new(outcome.shares(), figures))
+            },
+        )
+        .simulated(),
+        Row::new(
+            "mix-phases",
             "two 0.5 tenants that alternate GPU and CPU phases, 40% busy each",
             |trial| {
                 let shapes = [Shape::phases(10, MS, 15 * MS), Shape::phases(14, 500 * US, 10 * MS)];
@@ -202,15 +206,38 @@ fn latency_ms(outcome: &Outcome, percent: usize) -> Result<f64> {
 }
 
 /// Two jobs that compute for 1 ms on each GPU and then meet. Each list of GPUs is one process's.
-///
-/// They wait for each step. Jobs that never leave a GPU idle keep the two GPUs' time slices in
-/// whatever phase they started in, and that alone moves a run's speed by 40%, shim or no shim.
+
 fn collective_jobs(processes: &[&[i32]]) -> [Tenant; 2] {
     [1, 2].map(|job| {
         let collective = Some(Collective { job, ranks: 2, ns: 100 * US });
-        let shape = |gpus: &&[i32]| Shape { collective, gpus: gpus.to_vec(), ..Shape::requests(1, MS, 100 * US) };
+        let shape = |gpus: &&[i32]| Shape {
+            collective,
+            gpus: gpus.to_vec(),
+            ..Shape::requests(1, MS, 100 * US)
+        };
         Tenant { processes: processes.iter().map(shape).collect(), ..Tenant::hog(0.5) }
     })
+}
+
+/// The two GPUs' time slices keep the phase in which a run starts, and that alone moves its speed by
+/// a quarter, shim or no shim. So each figure is the median of several short runs.
+fn collectives(trial: &Trial, processes: &[&[i32]]) -> Result<Finding> {
+    const RUNS: usize = 5;
+    let tenants = collective_jobs(processes);
+    let median_speed = |trial: &Trial| {
+        let slower_speed = |_| {
+            let outcome = Outcome::measure(&mut trial.start(&tenants)?, trial.window / 4)?;
+            Ok(outcome.tenants[0].kernels_per_s.min(outcome.tenants[1].kernels_per_s))
+        };
+        let speeds = (0..RUNS).map(slower_speed).collect::<Result<Vec<_>>>()?;
+        percentile(&speeds, 50).context("no run")
+    };
+    let bare = median_speed(&trial.lab.trial(&Contender::NoShim, trial.simulated, trial.window))?;
+    let speed = if *trial.contender == Contender::NoShim { bare } else { median_speed(trial)? };
+    Ok(Finding::new(
+        vec![],
+        [Figure::new("slower one's speed / no shim", speed / bare).at_least(NO_WORSE)],
+    ))
 }
 
 /// Shares can't be guaranteed here, so only the total has a target.

@@ -3,11 +3,11 @@
 use super::{MS, Row, US};
 use crate::load::Shape;
 use crate::suite::finding::{Figure, Finding};
+use crate::suite::interrupt;
 use crate::suite::lab::Trial;
 use crate::suite::outcome::Outcome;
 use crate::suite::tenant::Tenant;
 use anyhow::Result;
-use crate::suite::interrupt;
 use std::time::Duration;
 
 const SHARES: [f64; 3] = [0.2, 0.5, 0.3];
@@ -103,10 +103,10 @@ fn crowd(trial: &Trial) -> Result<Finding> {
     let tenants: Vec<_> =
         [1.0, 3.0].repeat(16).iter().map(|parts| Tenant::hog(parts / 64.0)).collect();
     let mut stage = trial.start(&tenants)?;
-// Between them they queue half a second of work before any of it has been timed.
-interrupt::sleep(Duration::from_secs(1))?;
-let outcome = Outcome::measure(&mut stage, trial.window)?;
-let errors = parts(&outcome, &tenants).map(|(part, promised)| part / promised - 1.0);
+    // Between them they queue half a second of work before any of it has been timed.
+    interrupt::sleep(Duration::from_secs(1))?;
+    let outcome = Outcome::measure(&mut stage, trial.window)?;
+    let errors = parts(&outcome, &tenants).map(|(part, promised)| part / promised - 1.0);
     let figures = [
         Figure::new("worst relative error", worst(errors)).at_most(0.1),
         Figure::new("GPU busy", outcome.busy()).at_least(0.93),

@@ -54,8 +54,8 @@ impl Scheduler {
         if unpaid_ns > 0 && self.role != Role::Loose {
             me.charge_share(board, now, unpaid_ns);
             if self.role == Role::Light {
-board.add(Word::LightTime, unpaid_ns);
-}
+                board.add(Word::LightTime, unpaid_ns);
+            }
         }
     }
 
@@ -81,7 +81,6 @@ board.add(Word::LightTime, unpaid_ns);
             Share::ratio(charges.lost.of(kept_ns) + elapsed_ns - own_ns, kept_ns + elapsed_ns);
         charges.prepaid_ns += own_ns;
         board.me().charge_share(board, now, own_ns);
-        
     }
 
     /// Moves the clock up to the least lead among those who want the GPU. With none, whoever runs

@@ -27,7 +27,7 @@ pub struct Work {
     /// How far the most overdue work is beyond twice its prediction.
     pub overdue_ns: u64,
     /// The tenant is working on other GPUs too, so a kernel here may be waiting for one there.
-pub spans_gpus: bool,
+    pub spans_gpus: bool,
 }
 
 /// One launch, from when it is first asked about until it may go.
@@ -78,8 +78,8 @@ pub struct Scheduler {
     /// When it got the turn, while it has it. A loose process can have it too.
     turn_started: Option<u64>,
     /// It came by its latest turn by asking, not by waiting.
-cut_in: bool,
-/// Others are due the turn, so it is letting its work run out.
+    cut_in: bool,
+    /// Others are due the turn, so it is letting its work run out.
     is_draining: bool,
     /// Work has been billed since the last decision.
     has_finished_work: bool,
@@ -198,10 +198,10 @@ impl Scheduler {
     }
 
     pub fn role(&self) -> Role {
-self.role
-}
+        self.role
+    }
 
-/// Whether its very next launch has to be asked about.
+    /// Whether its very next launch has to be asked about.
     pub fn is_held_back(&self) -> bool {
         self.role == Role::Queued || self.is_draining
     }

@@ -133,10 +133,10 @@ impl Scheduler {
         let is_long = launch.is_some_and(|launch| launch.cost.likely_ns > LONG_KERNEL_NS);
         let needs_turn = is_pressed || is_queueing || is_saturating || has_backlog || is_long;
         let grace_end = match launch {
-Some(_) => habits.pressed_at + GRACE_NS,
-None if work.is_parked => 0,
-None => habits.grace_end(),
-};
+            Some(_) => habits.pressed_at + GRACE_NS,
+            None if work.is_parked => 0,
+            None => habits.grace_end(),
+        };
         let keeps_turn = self.role != Role::Light && (work.is_running || now < grace_end);
         if !needs_turn && !keeps_turn {
             self.role = Role::Light;
@@ -161,7 +161,6 @@ None => habits.grace_end(),
     }
 
     fn is_loose(&mut self, now: u64, work: &Work) -> bool {
-        
         let is_stuck = work.overdue_ns > STUCK_NS + SLICE_NS * self.survey.crowd;
         if is_stuck && self.role == Role::Holding && self.survey.contenders > 0 {
             self.habits.note_stuck(now);

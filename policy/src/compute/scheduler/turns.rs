@@ -37,8 +37,8 @@ impl Scheduler {
         self.turn_started = keeps.then(|| self.turn_started.unwrap_or(now));
         match (self.role, keeps) {
             (Role::Asking | Role::Queued, true) => {
-(self.cut_in, self.role) = (self.role == Role::Asking, Role::Holding);
-}
+                (self.cut_in, self.role) = (self.role == Role::Asking, Role::Holding);
+            }
             (Role::Holding, false) => self.role = Role::Queued,
             _ => return,
         }
@@ -111,8 +111,9 @@ impl Scheduler {
                 me.rank.lead_ns.saturating_add_unsigned(me.peer.terms.share.whole_of(committed_ns));
         }
         // Two bursts that are both within their shares may as well overlap, as they would without us.
-let is_due_too = self.cut_in && me.peer.share_debt_ns(board, now) == 0;
-let cuts_in = (best.want == Want::Asking && !is_due_too) || (best.rank.class == Class::Urgent && me.rank.class != Class::Urgent);
+        let is_due_too = self.cut_in && me.peer.share_debt_ns(board, now) == 0;
+        let cuts_in = (best.want == Want::Asking && !is_due_too)
+            || (best.rank.class == Class::Urgent && me.rank.class != Class::Urgent);
         best.rank < me.rank && (cuts_in || now - started + committed_ns >= self.turn_ns())
     }
 

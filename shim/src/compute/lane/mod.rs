@@ -72,8 +72,8 @@ pub struct Lane {
 
 impl Lane {
     pub fn new(tally: &'static Tally, context: Context, stream: Stream, now: u64) -> Self {
-        // Nothing is known of what is already in the stream.
-        tally.is_interrupted.store(true, Relaxed);
+        // Any copy that is still in flight may be in this stream.
+        tally.is_interrupted.store(tally.meter.session.compute.is_copying.load(Relaxed), Relaxed);
         Self {
             tally,
             context,

@@ -11,8 +11,8 @@ pub struct Progress {
     /// Its next kernel is behind a copy or a wait.
     pub is_parked: bool,
     pub left: Cost,
-/// The part of that before its next copy or wait.
-pub runnable: Cost,
+    /// The part of that before its next copy or wait.
+    pub runnable: Cost,
     pub launches_left: u64,
     /// How far the oldest work is beyond twice its prediction.
     pub overdue_ns: u64,
@@ -62,21 +62,27 @@ impl Lane {
                     (launches + work.launches, cost + work.cost)
                 });
             let unbroken = self.marks.iter().skip(1).take_while(|mark| !mark.is_interrupted);
-let (marks, unbroken) = unbroken.fold((1, head.work.cost), |(marks, cost), mark| (marks + 1, cost + mark.work.cost));
-let less_head = |cost| less(cost, head.work.cost, now.saturating_sub(started));
-let is_parked = head.is_interrupted && head.work.launches == 0;
+            let (marks, unbroken) = unbroken.fold((1, head.work.cost), |(marks, cost), mark| {
+                (marks + 1, cost + mark.work.cost)
+            });
+            let less_head = |cost| less(cost, head.work.cost, now.saturating_sub(started));
+            let is_parked = head.is_interrupted && head.work.launches == 0;
             let waited_ns = now.saturating_sub(started.max(head.recorded_at));
             Progress {
                 is_running: !is_parked,
                 is_parked,
                 left: less_head(cost),
-runnable: less_head(if marks == self.marks.len() { cost } else { unbroken }),
+                runnable: less_head(if marks == self.marks.len() { cost } else { unbroken }),
                 launches_left,
                 overdue_ns: waited_ns.saturating_sub(2 * head.work.cost.likely_ns),
             }
         } else if self.run_is_unfinished(now, may_query) {
             let left = less(self.run.cost, self.run.cost, now.saturating_sub(started));
-Progress { is_running: true, is_parked: false, left, runnable: left,
+            Progress {
+                is_running: true,
+                is_parked: false,
+                left,
+                runnable: left,
                 launches_left: self.run.launches,
                 overdue_ns: now
                     .saturating_sub(self.sighting.since.max(started) + 2 * self.run.cost.likely_ns),
