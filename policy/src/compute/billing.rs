@@ -26,6 +26,11 @@ impl Exposure {
         Self { likely: own, least: Share::from_billionths(own.billionths() / 4 * 3) }
     }
 
+    /// As [`Self::UNKNOWN`], but the driver probably gave us `own` of its slices.
+    pub(super) fn contending(own: Share) -> Self {
+        Self { likely: own, ..Self::UNKNOWN }
+    }
+
     /// A process outside the table may be idle, or may take every other slice.
     #[must_use]
     pub fn beside_outsiders(self) -> Self {

@@ -58,23 +58,23 @@ impl Estimate {
             return;
         }
         let is_close = sample_ns <= self.least_ns + self.least_ns / 8 + JITTER_NS;
-        let own_ns = exposure.own_part(sample_ns);
-        let shortest_ns = if sample_ns < TIME_SLICE_NS { sample_ns } else { own_ns };
+        let own_ns =
+            if sample_ns < TIME_SLICE_NS { sample_ns } else { exposure.own_part(sample_ns) };
         self.samples += 1;
         let was_shared = std::mem::replace(&mut self.is_shared, exposure != Exposure::ALONE);
         // The first launch also loads the kernel, so the second replaces it.
         if self.samples <= 2 {
-            (self.mean_ns, self.least_ns, self.steadiness) = (shortest_ns, shortest_ns, 0.5);
+            (self.mean_ns, self.least_ns, self.steadiness) = (own_ns, own_ns, 0.5);
             return;
         }
         // A clean sample that agrees with the least shows the mean to have been others' slices.
         let is_cleared = was_shared && !self.is_shared && is_close;
         let weight = if is_cleared { 1 } else { (self.samples - 1).min(MEMORY) };
-        let value_ns = if is_close { shortest_ns } else { own_ns };
-        self.mean_ns = (self.mean_ns * (weight - 1) + value_ns) / weight;
+
+        self.mean_ns = (self.mean_ns * (weight - 1) + own_ns) / weight;
         self.steadiness += (f32::from(u8::from(is_close)) - self.steadiness) / MEMORY as f32;
         let rise_ns = self.least_ns / if self.steadiness < 0.1 { 4 } else { 64 };
-        self.least_ns = shortest_ns.min(self.least_ns + rise_ns + 100);
+        self.least_ns = own_ns.min(self.least_ns + rise_ns + 100);
     }
 }
 

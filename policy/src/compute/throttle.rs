@@ -7,7 +7,7 @@ use super::board::{Board, Word};
 use super::echo::Echoes;
 use super::estimate::Cost;
 use super::survey::{Class, Survey};
-use super::{Launch, MILLISECOND, Work};
+use super::{Launch, MICROSECOND, MILLISECOND, Work};
 use crate::Priority;
 
 /// The GPU time by which a tenant may lead before it is slowed. Leads move a turn at a time.
@@ -19,11 +19,16 @@ const LONGEST_PAUSE_NS: u64 = 250 * MILLISECOND;
 /// While its work on another stream is stuck, that work may be waiting for this very launch.
 const PAUSE_WHEN_STUCK_NS: u64 = 5 * MILLISECOND;
 
+/// How long after a delay a program has to restart its other streams.
+const RESUMING_NS: u64 = 300 * MICROSECOND;
+
 #[derive(Debug, Default)]
 pub(super) struct Throttle {
     /// The least that the launches since the last admitted one can have cost.
     certain_ns: u64,
     echoes: Echoes,
+    /// When the last delay under the limit ended.
+    resumed_at: u64,
 }
 
 impl Throttle {
@@ -54,14 +59,26 @@ impl Throttle {
         });
     }
 
-    pub fn admitted(&mut self) {
+    pub fn admitted(&mut self, now: u64, launch: &Launch) {
         self.certain_ns = 0;
+        if launch.was_limited {
+            self.resumed_at = now;
+        }
     }
 
     /// The whole delay that the limit asks of the next launch.
-    pub fn limit_delay_ns(&self, board: &impl Board, now: u64) -> u64 {
+    pub fn limit_delay_ns(
+        &self,
+        board: &impl Board,
+        now: u64,
+        work: &Work,
+        launch: &Launch,
+    ) -> u64 {
         let me = board.me();
-        let Some(limit) = me.terms.limit else { return 0 };
+        // Streams that overlap count once. Delayed one by one, they would never overlap.
+        let overlaps =
+            work.is_running && launch.stream_is_idle && now < self.resumed_at + RESUMING_NS;
+        let Some(limit) = me.terms.limit.filter(|_| !overlaps) else { return 0 };
         let debt_ns = me.limit_debt_ns(board, now);
         let rest_ns = limit.whole_of(self.certain_ns) - self.certain_ns;
         debt_ns.min(limit.of(debt_ns).saturating_add(rest_ns))

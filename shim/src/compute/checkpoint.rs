@@ -15,8 +15,8 @@ use std::time::Duration;
 
 /// The fewest launches and the most predicted work between two checkpoints. Each costs about 4 µs
 /// of the stream's time.
-const WATCHFUL_RUN: (u64, u64) = (96, MILLISECOND);
-const RELAXED_RUN: (u64, u64) = (512, 8 * MILLISECOND);
+const WATCHFUL_RUN: (u64, u64) = (192, MILLISECOND);
+const RELAXED_RUN: (u64, u64) = (1024, 8 * MILLISECOND);
 /// Launches further apart than this are all timed.
 const SPARSE_NS: u64 = MILLISECOND;
 /// How long a launch waits behind its own stream's stuck work, which may be waiting for a later one.

@@ -1,7 +1,7 @@
 //! The compute share: measuring what a program runs, and delaying its launches.
 //!
 //! `gpufrac_policy::compute` decides. This module tells it what is in flight. Most launches only add
-//! to their stream's [`tally`]. Every few dozen, or every millisecond of work, one is a
+//! to their stream's [`tally`]. Every few hundred, or every millisecond of work, one is a
 //! [`checkpoint`]: it is timed between two events, which also close the run of launches before it,
 //! and it is the only place where a launch can wait.
 

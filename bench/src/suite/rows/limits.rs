@@ -95,8 +95,14 @@ fn escapes() -> Vec<Row> {
     let never = Shape { wait: Wait::Never, ..Shape::default() };
     let others = [
         limited("escape-never", "1 ms kernels that are never waited for", never, None),
-        limited("escape-8-streams", "8 streams", Shape { streams: 8, ..Shape::default() }, None)
-            .stretched(BRIEF),
+        // Streams that it stopped from overlapping would be as busy, and get an eighth of the work done.
+        Row::new("escape-8-streams", "a limit of 0.3 on 8 streams", |trial| {
+            let tenant = Tenant::limited(LIMIT, Shape { streams: 8, ..Shape::default() });
+            let (alone, outcome) = (trial.run_alone(&tenant)?, trial.run(&[tenant])?);
+            let speed = outcome.tenants[0].kernels_per_s / alone.tenants[0].kernels_per_s;
+            let share = Figure::new("share", outcome.share(0)).at_most(HIGHEST);
+            Ok(Finding::new(vec![], [share, Figure::new("speed / no shim", speed).at_least(0.27)]))
+        }),
         Row::new(
             "escape-longer",
             "a limit of 0.3 on kernels that go from 20 µs to 10 ms",

@@ -66,19 +66,21 @@ impl Scheduler {
         let light_time = board.load(Word::LightTime);
         let others_ns = light_time.wrapping_sub(charges.light_time_seen);
         (charges.charged_until, charges.light_time_seen) = (now, light_time);
-        if self.role != Role::Holding && !(self.role == Role::Loose && work.is_running) {
-            if !work.is_running {
-                charges.prepaid_ns = charges.prepaid_ns.min(METER_LAG_NS);
-            }
+        if self.role != Role::Holding && !work.is_running {
+            charges.prepaid_ns = charges.prepaid_ns.min(METER_LAG_NS);
             return;
         }
         // Light processes take what they need, and the driver slices the rest evenly.
-        let light_ns = charges.carried_ns.saturating_add(others_ns);
-        charges.carried_ns = light_ns.saturating_sub(elapsed_ns).min(MOST_CARRIED_NS);
+        let is_timed = matches!(self.role, Role::Holding | Role::Loose);
+        let light_ns = if is_timed { charges.carried_ns.saturating_add(others_ns) } else { 0 };
         let own_ns = elapsed_ns.saturating_sub(light_ns) / (1 + self.survey.running);
         let kept_ns = AVERAGED_NS.saturating_sub(elapsed_ns);
         charges.lost =
             Share::ratio(charges.lost.of(kept_ns) + elapsed_ns - own_ns, kept_ns + elapsed_ns);
+        if !is_timed {
+            return;
+        }
+        charges.carried_ns = light_ns.saturating_sub(elapsed_ns).min(MOST_CARRIED_NS);
         charges.prepaid_ns += own_ns;
         board.me().charge_share(board, now, own_ns);
     }
@@ -110,12 +112,12 @@ impl Scheduler {
 
     /// How far to trust a span of work that was submitted at `since` and has just finished.
     pub fn exposure(&self, since: u64) -> Exposure {
+        let own =
+            Share::from_billionths(Share::WHOLE.billionths() - self.charges.lost.billionths());
         if self.charges.measurable_since.is_none_or(|measurable| measurable > since) {
-            Exposure::UNKNOWN
+            Exposure::contending(own)
         } else if self.survey.is_contended && self.survey.crowd > 0 {
-            Exposure::sharing(Share::from_billionths(
-                Share::WHOLE.billionths() - self.charges.lost.billionths(),
-            ))
+            Exposure::sharing(own)
         } else {
             Exposure::ALONE
         }

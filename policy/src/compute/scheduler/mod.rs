@@ -41,6 +41,7 @@ pub struct Launch {
     /// A delay's end is fixed when it begins, and can only come sooner.
     limit_delay_end: Option<u64>,
     share_delay_end: Option<u64>,
+    pub(super) was_limited: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,15 +118,16 @@ impl Scheduler {
             Verdict::Go
         };
         if verdict == Verdict::Go {
-            self.throttle.admitted();
+            self.throttle.admitted(now, launch);
         }
         verdict
     }
 
     fn judge(&mut self, board: &impl Board, now: u64, work: &Work, launch: &mut Launch) -> Verdict {
-        let delay_ns = self.throttle.limit_delay_ns(board, now);
+        let delay_ns = self.throttle.limit_delay_ns(board, now, work, launch);
         let until = *launch.limit_delay_end.get_or_insert(now + delay_ns);
         if now < until && delay_ns > 0 {
+            launch.was_limited = true;
             self.note_throttled(until);
             self.settle(board, now, work, None);
             // Finished work may have cost less than was prepaid.

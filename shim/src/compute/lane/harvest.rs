@@ -7,8 +7,8 @@ use gpufrac_policy::compute::{Exposure, MICROSECOND, MILLISECOND, Span};
 
 /// What a timed event takes in its stream: 2 µs on an H100, and about that wherever reported.
 const EVENT_NS: u64 = 2 * MICROSECOND;
-/// The most of a launch call that an idle stream usually spends waiting for the kernel.
-const LONGEST_CALL_NS: u64 = 8 * MICROSECOND;
+/// A kernel's launch call takes less than this, unless the thread has just woken.
+const USUAL_CALL_NS: u64 = 8 * MICROSECOND;
 /// A sample that took longer than this to submit was held up: by loading code, or by the OS.
 const SLOW_SUBMISSION_NS: u64 = 50 * MICROSECOND;
 /// A sample shorter than this can't hold a neighbour's time slice.
@@ -58,8 +58,10 @@ fn bill(mark: &Mark, end: u64, length_ns: u64, exposure: Exposure, books: &mut B
     };
     if let Some(sample) = mark.sample {
         if mark.submitting_ns > 0 {
-            span.length_ns =
-                length_ns.saturating_sub(sample.call_ns.clamp(EVENT_NS, LONGEST_CALL_NS));
+            // The idle stream waited through the call. A long call may be a graph's, which starts to run
+            // before it returns, so no more than a small part of the sample is taken off.
+            let waited_ns = sample.call_ns.clamp(EVENT_NS, USUAL_CALL_NS.max(length_ns / 16));
+            span.length_ns = length_ns.saturating_sub(waited_ns);
         }
         let is_ceiling = mark.submitting_ns > SLOW_SUBMISSION_NS.max(length_ns / 4);
         let cost = books.estimates.learn(
