@@ -54,30 +54,35 @@ impl State {
     }
 
     /// The tenant's quota, then the pool that tenants without a grant share, if that applies.
-    fn budgets(&self) -> impl Iterator<Item = (Tally, Bytes, Option<Source>)> {
+    fn budgets(&self) -> impl Iterator<Item = (Tally, Bytes)> {
         let (standing, tenant) = (&self.standing, self.standing.tenant());
-        let set =
-            tenant.limits.quota(standing.roster().usable).filter(|set| set.value == tenant.quota);
+
         let pool =
             standing.roster().ungranted_memory.filter(|_| !standing.ungranted_slots.is_empty());
-        [(self.tally(&tenant.members), tenant.quota, set.map(|set| set.source))]
+        [(self.tally(&tenant.members), tenant.quota)]
             .into_iter()
-            .chain(pool.map(|pool| (self.tally(&standing.ungranted_slots), pool, None)))
+            .chain(pool.map(|pool| (self.tally(&standing.ungranted_slots), pool)))
     }
 
     fn judge(&self, claim: Bytes) -> Verdict {
         let mut verdict = Verdict::Fits;
-        for (tally, quota, source) in self.budgets() {
+        for (tally, quota) in self.budgets() {
             let needed = tally.held.saturating_add(claim);
-            let refusal = Refusal { used: tally.held, quota, source };
+
             if needed > quota {
-                return Verdict::Over(refusal);
+                return Verdict::Over(self.refusal(tally.held, quota));
             } else if needed.saturating_add(tally.pending) > quota {
-                verdict =
-                    Verdict::Collides { must_withdraw: tally.has_lower_rival, otherwise: refusal };
+                let otherwise = self.refusal(tally.held, quota);
+                verdict = Verdict::Collides { must_withdraw: tally.has_lower_rival, otherwise };
             }
         }
         verdict
+    }
+
+    #[cold]
+    fn refusal(&self, used: Bytes, quota: Bytes) -> Refusal {
+        let set = self.standing.tenant().limits.quota(self.standing.roster().usable);
+        Refusal { used, quota, source: set.filter(|set| set.value == quota).map(|set| set.source) }
     }
 
     fn set_held(&mut self, held: Bytes) {
@@ -150,7 +155,7 @@ impl Member {
     /// until they are reclaimed.
     pub fn used_and_free(&self) -> (Bytes, Bytes) {
         let state = self.current();
-        let free = state.budgets().map(|(tally, quota, _)| quota.saturating_sub(tally.held)).min();
+        let free = state.budgets().map(|(tally, quota)| quota.saturating_sub(tally.held)).min();
         (state.tally(&state.standing.tenant().members).held, free.unwrap_or_default())
     }
 

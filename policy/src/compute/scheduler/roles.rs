@@ -22,7 +22,7 @@ const STUCK_NS: u64 = 30 * MILLISECOND;
 
 /// What each other process on the GPU can add to that: the longest time slice.
 const SLICE_NS: u64 = 4 * MILLISECOND;
-/// How long a stuck process stays loose. It doubles while turns keep failing.
+/// How long a process that keeps getting stuck stays loose. It grows while turns keep failing.
 const LOOSE_NS: std::ops::RangeInclusive<u64> = 250 * MILLISECOND..=16 * SECOND;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -66,13 +66,13 @@ impl Habits {
         }
     }
 
+    /// Once is no habit: it may have been a long kernel that had not been timed yet.
     fn note_stuck(&mut self, now: u64) {
-        if now >= self.loose_until {
-            let is_again = now - self.loose_until < SECOND;
-            self.loose_ns = if is_again { self.loose_ns * 4 } else { 0 }
-                .clamp(*LOOSE_NS.start(), *LOOSE_NS.end());
-            self.loose_until = now + self.loose_ns;
-        }
+        let is_again = now < self.loose_until + SECOND;
+        let (shortest_ns, longest_ns) = LOOSE_NS.into_inner();
+        self.loose_ns =
+            if is_again { (self.loose_ns * 4).clamp(shortest_ns, longest_ns) } else { 0 };
+        self.loose_until = now + self.loose_ns;
     }
 }
 
@@ -162,7 +162,7 @@ impl Scheduler {
 
     fn is_loose(&mut self, now: u64, work: &Work) -> bool {
         let is_stuck = work.overdue_ns > STUCK_NS + SLICE_NS * self.survey.crowd;
-        if is_stuck && self.role == Role::Holding && self.survey.contenders > 0 {
+        if is_stuck && self.role == Role::Holding && self.is_draining {
             self.habits.note_stuck(now);
         }
         let is_too_long = work.left.likely_ns > LONGEST_DRAIN_NS;

@@ -78,7 +78,7 @@ fn a_limit_holds_alone_and_beside_a_hog() {
     }
     assert_near(
         &world(H100, &[(limit(30), HOG), (share(10), HOG)]).run(5 * SECOND),
-        &[0.3, 0.68],
+        &[0.3, 0.69],
         1.0,
     );
 }
@@ -138,12 +138,12 @@ fn priority_decides_who_borrows_but_takes_no_share() {
     let with = |priority| Terms { priority, ..share(20) };
     assert_near(
         &world(H100, &[(with(Priority::Low), HOG), (share(20), HOG)]).run(5 * SECOND),
-        &[0.2, 0.79],
+        &[0.2, 0.795],
         1.0,
     );
     assert_near(
         &world(H100, &[(with(Priority::High), HOG), (share(80), HOG)]).run(5 * SECOND),
-        &[0.2, 0.79],
+        &[0.2, 0.795],
         1.0,
     );
 }
