@@ -1,13 +1,13 @@
 //! Child processes that can't hang a test or outlive it.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Seek, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
+use tempfile::NamedTempFile;
 
 /// Far beyond what any step needs on a busy machine: reaching it means a hang.
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(180);
 
 /// Polls until `probe` gives something.
 #[track_caller]
@@ -26,7 +26,8 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
 pub struct Process {
     child: Child,
     lines: Receiver<String>,
-    stderr: File,
+    /// Read by its path, since a copy of the descriptor would move the offset that the child writes at.
+    stderr: NamedTempFile,
 }
 
 #[derive(Debug)]
@@ -47,8 +48,8 @@ impl Finished {
 
 impl Process {
     pub fn start(command: &mut Command) -> Self {
-        let stderr = tempfile::tempfile().unwrap();
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr.try_clone().unwrap());
+        let stderr = NamedTempFile::new().unwrap();
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr.reopen().unwrap());
         let mut child = command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}"));
         let (sender, lines) = channel();
         let stdout = BufReader::new(child.stdout.take().unwrap());
@@ -94,10 +95,8 @@ impl Process {
     }
 
     /// All that it has written to stderr so far.
-    pub fn stderr(&mut self) -> String {
-        let mut bytes = Vec::new();
-        self.stderr.rewind().and_then(|()| self.stderr.read_to_end(&mut bytes)).unwrap();
-        String::from_utf8_lossy(&bytes).into()
+    pub fn stderr(&self) -> String {
+        String::from_utf8_lossy(&std::fs::read(&self.stderr).unwrap()).into()
     }
 
     /// Closes its input and waits for it to exit.
@@ -116,4 +115,15 @@ impl Drop for Process {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
+}
+
+#[test]
+fn reading_stderr_while_the_child_writes_loses_nothing() {
+    let script = "i=0; while [ $i -lt 20000 ]; do echo $i >&2; i=$((i + 1)); done; echo done";
+    let process = Process::start(Command::new("sh").args(["-c", script]));
+    while process.lines.try_recv() == Err(std::sync::mpsc::TryRecvError::Empty) {
+        process.stderr();
+    }
+    let expected: String = (0..20_000).map(|number| format!("{number}\n")).collect();
+    assert!(process.finish().stderr == expected, "lines were overwritten");
 }

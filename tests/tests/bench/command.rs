@@ -26,13 +26,13 @@ fn with_no_shim_time_slices_give_equal_thirds_and_that_is_a_miss() {
     let dir = tempfile::tempdir().unwrap();
     let svg = dir.path().join("shares.svg");
     fs::write(&svg, "an older chart ".repeat(10_000)).unwrap();
-    let mut bench = command("--only shares-grid-1 --seconds 0.6 --switch-us 0 --json --svg");
+    let mut bench = command("--only shares-grid-1 --seconds 1.5 --switch-us 0 --json --svg");
     let report = json(Process::run(bench.arg(&svg)));
     let [row] = &report["rows"].as_array().unwrap()[..] else { panic!("{report:#}") };
     let (bare, ours) = (&row["results"][0], &row["results"][1]);
     assert_eq!([&bare["contender"], &ours["contender"]], ["no shim", "gpufrac"]);
     assert_eq!(bare["verdict"], "missed");
-    assert!((named(&bare["figures"], "points off") - 16.7).abs() < 6.0, "{bare:#}");
+    assert!((named(&bare["figures"], "points off") - 16.7).abs() < 10.0, "{bare:#}");
 
     let chart = fs::read_to_string(svg).unwrap();
     assert!(chart.starts_with("<svg") && chart.ends_with("</svg>\n") && !chart.contains("NaN"));

@@ -99,7 +99,7 @@ fn a_launch_bound_load_does_not_make_up_for_lost_time() {
 #[test]
 fn kernels_lengthen_partway() {
     let rig = rig(1);
-    let length = Length::Changing { first_ns: 0, then_ns: 7 * MS, after_ns: 50 * MS };
+    let length = Length::Changing { first_ns: 0, then_ns: 7 * MS, after_ns: 1000 * MS };
     let load = start(&rig, &Shape { length, ..Shape::phases(1, 0, MS) });
     let usage = eventually("long kernels", || {
         Some(rig.machine.record().process(load.pid(), 0)).filter(|usage| usage.busy_ns >= 21 * MS)

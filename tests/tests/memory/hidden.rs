@@ -64,7 +64,7 @@ fn the_charge_survives_nvml_failing_and_coming_back() {
     assert!(shell.charged() < CONTEXT + 110 * MIB);
 }
 
-fn warnings_of(shell: &mut crate::shell::Shell) -> usize {
+fn warnings_of(shell: &crate::shell::Shell) -> usize {
     shell.process.stderr().matches("can't be guaranteed").count()
 }
 
@@ -73,13 +73,13 @@ fn a_process_outside_the_table_gets_one_warning_and_tenants_get_none() {
     let specs =
         [false, true].map(|nvml_foreign_pids| Spec { nvml_foreign_pids, ..Spec::default() });
     let (crowded, healthy) = (specs.each_ref().map(Lab::new), specs.each_ref().map(Lab::new));
-    let mut calm = healthy.each_ref().map(|lab| lab.tenant("FRACTION=0.5"));
+    let calm = healthy.each_ref().map(|lab| lab.tenant("FRACTION=0.5"));
     let _neighbours = healthy.each_ref().map(|lab| lab.tenant("FRACTION=0.2"));
     let _outsiders = crowded.each_ref().map(Lab::bare);
-    let mut without_share = crowded[0].tenant("MEMORY=1GiB");
-    let mut warned = crowded.each_ref().map(|lab| lab.tenant("FRACTION=0.5"));
+    let without_share = crowded[0].tenant("MEMORY=1GiB");
+    let warned = crowded.each_ref().map(|lab| lab.tenant("FRACTION=0.5"));
     let come_and_go = || healthy.iter().for_each(|lab| drop(lab.tenant("FRACTION=0.1")));
-    for shell in &mut warned {
+    for shell in &warned {
         eventually("a warning", || {
             come_and_go();
             std::thread::sleep(std::time::Duration::from_millis(100));
@@ -88,7 +88,7 @@ fn a_process_outside_the_table_gets_one_warning_and_tenants_get_none() {
     }
     // Another sample.
     std::thread::sleep(std::time::Duration::from_millis(2200));
-    assert_eq!(warned.each_mut().map(warnings_of), [1, 1]);
-    assert_eq!(calm.each_mut().map(|shell| shell.process.stderr()), ["", ""]);
+    assert_eq!(warned.each_ref().map(warnings_of), [1, 1]);
+    assert_eq!(calm.each_ref().map(|shell| shell.process.stderr()), ["", ""]);
     assert_eq!(without_share.process.stderr(), "");
 }

@@ -1,11 +1,13 @@
 //! A quota that several processes share, and what their deaths do to it.
 
-use crate::shell::{Lab, numbers};
+use crate::shell::{Lab, Shell, numbers};
 use crate::{CONTEXT, GIB, MIB, OUT_OF_MEMORY};
+use gpufrac_sim::{Spec, Timing};
+use gpufrac_table::MAX_PROCESSES;
 use gpufrac_tests::eventually;
 
 /// Kills it, and waits until it is dead without reaping it.
-fn kill(shell: &crate::shell::Shell) {
+fn kill(shell: &Shell) {
     shell.process.signal(libc::SIGKILL);
     eventually("a zombie", || {
         let status = std::fs::read_to_string(format!("/proc/{}/status", shell.pid)).unwrap();
@@ -104,20 +106,55 @@ fn running_jobs_rejoin_a_deleted_table_with_what_they_hold() {
     second.hold("plain", 2 * GIB);
 }
 
+/// A tenant that is PID 1 of a namespace of its own. `None`, with a note, where it can't be.
+fn contained<'a>(lab: &'a Lab, settings: &str) -> Option<Shell<'a>> {
+    let flags = ["-rpf", "--kill-child", "--mount-proc"];
+    let probe = std::process::Command::new("unshare").args(flags).arg("true").output();
+    if !probe.is_ok_and(|probe| probe.status.success()) {
+        eprintln!("skipped: this user can't have a PID namespace");
+        return None;
+    }
+    let mut shell = lab.spawn(lab.rig.tenant("unshare", settings).args(flags).arg(&lab.program));
+    shell.open(0);
+    Some(shell)
+}
+
+#[test]
+fn a_new_process_with_a_dead_ones_pid_neither_inherits_its_memory_nor_keeps_it_charged() {
+    let lab = Lab::default();
+    let start = || contained(&lab, "MEMORY=5GiB TENANT=a");
+    let [Some(mut sibling), Some(mut victim)] = [start(), start()] else { return };
+    victim.hold("plain", 3 * GIB);
+    assert_eq!(sibling.refusal("plain", 3 * GIB), OUT_OF_MEMORY);
+    drop(victim);
+    let mut successor = start().unwrap();
+    // Only `unshare` has been waited for, and the victim dies a moment after it.
+    eventually("the victim's memory", || sibling.take("plain", 3 * GIB).ok());
+    assert_eq!(successor.charged(), 2 * CONTEXT + 3 * GIB);
+    assert_eq!(successor.refusal("plain", GIB), OUT_OF_MEMORY);
+}
+
+#[test]
+fn more_processes_are_killed_than_the_table_has_slots() {
+    let lab = Lab::new(&Spec { timing: Timing::FREE, ..Spec::default() });
+    let mut survivor = lab.tenant("MEMORY=5GiB TENANT=a");
+    survivor.hold("plain", 256 * MIB);
+    for _ in 0..MAX_PROCESSES + 50 {
+        // It fits only if the one before it has been credited. Dropping it sends SIGKILL.
+        lab.tenant("MEMORY=5GiB TENANT=a").hold("plain", 3 * GIB);
+    }
+    survivor.hold("plain", 4 * GIB);
+    survivor.assert_exact();
+    assert_eq!(survivor.refusal("plain", GIB), OUT_OF_MEMORY);
+}
+
 #[test]
 fn containers_whose_processes_have_one_pid_keep_separate_books() {
     let lab = Lab::default();
-    let contained = ["-rpf", "--kill-child", "--mount-proc"];
-    let probe = std::process::Command::new("unshare").args(contained).arg("true").output();
-    if !probe.is_ok_and(|probe| probe.status.success()) {
-        return eprintln!("skipped: this user can't have a PID namespace");
-    }
-    let mut shells = [(); 2].map(|()| {
-        let mut command = lab.rig.tenant("unshare", "MEMORY=2GiB");
-        let mut shell = lab.spawn(command.args(contained).arg(&lab.program));
-        shell.open(0);
-        shell
-    });
+    let [Some(first), Some(second)] = [(); 2].map(|()| contained(&lab, "MEMORY=2GiB")) else {
+        return;
+    };
+    let mut shells = [first, second];
     let used = || lab.rig.machine.record().gpus[0].used_bytes;
     for (shell, path) in shells.iter_mut().zip(["plain", "module"]) {
         let before = used();
