@@ -57,15 +57,15 @@ def bench(session: Session) -> None:
 
     session.run("list of rows", 10, list_rows)
     if compared := [name for name in names if name in COMPARED_ROWS]:
-        session.run("rows beside no shim", 60, partial(_run_rows, compared, []))
+        session.run("rows beside no shim", 60, partial(_run_rows, compared, "2", []))
     if others := [name for name in names if name not in COMPARED_ROWS]:
-        session.run("other rows", 240, partial(_run_rows, others, ["--skip-baseline"]))
+        session.run("other rows", 240, partial(_run_rows, others, "1.5", ["--skip-baseline"]))
 
 
-def _run_rows(names: list[str], flags: list[str], case: Case) -> None:
+def _run_rows(names: list[str], seconds: str, flags: list[str], case: Case) -> None:
     session = case.session
     flags = [*flags, *session.simulate_flag, "--only", ",".join(names)]
-    command = case.start(case.gpufrac, "bench", "--json", "--seconds", "1", *flags)
+    command = case.start(case.gpufrac, "bench", "--json", "--seconds", seconds, *flags)
     left_s = case.deadline - time.monotonic() - WIND_DOWN_S
     interrupter = threading.Timer(left_s, command.signal, [signal.SIGINT])
     interrupter.start()
