@@ -1,13 +1,26 @@
 //! The `gpufrac` command.
 
+mod advise;
 mod bench;
+mod cdi;
+mod completions;
 mod daemon;
 mod demo;
+mod doctor;
 mod host;
 mod libraries;
+mod man;
+mod mig;
+mod pick;
+mod power;
+mod preload;
+mod remove;
 mod run;
+mod set;
 mod status;
 mod text;
+mod top;
+mod usage;
 
 use clap::{Parser, Subcommand};
 use std::io::{self, ErrorKind};
@@ -40,6 +53,32 @@ enum Command {
     },
     /// Watch three tenants share a GPU, real or simulated
     Demo(demo::Args),
+    /// Watch shares and memory, live
+    Top(top::Args),
+    /// Create or resize a tenant's grant, live
+    Set(set::Args),
+    /// Drop a grant that `set` made
+    Remove(remove::Args),
+    /// Print the GPU with the most room for you
+    Pick(pick::Args),
+    /// Prove that limits hold on this machine, or say why not
+    Doctor(doctor::Args),
+    /// Run a job unthrottled and recommend its fraction
+    Advise(advise::Args),
+    /// Total GPU-hours and memory per user
+    Usage(usage::Args),
+    /// Load the shim into every program on this machine, or stop doing so
+    Preload(preload::Args),
+    /// Write a Container Device Interface spec for the daemon's tenants
+    Cdi(cdi::Args),
+    /// Manage hardware MIG instances
+    Mig(mig::Args),
+    /// Show or set power limits
+    Power(power::Args),
+    /// Print a completion script for a shell
+    Completions(completions::Args),
+    /// Print the manual page
+    Man(man::Args),
     /// Print the file to put in LD_PRELOAD
     LibraryPath,
     #[command(name = libraries::PROBE_COMMAND, hide = true)]
@@ -47,18 +86,32 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    let done = |outcome: anyhow::Result<()>| outcome.map(|()| ExitCode::SUCCESS);
     let outcome = match Cli::parse().command {
         Command::Run(args) => return run::run(args),
-        Command::Status(args) => status::run(&args),
-        Command::Daemon(args) => daemon::run(&args),
-        Command::Demo(args) => demo::run(&args),
-        Command::Bench(options) => bench::run(&options),
-        Command::Load { shape } => gpufrac_bench::load::serve(&shape),
-        Command::LibraryPath => libraries::print_shim_path(),
-        Command::ProbeLibrary => libraries::probe(),
+        Command::Status(args) => done(status::run(&args)),
+        Command::Daemon(args) => done(daemon::run(&args)),
+        Command::Demo(args) => done(demo::run(&args)),
+        Command::Bench(options) => done(bench::run(&options)),
+        Command::Load { shape } => done(gpufrac_bench::load::serve(&shape)),
+        Command::LibraryPath => done(libraries::print_shim_path()),
+        Command::ProbeLibrary => done(libraries::probe()),
+        Command::Top(args) => top::run(&args),
+        Command::Set(args) => set::run(&args),
+        Command::Remove(args) => remove::run(&args),
+        Command::Pick(args) => pick::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Advise(args) => advise::run(&args),
+        Command::Usage(args) => usage::run(&args),
+        Command::Preload(args) => preload::run(&args),
+        Command::Cdi(args) => cdi::run(&args),
+        Command::Mig(args) => mig::run(&args),
+        Command::Power(args) => power::run(&args),
+        Command::Completions(args) => completions::run(&args),
+        Command::Man(args) => man::run(&args),
     };
     match outcome {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(status) => status,
         // Whoever reads our output, such as `head`, has seen enough.
         Err(error) if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::BrokenPipe) => {
             ExitCode::SUCCESS

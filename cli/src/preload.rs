@@ -1,0 +1,8 @@
+//! `gpufrac preload`.
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_args: &Args) -> anyhow::Result<std::process::ExitCode> {
+    anyhow::bail!("NOT BUILT YET")
+}
