@@ -5,12 +5,16 @@
 //! takes [`snapshot::Snapshot`]s, with or without a daemon.
 
 mod admission;
+pub mod cdi;
 mod config;
-mod nvml;
+pub mod hardware;
+pub mod metrics;
+pub mod nvml;
 mod presence;
 mod serve;
 mod signals;
 pub mod snapshot;
+pub mod usage;
 mod users;
 
 pub use admission::admit;
