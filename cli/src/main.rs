@@ -93,7 +93,7 @@ fn main() -> ExitCode {
         Command::Daemon(args) => done(daemon::run(&args)),
         Command::Demo(args) => done(demo::run(&args)),
         Command::Bench(options) => done(bench::run(&options)),
-        Command::Load { shape } => done(gpufrac_bench::load::serve(&shape)),
+        Command::Load { shape } => gpufrac_bench::load::serve(&shape),
         Command::LibraryPath => done(libraries::print_shim_path()),
         Command::ProbeLibrary => done(libraries::probe()),
         Command::Top(args) => top::run(&args),

@@ -67,7 +67,7 @@ fn with_config(rig: &Rig, words: &str, config: &str) -> Command {
 
 #[track_caller]
 fn serving(command: &mut Command) -> Process {
-    let mut daemon = Process::start(command);
+    let daemon = Process::start(command);
     eventually("the daemon to serve", || daemon.stderr().contains("serving").then_some(()));
     daemon
 }

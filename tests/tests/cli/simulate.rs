@@ -12,7 +12,7 @@ fn simulated_commands_meet_each_other_and_never_real_tenants() {
     let config = "tenants.chat.memory = '3GiB'";
     let _daemon = serving(simulated(&rig, &mut with_config(&rig, "daemon --simulate", config)));
     let mut run = cli(&rig, "run --simulate --tenant chat");
-    let mut job = Job::start(simulated(&rig, run.arg(program(&rig))));
+    let job = Job::start(simulated(&rig, run.arg(program(&rig))));
     assert_eq!(job.total_bytes, 3 * GIB);
     assert!(job.process.stderr().contains("on a simulated GPU"));
 

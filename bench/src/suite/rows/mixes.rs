@@ -206,7 +206,6 @@ fn latency_ms(outcome: &Outcome, percent: usize) -> Result<f64> {
 }
 
 /// Two jobs that compute for 1 ms on each GPU and then meet. Each list of GPUs is one process's.
-
 fn collective_jobs(processes: &[&[i32]]) -> [Tenant; 2] {
     [1, 2].map(|job| {
         let collective = Some(Collective { job, ranks: 2, ns: 100 * US });
