@@ -1,8 +1,25 @@
 //! `gpufrac completions`.
 
-#[derive(clap::Args)]
-pub struct Args {}
+use anyhow::Result;
+use clap::CommandFactory;
+use std::io::Write;
+use std::process::ExitCode;
 
-pub fn run(_args: &Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("NOT BUILT YET")
+#[derive(clap::Args)]
+pub struct Args {
+    /// The shell to complete for
+    shell: clap_complete::Shell,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    // The generators offer hidden commands too.
+    let all = crate::Cli::command();
+    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    let mut command =
+        clap::Command::new("gpufrac").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+    // Into memory, since they panic when a reader has gone.
+    let mut script = Vec::new();
+    clap_complete::generate(args.shell, &mut command, "gpufrac", &mut script);
+    std::io::stdout().write_all(&script)?;
+    Ok(ExitCode::SUCCESS)
 }
