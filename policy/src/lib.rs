@@ -6,6 +6,7 @@
 
 pub mod compute;
 mod gpu;
+mod grant;
 mod keywords;
 mod limits;
 pub mod mig;
@@ -16,8 +17,9 @@ pub mod settings;
 mod units;
 
 pub use gpu::{Gpu, GpuSelector, GpuUuid, PerGpu};
+pub use grant::{Grant, Grants, is_system_user};
 pub use keywords::{LogLevel, Mode, Priority};
 pub use limits::{Limits, Source, Sourced};
 pub use name::{TenantKey, TenantName};
-pub use roster::{Declaration, Grant, Grants, Roster, Tenant};
+pub use roster::{Declaration, Roster, Tenant};
 pub use units::{Bytes, Compute, Expected, Memory, Share};

@@ -4,6 +4,9 @@ use crate::Expected;
 use std::fmt;
 use std::str::FromStr;
 
+/// No login has a colon, so users and named tenants never share a name.
+const USER_PREFIX: &str = "user:";
+
 /// Text that is safe to print: no control characters, and short enough for the table.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TenantName(String);
@@ -21,6 +24,16 @@ impl TenantName {
             name.push(character);
         }
         Self(if name.is_empty() { "?".into() } else { name })
+    }
+
+    /// The tenant that a user's processes are in unless they name another grant.
+    pub fn of_user(login: &str) -> Self {
+        Self::lossy(&format!("{USER_PREFIX}{login}"))
+    }
+
+    /// The user's login, if this is the name of a user's own tenant.
+    pub fn login(&self) -> Option<&str> {
+        self.0.strip_prefix(USER_PREFIX)
     }
 
     pub fn as_str(&self) -> &str {

@@ -3,7 +3,7 @@
 //! Every process derives the same roster from the same declarations and grants, so none has to
 //! publish it.
 
-use crate::{Bytes, GpuUuid, Limits, Share, TenantKey, TenantName};
+use crate::{Bytes, GpuUuid, Grant, Grants, Limits, Share, TenantKey, TenantName};
 use std::collections::BTreeMap;
 
 /// What tenants share when nothing is left for them, so that they never starve.
@@ -20,39 +20,8 @@ pub struct Declaration {
     /// In the process's own namespace.
     pub pid: u32,
     pub limits: Limits,
-}
-
-/// What the daemon promises one tenant on one GPU.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Grant {
-    pub name: TenantName,
-    pub gpu: GpuUuid,
-    /// The only user whose processes it covers, if it isn't for anyone who gives the name.
-    pub owner_uid: Option<u32>,
-    pub limits: Limits,
-}
-
-impl Grant {
-    pub fn covers(&self, process: &Declaration) -> bool {
-        process.is_named
-            && self.name == process.name
-            && self.owner_uid.is_none_or(|owner| owner == process.owner_uid)
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Grants {
-    /// Memory on each card that is given to nobody.
-    pub reserve: Bytes,
-    pub entries: Vec<Grant>,
-}
-
-impl Grants {
-    /// Whether `process` has a grant, but not on `gpu`.
-    pub fn leave_out(&self, process: &Declaration, gpu: GpuUuid) -> bool {
-        let covering = || self.entries.iter().filter(|grant| grant.covers(process));
-        covering().next().is_some() && covering().all(|grant| grant.gpu != gpu)
-    }
+    /// It holds memory on this GPU, as it does while it has a context there.
+    pub is_present: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -69,12 +38,26 @@ pub struct Tenant {
     pub entitled: Share,
     /// Its processes, as the numbers that came with their declarations.
     pub members: Vec<usize>,
+    /// Whose own tenant it is, if a user's.
+    pub user: Option<u32>,
+    /// One of its processes holds memory on this GPU.
+    pub is_present: bool,
 }
 
 impl Tenant {
     /// Whether its memory is set aside by a grant, rather than taken from what grants leave.
     pub fn has_granted_memory(&self) -> bool {
         self.grant.is_some_and(|grant| grant.memory_bytes.is_some() || grant.memory_part.is_some())
+    }
+
+    /// What its grant sets aside now. A user's own does so only while the user is present.
+    pub fn reserved(&self) -> Option<Limits> {
+        self.grant.filter(|_| !self.is_away())
+    }
+
+    /// A user's own tenant that holds nothing on this GPU.
+    pub fn is_away(&self) -> bool {
+        self.user.is_some() && !self.is_present
     }
 
     fn has_granted_share(&self) -> bool {
@@ -84,7 +67,7 @@ impl Tenant {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Roster {
-    /// Grants first, those with no process too.
+    /// Named grants first, those with no process too.
     pub tenants: Vec<Tenant>,
     /// The card's memory less the daemon's reserve: what a fraction is a part of.
     pub usable: Bytes,
@@ -103,7 +86,7 @@ impl Roster {
     ) -> Self {
         let usable = card.saturating_sub(grants.reserve);
         let tenants = group(gpu, grants, processes);
-        let granted = tenants.iter().filter_map(|tenant| tenant.grant?.quota(usable));
+        let granted = tenants.iter().filter_map(|tenant| tenant.reserved()?.quota(usable));
         let left = usable.saturating_sub(granted.map(|quota| quota.value).sum());
         let ungranted_memory = (left < card).then_some(left);
         let mut roster = Self { tenants, usable, ungranted_memory, shares_are_weights: false };
@@ -124,7 +107,7 @@ impl Roster {
         let asked =
             |tenant: &Tenant| tenant.limits.share().map(|share| u64::from(share.billionths()));
         let (granted, others): (Vec<_>, Vec<_>) =
-            self.tenants.iter().partition(|tenant| tenant.has_granted_share());
+            self.tenants.iter().filter(|t| !t.is_away()).partition(|t| t.has_granted_share());
         let present = || others.iter().filter(|t| !t.members.is_empty() && t.limits.is_metered());
         let declared: u64 = present().filter_map(|tenant| asked(tenant)).sum();
         let undeclared = present().filter(|tenant| asked(tenant).is_none()).count().max(1) as u64;
@@ -149,32 +132,38 @@ fn group<'a>(
     grants: &Grants,
     processes: impl IntoIterator<Item = (usize, &'a Declaration)>,
 ) -> Vec<Tenant> {
-    let tenant = |key, name: &TenantName, grant| Tenant {
+    let tenant = |key, name: &TenantName, grant: Option<&Grant>| Tenant {
         key,
         name: name.clone(),
-        grant,
+        grant: grant.map(|grant| grant.limits),
         limits: Limits::default(),
         quota: Bytes(0),
         entitled: Share::NONE,
         members: Vec::new(),
+        user: grant.and_then(Grant::user),
+        is_present: false,
     };
-    let here: Vec<_> = grants.entries.iter().filter(|grant| grant.gpu == gpu).collect();
-    let mut tenants: Vec<_> = (here.iter())
-        .map(|grant| tenant(TenantKey::granted(&grant.name), &grant.name, Some(grant.limits)))
-        .collect();
-    let mut self_declared = BTreeMap::new();
+    let granted = |grant: &Grant| tenant(TenantKey::granted(&grant.name), &grant.name, Some(grant));
+    let named = grants.entries.iter().filter(|grant| grant.gpu == gpu && grant.user().is_none());
+    let mut tenants: Vec<_> = named.map(granted).collect();
+    let mut indices: BTreeMap<_, _> = tenants.iter().map(|tenant| tenant.key).zip(0..).collect();
+    // Searching every grant is done once for each tenant, rather than for each process.
+    let mut found = BTreeMap::new();
     for (member, process) in processes {
-        let index = here.iter().position(|grant| grant.covers(process)).unwrap_or_else(|| {
-            *self_declared.entry(process.key).or_insert_with(|| {
-                tenants.push(tenant(process.key, &process.name, None));
-                tenants.len() - 1
-            })
+        let who = (process.owner_uid, process.is_named.then_some(&process.name));
+        let search = || grants.covering(process).find(|grant| grant.gpu == gpu);
+        let grant = *found.entry(who).or_insert_with(search);
+        let key = grant.map_or(process.key, |grant| TenantKey::granted(&grant.name));
+        let index = *indices.entry(key).or_insert_with(|| {
+            tenants.push(grant.map_or_else(|| tenant(key, &process.name, None), granted));
+            tenants.len() - 1
         });
         let tenant = &mut tenants[index];
         let is_first = tenant.members.is_empty();
         tenant.limits =
             if is_first { process.limits } else { tenant.limits.strictest(process.limits) };
         tenant.members.push(member);
+        tenant.is_present |= process.is_present;
     }
     for tenant in &mut tenants {
         tenant.limits = tenant.grant.unwrap_or_default().reduced_by(tenant.limits);
@@ -202,7 +191,7 @@ mod tests {
         let name = TenantName::lossy(name);
         let limits = limits(words, Source::Environment);
         let key = TenantKey::named(owner_uid, &name);
-        Declaration { key, name, is_named: true, owner_uid, pid: 7, limits }
+        Declaration { key, name, is_named: true, owner_uid, pid: 7, limits, is_present: true }
     }
 
     fn grants(name: &str, words: &str) -> Grants {

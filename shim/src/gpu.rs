@@ -91,7 +91,7 @@ fn unusable(error: gpufrac_table::Error) -> CUresult {
 
 /// A name with no limit of its own, where a daemon is at work, is most likely a misspelt grant.
 fn warn_if_unlimited(ours: &Declaration, grants: &Grants) {
-    let is_granted = grants.entries.iter().any(|grant| grant.covers(ours));
+    let is_granted = grants.covering(ours).next().is_some();
     if ours.is_named && !is_granted && !ours.limits.has_amount() {
         log_once!(
             Warn,

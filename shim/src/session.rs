@@ -92,7 +92,7 @@ fn start() -> &'static Start {
         // SAFETY: the handler is one atomic store, and this library is never unloaded.
         unsafe { libc::pthread_atfork(None, None, Some(forget_in_child)) };
     }
-    let start = match gpufrac_table::read_settings() {
+    let start = match gpufrac_table::settings_in_force() {
         Ok(settings) if settings.is_active() => {
             crate::log::set_level(settings.log());
             Start::Active(Box::leak(Box::new(Session::new(settings))))
@@ -126,5 +126,6 @@ fn identity(tenant: Option<&TenantSetting>) -> Declaration {
             TenantName::lossy(&format!("{}-{pid}", text("/proc/self/comm").trim())),
         ),
     };
-    Declaration { key, name, is_named: tenant.is_some(), owner_uid, pid, limits: Limits::default() }
+    let (is_named, limits) = (tenant.is_some(), Limits::default());
+    Declaration { key, name, is_named, owner_uid, pid, limits, is_present: false }
 }

@@ -30,6 +30,13 @@ impl Cause {
     }
 }
 
+impl Error {
+    /// The file could be read, and makes no sense to this version.
+    pub(crate) fn is_in_contents(&self) -> bool {
+        matches!(self.cause, Cause::Damaged | Cause::Newer)
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let path = &self.path;

@@ -25,7 +25,7 @@ pub(crate) fn file_id(metadata: &Metadata) -> (u64, u64) {
     (metadata.dev(), metadata.ino())
 }
 
-fn user() -> u32 {
+pub(crate) fn user() -> u32 {
     // SAFETY: `geteuid` takes nothing and can't fail.
     unsafe { libc::geteuid() }
 }

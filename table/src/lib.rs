@@ -31,5 +31,5 @@ pub use layout::MAX_PROCESSES;
 pub use member::{Member, Standing};
 pub use reservation::Refusal;
 pub use seat::{Bell, Seat};
-pub use settings::read_settings;
+pub use settings::{read_settings, settings_in_force};
 pub use snapshot::{GpuSnapshot, ProcessSnapshot, TenantSnapshot};

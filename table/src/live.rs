@@ -45,6 +45,7 @@ impl Slot {
             owner_uid: self.owner_uid.load(Relaxed).try_into().unwrap_or(u32::MAX),
             pid: self.pid.load(Relaxed).try_into().unwrap_or_default(),
             limits: decode_limits(self.limits.each_ref().map(|word| word.load(Relaxed))),
+            is_present: self.held_bytes.load(SeqCst) > 0,
         };
         fence(Acquire);
         (self.state.load(Relaxed) == state).then_some(declaration)

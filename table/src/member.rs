@@ -164,7 +164,8 @@ impl Member {
                 (state.grants, state.grants_stamp) = (grants, stamp);
             }
         }
-        let identity = Identity { gpu: self.gpu, card: self.card, declaration: &self.declaration };
+        let declaration = Declaration { is_present: state.held.0 > 0, ..self.declaration.clone() };
+        let identity = Identity { gpu: self.gpu, card: self.card, declaration: &declaration };
         let mut standing = Standing::new(live, slot, &identity, &state.grants, epoch);
         if !state.can_meter {
             let limits = &mut standing.roster.tenants[standing.tenant].limits;

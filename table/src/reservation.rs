@@ -86,8 +86,11 @@ impl State {
     }
 
     fn set_held(&mut self, held: Bytes) {
-        self.held = held;
+        let was_present = std::mem::replace(&mut self.held, held).0 > 0;
         self.standing.own_slot().held_bytes.store(held.0, Release);
+        if was_present != (held.0 > 0) {
+            self.standing.live.announce_change();
+        }
     }
 }
 

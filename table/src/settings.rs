@@ -1,14 +1,75 @@
 //! Reading a process's settings, which say where its table is and what it declares there.
 
-use gpufrac_policy::settings::{FILE, Layer, Settings, VARIABLES};
+use crate::error::Error;
+use crate::folder::{Folder, user};
+use gpufrac_policy::settings::{FILE, Layer, Settings, UserTenant, VARIABLES};
+use gpufrac_policy::{Grants, is_system_user};
 use std::env::{self, VarError};
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
+use std::path::Path;
 
 const MAX_FILE_BYTES: u64 = 64 * 1024;
 
-/// The settings file and the environment, or one line that says what is wrong with them.
+/// What holds for a program that the caller starts, or one line that says what is wrong.
+///
+/// Grants that make no sense are passed over, so that a daemon can start and replace them.
 pub fn read_settings() -> Result<Settings, String> {
+    let written = read_written()?;
+    Ok(with_user(written.clone()).unwrap_or(written))
+}
+
+/// What holds for this process. gpufrac's own commands have to see the whole card.
+pub fn settings_in_force() -> Result<Settings, String> {
+    if is_own_command() {
+        return Ok(Settings::default());
+    }
+    with_user(read_written()?).map_err(|error| error.to_string())
+}
+
+/// `gpufrac load` and `gpufrac probe…` stand in for a user's program, so they are held like one.
+fn is_own_command() -> bool {
+    let is_held = |verb: &str| verb == "load" || verb.starts_with("probe");
+    // The kernel adds the suffix once an upgrade has replaced the file.
+    let is_ours =
+        |path: &Path| ["gpufrac", "gpufrac (deleted)"].iter().any(|it| path.ends_with(it));
+    env::current_exe().is_ok_and(|path| is_ours(&path))
+        && !env::args_os().nth(1).is_some_and(|verb| verb.to_str().is_some_and(is_held))
+}
+
+/// Looks for the user's own tenant, in the machine's folder before any that the environment names.
+fn with_user(mut settings: Settings) -> Result<Settings, Error> {
+    let uid = user();
+    let machines = Folder::locate(settings.file.dir.as_deref());
+    if is_system_user(uid) && settings.file.is_active() && settings.file.tenant.is_none() {
+        // Where people have tenants, the file is for them. One that names a tenant is a container's.
+        if readable_grants(&machines)?.has_users() {
+            settings.file =
+                Layer { dir: settings.file.dir, log: settings.file.log, ..Layer::default() };
+        }
+    }
+    if uid == 0 {
+        return Ok(settings);
+    }
+    let chosen = Some(Folder::locate(settings.dir())).filter(|chosen| *chosen != machines);
+    for folder in [machines].into_iter().chain(chosen) {
+        if let Some(name) = readable_grants(&folder)?.tenant_for(uid, None) {
+            settings.user = Some(UserTenant { name: name.clone(), dir: folder.path().into() });
+            break;
+        }
+    }
+    Ok(settings)
+}
+
+/// A folder that is closed to this user has nothing for them.
+fn readable_grants(folder: &Folder) -> Result<Grants, Error> {
+    match folder.grants() {
+        Err(error) if error.is_in_contents() => Err(error),
+        grants => Ok(grants.ok().flatten().unwrap_or_default()),
+    }
+}
+
+fn read_written() -> Result<Settings, String> {
     let text = read_file().map_err(|error| format!("cannot read {FILE}: {error}"))?;
     // A set-user-ID program must not create files wherever its caller says.
     // SAFETY: `getauxval` takes an integer.
@@ -20,7 +81,7 @@ pub fn read_settings() -> Result<Settings, String> {
     let variable = |name: &str| env::var(name).ok().filter(|_| trusts_caller);
     let file = Layer::from_file(&text).map_err(|bad| bad.to_string())?;
     let environment = Layer::from_variables(variable).map_err(|bad| bad.to_string())?;
-    Ok(Settings { file, environment })
+    Ok(Settings { file, environment, user: None })
 }
 
 fn read_file() -> io::Result<String> {

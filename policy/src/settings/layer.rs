@@ -113,7 +113,7 @@ impl Layer {
         Ok(())
     }
 
-    pub(super) fn is_active(&self) -> bool {
+    pub fn is_active(&self) -> bool {
         *self != Self { dir: self.dir.clone(), log: self.log, ..Self::default() }
     }
 

@@ -7,8 +7,8 @@ mod tests;
 
 pub use layer::{BadSetting, Layer, TenantSetting, VARIABLES};
 
-use crate::{Gpu, GpuSelector, Limits, LogLevel, Source};
-use std::path::Path;
+use crate::{Gpu, GpuSelector, Limits, LogLevel, Source, TenantName};
+use std::path::{Path, PathBuf};
 
 /// Settings that a process can't shed by clearing its environment.
 pub const FILE: &str = "/etc/gpufrac/env";
@@ -18,6 +18,15 @@ pub const FILE: &str = "/etc/gpufrac/env";
 pub struct Settings {
     pub file: Layer,
     pub environment: Layer,
+    pub user: Option<UserTenant>,
+}
+
+/// The tenant that a daemon keeps for the process's user.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UserTenant {
+    pub name: TenantName,
+    /// The daemon's folder, which the process can't swap for another.
+    pub dir: PathBuf,
 }
 
 /// A per-GPU list in this source leaves the GPU out, so it can't be used.
@@ -27,7 +36,7 @@ pub struct LeftOut(pub Source);
 impl Settings {
     /// False if nothing asks for a tenant or a limit, so that the shim has nothing to do.
     pub fn is_active(&self) -> bool {
-        self.file.is_active() || self.environment.is_active()
+        self.user.is_some() || self.file.is_active() || self.environment.is_active()
     }
 
     pub fn tenant(&self) -> Option<&TenantSetting> {
@@ -35,7 +44,8 @@ impl Settings {
     }
 
     pub fn dir(&self) -> Option<&Path> {
-        self.file.dir.as_deref().or(self.environment.dir.as_deref())
+        let users = self.user.as_ref().map(|user| user.dir.as_path());
+        users.or(self.file.dir.as_deref()).or(self.environment.dir.as_deref())
     }
 
     /// Logging grants nothing, so whoever starts the process may choose it.

@@ -61,7 +61,7 @@ fn limits(settings: &str, source: Source) -> Limits {
 fn process(name: &str, settings: &str) -> Declaration {
     let (name, limits) = (TenantName::lossy(name), limits(settings, Source::Environment));
     let key = TenantKey::named(1000, &name);
-    Declaration { key, name, is_named: true, owner_uid: 1000, pid: 7, limits }
+    Declaration { key, name, is_named: true, owner_uid: 1000, pid: 7, limits, is_present: false }
 }
 
 fn grant(name: &str, settings: &str) -> Grant {
