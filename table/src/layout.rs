@@ -53,7 +53,10 @@ pub(crate) struct Slot {
     pub name: [AtomicU64; NAME_WORDS],
     /// The inode of the PID namespace that `pid` belongs to.
     pub pid_namespace: AtomicU64,
-    _spare: [AtomicU64; 15],
+    /// These two are [`crate::SlotTrace`]'s.
+    pub peak_bytes: AtomicU64,
+    pub former_peak_bytes: AtomicU64,
+    _spare: [AtomicU64; 13],
 }
 
 /// The scheduler's words. `gpufrac_policy::compute::Word` says what each means.

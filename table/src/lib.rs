@@ -21,6 +21,7 @@ mod settings;
 mod snapshot;
 #[cfg(test)]
 mod tests;
+mod trace;
 
 pub use clock::now_ns;
 pub use elsewhere::Elsewhere;
@@ -33,3 +34,4 @@ pub use reservation::Refusal;
 pub use seat::{Bell, Seat};
 pub use settings::{read_settings, settings_in_force};
 pub use snapshot::{GpuSnapshot, ProcessSnapshot, TenantSnapshot};
+pub use trace::{AccountTrace, SlotTrace, Traces};

@@ -55,6 +55,7 @@ impl Slot {
     pub(crate) fn occupy(&self, process: &Declaration, held: Bytes) {
         let vacant = (self.state.load(SeqCst) | 1).wrapping_add(1);
         self.state.store(vacant, SeqCst);
+        self.hand_over_peak(process.key);
         let fields = [
             (&self.held_bytes, held.0),
             (&self.pending_bytes, 0),

@@ -24,8 +24,8 @@ pub struct Refusal {
 
 /// What a set of slots holds, and what other processes among them are claiming.
 #[derive(Default)]
-struct Tally {
-    held: Bytes,
+pub(crate) struct Tally {
+    pub held: Bytes,
     pending: Bytes,
     has_lower_rival: bool,
 }
@@ -37,7 +37,7 @@ enum Verdict {
 }
 
 impl State {
-    fn tally(&self, slots: &[usize]) -> Tally {
+    pub(crate) fn tally(&self, slots: &[usize]) -> Tally {
         let Standing { live, slot: own, .. } = *self.standing;
         let mut tally = Tally { held: self.held, ..Tally::default() };
         for &index in slots.iter().filter(|&&index| index != own) {
@@ -133,6 +133,9 @@ impl Member {
         };
         // A sibling that sees this sees the new `held` too, which is all that it needs.
         pending.store(0, Release);
+        if result.is_ok() {
+            self.note_peak(&mut state);
+        }
         result
     }
 
@@ -141,6 +144,7 @@ impl Member {
         let mut state = self.lock();
         let held = state.held.saturating_add(bytes);
         state.set_held(held);
+        self.note_peak(&mut state);
     }
 
     pub fn release(&self, bytes: Bytes) {
