@@ -8,14 +8,17 @@ use gpufrac_daemon::Observer;
 use std::io::Write;
 use std::time::Duration;
 
+/// Several rounds of turns, and short enough not to keep anyone waiting.
+const INTERVAL_MS: u64 = 500;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// How long to measure the shares received; 0 leaves them out
-    #[arg(long, value_name = "MS", default_value_t = 500)]
-    interval_ms: u64,
+    /// Wait this long to measure the shares received [default: no wait with a daemon, else 500]
+    #[arg(long, value_name = "MS")]
+    interval_ms: Option<u64>,
     #[command(flatten)]
     host: host::Choice,
 }
@@ -25,9 +28,11 @@ pub fn run(args: &Args) -> Result<()> {
     let host = args.host.open(&host::read_settings()?)?;
     let mut observer = Observer::new(host.folder.clone(), host.nvml());
     let mut snapshot = observer.snapshot()?;
+    let is_measured = snapshot.interval_seconds.is_some();
+    let interval_ms = args.interval_ms.unwrap_or(if is_measured { 0 } else { INTERVAL_MS });
     let mut tenants = snapshot.gpus.iter().flat_map(|gpu| &gpu.tenants);
-    if args.interval_ms > 0 && tenants.any(|tenant| !tenant.processes.is_empty()) {
-        std::thread::sleep(Duration::from_millis(args.interval_ms));
+    if interval_ms > 0 && tenants.any(|tenant| !tenant.processes.is_empty()) {
+        std::thread::sleep(Duration::from_millis(interval_ms));
         snapshot = observer.snapshot()?;
     }
     let text = if args.json {

@@ -3,15 +3,25 @@
 //! Its JSON form is public. Fields may be added; one that changes meaning raises [`VERSION`].
 //! A reading that is missing is `None`, never zero.
 
+mod ledger;
+mod monitor;
 mod observer;
 mod processes;
+mod rates;
+mod recent;
+mod sampler;
 mod tenant;
 
+pub use monitor::Monitor;
 pub use observer::Observer;
 
 use serde::Serialize;
+use std::collections::BTreeMap;
 
 pub const VERSION: u32 = 1;
+
+/// What a grant's maker says about it, such as its namespace and pod.
+pub type Labels = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Snapshot {
@@ -39,9 +49,15 @@ pub struct GpuStatus {
     /// As CUDA reports it.
     pub memory_bytes: Option<u64>,
     pub reserve_bytes: u64,
+    /// The whole card's, for a MIG device too.
+    pub power_watts: Option<f64>,
+    pub power_limit_watts: Option<f64>,
     /// Self-declared shares add up to more than grants leave.
     pub shares_are_weights: bool,
     pub tenants: Vec<TenantStatus>,
+    /// Tenants that this observer saw and that have lately left, with their final totals.
+    #[serde(skip)]
+    pub departed: Vec<TenantStatus>,
     /// Processes on this GPU that are not in the table.
     pub unmanaged: Option<Vec<UnmanagedProcess>>,
     /// NVML's PIDs are not this namespace's, so `unmanaged` may include tenants' processes.
@@ -50,21 +66,41 @@ pub struct GpuStatus {
     pub error: Option<String>,
 }
 
+impl GpuStatus {
+    /// What tenants and unmanaged processes hold.
+    pub fn used_bytes(&self) -> u64 {
+        let tenants = self.tenants.iter().map(|tenant| tenant.used_bytes);
+        tenants.chain(self.unmanaged_bytes()).fold(0, u64::saturating_add)
+    }
+
+    /// `None` unless NVML has listed processes, and they are known not to be tenants'.
+    pub fn unmanaged_bytes(&self) -> Option<u64> {
+        let unmanaged = self.unmanaged.as_ref().filter(|_| !self.unmanaged_is_uncertain)?;
+        unmanaged.iter().try_fold(0u64, |sum, other| Some(sum.saturating_add(other.used_bytes?)))
+    }
+}
+
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct TenantStatus {
     /// Tells apart tenants that have the same name.
     pub id: String,
     pub name: String,
     pub is_granted: bool,
+    pub labels: Labels,
     /// What it is due while it has work waiting. `None` if its launches are left alone.
     pub promised_share: Option<f64>,
     pub received_share: Option<f64>,
+    /// What it received beyond its promise, from time that others left idle.
+    pub borrowed_share: Option<f64>,
+    /// The part of the interval for which its launches waited.
+    pub throttled_share: Option<f64>,
+    /// Like `throttled_seconds` and `refusals`, it never falls while one observer sees the tenant.
     pub gpu_seconds: f64,
     pub throttled_seconds: f64,
     pub used_bytes: u64,
     /// The size of the GPU that it sees.
     pub quota_bytes: Option<u64>,
-    /// Allocations refused to its living processes.
+    /// Allocations that were refused, or would have been in `observe` mode.
     pub refusals: u64,
     pub settings: TenantSettings,
     pub processes: Vec<ProcessStatus>,

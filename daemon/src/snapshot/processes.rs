@@ -5,8 +5,18 @@ use crate::nvml::Listed;
 use gpufrac_policy::TenantName;
 use std::fs;
 
+/// Fills in the commands, which takes a read of `/proc` for each process.
+pub fn name_all(gpu: &mut GpuStatus) {
+    for process in gpu.tenants.iter_mut().flat_map(|tenant| &mut tenant.processes) {
+        process.command = process.local_pid.and_then(command);
+    }
+    for process in gpu.unmanaged.iter_mut().flatten() {
+        process.command = command(process.pid);
+    }
+}
+
 /// Safe to print.
-pub fn command(pid: u32) -> Option<String> {
+fn command(pid: u32) -> Option<String> {
     let name = fs::read(format!("/proc/{pid}/comm")).ok()?;
     Some(TenantName::lossy(&String::from_utf8_lossy(&name)).to_string())
 }
@@ -32,11 +42,10 @@ pub fn match_up(gpu: &mut GpuStatus, listed: Vec<Listed>) {
             members.iter().position(|member| member.local_pid.is_none() && member.pid == inner)
         });
         if let Some(contained) = contained {
-            let member = members.swap_remove(contained);
-            (member.local_pid, member.command) = (Some(pid), command(pid));
+            members.swap_remove(contained).local_pid = Some(pid);
         } else {
             let used_bytes = used.map(|used| used.0);
-            unmanaged.push(UnmanagedProcess { pid, command: command(pid), used_bytes });
+            unmanaged.push(UnmanagedProcess { pid, command: None, used_bytes });
         }
     }
     // A tenant's process that holds memory is on NVML's list under some PID.

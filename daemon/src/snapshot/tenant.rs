@@ -1,18 +1,23 @@
 //! One tenant of the table, as it is reported.
 
-use super::{ProcessStatus, Setting, SettingSource, TenantSettings, TenantStatus, processes};
+use super::rates::Rates;
+use super::{Labels, ProcessStatus, Setting, SettingSource, TenantSettings, TenantStatus};
 use gpufrac_policy::{Compute, Limits, Share, Source, Sourced};
 use gpufrac_table::{GpuSnapshot, ProcessSnapshot, TenantSnapshot};
 
-pub fn status(entry: &TenantSnapshot, gpu: &GpuSnapshot, received: Option<f64>) -> TenantStatus {
+pub fn status(entry: &TenantSnapshot, gpu: &GpuSnapshot, rates: Option<Rates>) -> TenantStatus {
     let tenant = &entry.tenant;
-    let is_metered = tenant.limits.is_metered();
+    let promised_share = tenant.limits.is_metered().then(|| tenant.entitled.as_f64());
+    let metered = rates.zip(promised_share);
     TenantStatus {
         id: format!("{:016x}", tenant.key.0),
         name: tenant.name.to_string(),
         is_granted: tenant.grant.is_some(),
-        promised_share: is_metered.then(|| tenant.entitled.as_f64()),
-        received_share: received.filter(|_| is_metered),
+        labels: Labels::new(),
+        promised_share,
+        received_share: metered.map(|(rates, _)| rates.received),
+        borrowed_share: metered.map(|(rates, promised)| (rates.received - promised).max(0.0)),
+        throttled_share: metered.map(|(rates, _)| rates.throttled),
         gpu_seconds: entry.gpu_time_ns as f64 / 1e9,
         throttled_seconds: entry.throttled_ns as f64 / 1e9,
         used_bytes: entry.used.0,
@@ -48,11 +53,10 @@ fn settings(limits: &Limits, gpu: &GpuSnapshot) -> TenantSettings {
 }
 
 fn process(process: &ProcessSnapshot) -> ProcessStatus {
-    let local_pid = process.shares_pid_namespace.then_some(process.pid);
     ProcessStatus {
         pid: process.pid,
-        local_pid,
-        command: local_pid.and_then(processes::command),
+        local_pid: process.shares_pid_namespace.then_some(process.pid),
+        command: None,
         uid: process.owner_uid,
         used_bytes: process.held.0,
     }

@@ -1,0 +1,111 @@
+//! A snapshot as metrics. A reading that is missing has no series.
+
+use super::labels::{self, LabelSet};
+use crate::snapshot::{GpuStatus, Snapshot, TenantStatus};
+use anyhow::Result;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, prometheus_text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
+use std::fmt;
+
+/// A name, its help text and its reading.
+type Family<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
+
+const GPU_GAUGES: &[Family<GpuStatus>] = &[
+    ("gpu_memory_bytes", "The GPU's memory, as CUDA reports it.", |gpu| float(gpu.memory_bytes)),
+    ("gpu_memory_reserved_bytes", "Memory that is given to nobody.", |gpu| {
+        float(gpu.reserve_bytes)
+    }),
+    ("gpu_unmanaged_memory_bytes", "Memory held by processes outside gpufrac.", |gpu| {
+        float(gpu.unmanaged_bytes())
+    }),
+    ("gpu_unmanaged_processes", "Processes on the GPU that are outside gpufrac.", |gpu| {
+        Some(gpu.unmanaged.as_ref().filter(|_| !gpu.unmanaged_is_uncertain)?.len() as f64)
+    }),
+    ("gpu_power_watts", "What the card draws.", |gpu| gpu.power_watts),
+    ("gpu_power_limit_watts", "The most that the card may draw.", |gpu| gpu.power_limit_watts),
+    ("gpu_table_readable", "0 if the GPU's tenants are missing from these metrics.", |gpu| {
+        Some(gpu.error.is_none().into())
+    }),
+];
+
+/// The encoder adds `_total`.
+const TENANT_COUNTERS: &[Family<TenantStatus>] = &[
+    ("tenant_gpu_seconds", "GPU time received. Its rate is the share received.", |tenant| {
+        Some(tenant.gpu_seconds)
+    }),
+    ("tenant_throttled_seconds", "Time for which launches have waited.", |tenant| {
+        Some(tenant.throttled_seconds)
+    }),
+    ("tenant_refusals", "Allocations refused for lack of quota.", |tenant| float(tenant.refusals)),
+];
+
+const TENANT_GAUGES: &[Family<TenantStatus>] = &[
+    ("tenant_entitled_ratio", "The part of the GPU's time due while work is waiting.", |tenant| {
+        tenant.promised_share
+    }),
+    ("tenant_limit_ratio", "The ceiling on the part of the GPU's time.", |tenant| {
+        tenant.settings.compute_limit.value
+    }),
+    ("tenant_memory_used_bytes", "Memory held, contexts included.", |t| float(t.used_bytes)),
+    ("tenant_memory_quota_bytes", "Memory allowed.", |tenant| float(tenant.quota_bytes)),
+    ("tenant_processes", "Processes on the GPU.", |tenant| Some(tenant.processes.len() as f64)),
+];
+
+fn float(reading: impl Into<Option<u64>>) -> Option<f64> {
+    reading.into().map(|value| value as f64)
+}
+
+/// In Prometheus's text format.
+pub fn encode(snapshot: Snapshot) -> Result<String> {
+    let mut registry = Registry::with_prefix("gpufrac");
+    registry.register_collector(Box::new(snapshot));
+    let mut text = String::new();
+    prometheus_text::encode(&mut text, &registry)?;
+    Ok(text)
+}
+
+impl Collector for Snapshot {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        const INFO: Family<GpuStatus> = ("gpu_info", "The GPU's model, as a label.", |_| Some(1.0));
+        let gpus: Vec<_> = self.gpus.iter().map(|gpu| (labels::of_gpu(gpu), gpu)).collect();
+        let mut named = gpus.clone();
+        for (labels, gpu) in &mut named {
+            labels.push(("model".into(), gpu.name.clone().unwrap_or_default()));
+        }
+        let tenants = |of: fn(&GpuStatus) -> &[TenantStatus]| {
+            let on = move |gpu| of(gpu).iter().map(move |t| (labels::of_tenant(gpu, t), t));
+            self.gpus.iter().flat_map(on)
+        };
+        let mut tenants_so_far: Vec<_> = tenants(|gpu| &gpu.tenants).collect();
+        write(&mut encoder, MetricType::Gauge, &[INFO], &named)?;
+        write(&mut encoder, MetricType::Gauge, GPU_GAUGES, &gpus)?;
+        write(&mut encoder, MetricType::Gauge, TENANT_GAUGES, &tenants_so_far)?;
+        // A job often ends on a refusal, which the next scrape has to see.
+        tenants_so_far.extend(tenants(|gpu| &gpu.departed));
+        write(&mut encoder, MetricType::Counter, TENANT_COUNTERS, &tenants_so_far)
+    }
+}
+
+fn write<T>(
+    encoder: &mut DescriptorEncoder,
+    kind: MetricType,
+    families: &[Family<T>],
+    subjects: &[(LabelSet, &T)],
+) -> fmt::Result {
+    for (name, help, read) in families {
+        let mut family = encoder.encode_descriptor(name, help, None, kind)?;
+        for (labels, subject) in subjects {
+            let Some(value) = read(subject) else { continue };
+            let series = family.encode_family(labels)?;
+            match kind {
+                MetricType::Counter => ConstCounter::new(value).encode(series)?,
+                _ => ConstGauge::new(value).encode(series)?,
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,64 @@
+//! Shares, as the rise of the table's counters between two moments.
+
+use gpufrac_policy::GpuUuid;
+use gpufrac_table::{GpuSnapshot, TenantSnapshot, now_ns};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+/// Every tenant's counters, on a clock that all processes share.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Mark {
+    pub at_ns: u64,
+    /// By UUID.
+    gpus: BTreeMap<String, GpuMark>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct GpuMark {
+    /// NVML can take a while between one GPU and the next.
+    at_ns: u64,
+    /// GPU time and time throttled, by the tenant's key.
+    tenants_ns: BTreeMap<u64, (u64, u64)>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Rates {
+    pub received: f64,
+    pub throttled: f64,
+}
+
+impl Mark {
+    pub fn at(at_ns: u64) -> Self {
+        Self { at_ns, gpus: BTreeMap::new() }
+    }
+
+    pub fn age(&self, now_ns: u64) -> Duration {
+        Duration::from_nanos(now_ns.saturating_sub(self.at_ns))
+    }
+
+    /// Takes in a `table` that has just been read.
+    pub fn note(&mut self, gpu: GpuUuid, table: &GpuSnapshot) {
+        let counters = |t: &TenantSnapshot| (t.tenant.key.0, (t.gpu_time_ns, t.throttled_ns));
+        let tenants_ns = table.tenants.iter().map(counters).collect();
+        self.gpus.insert(gpu.to_string(), GpuMark { at_ns: now_ns(), tenants_ns });
+    }
+
+    /// The rates of a GPU's tenants, by key. A tenant that came after `since` has none.
+    pub fn rates(&self, since: &Self, gpu: GpuUuid) -> BTreeMap<u64, Rates> {
+        let gpu = gpu.to_string();
+        let Some((now, then)) = self.gpus.get(&gpu).zip(since.gpus.get(&gpu)) else {
+            return BTreeMap::new();
+        };
+        let rate = |now_ns: u64, then_ns: u64| {
+            let elapsed_ns = now.at_ns.checked_sub(then.at_ns).filter(|ns| *ns > 0)?;
+            // Work is billed in batches, so a short interval can hold more than its length.
+            Some((now_ns.checked_sub(then_ns)? as f64 / elapsed_ns as f64).min(1.0))
+        };
+        let rates = now.tenants_ns.iter().filter_map(|(key, now)| {
+            let then = then.tenants_ns.get(key)?;
+            Some((*key, Rates { received: rate(now.0, then.0)?, throttled: rate(now.1, then.1)? }))
+        });
+        rates.collect()
+    }
+}
