@@ -14,7 +14,8 @@ pub fn of_gpu(gpu: &GpuStatus) -> LabelSet {
 
 pub fn of_tenant(gpu: &GpuStatus, tenant: &TenantStatus) -> LabelSet {
     let mut labels = of_gpu(gpu);
-    labels.extend([("tenant".into(), tenant.name.clone()), ("tenant_id".into(), tenant.id.clone())]);
+    labels
+        .extend([("tenant".into(), tenant.name.clone()), ("tenant_id".into(), tenant.id.clone())]);
     for (key, value) in &tenant.labels {
         // One bad or repeated name would make Prometheus drop the whole scrape.
         let mut name = key.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
