@@ -4,6 +4,9 @@
 //! CUDA or NVML call. It installs no signal handler, leaves the environment alone, creates no
 //! context, and lets no panic cross into the program.
 
+#[cfg(panic = "abort")]
+compile_error!("with `panic = \"abort\"`, a fault in the shim would end the program that loaded it");
+
 #[macro_use]
 mod log;
 #[macro_use]

@@ -1,10 +1,16 @@
 //! Finding the libraries that come with this binary, and making sure that the shim will load.
 
-use anyhow::{Context, Result, ensure};
+mod reach;
+
+pub use reach::warn_if_out_of_reach;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use gpufrac_bundle::BUNDLE;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use std::ffi::{OsString, c_void};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -16,18 +22,47 @@ pub fn this_program() -> Result<PathBuf> {
     std::env::current_exe().context("cannot find this program's own file")
 }
 
-/// The folder of the shim and the simulated driver: the one that holds this binary.
+/// Where this binary's libraries are.
+struct Places {
+    shim_dir: PathBuf,
+    simulator_dir: PathBuf,
+}
+
+impl Places {
+    /// Inside it after `cargo install`, beside it after `cargo build`, and in `../lib` in a package.
+    fn find() -> Result<Self> {
+        let program = this_program()?;
+        let bin = program.parent().unwrap_or(&program);
+        let prefix = bin.parent().unwrap_or(bin);
+        let together = |dir: PathBuf| Self { shim_dir: dir.clone(), simulator_dir: dir };
+        if !BUNDLE.is_empty() {
+            let home = std::env::home_dir().filter(|home| home.is_absolute());
+            let prefixes: Vec<_> =
+                [prefix.into()].into_iter().chain(home.map(|home| home.join(".local"))).collect();
+            let unpacked = BUNDLE.unpack(&prefixes, program.metadata()?.uid());
+            return unpacked.map(together).map_err(|error| {
+                anyhow!("{error}; set HOME to a folder of your own, or install a package")
+            });
+        }
+        let lib = prefix.join("lib");
+        if bin.join(SHIM).exists() || !bin.ends_with("bin") {
+            return Ok(together(bin.into()));
+        }
+        // The simulated driver stays off the loader's path: `ldconfig` would list it as NVIDIA's.
+        Ok(Self { simulator_dir: lib.join("gpufrac"), shim_dir: lib })
+    }
+}
+
+/// The folder of the simulated driver.
 pub fn dir() -> Result<PathBuf> {
-    let mut path = this_program()?;
-    path.pop();
-    Ok(path)
+    Ok(Places::find()?.simulator_dir)
 }
 
 fn shim() -> Result<PathBuf> {
-    let path = dir()?.join(SHIM);
+    let path = Places::find()?.shim_dir.join(SHIM);
     ensure!(
         path.is_file(),
-        "{path:?} is missing; `cargo build --release` builds it, and it must stay beside gpufrac"
+        "{path:?} is missing; install gpufrac again, or in a checkout run `cargo build --release`"
     );
     Ok(path)
 }
