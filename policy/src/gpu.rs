@@ -90,6 +90,17 @@ impl<T: Copy> PerGpu<T> {
         matching.min_by_key(|(selector, _)| selector).map(|(_, amount)| *amount)
     }
 
+    /// `amounts` by index, and `rest` on every other GPU.
+    pub(crate) fn by_index(amounts: impl IntoIterator<Item = (u32, T)>, rest: T) -> Self
+    where
+        T: PartialEq,
+    {
+        // An index takes NVML to resolve, so one that changes nothing is left out.
+        let own = amounts.into_iter().filter(|(_, amount)| *amount != rest);
+        let own = own.map(|(index, amount)| (GpuSelector::Index(index), amount));
+        Self(own.chain([(GpuSelector::Any, rest)]).collect())
+    }
+
     pub fn selectors(&self) -> impl Iterator<Item = GpuSelector> {
         self.0.iter().map(|(selector, _)| *selector)
     }

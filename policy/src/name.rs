@@ -73,20 +73,25 @@ pub struct TenantKey(pub u64);
 impl TenantKey {
     /// A tenant that declared itself: two users may pick the same name.
     pub fn named(owner_uid: u32, name: &TenantName) -> Self {
-        Self::hash(b'n', owner_uid.into(), name)
+        Self::hash(b'n', owner_uid.into(), name.0.bytes())
     }
 
     pub fn granted(name: &TenantName) -> Self {
-        Self::hash(b'g', 0, name)
+        Self::hash(b'g', 0, name.0.bytes())
     }
 
     pub fn container(mount_namespace: u64, host_name: &TenantName) -> Self {
-        Self::hash(b'c', mount_namespace, host_name)
+        Self::hash(b'c', mount_namespace, host_name.0.bytes())
+    }
+
+    /// The processes that name one file, in the folder with this device and inode.
+    pub fn file((device, inode): (u64, u64), name: &[u8]) -> Self {
+        Self::hash(b'f', device, inode.to_le_bytes().into_iter().chain(name.iter().copied()))
     }
 
     /// 64-bit FNV-1a.
-    fn hash(kind: u8, scope: u64, name: &TenantName) -> Self {
-        let bytes = [kind].into_iter().chain(scope.to_le_bytes()).chain(name.0.bytes());
+    fn hash(kind: u8, scope: u64, name: impl Iterator<Item = u8>) -> Self {
+        let bytes = [kind].into_iter().chain(scope.to_le_bytes()).chain(name);
         Self(bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
             (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
         }))

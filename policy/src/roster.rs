@@ -22,6 +22,8 @@ pub struct Declaration {
     pub limits: Limits,
     /// It holds memory on this GPU, as it does while it has a context there.
     pub is_present: bool,
+    /// Its launches are left alone, whatever a grant or another process says.
+    pub is_under_mps: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,6 +44,8 @@ pub struct Tenant {
     pub user: Option<u32>,
     /// One of its processes holds memory on this GPU.
     pub is_present: bool,
+    /// It has processes and all are MPS clients, so no share or limit is in force.
+    pub is_under_mps: bool,
 }
 
 impl Tenant {
@@ -142,6 +146,7 @@ fn group<'a>(
         members: Vec::new(),
         user: grant.and_then(Grant::user),
         is_present: false,
+        is_under_mps: false,
     };
     let granted = |grant: &Grant| tenant(TenantKey::granted(&grant.name), &grant.name, Some(grant));
     let named = grants.entries.iter().filter(|grant| grant.gpu == gpu && grant.user().is_none());
@@ -163,10 +168,14 @@ fn group<'a>(
         tenant.limits =
             if is_first { process.limits } else { tenant.limits.strictest(process.limits) };
         tenant.members.push(member);
+        tenant.is_under_mps = process.is_under_mps && (is_first || tenant.is_under_mps);
         tenant.is_present |= process.is_present;
     }
     for tenant in &mut tenants {
         tenant.limits = tenant.grant.unwrap_or_default().reduced_by(tenant.limits);
+        if tenant.is_under_mps {
+            tenant.limits = tenant.limits.unmetered();
+        }
     }
     tenants
 }
@@ -191,7 +200,16 @@ mod tests {
         let name = TenantName::lossy(name);
         let limits = limits(words, Source::Environment);
         let key = TenantKey::named(owner_uid, &name);
-        Declaration { key, name, is_named: true, owner_uid, pid: 7, limits, is_present: true }
+        Declaration {
+            key,
+            name,
+            is_named: true,
+            owner_uid,
+            pid: 7,
+            limits,
+            is_present: true,
+            is_under_mps: false,
+        }
     }
 
     fn grants(name: &str, words: &str) -> Grants {

@@ -1,6 +1,6 @@
 //! What `include/gpufrac.h` calls: a program's view of its own limits and usage.
 
-use crate::gpu::{Gpu, card_bytes, is_under_mps, uuid_of};
+use crate::gpu::{Gpu, Handle, card_bytes, is_under_mps, uuid_of};
 use crate::session::Session;
 use gpufrac_driver::cuda::CUdevice;
 use gpufrac_policy::{Mode, Priority, Share, TenantName};
@@ -66,7 +66,9 @@ fn query(device: CUdevice) -> Result<Info, Failure> {
         Failure::Failed
     };
     let grants = session.folder.grants().map_err(failed)?.unwrap_or_default();
-    let ours = session.declaration_on(uuid).filter(|ours| !grants.leave_out(ours, uuid));
+    let ours = session
+        .declaration_on(uuid, Handle::Cuda(device))
+        .filter(|ours| !grants.leave_out(ours, uuid));
     let ours = ours.ok_or(Failure::NoDevice)?;
     let snapshot =
         session.folder.snapshot(uuid, Some(card), &grants, Some(&ours)).map_err(failed)?;

@@ -3,8 +3,10 @@
 use crate::session::Session;
 use crate::{Status, memory, nvml};
 use gpufrac_driver::cuda::*;
+use gpufrac_policy::mig::Model;
 use gpufrac_policy::{Bytes, Declaration, GpuUuid, Grants};
 use gpufrac_table::Member;
+use std::ffi::CStr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
@@ -42,6 +44,39 @@ impl Default for Gpus {
 impl Gpus {
     pub fn iter(&self) -> impl Iterator<Item = &'static Gpu> {
         self.joined.iter().filter_map(|gpu| gpu.get().copied())
+    }
+}
+
+/// A GPU in whichever library the program is using. The other may not be there.
+#[derive(Clone, Copy)]
+pub enum Handle {
+    Cuda(CUdevice),
+    Nvml(nvml::Device),
+}
+
+impl Handle {
+    /// Its memory, as the driver reports it.
+    pub fn card(self) -> Option<Bytes> {
+        match self {
+            Self::Cuda(device) => card_bytes(device).ok(),
+            Self::Nvml(device) => device.total_and_free_bytes().map(|(total, _)| Bytes(total)),
+        }
+    }
+
+    fn model(self) -> Option<&'static Model> {
+        const NAME_BYTES: u8 = 96;
+        let mut name = [0_u8; NAME_BYTES as usize];
+        let buffer = name.as_mut_ptr().cast();
+        // SAFETY: the buffer is as long as we say.
+        let named = unsafe {
+            match self {
+                Self::Cuda(it) => real!(cuda::cuDeviceGetName(buffer, NAME_BYTES.into(), it)),
+                Self::Nvml(it) => real!(nvml::nvmlDeviceGetName(it.0, buffer, NAME_BYTES.into())),
+            }
+        };
+        let name = named.ok().and(CStr::from_bytes_until_nul(&name).ok())?.to_str().ok()?;
+        // Half of an A100-80 has the name and size of an A100-40, and no profiles of its own.
+        Model::of_card(name, self.card()?).filter(|_| !name.contains("MIG"))
     }
 }
 
@@ -130,9 +165,11 @@ impl Session {
     }
 
     /// What this process declares on `uuid`. `None` if one of its lists leaves that GPU out.
-    pub fn declaration_on(&self, uuid: GpuUuid) -> Option<Declaration> {
+    pub fn declaration_on(&self, uuid: GpuUuid, handle: Handle) -> Option<Declaration> {
+        let model = self.settings.has_profile().then(|| handle.model()).flatten();
         let index = self.settings.uses_indices().then(|| nvml::nvidia_smi_index(uuid)).flatten();
-        let limits = self.settings.limits_on(gpufrac_policy::Gpu { uuid, index }).ok()?;
+        let limits =
+            self.settings.limits_on_model(gpufrac_policy::Gpu { uuid, index }, model).ok()?;
         Some(Declaration { limits, ..self.identity.clone() })
     }
 
@@ -146,12 +183,15 @@ impl Session {
         let grants = self.folder.grants().map_err(unusable)?;
         let is_left_out =
             |ours: &Declaration| grants.as_ref().is_some_and(|grants| grants.leave_out(ours, uuid));
-        let Some(mut declaration) = self.declaration_on(uuid).filter(|ours| !is_left_out(ours))
+        let Some(mut declaration) =
+            self.declaration_on(uuid, Handle::Cuda(device)).filter(|ours| !is_left_out(ours))
         else {
+            let Declaration { owner_uid, name, .. } = &self.identity;
+            let granted = grants.as_ref().and_then(|it| it.tenant_for(*owner_uid, Some(name)));
             log_once!(
                 Error,
                 "tenant {} may not use {uuid}: its settings or its grant name other GPUs only",
-                self.identity.name
+                granted.unwrap_or(name)
             );
             return Err(CUDA_ERROR_DEVICE_UNAVAILABLE);
         };
@@ -159,25 +199,20 @@ impl Session {
             warn_if_unlimited(&declaration, grants);
         }
         let is_under_mps = is_under_mps(device);
-        if is_under_mps {
-            if declaration.limits.is_metered() {
-                log_once!(
-                    Warn,
-                    "MPS is on: memory quotas hold, but launches are left alone, \
-                     so compute shares and limits don't"
-                );
-            }
-            declaration.limits = declaration.limits.unmetered();
+        if is_under_mps && declaration.limits.is_metered() {
+            log_once!(
+                Warn,
+                "MPS is on: memory quotas hold, but launches are left alone, \
+                 so compute shares and limits don't"
+            );
         }
+        declaration.is_under_mps = is_under_mps;
 
         let _alone = self.gpus.joining.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(gpu) = place.get() {
             return Ok(gpu);
         }
         let member = Member::join(&self.folder, uuid, card, declaration).map_err(unusable)?;
-        if is_under_mps {
-            member.stop_metering();
-        }
         let standing = member.standing();
         let tenant = standing.tenant();
         log!(

@@ -10,7 +10,9 @@ use gpufrac_policy::{Declaration, Limits, TenantKey, TenantName};
 use gpufrac_table::Folder;
 use std::ffi::c_uint;
 use std::hash::{BuildHasher, RandomState};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
@@ -71,7 +73,7 @@ impl Session {
     fn new(settings: Settings) -> Self {
         Self {
             folder: Folder::locate(settings.dir()),
-            identity: identity(settings.tenant()),
+            identity: identity(&settings),
             settings,
             gpus: Gpus::default(),
             helper: Helper::default(),
@@ -109,7 +111,14 @@ fn start() -> &'static Start {
     unsafe { &*first }
 }
 
-fn identity(tenant: Option<&TenantSetting>) -> Declaration {
+/// Tells files apart as HAMi would by opening them: one path is another file in each container.
+fn cache_key(cache: &Path) -> Option<TenantKey> {
+    let folder = std::fs::metadata(cache.parent()?).ok()?;
+    Some(TenantKey::file((folder.dev(), folder.ino()), cache.file_name()?.as_bytes()))
+}
+
+fn identity(settings: &Settings) -> Declaration {
+    let tenant = settings.tenant();
     let text = |path| std::fs::read_to_string(path).unwrap_or_default();
     // SAFETY: `geteuid` takes nothing and can't fail.
     let (owner_uid, pid) = (unsafe { libc::geteuid() }, std::process::id());
@@ -118,7 +127,8 @@ fn identity(tenant: Option<&TenantSetting>) -> Declaration {
         Some(TenantSetting::Auto) => {
             let name = TenantName::lossy(&text("/proc/sys/kernel/hostname"));
             let namespace = std::fs::metadata("/proc/self/ns/mnt").map_or(0, |found| found.ino());
-            (TenantKey::container(namespace, &name), name)
+            let cache = settings.shared_cache.as_deref().and_then(cache_key);
+            (cache.unwrap_or(TenantKey::container(namespace, &name)), name)
         }
         // Random, since PIDs repeat between containers and over time.
         None => (
@@ -127,5 +137,14 @@ fn identity(tenant: Option<&TenantSetting>) -> Declaration {
         ),
     };
     let (is_named, limits) = (tenant.is_some(), Limits::default());
-    Declaration { key, name, is_named, owner_uid, pid, limits, is_present: false }
+    Declaration {
+        key,
+        name,
+        is_named,
+        owner_uid,
+        pid,
+        limits,
+        is_present: false,
+        is_under_mps: false,
+    }
 }

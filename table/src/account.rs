@@ -2,8 +2,9 @@
 
 use crate::layout::{Account, MAX_PROCESSES};
 use crate::live::{Live, bounded};
-use gpufrac_policy::{Roster, TenantKey};
+use gpufrac_policy::{Limits, Roster, Share, TenantKey};
 use std::collections::BTreeSet;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 impl Live {
@@ -54,12 +55,42 @@ impl Live {
 }
 
 impl Account {
+    /// Debts are kept as time to wait, so a grant that has grown must shorten them. At the old
+    /// rate they could put off the change for many seconds.
+    pub(crate) fn follow_grant(&self, grant: &Limits, clock: u64, now: u64) {
+        if let Some(scale) = growth(&self.granted_share, grant.share().unwrap_or(Share::NONE)) {
+            shorten(&self.share_bucket, now, scale);
+            shorten(&self.virtual_time, clock, scale);
+        }
+        if let Some(scale) = growth(&self.granted_limit, grant.limit().unwrap_or(Share::WHOLE)) {
+            shorten(&self.limit_bucket, now, scale);
+        }
+    }
+
     /// A newcomer starts level with the others, and with no burst saved up under its limit.
     fn reset(&self, clock: u64, now: u64) {
         self.gpu_time_ns.store(0, SeqCst);
         self.throttled_ns.store(0, SeqCst);
+        self.refusals.store(0, SeqCst);
+        self.granted_share.store(0, SeqCst);
+        self.granted_limit.store(0, SeqCst);
         self.virtual_time.store(clock, SeqCst);
         self.share_bucket.store(0, SeqCst);
         self.limit_bucket.store(now, SeqCst);
     }
+}
+
+/// Records `rate`. The one process that finds a lower one there gets the old over the new.
+fn growth(recorded: &AtomicU64, rate: Share) -> Option<Share> {
+    let new = rate.billionths().into();
+    let old = recorded.swap(new, SeqCst);
+    (1..new).contains(&old).then(|| Share::ratio(old, new))
+}
+
+/// Scales the distance by which `word` is ahead of `origin`.
+fn shorten(word: &AtomicU64, origin: u64, scale: Share) {
+    _ = word.fetch_update(SeqCst, SeqCst, |value| {
+        let ahead = u64::try_from(value.wrapping_sub(origin).cast_signed()).ok()?;
+        Some(origin.wrapping_add(scale.of(ahead)))
+    });
 }

@@ -56,7 +56,8 @@ pub(crate) struct Slot {
     /// These two are [`crate::SlotTrace`]'s.
     pub peak_bytes: AtomicU64,
     pub former_peak_bytes: AtomicU64,
-    _spare: [AtomicU64; 13],
+    pub is_under_mps: AtomicU64,
+    _spare: [AtomicU64; 12],
 }
 
 /// The scheduler's words. `gpufrac_policy::compute::Word` says what each means.
@@ -98,5 +99,9 @@ pub(crate) struct Account {
     pub virtual_time: AtomicU64,
     pub share_bucket: AtomicU64,
     pub limit_bucket: AtomicU64,
-    _spare: [AtomicU64; 10],
+    pub refusals: AtomicU64,
+    /// Its grant's share and limit when it last took a seat, in billionths.
+    pub granted_share: AtomicU64,
+    pub granted_limit: AtomicU64,
+    _spare: [AtomicU64; 7],
 }

@@ -33,5 +33,5 @@ pub use member::{Member, Standing};
 pub use reservation::Refusal;
 pub use seat::{Bell, Seat};
 pub use settings::{read_settings, settings_in_force};
-pub use snapshot::{GpuSnapshot, ProcessSnapshot, TenantSnapshot};
+pub use snapshot::{GpuSnapshot, ProcessSnapshot, TenantSnapshot, Totals};
 pub use trace::{AccountTrace, SlotTrace, Traces};

@@ -46,6 +46,7 @@ impl Slot {
             pid: self.pid.load(Relaxed).try_into().unwrap_or_default(),
             limits: decode_limits(self.limits.each_ref().map(|word| word.load(Relaxed))),
             is_present: self.held_bytes.load(SeqCst) > 0,
+            is_under_mps: self.is_under_mps.load(Relaxed) != 0,
         };
         fence(Acquire);
         (self.state.load(Relaxed) == state).then_some(declaration)
@@ -64,6 +65,7 @@ impl Slot {
             (&self.is_named, process.is_named.into()),
             (&self.owner_uid, process.owner_uid.into()),
             (&self.pid, process.pid.into()),
+            (&self.is_under_mps, process.is_under_mps.into()),
             (&self.pid_namespace, pid_namespace()),
         ];
         let limits = self.limits.iter().zip(encode_limits(&process.limits));
@@ -142,6 +144,10 @@ impl Live {
             return Err(ErrorKind::NotFound.into());
         }
         Ok(file)
+    }
+
+    pub(crate) fn has_our_scheduler(&self) -> bool {
+        self.layout().header.scheduler_version.load(SeqCst) == SCHEDULER_VERSION
     }
 
     pub(crate) fn epoch(&self) -> u64 {

@@ -25,7 +25,6 @@ pub(crate) struct State {
     pub held: Bytes,
     grants: Grants,
     grants_stamp: Option<Stamp>,
-    can_meter: bool,
 }
 
 /// Tells one publication of the grants from the next, even if the inode is reused.
@@ -62,6 +61,9 @@ impl Standing {
         let tenant = roster.tenants.iter().position(is_ours).unwrap_or_default();
         if grants.leave_out(member.declaration, member.gpu) {
             roster.tenants[tenant].quota = Bytes(0);
+        }
+        if member.declaration.is_under_mps {
+            roster.tenants[tenant].limits = roster.tenants[tenant].limits.unmetered();
         }
         let mut ungranted_slots = Vec::new();
         if roster.ungranted_memory.is_some() && !roster.tenants[tenant].has_granted_memory() {
@@ -118,21 +120,12 @@ impl Member {
         let identity = Identity { gpu, card, declaration: &declaration };
         let standing =
             Arc::new(Standing::new(Box::leak(live.into()), slot, &identity, &grants, epoch));
-        let state =
-            Mutex::new(State { standing, held: Bytes(0), grants, grants_stamp, can_meter: true });
+        let state = Mutex::new(State { standing, held: Bytes(0), grants, grants_stamp });
         Ok(Self { folder: folder.clone(), gpu, card, declaration, state })
     }
 
     pub fn standing(&self) -> Arc<Standing> {
         Arc::clone(&self.current().standing)
-    }
-
-    /// Leaves this process's launches alone from now on, whatever a grant or a sibling says.
-    pub fn stop_metering(&self) {
-        let mut state = self.lock();
-        state.can_meter = false;
-        let (live, slot) = (state.standing.live, state.standing.slot);
-        self.rebuild(&mut state, live, slot);
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
@@ -166,12 +159,7 @@ impl Member {
         }
         let declaration = Declaration { is_present: state.held.0 > 0, ..self.declaration.clone() };
         let identity = Identity { gpu: self.gpu, card: self.card, declaration: &declaration };
-        let mut standing = Standing::new(live, slot, &identity, &state.grants, epoch);
-        if !state.can_meter {
-            let limits = &mut standing.roster.tenants[standing.tenant].limits;
-            *limits = limits.unmetered();
-        }
-        state.standing = Arc::new(standing);
+        state.standing = Arc::new(Standing::new(live, slot, &identity, &state.grants, epoch));
     }
 
     /// To be called about once a second. Rejoins a table that was deleted, notices grants that

@@ -6,7 +6,8 @@
 
 use crate::layout::Slot;
 use crate::member::{Member, Standing, State};
-use gpufrac_policy::{Bytes, Source};
+use crate::now_ns;
+use gpufrac_policy::{Bytes, Shortage, Source, Tenant};
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::time::{Duration, Instant};
 
@@ -20,6 +21,8 @@ pub struct Refusal {
     pub quota: Bytes,
     /// Where the quota was set. `None` if it is just what the card, or its grants, leave.
     pub source: Option<Source>,
+    /// Set if the claim is a user's first here, and the GPU has no room for their grant.
+    pub shortage: Option<Shortage>,
 }
 
 /// What a set of slots holds, and what other processes among them are claiming.
@@ -65,7 +68,11 @@ impl State {
     }
 
     fn judge(&self, claim: Bytes) -> Verdict {
-        let mut verdict = Verdict::Fits;
+        let is_first = self.held.0 == 0 && claim.0 > 0;
+        let mut verdict = if is_first { self.judge_arrival() } else { Verdict::Fits };
+        if matches!(verdict, Verdict::Over(_)) {
+            return verdict;
+        }
         for (tally, quota) in self.budgets() {
             let needed = tally.held.saturating_add(claim);
 
@@ -73,22 +80,48 @@ impl State {
                 return Verdict::Over(self.refusal(tally.held, quota));
             } else if needed.saturating_add(tally.pending) > quota {
                 let otherwise = self.refusal(tally.held, quota);
-                verdict = Verdict::Collides { must_withdraw: tally.has_lower_rival, otherwise };
+                let must_withdraw = tally.has_lower_rival
+                    || matches!(verdict, Verdict::Collides { must_withdraw: true, .. });
+                verdict = Verdict::Collides { must_withdraw, otherwise };
             }
         }
         verdict
     }
 
+    /// A user's first claim on a GPU is also a claim for their whole grant.
+    #[cold]
+    fn judge_arrival(&self) -> Verdict {
+        let (roster, ours) = (self.standing.roster(), self.standing.tenant());
+        // From the slots, since the roster can't know who is arriving.
+        let tally = |tenant: &Tenant| self.tally(&tenant.members);
+        if ours.user.is_none() || tally(ours).held.0 > 0 {
+            return Verdict::Fits;
+        }
+        let refusal = |shortage| Refusal { shortage, ..self.refusal(Bytes(0), ours.quota) };
+        let is_due = |tally: Tally| tally.held.0 > 0 || tally.pending.0 > 0;
+        let with_arrivals = roster.shortage(ours, |user| is_due(tally(user)));
+        match roster.shortage(ours, |user| tally(user).held.0 > 0) {
+            _ if with_arrivals.is_none() => Verdict::Fits,
+            None => {
+                let must_withdraw = (roster.tenants.iter())
+                    .any(|other| other.user.is_some() && tally(other).has_lower_rival);
+                Verdict::Collides { must_withdraw, otherwise: refusal(with_arrivals) }
+            }
+            shortage => Verdict::Over(refusal(shortage)),
+        }
+    }
+
     #[cold]
     fn refusal(&self, used: Bytes, quota: Bytes) -> Refusal {
         let set = self.standing.tenant().limits.quota(self.standing.roster().usable);
-        Refusal { used, quota, source: set.filter(|set| set.value == quota).map(|set| set.source) }
+        let source = set.filter(|set| set.value == quota).map(|set| set.source);
+        Refusal { used, quota, source, shortage: None }
     }
 
     fn set_held(&mut self, held: Bytes) {
         let was_present = std::mem::replace(&mut self.held, held).0 > 0;
         self.standing.own_slot().held_bytes.store(held.0, Release);
-        if was_present != (held.0 > 0) {
+        if was_present != (held.0 > 0) && self.standing.tenant().user.is_some() {
             self.standing.live.announce_change();
         }
     }
@@ -108,8 +141,10 @@ impl Member {
             if !matches!(verdict, Verdict::Fits) && first_failure.is_none() {
                 first_failure = Some(Instant::now());
                 let standing = &state.standing;
-                let rivals = standing.tenant().members.iter().chain(&standing.ungranted_slots);
-                if standing.live.reclaim(rivals.copied()) {
+                // A dead user's grant is set aside until their slots are reclaimed.
+                let users = standing.roster().tenants.iter().filter(|it| it.user.is_some());
+                let rivals = users.chain([standing.tenant()]).flat_map(|it| &it.members);
+                if standing.live.reclaim(rivals.chain(&standing.ungranted_slots).copied()) {
                     continue;
                 }
             }
@@ -168,7 +203,14 @@ impl Member {
 
     /// Counts an allocation that was refused, or that would have been in `observe` mode.
     pub fn count_refusal(&self) {
-        self.lock().standing.own_slot().refusals.fetch_add(1, Relaxed);
+        let standing = self.standing();
+        standing.own_slot().refusals.fetch_add(1, Relaxed);
+        // A job that is refused often dies at once, so its account keeps the count too.
+        let live = standing.live;
+        if live.has_our_scheduler() {
+            let account = live.open_account(standing.tenant().key, standing.roster(), now_ns());
+            live.layout().schedule.accounts[account].refusals.fetch_add(1, Relaxed);
+        }
     }
 
     /// What every process in the table holds, whatever its tenant.

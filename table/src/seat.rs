@@ -1,6 +1,7 @@
 //! A member's access to the scheduler's words, and its means of sleeping until it is wanted.
 
-use crate::layout::{MAX_PROCESSES, SCHEDULER_VERSION, Schedule};
+use crate::layout::{MAX_PROCESSES, Schedule, SeatWords};
+use crate::live::Live;
 use crate::member::{Member, Standing};
 use crate::now_ns;
 use gpufrac_policy::compute::{Board, Peer, Terms, Word};
@@ -47,7 +48,7 @@ impl Member {
                 }
             }
         }
-        let is_shared = live.layout().header.scheduler_version.load(SeqCst) == SCHEDULER_VERSION;
+        let is_shared = live.has_our_scheduler();
         let (schedule, account) = if is_shared {
             (&live.layout().schedule, live.open_account(key, roster, now_ns()))
         } else {
@@ -59,6 +60,13 @@ impl Member {
                 0,
             )
         };
+        if let Some(grant) = &standing.tenant().grant {
+            schedule.accounts[account].follow_grant(
+                grant,
+                schedule.floor.clock.load(SeqCst),
+                now_ns(),
+            );
+        }
         schedule.seats[me.seat].account.store(account as u64, SeqCst);
         Seat { standing, schedule, is_shared, account, me, peers }
     }
@@ -144,10 +152,25 @@ impl Board for Seat {
     }
 
     fn ring(&self, seat: usize) {
-        let futex = &self.schedule.seats[seat % MAX_PROCESSES].bell;
-        futex.fetch_add(1, SeqCst);
+        self.schedule.seats[seat % MAX_PROCESSES].ring();
+    }
+}
+
+impl SeatWords {
+    fn ring(&self) {
+        self.bell.fetch_add(1, SeqCst);
         // SAFETY: the futex is a mapped, aligned 32-bit word, and a wake takes no other pointer.
-        unsafe { libc::syscall(libc::SYS_futex, futex.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+        unsafe { libc::syscall(libc::SYS_futex, self.bell.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+    }
+}
+
+impl Live {
+    /// Wakes every launch that is waiting, so that it is judged again.
+    pub(crate) fn ring_all(&self) {
+        if self.has_our_scheduler() {
+            let seats = self.slots().iter().zip(&self.layout().schedule.seats);
+            seats.filter(|(slot, _)| slot.is_in_use()).for_each(|(_, seat)| seat.ring());
+        }
     }
 }
 

@@ -2,7 +2,9 @@
 
 use crate::error::Error;
 use crate::folder::{Folder, user};
-use gpufrac_policy::settings::{FILE, Layer, Settings, UserTenant, VARIABLES};
+use gpufrac_policy::settings::{
+    FILE, Foreign, HAMI_DIR, Layer, Settings, TenantSetting, UserTenant, VARIABLES,
+};
 use gpufrac_policy::{Grants, is_system_user};
 use std::env::{self, VarError};
 use std::fs::File;
@@ -10,6 +12,8 @@ use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 
 const MAX_FILE_BYTES: u64 = 64 * 1024;
+/// Every user of a container can write it, even under a read-only root, and it is root's own.
+const CONTAINER_DIR: &str = "/dev/shm";
 
 /// What holds for a program that the caller starts, or one line that says what is wrong.
 ///
@@ -81,7 +85,20 @@ fn read_written() -> Result<Settings, String> {
     let variable = |name: &str| env::var(name).ok().filter(|_| trusts_caller);
     let file = Layer::from_file(&text).map_err(|bad| bad.to_string())?;
     let environment = Layer::from_variables(variable).map_err(|bad| bad.to_string())?;
-    Ok(Settings { file, environment, user: None })
+    let mut settings = Settings { file, environment, ..Settings::default() };
+    // Lossy, so that a garbled amount is refused rather than passed over.
+    let foreign = |name: &str| Some(env::var_os(name)?.to_string_lossy().into());
+    if let Some(foreign) = Foreign::from_variables(foreign).filter(|_| trusts_caller) {
+        foreign.fill(&mut settings.environment).map_err(|bad| bad.to_string())?;
+        settings.shared_cache = foreign.shared_cache();
+        if Path::new(HAMI_DIR).is_dir() {
+            settings.environment.dir.get_or_insert(HAMI_DIR.into());
+        }
+    }
+    if settings.tenant() == Some(&TenantSetting::Auto) && !Path::new(Folder::SYSTEM).is_dir() {
+        settings.environment.dir.get_or_insert(CONTAINER_DIR.into());
+    }
+    Ok(settings)
 }
 
 fn read_file() -> io::Result<String> {

@@ -4,7 +4,8 @@ use crate::error::Error;
 use crate::folder::Folder;
 use crate::live::{Live, pid_namespace};
 use crate::liveness;
-use gpufrac_policy::{Bytes, Declaration, GpuUuid, Grants, Roster, Tenant};
+use gpufrac_policy::{Bytes, Declaration, GpuUuid, Grants, Roster, Tenant, TenantKey};
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 #[derive(Clone, Debug)]
@@ -16,6 +17,30 @@ pub struct GpuSnapshot {
     pub ungranted_memory: Option<Bytes>,
     pub shares_are_weights: bool,
     pub tenants: Vec<TenantSnapshot>,
+    /// Every account, those of tenants that have left too, until a newcomer takes them.
+    pub accounts: BTreeMap<TenantKey, Totals>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    pub gpu_time_ns: u64,
+    pub throttled_ns: u64,
+    pub refusals: u64,
+}
+
+impl Live {
+    fn totals(&self) -> BTreeMap<TenantKey, Totals> {
+        // Of two accounts with one key, the first counts.
+        let totals = self.accounts().iter().rev().map(|account| {
+            let totals = Totals {
+                gpu_time_ns: account.gpu_time_ns.load(Relaxed),
+                throttled_ns: account.throttled_ns.load(Relaxed),
+                refusals: account.refusals.load(Relaxed),
+            };
+            (TenantKey(account.key.load(Relaxed)), totals)
+        });
+        totals.filter(|(key, _)| key.0 != 0).collect()
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -79,13 +104,14 @@ impl Folder {
                 refusals: slot.refusals.load(Relaxed),
             })
         };
+        let accounts = live.map(Live::totals).unwrap_or_default();
         let tenant = |tenant: Tenant| {
             let processes: Vec<_> = tenant.members.iter().filter_map(process).collect();
-            let account = live.and_then(|live| live.accounts().get(live.find_account(tenant.key)?));
+            let totals = accounts.get(&tenant.key).copied().unwrap_or_default();
             TenantSnapshot {
                 used: processes.iter().map(|process| process.held).sum(),
-                gpu_time_ns: account.map_or(0, |account| account.gpu_time_ns.load(Relaxed)),
-                throttled_ns: account.map_or(0, |account| account.throttled_ns.load(Relaxed)),
+                gpu_time_ns: totals.gpu_time_ns,
+                throttled_ns: totals.throttled_ns,
                 tenant,
                 processes,
             }
@@ -96,6 +122,7 @@ impl Folder {
             ungranted_memory: roster.ungranted_memory,
             shares_are_weights: roster.shares_are_weights,
             tenants: roster.tenants.into_iter().map(tenant).collect(),
+            accounts,
         })
     }
 }

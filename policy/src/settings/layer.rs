@@ -1,6 +1,7 @@
 //! The settings of one source.
 
 use super::LeftOut;
+use crate::mig::{Model, Profile};
 use crate::{
     Compute, Expected, Gpu, GpuSelector, Limits, LogLevel, Memory, Mode, PerGpu, Priority, Share,
     Source, Sourced, TenantName,
@@ -66,6 +67,7 @@ impl std::error::Error for BadSetting {}
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Layer {
     pub fraction: Option<PerGpu<Share>>,
+    pub profile: Option<Profile>,
     pub memory: Option<PerGpu<Memory>>,
     pub compute: Option<PerGpu<Compute>>,
     pub compute_limit: Option<PerGpu<Share>>,
@@ -104,11 +106,11 @@ impl Layer {
             "GPUFRAC_MODE" => self.mode = value.map(str::parse).transpose()?,
             "GPUFRAC_DIR" => self.dir = value.map(PathBuf::from),
             "GPUFRAC_LOG" => self.log = value.map(str::parse).transpose()?,
-            "GPUFRAC_PROFILE" if value.is_none() => {}
-            "GPUFRAC_PROFILE" => {
-                return Err(Expected("GPUFRAC_FRACTION instead, as this version has no profiles"));
-            }
+            "GPUFRAC_PROFILE" => self.profile = value.map(str::parse).transpose()?,
             _ => return Err(Expected("a gpufrac setting, such as GPUFRAC_FRACTION=0.2")),
+        }
+        if self.fraction.is_some() && self.profile.is_some() {
+            return Err(Expected("GPUFRAC_FRACTION or GPUFRAC_PROFILE, not both"));
         }
         Ok(())
     }
@@ -122,9 +124,20 @@ impl Layer {
         (self.fraction.iter().chain(&self.compute_limit).flat_map(PerGpu::selectors))
             .chain(self.memory.iter().flat_map(PerGpu::selectors))
             .chain(self.compute.iter().flat_map(PerGpu::selectors))
+            .chain(self.profile.map(|_| GpuSelector::Any))
     }
 
+    /// On a GPU of no known model, where a bare profile stands for its nominal size.
     pub fn limits_on(&self, gpu: Gpu, source: Source) -> Result<Limits, LeftOut> {
+        self.limits_on_model(gpu, None, source)
+    }
+
+    pub fn limits_on_model(
+        &self,
+        gpu: Gpu,
+        model: Option<&Model>,
+        source: Source,
+    ) -> Result<Limits, LeftOut> {
         fn on<T: Copy>(
             list: &Option<PerGpu<T>>,
             gpu: Gpu,
@@ -133,17 +146,25 @@ impl Layer {
             list.as_ref().map(|list| list.on(gpu).ok_or(LeftOut(source))).transpose()
         }
         let fraction = on(&self.fraction, gpu, source)?;
-        let compute = on(&self.compute, gpu, source)?.or(fraction.map(Compute::Share));
+        let slice = self.profile.map(|profile| profile.on(model));
+        let share = fraction.or(slice.map(|slice| slice.compute));
+        let compute = on(&self.compute, gpu, source)?.or(share.map(Compute::Share));
+        // A MIG instance borrows nothing.
+        let profile_limit = match compute {
+            Some(Compute::Share(share)) => slice.and(Some(share)),
+            _ => None,
+        };
         let (bytes, part) = match on(&self.memory, gpu, source)? {
             Some(Memory::Bytes(bytes)) => (Some(bytes), None),
             Some(Memory::Part(part)) => (None, Some(part)),
-            None => (None, fraction),
+            None => (slice.map(|slice| slice.memory), fraction),
         };
         Ok(Limits {
             memory_bytes: bytes.map(|value| Sourced::new(value, source)),
             memory_part: part.map(|value| Sourced::new(value, source)),
             compute: compute.map(|value| Sourced::new(value, source)),
             compute_limit: on(&self.compute_limit, gpu, source)?
+                .or(profile_limit)
                 .map(|value| Sourced::new(value, source)),
             priority: self.priority.map(|value| Sourced::new(value, source)),
             mode: self.mode.map(|value| Sourced::new(value, source)),

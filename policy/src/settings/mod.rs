@@ -1,12 +1,15 @@
 //! The `GPUFRAC_*` settings, from the settings file and the environment.
 
 mod file;
+mod foreign;
 mod layer;
 #[cfg(test)]
 mod tests;
 
+pub use foreign::{Foreign, HAMI_DIR};
 pub use layer::{BadSetting, Layer, TenantSetting, VARIABLES};
 
+use crate::mig::Model;
 use crate::{Gpu, GpuSelector, Limits, LogLevel, Source, TenantName};
 use std::path::{Path, PathBuf};
 
@@ -19,6 +22,8 @@ pub struct Settings {
     pub file: Layer,
     pub environment: Layer,
     pub user: Option<UserTenant>,
+    /// HAMi's file for a tenant's state. Where it is set, `auto` is one tenant for each such file.
+    pub shared_cache: Option<PathBuf>,
 }
 
 /// The tenant that a daemon keeps for the process's user.
@@ -59,8 +64,17 @@ impl Settings {
         selectors.any(|selector| matches!(selector, GpuSelector::Index(_)))
     }
 
+    /// On a GPU of no known model, where a bare profile stands for its nominal size.
     pub fn limits_on(&self, gpu: Gpu) -> Result<Limits, LeftOut> {
-        let file = self.file.limits_on(gpu, Source::File)?;
-        Ok(file.reduced_by(self.environment.limits_on(gpu, Source::Environment)?))
+        self.limits_on_model(gpu, None)
+    }
+
+    pub fn limits_on_model(&self, gpu: Gpu, model: Option<&Model>) -> Result<Limits, LeftOut> {
+        let file = self.file.limits_on_model(gpu, model, Source::File)?;
+        Ok(file.reduced_by(self.environment.limits_on_model(gpu, model, Source::Environment)?))
+    }
+
+    pub fn has_profile(&self) -> bool {
+        self.file.profile.is_some() || self.environment.profile.is_some()
     }
 }

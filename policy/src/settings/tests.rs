@@ -11,7 +11,7 @@ fn settings(file: &str, environment: &str) -> Settings {
             words.split_whitespace().map(|word| format!("GPUFRAC_{word}")).collect();
         Layer::from_file(&lines.join("\n")).unwrap()
     };
-    Settings { file: layer(file), environment: layer(environment), user: None }
+    Settings { file: layer(file), environment: layer(environment), ..Settings::default() }
 }
 
 fn limits(file: &str, environment: &str) -> Limits {

@@ -87,22 +87,34 @@ fn with_room_made(
 
 /// Counts and reports a refusal. In `observe` mode that is all it does.
 #[cold]
-pub fn refuse(gpu: &Gpu, request_bytes: u64, Refusal { used, quota, source }: Refusal) -> Status {
+pub fn refuse(gpu: &Gpu, request_bytes: u64, refusal: Refusal) -> Status {
     gpu.member.count_refusal();
     let is_enforced = is_enforced(gpu);
     let earlier = gpu.ledger.refusals.fetch_add(1, Relaxed);
     if earlier <= MOST_LOGGED {
         let line = format!(
-            "tenant {} {} {} on {}: it uses {used} of its quota of {quota}, {}",
+            "tenant {} {} {}",
             gpu.member.standing().tenant().name,
             if is_enforced { "was refused" } else { "would have been refused" },
-            Bytes(request_bytes),
-            gpu.uuid,
-            source.map_or("which is all that the card and its grants leave".into(), |source| {
-                format!("set by {source}")
-            }),
+            explain(gpu, Bytes(request_bytes), refusal),
         );
         if earlier == 0 { log!(Warn, "{line}") } else { log!(Debug, "{line}") }
     }
     if is_enforced { Err(CUDA_ERROR_OUT_OF_MEMORY) } else { Ok(()) }
+}
+
+fn explain(
+    gpu: &Gpu,
+    request: Bytes,
+    Refusal { used, quota, source, shortage }: Refusal,
+) -> String {
+    let uuid = gpu.uuid;
+    if let Some(shortage) = shortage {
+        return format!("a place on {uuid}: {shortage}; `gpufrac pick` names a GPU with room");
+    }
+    let source = source
+        .map_or("which is all that the card and its grants leave".into(), |source| {
+            format!("set by {source}")
+        });
+    format!("{request} on {uuid}: it uses {used} of its quota of {quota}, {source}")
 }

@@ -2,7 +2,7 @@
 
 use super::{admission, calls, hidden, limited};
 use crate::Status;
-use crate::gpu::{Gpu, card_bytes, uuid_of};
+use crate::gpu::{Gpu, Handle, uuid_of};
 use crate::nvml::View;
 use crate::session::Session;
 use gpufrac_driver::cuda::*;
@@ -83,6 +83,7 @@ fn shrink_total<Size: Copy + Ord + TryFrom<u64>>(
 }
 
 fn quota_from_outside(session: &'static Session, device: CUdevice) -> Option<Bytes> {
-    let view = View::new(session, uuid_of(device).ok()?, Some(card_bytes(device).ok()?), || None)?;
+    let handle = Handle::Cuda(device);
+    let view = View::new(session, uuid_of(device).ok()?, Some(handle.card()?), handle)?;
     Some(view.figures.total)
 }

@@ -9,7 +9,7 @@ use crate::memory::lock;
 use crate::session::Session;
 use gpufrac_driver::nvml::*;
 use gpufrac_policy::GpuUuid;
-use std::ffi::{CString, c_uint};
+use std::ffi::{CString, c_char, c_uint};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
@@ -21,6 +21,23 @@ hooks! {
     nvml::[nvmlInit, nvmlInit_v2]() => |call| init(|| call.pass());
     nvml::[nvmlInitWithFlags](flags: c_uint) => |call| init(|| call.pass());
     nvml::[nvmlShutdown]() => |call| shut_down(|| call.pass());
+    nvml::[nvmlDeviceGetCount, nvmlDeviceGetCount_v2](count: *mut c_uint)
+        => |call| if_started(|| call.pass());
+    nvml::[nvmlDeviceGetHandleByIndex, nvmlDeviceGetHandleByIndex_v2](
+        index: c_uint, device: *mut nvmlDevice_t,
+    ) => |call| if_started(|| call.pass());
+    nvml::[
+        nvmlDeviceGetHandleByUUID, nvmlDeviceGetHandleByPciBusId, nvmlDeviceGetHandleByPciBusId_v2,
+    ](name: *const c_char, device: *mut nvmlDevice_t) => |call| if_started(|| call.pass());
+    nvml::[nvmlSystemGetDriverVersion](version: *mut c_char, length: c_uint)
+        => |call| if_started(|| call.pass());
+}
+
+/// Runs `call` unless NVML is up for our sake alone. The queries that we hook go through this, as
+/// do those that a program starts with, which is how it learns that it has to initialise.
+pub(super) fn if_started(call: impl FnOnce() -> Status) -> Status {
+    let is_ours_alone = IS_HELD.load(SeqCst) && PROGRAM_INITS.load(SeqCst) == 0;
+    if is_ours_alone { Err(NVML_ERROR_UNINITIALIZED) } else { call() }
 }
 
 fn init(pass: impl FnOnce() -> Status) -> Status {
@@ -31,8 +48,7 @@ fn init(pass: impl FnOnce() -> Status) -> Status {
 fn shut_down(pass: impl FnOnce() -> Status) -> Status {
     match PROGRAM_INITS.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)) {
         Ok(_) => pass().inspect_err(|_| _ = PROGRAM_INITS.fetch_add(1, SeqCst)),
-        Err(_) if IS_HELD.load(SeqCst) => Err(NVML_ERROR_UNINITIALIZED),
-        Err(_) => pass(),
+        Err(_) => if_started(pass),
     }
 }
 
@@ -72,7 +88,7 @@ pub struct Listed {
 }
 
 #[derive(Clone, Copy)]
-pub struct Device(pub(super) nvmlDevice_t);
+pub struct Device(pub nvmlDevice_t);
 
 // SAFETY: NVML is thread-safe, and a handle is only ever passed back to it.
 unsafe impl Send for Device {}
@@ -125,7 +141,7 @@ impl Device {
     }
 
     /// The card's total as CUDA reports it, which leaves out what the driver reserves, and its free bytes.
-    pub(super) fn total_and_free_bytes(self) -> Option<(u64, u64)> {
+    pub fn total_and_free_bytes(self) -> Option<(u64, u64)> {
         // NVML's version word is the structure's size, with the version in the top byte.
         let version = u32::try_from(size_of::<nvmlMemory_v2_t>()).ok()? | 2 << 24;
         let (mut old, mut new) =

@@ -1,13 +1,14 @@
 //! NVML's memory queries, which give the same total and free bytes as CUDA's.
 
 use super::View;
+use super::client::if_started;
 use gpufrac_driver::nvml::*;
 
 hooks! {
     nvml::[nvmlDeviceGetMemoryInfo](device: nvmlDevice_t, memory: *mut nvmlMemory_t)
-        => |call| call.pass().map(|()| shrink(device, &mut *memory));
+        => |call| if_started(|| call.pass()).map(|()| shrink(device, &mut *memory));
     nvml::[nvmlDeviceGetMemoryInfo_v2](device: nvmlDevice_t, memory: *mut nvmlMemory_v2_t)
-        => |call| call.pass().map(|()| shrink_v2(device, &mut *memory));
+        => |call| if_started(|| call.pass()).map(|()| shrink_v2(device, &mut *memory));
 }
 
 /// In this version `used` is everything that isn't free.

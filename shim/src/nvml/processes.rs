@@ -1,7 +1,7 @@
 //! NVML's process lists, cut down to the tenant's processes, each with what it is charged.
 
 use super::View;
-use super::client::fetch;
+use super::client::{fetch, if_started};
 use crate::Status;
 use gpufrac_driver::nvml::*;
 use std::ffi::c_uint;
@@ -15,17 +15,17 @@ const COMPUTE_MODE: c_uint = 0;
 macro_rules! list_hooks {
     ($($kind:ident $entry:ty: $($name:ident),+;)+) => {
         hooks! {
-            $($(nvml::[$name](device: nvmlDevice_t, count: *mut c_uint, entries: *mut $entry) => |call| {
+            $($(nvml::[$name](device: nvmlDevice_t, count: *mut c_uint, entries: *mut $entry) => |call| if_started(|| {
                 let Some(view) = View::of(device).filter(|_| !count.is_null()) else { return call.pass() };
                 let all = fetch(|count, entries| real!(nvml::$name(device, count, entries)))?;
                 deliver(&of_tenant(&view, Kind::$kind, all), &mut *count, entries)
-            };)+)+
+            });)+)+
             nvml::[nvmlDeviceGetRunningProcessDetailList](
                 device: nvmlDevice_t, list: *mut nvmlProcessDetailList_t,
-            ) => |call| match (View::of(device), list.as_mut()) {
+            ) => |call| if_started(|| match (View::of(device), list.as_mut()) {
                 (Some(view), Some(list)) => details(&view, device, list),
                 _ => call.pass(),
-            };
+            });
         }
     };
 }

@@ -1,7 +1,7 @@
 //! NVML's utilisation figures, cut down to the tenant's part. They stay percentages of the card.
 
 use super::View;
-use super::client::fetch;
+use super::client::{fetch, if_started};
 use super::processes::deliver;
 use crate::Status;
 use crate::memory::lock;
@@ -17,20 +17,20 @@ const SHORTEST_RATE: Duration = Duration::from_millis(200);
 
 hooks! {
     nvml::[nvmlDeviceGetUtilizationRates](device: nvmlDevice_t, rates: *mut nvmlUtilization_t)
-        => |call| call.pass().map(|()| shrink_rates(device, &mut *rates));
+        => |call| if_started(|| call.pass()).map(|()| shrink_rates(device, &mut *rates));
     nvml::[nvmlDeviceGetProcessUtilization](
         device: nvmlDevice_t, samples: *mut nvmlProcessUtilizationSample_t, count: *mut c_uint,
         since_us: c_ulonglong,
-    ) => |call| match (View::of(device), count.as_mut()) {
+    ) => |call| if_started(|| match (View::of(device), count.as_mut()) {
         (Some(view), Some(count)) => deliver_samples(&samples_of(&view, device, since_us)?, count, samples),
         _ => call.pass(),
-    };
+    });
     nvml::[nvmlDeviceGetProcessesUtilizationInfo](
         device: nvmlDevice_t, list: *mut nvmlProcessesUtilizationInfo_t,
-    ) => |call| match (View::of(device), list.as_mut()) {
+    ) => |call| if_started(|| match (View::of(device), list.as_mut()) {
         (Some(view), Some(list)) => details(&view, device, list),
         _ => call.pass(),
-    };
+    });
 }
 
 fn samples_of(

@@ -1,6 +1,7 @@
 //! A tenant's GPU, as seen by a process that need not have joined it. Looking takes no slot.
 
 use super::Device;
+use crate::gpu::Handle;
 use crate::memory::{self, Figures};
 use crate::session::Session;
 use gpufrac_driver::nvml::nvmlDevice_t;
@@ -22,26 +23,26 @@ impl View {
         let uuid = device.uuid()?;
         let joined = session.gpus.iter().find(|gpu| gpu.uuid == uuid);
         let own_figures = joined.and_then(|gpu| memory::figures(session, gpu));
-        let card = || device.total_and_free_bytes().map(|(total, _)| Bytes(total));
-        let view = Self::new(session, uuid, joined.map(|gpu| gpu.card), card)?;
+        let view = Self::new(session, uuid, joined.map(|gpu| gpu.card), Handle::Nvml(device))?;
         Some(Self { figures: own_figures.unwrap_or(view.figures), ..view })
     }
 
     /// `card` is the GPU's memory as CUDA reports it. Failing that it is what the table says, and
-    /// failing that what `guess_card` does. `None` in `observe` mode.
+    /// failing that what `handle` does. `None` in `observe` mode.
     pub fn new(
         session: &'static Session,
         uuid: GpuUuid,
         card: Option<Bytes>,
-        guess_card: impl FnOnce() -> Option<Bytes>,
+        handle: Handle,
     ) -> Option<Self> {
         let grants = session.folder.grants().ok().flatten().unwrap_or_default();
-        let ours = session.declaration_on(uuid).filter(|ours| !grants.leave_out(ours, uuid));
+        let ours =
+            session.declaration_on(uuid, handle).filter(|ours| !grants.leave_out(ours, uuid));
         let look = |card| session.folder.snapshot(uuid, card, &grants, ours.as_ref()).ok();
         let mut snapshot = look(card);
         let mut card = snapshot.as_ref().map(|it| it.card).filter(|card| card.0 > 0).or(card);
         if card.is_none() {
-            card = guess_card();
+            card = handle.card();
             snapshot = look(card);
         }
         let card = card.unwrap_or_default();

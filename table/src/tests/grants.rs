@@ -45,10 +45,13 @@ fn a_running_member_follows_its_grant() {
 #[test]
 fn a_member_that_cannot_be_metered_keeps_only_its_grants_quota() {
     let table = Table::new();
-    let member = table.join("a", "");
-    member.stop_metering();
+    let client = Declaration { is_under_mps: true, ..process("a", "") };
+    let member = Member::join(&table.folder, GPU, CARD, client).unwrap();
     table.grant("a", "FRACTION=0.1 COMPUTE_LIMIT=0.2");
     assert_eq!((quota_mib(&member), member.standing().tenant().limits.is_metered()), (1000, false));
+    let grants = table.folder.grants().unwrap().unwrap();
+    let seen = &table.folder.snapshot(GPU, None, &grants, None).unwrap().tenants[0].tenant;
+    assert!(seen.is_under_mps && seen.limits.share().is_none() && seen.limits.limit().is_none());
 }
 
 #[test]

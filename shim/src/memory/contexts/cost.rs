@@ -69,6 +69,11 @@ pub fn open(
         let is_there = is_primary && lock(&session.memory.records).primary(gpu).is_some();
         return if is_there { pass().map(drop) } else { Err(refused) };
     }
+    // One byte keeps a user's grant set aside until the context has been charged.
+    let mut place = Charge::empty(gpu, Listing::Unlisted);
+    if gpu.member.standing().tenant().user.is_some() {
+        admission::admit(session, &mut place, 1, expected_bytes)?;
+    }
     let before = Survey::new(gpu);
     ledger.hidden.earlier_pids.get_or_init(|| before.processes.iter().map(|it| it.pid).collect());
     let context = pass()?;
@@ -102,6 +107,7 @@ pub fn open(
         known.estimates.extend(growth.estimate.map(|estimate| (handle, estimate)));
         known.first_stack_bytes = first_stack_bytes;
     }
+    drop(place);
     if tenant_bytes() <= cost.max(ledger.hidden.bytes() + overhead_bytes)
         && lock(&session.memory.records)
             .contexts
