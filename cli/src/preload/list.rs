@@ -1,0 +1,127 @@
+//! Reading and rewriting `/etc/ld.so.preload`. Every byte that isn't ours stays as it is.
+
+use crate::libraries::SHIM;
+use anyhow::{Context, Result};
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+pub const FILE: &str = "/etc/ld.so.preload";
+/// As glibc splits it. A `#` starts a comment.
+pub const SEPARATORS: &str = " \t\n:";
+
+pub struct List(Vec<u8>);
+
+fn is_separator(byte: &u8) -> bool {
+    SEPARATORS.as_bytes().contains(byte)
+}
+
+/// The line's entries, each with the separator after it, and its comment.
+fn split(line: &[u8]) -> (impl Iterator<Item = &[u8]>, &[u8]) {
+    let (entries, comment) = line.split_at(line.iter().take_while(|&&byte| byte != b'#').count());
+    (entries.split_inclusive(is_separator), comment)
+}
+
+/// The entry's path, if it is the shim's. To the loader a carriage return is part of the name.
+fn shim_in(entry: &[u8]) -> Option<&Path> {
+    let path = |bytes| Path::new(OsStr::from_bytes(bytes));
+    let name = entry.split(is_separator).next()?;
+    path(name.trim_ascii()).ends_with(SHIM).then(|| path(name))
+}
+
+impl List {
+    pub fn read() -> Result<Self> {
+        match fs::read(FILE) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self(Vec::new())),
+            bytes => bytes.map(Self).with_context(|| format!("cannot read {FILE}")),
+        }
+    }
+
+    fn lines(&self) -> impl Iterator<Item = &[u8]> {
+        self.0.split_inclusive(|&byte| byte == b'\n')
+    }
+
+    pub fn shims(&self) -> Vec<PathBuf> {
+        self.lines().flat_map(|line| split(line).0).filter_map(shim_in).map(Into::into).collect()
+    }
+
+    /// With `shim` as our one entry, or with none.
+    fn with(&self, shim: Option<&Path>) -> Self {
+        let mut bytes = Vec::new();
+        for line in self.lines() {
+            let (entries, comment) = split(line);
+            let mut kept: Vec<u8> = entries
+                .filter(|it| shim_in(it).is_none())
+                .chain([comment])
+                .flatten()
+                .copied()
+                .collect();
+            if kept != line && kept.trim_ascii().is_empty() {
+                continue;
+            }
+            if !kept.ends_with(b"\n") && (line.ends_with(b"\n") || shim.is_some()) {
+                kept.push(b'\n');
+            }
+            bytes.extend(kept);
+        }
+        bytes.extend(shim.iter().flat_map(|shim| [shim.as_os_str().as_bytes(), b"\n"].concat()));
+        Self(bytes)
+    }
+
+    /// Makes `shim` our one entry, or leaves us none. Returns whether anything had to change.
+    pub fn change(shim: Option<&Path>) -> Result<bool> {
+        // A link stays a link.
+        let path = fs::canonicalize(FILE).unwrap_or(FILE.into());
+        let folder = path.parent().context("the list has no folder")?;
+        let list = Self::read()?;
+        if list.shims() == shim.as_slice() {
+            return Ok(false);
+        }
+        let changed = list.with(shim);
+        if changed.0.trim_ascii().is_empty() && path == Path::new(FILE) {
+            fs::remove_file(FILE)
+        } else {
+            replace(folder, &path, &changed.0)
+        }
+        .with_context(|| {
+            format!("cannot change {FILE} (that takes root, and a writable {folder:?})")
+        })?;
+        Ok(true)
+    }
+}
+
+/// Every program that starts reads the file, so it is never seen in part.
+fn replace(folder: &Path, path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut staged = tempfile::NamedTempFile::new_in(folder)?;
+    staged.write_all(bytes)?;
+    // Whatever the umask: a user who can't read it runs unlimited.
+    staged.as_file().set_permissions(Permissions::from_mode(0o644))?;
+    staged.as_file().sync_all()?;
+    staged.persist(path)?;
+    File::open(folder)?.sync_all()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_our_entries_change() {
+        let cases = [
+            ("/a.so", "/a.so"),
+            ("/a.so /x/libgpufrac.so:/b.so\n", "/a.so /b.so\n"),
+            ("/a.so:libgpufrac.so\n/b.so\n", "/a.so:\n/b.so\n"),
+            ("# /x/libgpufrac.so\n\n/x/libgpufrac.so# ours\n", "# /x/libgpufrac.so\n\n# ours\n"),
+            ("/x/libgpufrac.so\r\n/x/notlibgpufrac.so\n", "/x/notlibgpufrac.so\n"),
+        ];
+        for (before, without) in cases {
+            let with = |shim| String::from_utf8(List(before.into()).with(shim).0).unwrap();
+            assert_eq!(with(None), without);
+            let wanted = format!("{}\n/lib/libgpufrac.so\n", without.trim_end());
+            assert_eq!(with(Some(Path::new("/lib/libgpufrac.so"))), wanted);
+        }
+    }
+}
