@@ -10,9 +10,10 @@ use std::process::Command;
 pub fn check(path: &Path) -> Result<()> {
     check_loader_path(path, FILE, &format!("{SEPARATORS}#"))?;
     ensure!(path.ends_with(SHIM), "{path:?} must be named {SHIM}, so that `disable` can find it");
+    ensure!(path.is_absolute(), "{path:?} is not a whole path; run `gpufrac preload enable`");
     let real = path.canonicalize().with_context(|| format!("cannot use {path:?}"))?;
     // First, so that root never runs code that someone else could have put there.
-    for step in real.ancestors() {
+    for step in real.ancestors().chain(path.ancestors()) {
         if let Some(fault) = fault(step)? {
             anyhow::bail!(
                 "{step:?} {fault}; use a copy: `install -m 644 {real:?} /usr/local/lib/`, then \
