@@ -17,14 +17,19 @@ pub struct GpuProfile {
     pub span: u32,
     /// Bit n is set if it can start at memory slice n.
     pub starts: u32,
-    /// Bit n is set if it can hold a compute instance of n slices.
-    pub widths: u32,
 }
 
 impl GpuProfile {
     /// Whether `name` is this profile, or a compute instance that it can hold.
     pub fn offers(&self, name: ProfileName) -> bool {
-        self.name == name.whole() && self.widths >> name.width & 1 == 1
+        // A part is at most half of the instance, rounded up.
+        self.name == name.whole() && (name.is_whole() || name.width <= name.slices.div_ceil(2))
+    }
+
+    /// The memory slices at which it can start.
+    pub fn placements(&self) -> impl Iterator<Item = u32> + use<> {
+        let starts = self.starts;
+        (0..u32::BITS).filter(move |start| starts >> start & 1 == 1)
     }
 
     const fn media(mut self) -> Self {
@@ -87,13 +92,6 @@ const fn profile(
     span: u32,
     starts: &[u32],
 ) -> GpuProfile {
-    let widths: &[u32] = match slices {
-        1 => &[1],
-        2 => &[1, 2],
-        3 => &[1, 2, 3],
-        4 => &[1, 2, 4],
-        _ => &[1, 2, 3, 4, 7],
-    };
     GpuProfile {
         name: ProfileName { slices, gigabytes, variant: Variant::Plain, width: slices },
         id,
@@ -102,7 +100,6 @@ const fn profile(
         most: bits(starts).count_ones(),
         span,
         starts: bits(starts),
-        widths: bits(widths),
     }
 }
 
