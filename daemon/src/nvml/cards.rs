@@ -1,0 +1,63 @@
+//! What programs can run on: whole GPUs, and the MIG devices of GPUs in MIG mode.
+
+use super::device::profile_in;
+use super::{Device, Listed, Nvml};
+use anyhow::{Context, Result, anyhow};
+use gpufrac_policy::mig::ProfileName;
+use gpufrac_policy::{Bytes, Gpu, GpuUuid};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Card {
+    /// Its number in `nvidia-smi`. MIG devices have their GPU's, so only `uuid` tells them apart.
+    pub index: u32,
+    pub uuid: GpuUuid,
+    /// The UUID as `CUDA_VISIBLE_DEVICES` takes it, which may start with `MIG-`.
+    pub id: String,
+    pub name: String,
+    /// The total that CUDA reports. `None` where NVML can't say, as with unified memory.
+    pub memory: Option<Bytes>,
+}
+
+impl Card {
+    pub fn gpu(&self) -> Gpu {
+        Gpu { uuid: self.uuid, index: Some(self.index) }
+    }
+
+    /// `None` for a whole GPU.
+    pub fn mig_profile(&self) -> Option<ProfileName> {
+        profile_in(&self.name)
+    }
+
+    fn read(index: u32, device: Device) -> super::Result<Result<Self>> {
+        let (id, name, memory) = (device.id()?, device.name(), device.cuda_total());
+        let uuid = id.parse().map_err(|_| anyhow!("NVML gives {id:?} as a UUID"));
+        Ok(uuid.map(|uuid| Self { index, uuid, id, name: name.unwrap_or_default(), memory }))
+    }
+}
+
+impl Nvml {
+    /// Leaves out what this process may not open, as under a device cgroup.
+    ///
+    /// A process that keeps running has to call this every second or two: MIG devices come and go,
+    /// and this is how it learns that it has to let go of a GPU.
+    pub fn cards(&self) -> Result<Vec<Card>> {
+        let session = self.session()?;
+        let (mut cards, mut is_any_pending) = (Vec::new(), false);
+        for (index, gpu) in session.gpus()? {
+            let on_gpu = gpu.mig_mode().and_then(|mode| {
+                is_any_pending |= mode.is_some_and(|mode| mode.is_pending);
+                match mode.is_some_and(|mode| mode.is_enabled) {
+                    true => gpu.each_mig_device(|_, device| Card::read(index, device)),
+                    false => Ok(vec![Card::read(index, gpu)?]),
+                }
+            });
+            cards.extend(on_gpu.with_context(|| format!("GPU {index}"))?);
+        }
+        session.state.is_mode_pending.set(is_any_pending);
+        cards.into_iter().collect()
+    }
+
+    pub(crate) fn processes(&self, card: &Card) -> Result<Vec<Listed>> {
+        Ok(self.session()?.device(&card.id)?.processes()?)
+    }
+}
