@@ -1,6 +1,7 @@
 //! `gpufrac status`.
 
 mod render;
+pub mod words;
 
 use crate::host;
 use anyhow::Result;

@@ -1,30 +1,21 @@
 //! A snapshot as text, 80 columns wide.
 
+use super::words::{self, MISSING, count, duration};
 use crate::text::{percent, wrap};
-use gpufrac_daemon::snapshot::{GpuStatus, SettingSource, Snapshot, TenantSettings, TenantStatus};
+use gpufrac_daemon::snapshot::{GpuStatus, Snapshot, TenantStatus};
 use gpufrac_policy::Bytes;
-use gpufrac_policy::settings::FILE;
 use textwrap::core::display_width;
 
 const NAME_WIDTH: usize = 18;
-const MISSING: &str = "-";
 /// The JSON has them all.
 const PROCESSES_SHOWN: usize = 12;
 
 pub fn lines(snapshot: &Snapshot) -> Vec<String> {
-    let daemon = match &snapshot.daemon {
-        Some(daemon) => format!("daemon running (PID {})", daemon.pid),
-        None if snapshot.gpus.iter().flat_map(|gpu| &gpu.tenants).any(|t| t.is_granted) => {
-            "no daemon; the last one's grants hold".into()
-        }
-        None => "no daemon".into(),
-    };
+    let daemon = words::daemon(snapshot);
     let mut lines = wrap(&format!("Table {}, {daemon}", snapshot.folder.escape_debug()), "", "  ");
-    if let Some(error) = &snapshot.nvml_error {
-        lines.extend(wrap(&format!("No NVML, so only the table is shown: {error}"), "", "  "));
-    }
+    lines.extend(words::nvml_caution(snapshot).iter().flat_map(|text| wrap(text, "", "  ")));
     if snapshot.gpus.is_empty() {
-        lines.push("No GPUs and no tenants. For simulated ones, add --simulate.".into());
+        lines.push(words::NO_GPUS.into());
     }
     for gpu in &snapshot.gpus {
         lines.push(String::new());
@@ -38,9 +29,10 @@ fn gpu_lines(gpu: &GpuStatus) -> Vec<String> {
         gpu.name.clone(),
         gpu.memory_bytes.map(|bytes| Bytes(bytes).to_string()),
         (gpu.reserve_bytes > 0).then(|| format!("{} reserved", Bytes(gpu.reserve_bytes))),
+        words::power(gpu),
     ];
     let facts: Vec<_> = facts.into_iter().flatten().collect();
-    let title = gpu.index.map_or(gpu.uuid.clone(), |index| format!("GPU {index}"));
+    let title = words::gpu_title(gpu);
     let mut lines = wrap(&format!("{title}  {}", facts.join(", ")), "", "  ");
     if let Some(error) = &gpu.error {
         lines.extend(wrap(error, "  Unreadable: ", "    "));
@@ -55,17 +47,8 @@ fn gpu_lines(gpu: &GpuStatus) -> Vec<String> {
         let processes =
             unmanaged.iter().map(|p| process(p.pid, p.command.as_deref(), p.used_bytes));
         lines.extend(wrap(&list(processes), "  Unmanaged: ", "    "));
-        if gpu.unmanaged_is_uncertain {
-            lines.push("  NVML gives PIDs of another namespace, so these may be tenants'.".into());
-        } else if !gpu.tenants.is_empty() {
-            lines.push("  Shares can't be guaranteed beside unmanaged processes.".into());
-        }
     }
-    if gpu.shares_are_weights {
-        lines.push(
-            "  The shares asked for add up to more than is free, so they act as weights.".into(),
-        );
-    }
+    lines.extend(words::cautions(gpu).map(|caution| format!("  {caution}")));
     lines
 }
 
@@ -92,40 +75,11 @@ fn tenant_lines(tenant: &TenantStatus) -> Vec<String> {
     } else {
         [wrap(&tenant.name, "  ", "  "), vec![row("", cells)]].concat()
     };
-    lines.extend(settings_lines(&tenant.settings));
+    lines.extend(words::facts(tenant).iter().flat_map(|fact| wrap(fact, "    ", "      ")));
     let processes = (tenant.processes.iter())
         .map(|p| process(p.local_pid.unwrap_or(p.pid), p.command.as_deref(), Some(p.used_bytes)));
     lines.extend(wrap(&list(processes), "    processes: ", "      "));
     lines
-}
-
-/// One line for each source that sets something.
-fn settings_lines(settings: &TenantSettings) -> Vec<String> {
-    let TenantSettings { memory_bytes, compute, compute_limit, priority, mode } = settings;
-    let is_set = |source| source != SettingSource::Default;
-    let share = compute.value.map(|share| format!("share {}", percent(share)));
-    let values = [
-        (memory_bytes.source, memory_bytes.value.map(|bytes| format!("memory {}", Bytes(bytes)))),
-        (compute.source, share.or(is_set(compute.source).then(|| "compute off".into()))),
-        (
-            compute_limit.source,
-            compute_limit.value.map(|limit| format!("limit {}", percent(limit))),
-        ),
-        (priority.source, Some(format!("{} priority", priority.value))),
-        (mode.source, Some(format!("{} mode", mode.value))),
-    ];
-    let sources = [
-        (SettingSource::Grant, "grant"),
-        (SettingSource::File, FILE),
-        (SettingSource::Environment, "environment"),
-        (SettingSource::Default, "default"),
-    ];
-    let parts = sources.into_iter().filter_map(|(wanted, label)| {
-        let from_here = values.iter().filter(|(source, _)| *source == wanted);
-        let from_here: Vec<_> = from_here.filter_map(|(_, value)| value.as_deref()).collect();
-        (!from_here.is_empty()).then(|| format!("{label}: {}", from_here.join(", ")))
-    });
-    parts.flat_map(|part| wrap(&part, "    ", "      ")).collect()
 }
 
 fn process(pid: u32, command: Option<&str>, used_bytes: Option<u64>) -> String {
@@ -147,23 +101,11 @@ fn gib(bytes: u64) -> String {
     format!("{gib:.places$}")
 }
 
-fn duration(seconds: f64) -> String {
-    match seconds {
-        ..600.0 => format!("{seconds:.1} s"),
-        ..36_000.0 => format!("{:.0} min", seconds / 60.0),
-        _ => format!("{:.0} h", seconds / 3600.0),
-    }
-}
-
-fn count(count: u64) -> String {
-    if count < 1_000_000 { count.to_string() } else { format!("{:.1e}", count as f64) }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::text::WIDTH;
-    use gpufrac_daemon::snapshot::{ProcessStatus, Setting};
+    use gpufrac_daemon::snapshot::{ProcessStatus, Setting, SettingSource, TenantSettings};
 
     fn tenant(name: &str) -> TenantStatus {
         fn set<T>(value: T, source: SettingSource) -> Setting<T> {

@@ -1,0 +1,91 @@
+//! The phrases that `status` and `top` share.
+
+use crate::text::percent;
+use gpufrac_daemon::snapshot::{GpuStatus, SettingSource, Snapshot, TenantSettings, TenantStatus};
+use gpufrac_policy::Bytes;
+use gpufrac_policy::settings::FILE;
+
+pub const MISSING: &str = "-";
+pub const NO_GPUS: &str = "No GPUs and no tenants. For simulated ones, add --simulate.";
+
+pub fn daemon(snapshot: &Snapshot) -> String {
+    match &snapshot.daemon {
+        Some(daemon) => format!("daemon running (PID {})", daemon.pid),
+        None if snapshot.gpus.iter().flat_map(|gpu| &gpu.tenants).any(|t| t.is_granted) => {
+            "no daemon; the last one's grants hold".into()
+        }
+        None => "no daemon".into(),
+    }
+}
+
+pub fn nvml_caution(snapshot: &Snapshot) -> Option<String> {
+    Some(format!("No NVML, so only the table is shown: {}", snapshot.nvml_error.as_ref()?))
+}
+
+pub fn gpu_title(gpu: &GpuStatus) -> String {
+    gpu.index.map_or(gpu.uuid.clone(), |index| format!("GPU {index}"))
+}
+
+pub fn power(gpu: &GpuStatus) -> Option<String> {
+    match (gpu.power_watts, gpu.power_limit_watts) {
+        (Some(drawn), Some(limit)) => Some(format!("{drawn:.0} of {limit:.0} W")),
+        (Some(drawn), None) => Some(format!("{drawn:.0} W")),
+        (None, limit) => Some(format!("at most {:.0} W", limit?)),
+    }
+}
+
+/// Why the figures for `gpu` may not mean what they seem to.
+pub fn cautions(gpu: &GpuStatus) -> impl Iterator<Item = &'static str> {
+    let has_unmanaged = gpu.unmanaged.as_ref().is_some_and(|others| !others.is_empty());
+    let unmanaged = if gpu.unmanaged_is_uncertain {
+        Some("NVML gives PIDs of another namespace, so these may be tenants'.")
+    } else {
+        (has_unmanaged && !gpu.tenants.is_empty())
+            .then_some("Shares can't be guaranteed beside unmanaged processes.")
+    };
+    let weights = "The shares asked for add up to more than is free, so they act as weights.";
+    unmanaged.into_iter().chain(gpu.shares_are_weights.then_some(weights))
+}
+
+/// The values in force, a phrase for each source that sets something, and then the labels.
+pub fn facts(tenant: &TenantStatus) -> Vec<String> {
+    let TenantSettings { memory_bytes, compute, compute_limit, priority, mode } = &tenant.settings;
+    let is_set = |source| source != SettingSource::Default;
+    let share = compute.value.map(|share| format!("share {}", percent(share)));
+    let values = [
+        (memory_bytes.source, memory_bytes.value.map(|bytes| format!("memory {}", Bytes(bytes)))),
+        (compute.source, share.or(is_set(compute.source).then(|| "compute off".into()))),
+        (
+            compute_limit.source,
+            compute_limit.value.map(|limit| format!("limit {}", percent(limit))),
+        ),
+        (priority.source, Some(format!("{} priority", priority.value))),
+        (mode.source, Some(format!("{} mode", mode.value))),
+    ];
+    let sources = [
+        (SettingSource::Grant, "grant"),
+        (SettingSource::File, FILE),
+        (SettingSource::Environment, "environment"),
+        (SettingSource::Default, "default"),
+    ];
+    let parts = sources.into_iter().filter_map(|(wanted, label)| {
+        let from_here = values.iter().filter(|(source, _)| *source == wanted);
+        let from_here: Vec<_> = from_here.filter_map(|(_, value)| value.as_deref()).collect();
+        (!from_here.is_empty()).then(|| format!("{label}: {}", from_here.join(", ")))
+    });
+    let labels = tenant.labels.iter().map(|(key, value)| format!("{key}={value}"));
+    let labels = labels.map(|label| label.escape_debug().to_string()).collect::<Vec<_>>();
+    parts.chain((!labels.is_empty()).then(|| format!("labels: {}", labels.join(", ")))).collect()
+}
+
+pub fn duration(seconds: f64) -> String {
+    match seconds {
+        ..600.0 => format!("{seconds:.1} s"),
+        ..36_000.0 => format!("{:.0} min", seconds / 60.0),
+        _ => format!("{:.0} h", seconds / 3600.0),
+    }
+}
+
+pub fn count(count: u64) -> String {
+    if count < 1_000_000 { count.to_string() } else { format!("{:.1e}", count as f64) }
+}

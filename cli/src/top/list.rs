@@ -1,0 +1,216 @@
+//! The list of GPUs and tenants.
+
+use super::app::App;
+use super::look::{self, ALARM, BORROWED, FAINT, MEMORY, RECEIVED, WARNING};
+use super::subject::{Part, Subject};
+use crate::status::words::{self, MISSING};
+use gpufrac_daemon::snapshot::GpuStatus;
+use ratatui::Frame;
+use ratatui::layout::{Constraint, Layout, Margin, Rect};
+use ratatui::style::{Style, Stylize};
+use ratatui::text::{Line, Span};
+use ratatui::widgets::{Block, Borders, Scrollbar, ScrollbarState};
+
+/// The part of a quota from which a refusal is near.
+const NEARLY_FULL: f64 = 0.9;
+
+pub enum Row<'a> {
+    /// The top of a GPU's frame.
+    Title(&'a GpuStatus),
+    Subject(Subject<'a>),
+    Note(String),
+    /// The bottom of the last frame.
+    End,
+}
+
+#[derive(Clone, Copy)]
+enum Column {
+    Name,
+    ShareBar,
+    Received,
+    Promised,
+    Limit,
+    Borrowed,
+    Throttled,
+    MemoryBar,
+    Memory,
+    Refused,
+    History,
+}
+
+/// Each with its heading and width. A narrow terminal gets fewer, and shorter headings.
+fn columns(width: u16) -> Vec<(Column, &'static str, Constraint)> {
+    use Constraint::{Fill, Length};
+    let is_wide = width >= 118;
+    let either = |column, wide: &'static str, narrow: &'static str, least: u16| {
+        let heading = if is_wide { wide } else { narrow };
+        (column, heading, Length(least.max(heading.len().try_into().unwrap_or(least))))
+    };
+    let all = [
+        (0, (Column::Name, "TENANT", Fill(4))),
+        (70, (Column::ShareBar, "GPU TIME", Fill(3))),
+        (0, either(Column::Received, "RECEIVED", "GOT", 4)),
+        (0, either(Column::Promised, "PROMISED", "DUE", 4)),
+        (100, (Column::Limit, "LIMIT", Length(5))),
+        (56, either(Column::Borrowed, "BORROWED", "BORROW", 0)),
+        (50, either(Column::Throttled, "THROTTLED", "WAIT", 0)),
+        (76, (Column::MemoryBar, "MEMORY", Fill(2))),
+        (0, (Column::Memory, "GiB", Length(11))),
+        (100, (Column::Refused, "REFUSED", Length(7))),
+        (76, (Column::History, "HISTORY", Fill(2))),
+    ];
+    all.into_iter().filter(|(least, _)| width >= *least).map(|(_, column)| column).collect()
+}
+
+pub fn rows(app: &App, width: u16) -> Vec<Row<'_>> {
+    let mut rows = Vec::new();
+    for gpu in app.snapshot.iter().flat_map(|snapshot| &snapshot.gpus) {
+        rows.push(Row::Title(gpu));
+        rows.extend(Subject::all_on(gpu).map(Row::Subject));
+        let error = gpu.error.iter().map(|error| format!("Unreadable: {error}"));
+        for note in error.chain(words::cautions(gpu).map(String::from)) {
+            let lines = textwrap::wrap(&note, usize::from(width.saturating_sub(4)).max(1));
+            rows.extend(lines.into_iter().map(|line| Row::Note(line.into())));
+        }
+    }
+    rows.push(Row::End);
+    rows
+}
+
+/// Returns the first row that shows.
+pub fn draw(frame: &mut Frame, area: Rect, app: &App, rows: &[Row]) -> usize {
+    let [headings, body] = Layout::vertical([1.into(), Constraint::Fill(1)]).areas(area);
+    let columns = columns(area.width);
+    let layout = Layout::horizontal(columns.iter().map(|(.., width)| width)).spacing(1);
+    let cells = |line: Rect| layout.split(line.inner(Margin::new(2, 0)));
+    for ((column, heading, _), cell) in columns.iter().zip(&*cells(headings)) {
+        frame.render_widget(aligned(*column, heading.bold().into()), *cell);
+    }
+
+    let selected = app.selected().map(Subject::key);
+    let is_selected = |row: &Row| matches!(row, Row::Subject(s) if Some(s.key()) == selected);
+    let at = rows.iter().position(is_selected).unwrap_or(0);
+    let height = usize::from(body.height);
+    // A row either side stays in view, so the title and the notes around the selection do.
+    let scroll = app.list_scroll.min(at.saturating_sub(1)).max((at + 2).saturating_sub(height));
+    let is_last = !rows[at + 1..].iter().any(|row| matches!(row, Row::Subject(_)));
+    let most = rows.len().saturating_sub(height);
+    let scroll = if is_last { most } else { scroll.min(most) }.min(at);
+
+    for ((index, row), line) in rows.iter().enumerate().skip(scroll).zip(body.rows()) {
+        frame.render_widget(look::frame().borders(Borders::LEFT | Borders::RIGHT), line);
+        match row {
+            Row::Title(gpu) => title(frame, line, gpu, if index == 0 { "╭╮" } else { "├┤" }),
+            Row::End => rule(frame, line, "╰╯"),
+            Row::Note(note) => {
+                frame.render_widget(note.as_str().fg(WARNING), line.inner(Margin::new(2, 0)));
+            }
+            Row::Subject(subject) => {
+                for ((column, ..), cell) in columns.iter().zip(&*cells(line)) {
+                    let mut text = aligned(*column, self::cell(*column, *subject, app, cell.width));
+                    if index == at && matches!(column, Column::Name) {
+                        text = text.reversed();
+                    }
+                    frame.render_widget(text, *cell);
+                }
+                if index == at {
+                    frame.render_widget("▸".bold(), line.inner(Margin::new(1, 0)));
+                }
+            }
+        }
+    }
+    if most > 0 {
+        let mut state = ScrollbarState::new(most + 1).position(scroll);
+        let scrollbar = Scrollbar::default().track_symbol(None).thumb_symbol("┃");
+        frame.render_stateful_widget(scrollbar, body, &mut state);
+    }
+    scroll
+}
+
+fn rule(frame: &mut Frame, line: Rect, corners: &str) {
+    let middle = "─".repeat(usize::from(line.width.saturating_sub(2)));
+    let text: String = corners.chars().map(String::from).collect::<Vec<_>>().join(&middle);
+    frame.render_widget(text.fg(FAINT), line);
+}
+
+fn title(frame: &mut Frame, line: Rect, gpu: &GpuStatus, corners: &str) {
+    rule(frame, line, corners);
+    let name = gpu.name.as_ref().map(|name| look::title(name));
+    let name = Line::from_iter([look::title(&words::gpu_title(gpu)).bold()].into_iter().chain(name));
+    let power = Line::from_iter(words::power(gpu).map(|power| look::title(&power)));
+    let titles = Block::new().title(name).title(power.right_aligned());
+    frame.render_widget(titles, line.inner(Margin::new(1, 0)));
+}
+
+fn aligned(column: Column, text: Line) -> Line {
+    match column {
+        Column::Name | Column::ShareBar | Column::MemoryBar => text,
+        _ => text.right_aligned(),
+    }
+}
+
+fn cell(column: Column, subject: Subject, app: &App, width: u16) -> Line<'static> {
+    let tenant = subject.tenant();
+    let (used, quota) = subject.memory_bytes();
+    let fullness = used.zip(quota).map(|(used, quota)| used as f64 / quota.max(1) as f64);
+    let is_nearly_full = fullness.is_some_and(|part| part >= NEARLY_FULL);
+    // What doesn't apply, or is too small to matter, is left blank so that the rest stands out.
+    let notable = |share: Option<f64>| share.filter(|share| *share >= 0.015).map(percent);
+    let text = match column {
+        Column::Name => Some(Span::styled(look::shorten(subject.name(), width), name_style(subject))),
+        Column::ShareBar => {
+            let Some(promised) = subject.promised() else { return Line::default() };
+            let mark = if tenant.is_some() { promised } else { 1.0 };
+            return look::bar(subject.received().unwrap_or(0.0), mark, RECEIVED, width);
+        }
+        Column::Received => Some(subject.received().map_or(MISSING.into(), percent).bold()),
+        Column::Promised => Some(subject.promised().map_or(MISSING.into(), percent).into()),
+        Column::Limit => {
+            tenant.and_then(|t| t.settings.compute_limit.value).map(|limit| percent(limit).into())
+        }
+        Column::Borrowed => notable(tenant.and_then(|tenant| tenant.borrowed_share))
+            .map(|borrowed| format!("+{borrowed}").fg(BORROWED)),
+        Column::Throttled => {
+            notable(tenant.and_then(|tenant| tenant.throttled_share)).map(|part| part.fg(WARNING))
+        }
+        Column::MemoryBar => {
+            let colour = if is_nearly_full { ALARM } else { MEMORY };
+            return fullness.map(|part| look::bar(part, 1.0, colour, width)).unwrap_or_default();
+        }
+        Column::Memory => {
+            let text = format!("{} / {:>4}", gib(used), gib(quota));
+            Some(if is_nearly_full { text.fg(ALARM) } else { text.into() })
+        }
+        Column::Refused => {
+            tenant.filter(|t| t.refusals > 0).map(|tenant| words::count(tenant.refusals).fg(ALARM))
+        }
+        Column::History => {
+            return look::sparkline(app.history.of(subject).map(|point| point.received), width);
+        }
+    };
+    Line::from_iter(text)
+}
+
+fn name_style(subject: Subject) -> Style {
+    match subject.part {
+        Part::Whole => Style::new().bold().italic(),
+        Part::Unmanaged => Style::new().fg(WARNING).italic(),
+        Part::Tenant(tenant) if tenant.processes.is_empty() => Style::new().dim(),
+        Part::Tenant(_) => Style::new(),
+    }
+}
+
+/// In four columns.
+fn percent(share: f64) -> String {
+    let places = usize::from((0.0005..0.0995).contains(&share));
+    format!("{:.places$}%", share * 100.0)
+}
+
+/// In four columns.
+fn gib(bytes: Option<u64>) -> String {
+    let Some(gib) = bytes.map(|bytes| bytes as f64 / f64::from(1 << 30)) else {
+        return MISSING.into();
+    };
+    let places = usize::from(gib < 99.95);
+    format!("{gib:.places$}")
+}

@@ -1,0 +1,77 @@
+//! What a row of `top` is about.
+
+use gpufrac_daemon::snapshot::{GpuStatus, TenantStatus};
+
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub gpu: &'a GpuStatus,
+    pub part: Part<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Part<'a> {
+    Whole,
+    Tenant(&'a TenantStatus),
+    Unmanaged,
+}
+
+/// Finds a subject again in a later snapshot.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Key {
+    pub gpu: String,
+    part: String,
+}
+
+impl<'a> Subject<'a> {
+    pub fn all_on(gpu: &'a GpuStatus) -> impl Iterator<Item = Self> {
+        let has_unmanaged = gpu.unmanaged.as_ref().is_some_and(|others| !others.is_empty());
+        ([Part::Whole].into_iter())
+            .chain(gpu.tenants.iter().map(Part::Tenant))
+            .chain(has_unmanaged.then_some(Part::Unmanaged))
+            .map(move |part| Self { gpu, part })
+    }
+
+    pub fn key(self) -> Key {
+        let part = self.tenant().map_or(self.name(), |tenant| &tenant.id);
+        Key { gpu: self.gpu.uuid.clone(), part: part.into() }
+    }
+
+    pub fn name(self) -> &'a str {
+        match self.part {
+            Part::Whole => "in all",
+            Part::Tenant(tenant) => &tenant.name,
+            Part::Unmanaged => "unmanaged",
+        }
+    }
+
+    pub fn tenant(self) -> Option<&'a TenantStatus> {
+        if let Part::Tenant(tenant) = self.part { Some(tenant) } else { None }
+    }
+
+    pub fn received(self) -> Option<f64> {
+        self.share(|tenant| tenant.received_share)
+    }
+
+    pub fn promised(self) -> Option<f64> {
+        self.share(|tenant| tenant.promised_share)
+    }
+
+    fn share(self, of: fn(&TenantStatus) -> Option<f64>) -> Option<f64> {
+        match self.part {
+            Part::Whole if self.gpu.tenants.is_empty() => self.gpu.error.is_none().then_some(0.0),
+            Part::Whole => self.gpu.tenants.iter().filter_map(of).reduce(|a, b| (a + b).min(1.0)),
+            Part::Tenant(tenant) => of(tenant),
+            Part::Unmanaged => None,
+        }
+    }
+
+    /// What it holds, and what it may.
+    pub fn memory_bytes(self) -> (Option<u64>, Option<u64>) {
+        let gpu = self.gpu;
+        match self.part {
+            Part::Whole => (gpu.error.is_none().then(|| gpu.used_bytes()), gpu.memory_bytes),
+            Part::Tenant(tenant) => (Some(tenant.used_bytes), tenant.quota_bytes),
+            Part::Unmanaged => (gpu.unmanaged_bytes(), None),
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! The terminal, given back as it was however `top` ends.
+
+use ratatui::{DefaultTerminal, Frame};
+use std::io;
+
+pub struct Terminal(DefaultTerminal);
+
+impl Terminal {
+    /// Also has a panic restore the terminal before it prints.
+    pub fn take() -> io::Result<Self> {
+        ratatui::try_init().map(Self).inspect_err(|_| drop(ratatui::try_restore()))
+    }
+
+    pub fn draw(&mut self, draw: impl FnOnce(&mut Frame)) -> io::Result<()> {
+        self.0.draw(draw).map(drop)
+    }
+
+    /// Ctrl-Z, which a raw terminal leaves to the program. Returns when the shell resumes it.
+    pub fn suspend(&mut self) -> io::Result<()> {
+        self.0.show_cursor()?;
+        ratatui::try_restore()?;
+        // SAFETY: `kill` takes integers. The whole group stops, as when the terminal sends it.
+        unsafe { libc::kill(0, libc::SIGTSTP) };
+        self.0 = ratatui::try_init()?;
+        Ok(())
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        // After a hang-up there is nothing left to restore.
+        let _ = ratatui::try_restore();
+    }
+}
