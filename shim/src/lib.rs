@@ -5,7 +5,9 @@
 //! context, and lets no panic cross into the program.
 
 #[cfg(panic = "abort")]
-compile_error!("with `panic = \"abort\"`, a fault in the shim would end the program that loaded it");
+compile_error!(
+    "with `panic = \"abort\"`, a fault in the shim would end the program that loaded it"
+);
 
 #[macro_use]
 mod log;

@@ -1,6 +1,7 @@
 //! `gpufrac bench`: runs each row with no shim, with ours and with any peer.
 
 mod chart;
+mod crowd;
 mod finding;
 mod interrupt;
 mod lab;
@@ -14,7 +15,7 @@ mod timings;
 
 pub use options::Options;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use chart::Chart;
 use gpufrac_sim::DIR_VARIABLE;
 use lab::Lab;
@@ -39,6 +40,13 @@ pub fn bench(options: &Options, product: &Product) -> Result<()> {
     let rows = rows::select(&options.only)?;
     if options.list {
         return list(&rows, options.json);
+    }
+    if let Some(user) = gpufrac_table::read_settings().ok().and_then(|settings| settings.user) {
+        bail!(
+            "every program of yours on this machine is held to tenant {}, so bench can't set up \
+             its own; run it as root or on another machine",
+            user.name
+        );
     }
     let contenders = contenders(options, product)?;
     // Opened now, so that a bad path costs no run, and emptied only when there is a chart.
@@ -70,7 +78,8 @@ pub fn bench(options: &Options, product: &Product) -> Result<()> {
     }
     for (done, row) in rows.iter().enumerate() {
         let simulated = report.gpu.is_none() || row.needs_simulator;
-        let results = contenders.iter().map(|contender| {
+        let takes_part = |it: &&Contender| !row.is_ours_only || matches!(it, Contender::Ours(_));
+        let results = contenders.iter().filter(takes_part).map(|contender| {
             let name = contender.name();
             let _progress =
                 Progress::show(&format!("[{}/{}] {}, {name:?}", done + 1, rows.len(), row.name));
@@ -92,7 +101,7 @@ pub fn bench(options: &Options, product: &Product) -> Result<()> {
     }
     match options.json {
         true => writeln!(stdout, "{}", serde_json::to_string_pretty(&report)?)?,
-        false => write!(stdout, "{}", report.summary())?,
+        false => write!(stdout, "{}", report.summary(&contenders))?,
     }
     interrupt::check()?;
     svg.map_or(Ok(()), |file| draw(file, &lab, &contenders, &report, options))

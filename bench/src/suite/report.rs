@@ -1,6 +1,7 @@
 //! The results, as text for people and as JSON.
 
 use super::finding::{Figure, Finding};
+use super::tenant::Contender;
 use serde::Serialize;
 use std::fmt;
 
@@ -82,24 +83,26 @@ impl Report {
     }
 
     /// A line for each contender, with the rows that it fell short on.
-    pub fn summary(&self) -> String {
-        let contenders = self.rows.first().into_iter().flat_map(|row| &row.results).enumerate();
-        let lines = contenders.map(|(column, cell)| {
+    pub fn summary(&self, contenders: &[Contender]) -> String {
+        let lines = contenders.iter().map(Contender::name).filter_map(|name| {
+            let verdict_in = |row: &RowReport| {
+                row.results.iter().find(|cell| cell.contender == name).map(|cell| cell.verdict)
+            };
+            self.rows.iter().find_map(verdict_in)?;
             let rows = |verdict| {
-                let rows = self.rows.iter().filter(|row| row.results[column].verdict == verdict);
+                let rows = self.rows.iter().filter(|row| verdict_in(row) == Some(verdict));
                 rows.map(|row| row.name.as_str()).collect::<Vec<_>>()
             };
             let (met, missed, failed) =
                 (rows(Verdict::Met), rows(Verdict::Missed), rows(Verdict::Failed));
             let total = met.len() + missed.len() + failed.len();
-            let mut line =
-                format!("{} met {} of {total}", cell.contender.escape_debug(), met.len());
+            let mut line = format!("{} met {} of {total}", name.escape_debug(), met.len());
             for (label, names) in [("missed", missed), ("could not run", failed)] {
                 if !names.is_empty() {
                     line += &format!("; {label}: {}", names.join(","));
                 }
             }
-            line + "\n"
+            Some(line + "\n")
         });
         lines.collect()
     }

@@ -6,6 +6,7 @@ use crate::load::Load;
 use anyhow::{Context, Result};
 use gpufrac_sim::{Machine, Spec, Usage};
 use std::ffi::OsStr;
+use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 use tempfile::TempDir;
@@ -27,6 +28,12 @@ pub struct Member {
     /// Stopped or killed, so it can't be asked.
     pub struck: bool,
     idle: bool,
+}
+
+impl Member {
+    pub fn new(loads: Vec<Load>, idle: bool) -> Self {
+        Self { loads, cost_per_work: 1.0, struck: false, idle }
+    }
 }
 
 /// Each tenant's GPU time so far, averaged over the GPUs.
@@ -71,6 +78,11 @@ impl<'a> Stage<'a> {
         command
     }
 
+    /// A scratch folder that goes with the stage.
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
     /// Starts the tenants' processes, and waits until all are set up.
     pub fn add(&mut self, tenants: &[Tenant]) -> Result<()> {
         for tenant in tenants {
@@ -85,7 +97,7 @@ impl<'a> Stage<'a> {
                 Ok(load)
             };
             let loads = tenant.processes.iter().map(spawn).collect::<Result<_>>()?;
-            self.cast.push(Member { loads, cost_per_work: 1.0, struck: false, idle: tenant.idle });
+            self.cast.push(Member::new(loads, tenant.idle));
         }
         self.loads().try_for_each(|load| interrupt::check().and_then(|()| load.ready().map(drop)))
     }

@@ -105,7 +105,8 @@ fn processes(frame: &mut Frame, area: Rect, subject: Subject, scroll: usize) -> 
     let shows_tenants = matches!(subject.part, Part::Whole);
     let members = tenants.iter().flat_map(|tenant| {
         tenant.processes.iter().map(move |process| {
-            let owner = if shows_tenants { &tenant.name } else { &process.user };
+            let user = process.user.as_deref().unwrap_or(MISSING);
+            let owner = if shows_tenants { &tenant.name } else { user };
             let pid = process.local_pid.unwrap_or(process.pid);
             (pid, Span::raw(owner), Some(process.used_bytes), &process.command)
         })

@@ -136,7 +136,8 @@ fn rule(frame: &mut Frame, line: Rect, corners: &str) {
 fn title(frame: &mut Frame, line: Rect, gpu: &GpuStatus, corners: &str) {
     rule(frame, line, corners);
     let name = gpu.name.as_ref().map(|name| look::title(name));
-    let name = Line::from_iter([look::title(&words::gpu_title(gpu)).bold()].into_iter().chain(name));
+    let name =
+        Line::from_iter([look::title(&words::gpu_title(gpu)).bold()].into_iter().chain(name));
     let power = Line::from_iter(words::power(gpu).map(|power| look::title(&power)));
     let titles = Block::new().title(name).title(power.right_aligned());
     frame.render_widget(titles, line.inner(Margin::new(1, 0)));
@@ -157,7 +158,9 @@ fn cell(column: Column, subject: Subject, app: &App, width: u16) -> Line<'static
     // What doesn't apply, or is too small to matter, is left blank so that the rest stands out.
     let notable = |share: Option<f64>| share.filter(|share| *share >= 0.015).map(percent);
     let text = match column {
-        Column::Name => Some(Span::styled(look::shorten(subject.name(), width), name_style(subject))),
+        Column::Name => {
+            Some(Span::styled(look::shorten(subject.name(), width), name_style(subject)))
+        }
         Column::ShareBar => {
             let Some(promised) = subject.promised() else { return Line::default() };
             let mark = if tenant.is_some() { promised } else { 1.0 };

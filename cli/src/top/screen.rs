@@ -91,9 +91,13 @@ fn keys(app: &App) -> Line<'static> {
         Order::Memory => "sort: memory",
     };
     let keys = match app.view {
-        View::List => {
-            &[("↑↓", "select"), ("Tab", "next GPU"), ("Enter", "details"), ("s", order), ("?", "help")][..]
-        }
+        View::List => &[
+            ("↑↓", "select"),
+            ("Tab", "next GPU"),
+            ("Enter", "details"),
+            ("s", order),
+            ("?", "help"),
+        ][..],
         View::Details => &[("↑↓", "scroll"), ("Tab", "next GPU"), ("Enter", "back"), ("?", "help")],
         View::Help => &[("Esc", "back")],
     };

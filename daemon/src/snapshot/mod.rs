@@ -141,6 +141,8 @@ pub struct ProcessStatus {
     pub local_pid: Option<u32>,
     pub command: Option<String>,
     pub uid: u32,
+    /// The login, or the number if it has none.
+    pub user: Option<String>,
     pub used_bytes: u64,
 }
 
@@ -148,5 +150,6 @@ pub struct ProcessStatus {
 pub struct UnmanagedProcess {
     pub pid: u32,
     pub command: Option<String>,
+    pub user: Option<String>,
     pub used_bytes: Option<u64>,
 }

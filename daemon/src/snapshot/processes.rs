@@ -3,16 +3,28 @@
 use super::{GpuStatus, UnmanagedProcess};
 use crate::nvml::Listed;
 use gpufrac_policy::TenantName;
+use std::collections::HashMap;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 
-/// Fills in the commands, which takes a read of `/proc` for each process.
+/// Fills in commands and users, which takes a read of `/proc` for each process.
 pub fn name_all(gpu: &mut GpuStatus) {
+    let mut logins = HashMap::new();
+    let mut user = |uid| logins.entry(uid).or_insert_with(|| login(uid)).clone();
     for process in gpu.tenants.iter_mut().flat_map(|tenant| &mut tenant.processes) {
         process.command = process.local_pid.and_then(command);
+        process.user = Some(user(process.uid));
     }
     for process in gpu.unmanaged.iter_mut().flatten() {
         process.command = command(process.pid);
+        let found = fs::metadata(format!("/proc/{}", process.pid));
+        process.user = found.ok().map(|found| user(found.uid()));
     }
+}
+
+fn login(uid: u32) -> String {
+    let login = |user: uzers::User| TenantName::lossy(&user.name().to_string_lossy()).to_string();
+    uzers::get_user_by_uid(uid).map_or(uid.to_string(), login)
 }
 
 /// Safe to print.
@@ -45,7 +57,7 @@ pub fn match_up(gpu: &mut GpuStatus, listed: Vec<Listed>) {
             members.swap_remove(contained).local_pid = Some(pid);
         } else {
             let used_bytes = used.map(|used| used.0);
-            unmanaged.push(UnmanagedProcess { pid, command: None, used_bytes });
+            unmanaged.push(UnmanagedProcess { pid, command: None, user: None, used_bytes });
         }
     }
     // A tenant's process that holds memory is on NVML's list under some PID.

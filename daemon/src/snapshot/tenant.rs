@@ -57,6 +57,7 @@ fn process(process: &ProcessSnapshot) -> ProcessStatus {
         pid: process.pid,
         local_pid: process.shares_pid_namespace.then_some(process.pid),
         command: None,
+        user: None,
         uid: process.owner_uid,
         used_bytes: process.held.0,
     }

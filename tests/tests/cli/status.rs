@@ -73,7 +73,9 @@ fn a_process_outside_the_table_is_unmanaged_with_its_memory() {
     let pid = outsider.process.pid();
     let listed_bytes = rig.machine.record().process(pid, 0).listed_bytes;
     let gpu = status(&rig)["gpus"][0].take();
-    let wanted = json!([{ "pid": pid, "command": "cli_tenant", "used_bytes": listed_bytes }]);
+    let user = gpu["tenants"][0]["processes"][0]["user"].as_str().unwrap();
+    let wanted =
+        json!([{ "pid": pid, "command": "cli_tenant", "user": user, "used_bytes": listed_bytes }]);
     assert_eq!((&gpu["unmanaged"], &gpu["unmanaged_is_uncertain"]), (&wanted, &json!(false)));
     assert!(text(&rig).contains(&format!("Unmanaged: {pid} cli_tenant (1.51 GiB)")));
 }

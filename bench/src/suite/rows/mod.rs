@@ -4,6 +4,7 @@ mod faults;
 mod limits;
 mod mixes;
 mod overhead;
+mod scale;
 mod shares;
 
 pub use shares::{UNLIKE_LEGEND, unlike_tenants};
@@ -24,6 +25,8 @@ pub struct Row {
     pub about: String,
     /// It needs two GPUs, the simulator's record, or a driver whose calls cost nothing.
     pub needs_simulator: bool,
+    /// It measures gpufrac's commands, which no other contender has.
+    pub is_ours_only: bool,
     /// How long it is measured for, relative to other rows.
     pub stretch: f64,
     pub measure: Box<Measure>,
@@ -36,11 +39,15 @@ impl Row {
         measure: impl Fn(&Trial) -> Result<Finding> + 'static,
     ) -> Self {
         let (name, about, measure) = (name.into(), about.into(), Box::new(measure));
-        Self { name, about, needs_simulator: false, stretch: 1.0, measure }
+        Self { name, about, needs_simulator: false, is_ours_only: false, stretch: 1.0, measure }
     }
 
     fn simulated(self) -> Self {
         Self { needs_simulator: true, ..self }
+    }
+
+    fn ours_only(self) -> Self {
+        Self { is_ours_only: true, ..self }
     }
 
     fn stretched(self, stretch: f64) -> Self {
@@ -54,7 +61,14 @@ impl Row {
 
 /// The rows with these names, or all of them.
 pub fn select(names: &[String]) -> Result<Vec<Row>> {
-    let groups = [shares::rows(), limits::rows(), mixes::rows(), faults::rows(), overhead::rows()];
+    let groups = [
+        shares::rows(),
+        limits::rows(),
+        mixes::rows(),
+        faults::rows(),
+        overhead::rows(),
+        scale::rows(),
+    ];
     let mut rows: Vec<Row> = groups.into_iter().flatten().collect();
     for name in names {
         let is_known = rows.iter().any(|row| row.answers_to(name));

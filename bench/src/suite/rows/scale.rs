@@ -1,0 +1,133 @@
+//! What the daemon and the commands cost on a full machine.
+
+use super::Row;
+use crate::percentile;
+use crate::suite::crowd::{Crowd, PROCESSES_EACH, TENANTS};
+use crate::suite::finding::{Figure, Finding};
+use crate::suite::interrupt;
+use crate::suite::lab::Trial;
+use anyhow::{Context, Result, anyhow, ensure};
+use std::cell::OnceCell;
+use std::process::Command;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+const ROUNDS: usize = 21;
+/// The daemon is watched for 15 s by default, with one scrape in that time, as is usual.
+const STRETCH: f64 = 10.0;
+
+struct Costs {
+    daemon_mib: f64,
+    daemon_cores: f64,
+    status_ms: Vec<f64>,
+    scrape_ms: Vec<f64>,
+    run_ms: Vec<f64>,
+}
+
+pub fn rows() -> Vec<Row> {
+    // Gathering the crowd takes longest, so the rows share one.
+    let costs = Rc::new(OnceCell::new());
+    let row = |name, about: &str, figures: fn(&Costs) -> Vec<Figure>| {
+        let costs = Rc::clone(&costs);
+        let about = format!("{about}, with 8 GPUs, 256 tenants and 1,024 processes");
+        let find = move |trial: &Trial| match costs.get_or_init(|| measure(trial)) {
+            Ok(costs) => Ok(Finding::new(vec![], figures(costs))),
+            Err(error) => Err(anyhow!("{error:#}")),
+        };
+        Row::new(name, about, find).simulated().ours_only().stretched(STRETCH)
+    };
+    vec![
+        row("scale-daemon", "the daemon's memory and CPU", |costs| {
+            vec![
+                Figure::new("MiB at peak", costs.daemon_mib).at_most(20.0),
+                Figure::new("% of a core", 100.0 * costs.daemon_cores).at_most(1.0),
+            ]
+        }),
+        row("scale-status", "the time of `status`", |costs| times(&costs.status_ms, 50.0)),
+        row("scale-scrape", "the time of a scrape", |costs| times(&costs.scrape_ms, 50.0)),
+        row("scale-run", "the time that `run` adds", |costs| times(&costs.run_ms, 20.0)),
+    ]
+}
+
+fn times(all_ms: &[f64], most_ms: f64) -> Vec<Figure> {
+    let at = |percent| percentile(all_ms, percent).unwrap_or(f64::NAN);
+    vec![Figure::new("ms", at(50)).at_most(most_ms), Figure::new("ms at worst", at(100))]
+}
+
+fn measure(trial: &Trial) -> Result<Costs> {
+    let crowd = Crowd::gather(trial.lab)?;
+    let pid = crowd.daemon_pid();
+    // Until the daemon has seen every tenant twice.
+    interrupt::sleep(Duration::from_millis(2500))?;
+    check_status(&crowd)?;
+
+    let (began, cpu_before) = (Instant::now(), cpu_time(pid)?);
+    scrape(&crowd)?;
+    interrupt::sleep(trial.window)?;
+    let daemon_cores = (cpu_time(pid)? - cpu_before).div_duration_f64(began.elapsed());
+
+    let status_ms = rounds(|| time_ms(|| output(&mut crowd.gpufrac("status"))))?;
+    let scrape_ms = rounds(|| time_ms(|| scrape(&crowd)))?;
+    let run_ms = rounds(|| {
+        let mut admitted = crowd.gpufrac("run --memory 256MiB --compute 1/200 -- true");
+        Ok(time_ms(|| output(&mut admitted))? - time_ms(|| output(&mut Command::new("true")))?)
+    })?;
+    Ok(Costs { daemon_mib: peak_mib(pid)?, daemon_cores, status_ms, scrape_ms, run_ms })
+}
+
+fn rounds(mut round: impl FnMut() -> Result<f64>) -> Result<Vec<f64>> {
+    (0..ROUNDS)
+        .map(|_| interrupt::sleep(Duration::from_millis(50)).and_then(|()| round()))
+        .collect()
+}
+
+fn time_ms(action: impl FnOnce() -> Result<String>) -> Result<f64> {
+    let began = Instant::now();
+    action()?;
+    Ok(began.elapsed().as_secs_f64() * 1e3)
+}
+
+fn output(command: &mut Command) -> Result<String> {
+    let output = command.output()?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// A quick answer that left something out would not count.
+fn check_status(crowd: &Crowd) -> Result<()> {
+    let status: serde_json::Value =
+        serde_json::from_str(&output(&mut crowd.gpufrac("status --json"))?)?;
+    let gpus = status["gpus"].as_array().into_iter().flatten();
+    let whole = gpus.flat_map(|gpu| gpu["tenants"].as_array()).flatten().filter(|tenant| {
+        let processes = tenant["processes"].as_array().map(Vec::len);
+        tenant["received_share"].is_number() && processes == Some(PROCESSES_EACH)
+    });
+    let shown = whole.count();
+    ensure!(shown == TENANTS, "status shows {shown} of {TENANTS} tenants in full");
+    Ok(())
+}
+
+fn scrape(crowd: &Crowd) -> Result<String> {
+    let text = minreq::get(&crowd.metrics_url).with_timeout(10).send()?.as_str()?.to_owned();
+    let shown = text.matches("\ngpufrac_tenant_processes{").count();
+    ensure!(shown == TENANTS, "a scrape shows {shown} of {TENANTS} tenants");
+    Ok(text)
+}
+
+/// Of all its threads, those that have ended too.
+fn cpu_time(pid: u32) -> Result<Duration> {
+    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: each call writes one value, of the type that it is given.
+    let is_read = unsafe {
+        libc::clock_getcpuclockid(pid.cast_signed(), &raw mut clock) == 0
+            && libc::clock_gettime(clock, &raw mut time) == 0
+    };
+    ensure!(is_read, "can't read the daemon's CPU time");
+    Ok(Duration::new(time.tv_sec.try_into()?, time.tv_nsec.try_into()?))
+}
+
+fn peak_mib(pid: u32) -> Result<f64> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+    Ok(kib.context("the daemon has ended")?.trim().parse::<f64>()? / 1024.0)
+}
