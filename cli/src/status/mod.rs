@@ -25,7 +25,6 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    host::drop_own_limits();
     let host = args.host.open(&host::read_settings()?)?;
     let mut observer = Observer::new(host.folder.clone(), host.nvml());
     let mut snapshot = observer.snapshot()?;

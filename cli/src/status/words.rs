@@ -23,7 +23,11 @@ pub fn nvml_caution(snapshot: &Snapshot) -> Option<String> {
 }
 
 pub fn gpu_title(gpu: &GpuStatus) -> String {
-    gpu.index.map_or(gpu.uuid.clone(), |index| format!("GPU {index}"))
+    match (gpu.index, gpu.uuid.strip_prefix("MIG-").and_then(|id| id.split('-').next())) {
+        (Some(index), Some(id)) => format!("GPU {index} MIG-{id}"),
+        (Some(index), None) => format!("GPU {index}"),
+        (None, _) => gpu.uuid.clone(),
+    }
 }
 
 pub fn power(gpu: &GpuStatus) -> Option<String> {
@@ -52,6 +56,7 @@ pub fn facts(tenant: &TenantStatus) -> Vec<String> {
     let TenantSettings { memory_bytes, compute, compute_limit, priority, mode } = &tenant.settings;
     let is_set = |source| source != SettingSource::Default;
     let share = compute.value.map(|share| format!("share {}", percent(share)));
+    let share = if tenant.is_under_mps { Some("compute off (MPS)".into()) } else { share };
     let values = [
         (memory_bytes.source, memory_bytes.value.map(|bytes| format!("memory {}", Bytes(bytes)))),
         (compute.source, share.or(is_set(compute.source).then(|| "compute off".into()))),

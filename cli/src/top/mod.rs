@@ -46,7 +46,6 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         io::stdout().is_terminal(),
         "top needs a terminal; for a pipe or a file, use `gpufrac status`"
     );
-    host::drop_own_limits();
     let host = args.host.open(&host::read_settings()?)?;
     let signals = Signals::hold(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT]);
     let mut observer = Observer::new(host.folder.clone(), host.nvml());

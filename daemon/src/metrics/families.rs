@@ -25,11 +25,14 @@ const GPU_GAUGES: &[Family<GpuStatus>] = &[
     ("gpu_unmanaged_processes", "Processes on the GPU that are outside gpufrac.", |gpu| {
         Some(gpu.unmanaged.as_ref().filter(|_| !gpu.unmanaged_is_uncertain)?.len() as f64)
     }),
-    ("gpu_power_watts", "What the card draws.", |gpu| gpu.power_watts),
-    ("gpu_power_limit_watts", "The most that the card may draw.", |gpu| gpu.power_limit_watts),
     ("gpu_table_readable", "0 if the GPU's tenants are missing from these metrics.", |gpu| {
         Some(gpu.error.is_none().into())
     }),
+];
+
+const CARD_GAUGES: &[Family<GpuStatus>] = &[
+    ("gpu_power_watts", "What the card draws.", |gpu| gpu.power_watts),
+    ("gpu_power_limit_watts", "The most that the card may draw.", |gpu| gpu.power_limit_watts),
 ];
 
 /// The encoder adds `_total`.
@@ -76,6 +79,9 @@ impl Collector for Snapshot {
         for (labels, gpu) in &mut named {
             labels.push(("model".into(), gpu.name.clone().unwrap_or_default()));
         }
+        // Once for all the MIG devices of a card, so that sums are right.
+        let mut cards: Vec<_> = self.gpus.iter().map(|gpu| (labels::of_card(gpu), gpu)).collect();
+        cards.dedup_by_key(|(_, gpu)| gpu.index);
         let tenants = |of: fn(&GpuStatus) -> &[TenantStatus]| {
             let on = move |gpu| of(gpu).iter().map(move |t| (labels::of_tenant(gpu, t), t));
             self.gpus.iter().flat_map(on)
@@ -83,6 +89,7 @@ impl Collector for Snapshot {
         let mut tenants_so_far: Vec<_> = tenants(|gpu| &gpu.tenants).collect();
         write(&mut encoder, MetricType::Gauge, &[INFO], &named)?;
         write(&mut encoder, MetricType::Gauge, GPU_GAUGES, &gpus)?;
+        write(&mut encoder, MetricType::Gauge, CARD_GAUGES, &cards)?;
         write(&mut encoder, MetricType::Gauge, TENANT_GAUGES, &tenants_so_far)?;
         // A job often ends on a refusal, which the next scrape has to see.
         tenants_so_far.extend(tenants(|gpu| &gpu.departed));

@@ -7,9 +7,12 @@ pub type LabelSet = Vec<(String, String)>;
 /// Prometheus sets these itself, or gives them a meaning.
 const RESERVED: [&str; 4] = ["job", "instance", "le", "quantile"];
 
+pub fn of_card(gpu: &GpuStatus) -> LabelSet {
+    vec![("gpu".into(), gpu.index.map(|index| index.to_string()).unwrap_or_default())]
+}
+
 pub fn of_gpu(gpu: &GpuStatus) -> LabelSet {
-    let index = gpu.index.map(|index| index.to_string()).unwrap_or_default();
-    vec![("gpu".into(), index), ("uuid".into(), gpu.uuid.clone())]
+    [of_card(gpu), vec![("uuid".into(), gpu.uuid.clone())]].concat()
 }
 
 pub fn of_tenant(gpu: &GpuStatus, tenant: &TenantStatus) -> LabelSet {

@@ -3,7 +3,7 @@
 
 use super::{GpuStatus, TenantStatus};
 use gpufrac_policy::TenantKey;
-use gpufrac_table::GpuSnapshot;
+use gpufrac_table::{GpuSnapshot, Totals};
 use std::collections::BTreeMap;
 
 /// Long enough for Prometheus, at its default of one scrape a minute, to see the final totals.
@@ -37,7 +37,8 @@ impl Counter {
 }
 
 impl Entry {
-    fn read(&mut self, values: [u64; 3]) {
+    fn read(&mut self, Totals { gpu_time_ns, throttled_ns, refusals }: Totals) {
+        let values = [gpu_time_ns, throttled_ns, refusals];
         self.counters.iter_mut().zip(values).for_each(|(counter, value)| counter.read(value));
     }
 
@@ -54,7 +55,7 @@ impl Ledger {
     pub fn settle(&mut self, gpu: &mut GpuStatus, table: &GpuSnapshot, now_ns: u64) {
         for (tenant, read) in gpu.tenants.iter_mut().zip(&table.tenants) {
             let entry = self.0.entry(read.tenant.key).or_default();
-            entry.read([read.gpu_time_ns, read.throttled_ns, tenant.refusals]);
+            entry.read(table.accounts.get(&read.tenant.key).copied().unwrap_or_default());
             entry.total_up(tenant);
             entry.seen_at_ns = now_ns;
             entry.identity = TenantStatus {
@@ -73,6 +74,7 @@ impl Ledger {
                 forgotten.push(*key);
                 continue;
             }
+            entry.read(table.accounts.get(key).copied().unwrap_or_default());
             let mut tenant = entry.identity.clone();
             entry.total_up(&mut tenant);
             gpu.departed.push(tenant);

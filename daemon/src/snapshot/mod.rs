@@ -44,6 +44,7 @@ pub struct DaemonStatus {
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct GpuStatus {
     pub uuid: String,
+    /// As in `nvidia-smi`. The MIG devices of one card share it.
     pub index: Option<u32>,
     pub name: Option<String>,
     /// As CUDA reports it.
@@ -86,6 +87,8 @@ pub struct TenantStatus {
     pub id: String,
     pub name: String,
     pub is_granted: bool,
+    /// Its processes are MPS clients, so their launches are left alone.
+    pub is_under_mps: bool,
     pub labels: Labels,
     /// What it is due while it has work waiting. `None` if its launches are left alone.
     pub promised_share: Option<f64>,

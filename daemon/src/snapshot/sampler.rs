@@ -3,6 +3,7 @@
 use super::ledger::Ledger;
 use super::rates::Mark;
 use super::{DaemonStatus, GpuStatus, Labels, Snapshot, VERSION, processes, tenant};
+use crate::nvml::Watts;
 use crate::presence::daemon_pid;
 use crate::{Card, Nvml};
 use anyhow::{Result, anyhow};
@@ -41,6 +42,10 @@ impl Sampler {
         let gpus = (cards.iter().map(|card| (card.uuid, Some(card))))
             .chain(unlisted.into_iter().map(|uuid| (uuid, None)))
             .map(|(uuid, card)| self.gpu(uuid, card, nvml, &grants, &mut mark))
+            // A MIG device that was destroyed leaves its file behind.
+            .filter(|gpu| {
+                cards.is_empty() || gpu.index.is_some() || gpu.error.is_some() || !gpu.tenants.is_empty()
+            })
             .collect();
         let snapshot = Snapshot {
             version: VERSION,
@@ -68,12 +73,16 @@ impl Sampler {
         mark: &mut Mark,
     ) -> GpuStatus {
         let memory = card.and_then(|card| card.memory);
+        let power = nvml.zip(card).and_then(|(nvml, card)| nvml.power(card.index).ok());
+        let power = power.unwrap_or_default();
         let mut gpu = GpuStatus {
             uuid: card.map_or_else(|| uuid.to_string(), |card| card.id.clone()),
             index: card.map(|card| card.index),
             name: card.map(|card| card.name.clone()),
             memory_bytes: memory.map(|memory| memory.0),
             reserve_bytes: grants.reserve.0,
+            power_watts: power.draw.map(Watts::as_f64),
+            power_limit_watts: power.limit.map(Watts::as_f64),
             ..GpuStatus::default()
         };
         // NVML first: a tenant joins the table before it has a context, so none looks unmanaged.

@@ -1,10 +1,11 @@
 //! One tenant of the table, as it is reported.
 
 use super::rates::Rates;
-use super::{Labels, ProcessStatus, Setting, SettingSource, TenantSettings, TenantStatus};
+use super::{ProcessStatus, Setting, SettingSource, TenantSettings, TenantStatus};
 use gpufrac_policy::{Compute, Limits, Share, Source, Sourced};
 use gpufrac_table::{GpuSnapshot, ProcessSnapshot, TenantSnapshot};
 
+/// All but its totals and labels.
 pub fn status(entry: &TenantSnapshot, gpu: &GpuSnapshot, rates: Option<Rates>) -> TenantStatus {
     let tenant = &entry.tenant;
     let promised_share = tenant.limits.is_metered().then(|| tenant.entitled.as_f64());
@@ -13,18 +14,16 @@ pub fn status(entry: &TenantSnapshot, gpu: &GpuSnapshot, rates: Option<Rates>) -
         id: format!("{:016x}", tenant.key.0),
         name: tenant.name.to_string(),
         is_granted: tenant.grant.is_some(),
-        labels: Labels::new(),
+        is_under_mps: tenant.is_under_mps,
         promised_share,
         received_share: metered.map(|(rates, _)| rates.received),
         borrowed_share: metered.map(|(rates, promised)| (rates.received - promised).max(0.0)),
         throttled_share: metered.map(|(rates, _)| rates.throttled),
-        gpu_seconds: entry.gpu_time_ns as f64 / 1e9,
-        throttled_seconds: entry.throttled_ns as f64 / 1e9,
         used_bytes: entry.used.0,
         quota_bytes: (gpu.card.0 > 0).then_some(tenant.quota.0),
-        refusals: entry.processes.iter().map(|p| p.refusals).fold(0, u64::saturating_add),
         settings: settings(&tenant.limits, gpu),
         processes: entry.processes.iter().map(process).collect(),
+        ..TenantStatus::default()
     }
 }
 
