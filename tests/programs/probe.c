@@ -6,6 +6,8 @@
 #include <inttypes.h>
 #include <unistd.h>
 
+int cuDevicePrimaryCtxRelease_v2(int device);
+
 static void nvml_total(unsigned index) {
     void *nvml = dlopen("libnvidia-ml.so.1", RTLD_NOW), *device;
     int (*init)(void) = dlsym(nvml, "nvmlInit_v2");
@@ -59,6 +61,8 @@ int main(void) {
         } else if (sscanf(line, "open %d", &number) == 1) {
             int status = cuDevicePrimaryCtxRetain(&context, number);
             printf("%d\n", status ? status : cuCtxSetCurrent(context));
+        } else if (sscanf(line, "close %d", &number) == 1) {
+            printf("%d\n", cuDevicePrimaryCtxRelease_v2(number));
         } else if (sscanf(line, "alloc %d", &number) == 1) {
             printf("%d\n", cuMemAlloc_v2(&block, number * MIB));
         } else if (sscanf(line, "nvml %d", &number) == 1) {

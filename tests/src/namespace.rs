@@ -37,13 +37,32 @@ impl PrivateRoot {
         let script = format!(r#"{} && exec "$@""#, mounts.join(" && "));
         let mut entered = Command::new("unshare");
         entered.args(NAMESPACES).args(["sh", "-c", &script]).arg(&self.0);
-        entered.arg(command.get_program()).args(command.get_args());
-        for (name, value) in command.get_envs() {
-            match value {
-                Some(value) => entered.env(name, value),
-                None => entered.env_remove(name),
-            };
-        }
-        entered
+        under(entered, command)
     }
+
+    /// The same as another user. Its files outside are still the test's, so no user is added.
+    pub fn enter_as(&self, uid: u32, command: &Command) -> Command {
+        let mut user = Command::new("unshare");
+        user.args([format!("--map-user={uid}"), format!("--map-group={uid}")]);
+        self.enter(&under(user, command))
+    }
+
+    /// The same once the shell has run `script` there.
+    pub fn enter_after(&self, script: &str, command: &Command) -> Command {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &format!(r#"{script} && exec "$@""#), "sh"]);
+        self.enter(&under(shell, command))
+    }
+}
+
+/// `command` as the last arguments of `wrapper`, which gets its environment too.
+fn under(mut wrapper: Command, command: &Command) -> Command {
+    wrapper.arg(command.get_program()).args(command.get_args());
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => wrapper.env(name, value),
+            None => wrapper.env_remove(name),
+        };
+    }
+    wrapper
 }

@@ -125,8 +125,19 @@ fn the_programs_shutdowns_are_counted_apart_from_ours() {
     let mut shell = lab.tenant("MEMORY=2GiB");
     assert_eq!(shell.status("nvmlShutdown"), UNINITIALIZED);
     shell.ok("repeat 2 nvmlInit_v2");
-    shell.ok("repeat 2 nvmlShutdown");
-    assert_eq!(shell.status("nvmlShutdown"), UNINITIALIZED);
+    let device = device(&mut shell, 0);
+    let queries = [
+        "nvmlDeviceGetCount_v2 [0]".to_owned(),
+        "nvmlDeviceGetHandleByIndex_v2 0 [0]".to_owned(),
+        format!("nvmlDeviceGetMemoryInfo {device} [0,0,0]"),
+        format!("nvmlDeviceGetUtilizationRates {device} [0]"),
+        format!("nvmlDeviceGetGraphicsRunningProcesses_v3 {device} [0] 0"),
+    ];
+    queries.iter().for_each(|query| _ = shell.ok(query));
+    shell.ok("repeat 3 nvmlShutdown");
+    for query in queries.iter().map(String::as_str).chain(["nvmlShutdown"]) {
+        assert_eq!(shell.status(query), UNINITIALIZED, "{query}");
+    }
     // Only NVML shows what a launch took.
     shell.ok("deep 2048");
     eventually("a sample", || (shell.charged() >= shell.true_use()).then_some(()));

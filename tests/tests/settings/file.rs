@@ -92,3 +92,20 @@ fn auto_is_one_tenant_per_container_shown_by_host_name() {
     let host_name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
     expect_info(&mut contained, &format!("tenant={}", host_name.trim()));
 }
+
+#[test]
+fn auto_holds_every_user_of_a_container_with_nothing_mounted_or_writable() {
+    let lab = Lab::new();
+    let Some(root) = PrivateRoot::new(&lab.rig) else { return };
+    let read_only = "mount -n -o remount,bind,ro /etc && mount -n -o remount,bind,ro /run";
+    let command = lab.command("TENANT=auto MEMORY=2000M DIR=");
+    let mut first = open(&mut root.enter_after(read_only, &command));
+    // As `exec` does: the container's namespaces, and no descent from its first process.
+    let mut exec = lab.rig.tenant("nsenter", "TENANT=auto MEMORY=2000M DIR=");
+    exec.args(["--user", "--mount", "--uts", "--preserve-credentials", "--target"]);
+    exec.arg(first.pid().to_string()).args(["unshare", "--map-user=1001"]).arg(&lab.probe);
+    let mut second = open(&mut exec);
+    expect(&mut first, &[("alloc 800", "0")]);
+    expect(&mut second, &[("alloc 202", "2"), ("alloc 200", "0")]);
+    assert_eq!(lab.held_mib(&first, 0) + lab.held_mib(&second, 0), 2000);
+}

@@ -2,12 +2,20 @@
 
 mod api;
 mod file;
+mod foreign;
+mod live;
+mod preload;
+mod profiles;
 mod table;
+mod users;
 mod variables;
 
+use gpufrac_policy::settings::Layer;
+use gpufrac_policy::{Bytes, Gpu, Grant, Grants, Source};
 use gpufrac_sim::Spec;
+use gpufrac_table::Folder;
 use gpufrac_tests::{Process, Rig};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 /// A machine with two GPUs of 10,000 MiB and contexts of 500, and `programs/probe.c`.
@@ -18,13 +26,17 @@ struct Lab {
 
 impl Lab {
     fn new() -> Self {
-        let rig = Rig::new(&Spec {
+        Self::on(&Spec {
             gpus: 2,
             memory_bytes: 10_000 << 20,
             context_bytes: 500 << 20,
             context_unlisted_bytes: 0,
             ..Spec::default()
-        });
+        })
+    }
+
+    fn on(spec: &Spec) -> Self {
+        let rig = Rig::new(spec);
         Self { probe: rig.compile("probe", &["-lcuda"]), rig }
     }
 
@@ -37,10 +49,25 @@ impl Lab {
         open(&mut self.command(settings))
     }
 
+    /// A grant on the first GPU. `amounts` are words such as `MEMORY=1G COMPUTE=0.2`.
+    fn grant_of(&self, name: &str, owner_uid: Option<u32>, amounts: &str) -> Grant {
+        let uuid = self.rig.machine.record().gpus[0].uuid.parse().unwrap();
+        let lines: String = amounts.split(' ').map(|word| format!("GPUFRAC_{word}\n")).collect();
+        let limits =
+            Layer::from_file(&lines).unwrap().limits_on(Gpu { uuid, index: None }, Source::Grant);
+        Grant { name: name.parse().unwrap(), gpu: uuid, owner_uid, limits: limits.unwrap() }
+    }
+
     /// What the card has lost to `process`, by the simulator's record.
     fn held_mib(&self, process: &Process, gpu: usize) -> u64 {
         self.rig.machine.record().process(process.pid(), gpu).bytes >> 20
     }
+}
+
+/// As the daemon would.
+fn publish(dir: &Path, entries: impl IntoIterator<Item = Grant>) {
+    let grants = Grants { reserve: Bytes(0), entries: entries.into_iter().collect() };
+    Folder::locate(Some(dir)).publish_grants(&grants).unwrap();
 }
 
 #[track_caller]

@@ -1,24 +1,13 @@
 //! The folder, the files in it, and grants.
 
 use super::*;
-use gpufrac_policy::{Bytes, Grant, Grants, Limits, Source, Sourced};
-use gpufrac_table::Folder;
 use gpufrac_tests::PrivateRoot;
 use std::fs;
-use std::path::Path;
 
 impl Lab {
     /// Grants 3000 MiB of the first GPU to `name`, as the daemon would.
     fn grant(&self, name: &str) {
-        let memory_bytes = Some(Sourced::new(Bytes::mib(3000), Source::Grant));
-        let grant = Grant {
-            name: name.parse().unwrap(),
-            gpu: self.rig.machine.record().gpus[0].uuid.parse().unwrap(),
-            owner_uid: None,
-            limits: Limits { memory_bytes, ..Limits::default() },
-        };
-        let grants = Grants { reserve: Bytes(0), entries: vec![grant] };
-        Folder::locate(Some(&self.rig.table_dir())).publish_grants(&grants).unwrap();
+        publish(&self.rig.table_dir(), [self.grant_of(name, None, "MEMORY=3000M")]);
     }
 
     fn live_file(&self) -> PathBuf {

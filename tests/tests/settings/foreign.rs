@@ -1,0 +1,116 @@
+//! The variables of HAMi and KAI Scheduler.
+
+use super::*;
+use gpufrac_tests::{PrivateRoot, shim};
+use std::fs;
+
+impl Lab {
+    /// `variables` are whole `NAME=value` words.
+    fn with_variables(&self, variables: &str) -> Command {
+        let mut command = self.command("");
+        command.envs(variables.split(' ').map(|word| word.split_once('=').unwrap()));
+        command
+    }
+}
+
+#[test]
+fn each_variable_means_what_it_does_there_and_ours_win() {
+    let lab = Lab::new();
+    let cases = [
+        ("CUDA_DEVICE_MEMORY_LIMIT=2g", "quota=2048 share=1 limit=1 priority=0"),
+        ("CUDA_DEVICE_MEMORY_LIMIT=2147483648", "quota=2048"),
+        ("CUDA_DEVICE_MEMORY_LIMIT=0m CUDA_DEVICE_SM_LIMIT=100", "quota=10000 share=1"),
+        ("CUDA_DEVICE_MEMORY_LIMIT=1g CUDA_DEVICE_MEMORY_LIMIT_0=3000m", "quota=3000"),
+        ("CUDA_DEVICE_MEMORY_LIMIT=1g CUDA_DEVICE_MEMORY_LIMIT_0=0", "quota=10000"),
+        ("CUDA_DEVICE_SM_LIMIT=30 CUDA_TASK_PRIORITY=0", "share=0.3 limit=1 priority=1"),
+        ("CUDA_DEVICE_SM_LIMIT=30 CUDA_DEVICE_SM_LIMIT_0=40", "share=0.4"),
+        ("CUDA_DEVICE_SM_LIMIT=30 GPU_CORE_UTILIZATION_POLICY=FORCE", "share=0.3 limit=0.3"),
+        ("CUDA_DEVICE_SM_LIMIT=30 GPU_CORE_UTILIZATION_POLICY=disable", "share=0 limit=1"),
+        ("GPU_PORTION=0.25", "quota=2500 share=0.25 limit=1"),
+        ("GPU_PORTION=0.25 CUDA_DEVICE_MEMORY_LIMIT=1g", "quota=1024 share=0.25"),
+        ("GPU_PORTION=0.25 GPUFRAC_MODE=observe GPUFRAC_TENANT=a", "observing=1 tenant=a"),
+        (
+            "CUDA_DEVICE_MEMORY_LIMIT=bad GPU_PORTION=0.1 GPUFRAC_FRACTION=0.5",
+            "quota=5000 share=0.5",
+        ),
+        (
+            "CUDA_DEVICE_MEMORY_LIMIT=1g CUDA_DEVICE_SM_LIMIT=30 GPUFRAC_MEMORY=2G",
+            "quota=2048 share=0.3",
+        ),
+    ];
+    for (variables, wanted) in cases {
+        let mut process = open(&mut lab.with_variables(variables));
+        expect_info(&mut process, wanted);
+        assert_eq!(process.finish().stderr, "", "{variables}");
+    }
+}
+
+#[test]
+fn indexed_amounts_go_by_the_containers_nvidia_smi() {
+    let lab = Lab::new();
+    let limits = "CUDA_DEVICE_MEMORY_LIMIT_0=1000m CUDA_DEVICE_MEMORY_LIMIT_1=2000m";
+    let mut process = init(lab.with_variables(limits).env("CUDA_VISIBLE_DEVICES", "1,0"));
+    expect(&mut process, &[("total 0", "0 2000"), ("total 1", "0 1000"), ("nvml 0", "0 1000")]);
+}
+
+#[test]
+fn a_bad_value_never_means_unlimited() {
+    let lab = Lab::new();
+    for bad in [
+        "CUDA_DEVICE_MEMORY_LIMIT=4096",
+        "CUDA_DEVICE_MEMORY_LIMIT=1",
+        "CUDA_DEVICE_MEMORY_LIMIT_1=lots",
+        "CUDA_DEVICE_SM_LIMIT=101",
+        "CUDA_DEVICE_SM_LIMIT=0.3",
+        "GPU_PORTION=0",
+    ] {
+        assert_cannot_start(&mut lab.with_variables(bad), &[bad, "expected"]);
+    }
+}
+
+#[test]
+fn a_container_is_one_tenant_or_one_for_each_cache_file() {
+    let lab = Lab::new();
+    let start = |cache: &str| {
+        let mut command = lab.with_variables("CUDA_DEVICE_MEMORY_LIMIT=2000m");
+        let path = if cache.is_empty() { PathBuf::new() } else { lab.rig.dir().join(cache) };
+        open(command.env("CUDA_DEVICE_MEMORY_SHARED_CACHE", path))
+    };
+    let mut processes = ["", "a.cache", "b.cache", "missing/c.cache"].map(start);
+    for (index, answer) in [(0, "0"), (1, "0"), (2, "0"), (3, "2")] {
+        expect(&mut processes[index], &[("alloc 800", answer)]);
+    }
+    expect(&mut start("a.cache"), &[("alloc 202", "2"), ("alloc 200", "0")]);
+}
+
+#[test]
+fn pods_meet_in_hamis_folder_with_the_shim_under_hamis_name() {
+    let lab = Lab::new();
+    let Some(root) = PrivateRoot::new(&lab.rig) else { return };
+    // A /tmp of the test's own, with links to what the real one holds.
+    let (own_tmp, lock_dir) = (root.outside("/run/tmp"), root.outside("/run/tmp/vgpulock"));
+    fs::create_dir_all(&lock_dir).and(fs::create_dir(root.outside("/run/real"))).unwrap();
+    let needed = lab.rig.dir().strip_prefix("/tmp").ok().and_then(|rest| rest.iter().next());
+    let product = shim();
+    let built = product.strip_prefix("/tmp").ok().and_then(|rest| rest.iter().next());
+    for name in std::collections::BTreeSet::from_iter(needed.into_iter().chain(built)) {
+        std::os::unix::fs::symlink(Path::new("/run/real").join(name), own_tmp.join(name)).unwrap();
+    }
+    fs::copy(shim(), root.outside("/run/libvgpu.so")).unwrap();
+    fs::write(root.outside("/etc/ld.so.preload"), "/run/libvgpu.so\n").unwrap();
+    let mounts = "mount -n --rbind /tmp /run/real && mount -n --bind /run/tmp /tmp";
+    let mut pods = [60, 90].map(|percent| {
+        let variables = format!("CUDA_DEVICE_MEMORY_LIMIT_0=2000m CUDA_DEVICE_SM_LIMIT={percent}");
+        let mut command = lab.with_variables(&variables);
+        open(
+            &mut root
+                .enter_after(mounts, command.env_remove("LD_PRELOAD").env_remove("GPUFRAC_DIR")),
+        )
+    });
+    for (pod, share) in pods.iter_mut().zip(["share=0.4", "share=0.6"]) {
+        expect(pod, &[("alloc 1502", "2"), ("alloc 1500", "0")]);
+        expect_info(pod, share);
+        assert_eq!(lab.held_mib(pod, 0), 2000);
+    }
+    assert_eq!(Folder::locate(Some(&lock_dir)).gpus().unwrap().len(), 1);
+}
