@@ -1,7 +1,7 @@
 //! Which processes exist, and how much of each card they hold.
 
 use crate::sync::Word;
-use crate::{MAX_GPUS, MAX_PROCESSES, PROCESS_SLOTS};
+use crate::{DEVICES, MAX_PROCESSES, PROCESS_SLOTS};
 
 const EXPORTS: usize = 8192;
 
@@ -27,6 +27,10 @@ impl Account {
         self.bytes().saturating_sub(self.unlisted_bytes.get())
     }
 
+    pub fn holds_any(&self) -> bool {
+        self.contexts.get() > 0 || self.bytes() > 0
+    }
+
     fn empty(&self) {
         [&self.private_bytes, &self.exported_bytes, &self.unlisted_bytes, &self.contexts]
             .iter()
@@ -40,7 +44,7 @@ pub struct Process {
     /// Counts from 1 in the order of joining.
     pub serial: Word,
     pub misuses: Word,
-    pub accounts: [Account; MAX_GPUS],
+    pub accounts: [Account; DEVICES],
 }
 
 /// Physical memory with a shareable handle, which can outlive the process that made it.
@@ -62,7 +66,7 @@ pub struct Books {
     /// The slot after the one last given out. Going round keeps old records longest.
     next_slot: Word,
     export_count: Word,
-    used_bytes: [Word; MAX_GPUS],
+    used_bytes: [Word; DEVICES],
     alive: [Word; PROCESS_SLOTS],
     pub processes: [Process; PROCESS_SLOTS],
     pub exports: [Export; EXPORTS],

@@ -98,7 +98,8 @@ impl Client {
 /// Memory.
 impl Client {
     fn unswept_free_bytes(&self, gpu: usize) -> u64 {
-        self.machine.spec().memory_bytes.saturating_sub(self.books().used_bytes(gpu))
+        let (total, used) = self.machine.total_and_used_bytes(gpu);
+        total.saturating_sub(used)
     }
 
     pub fn free_bytes(&self, gpu: usize) -> u64 {

@@ -9,6 +9,8 @@ pub enum Fault {
     ///
     /// `cuMemAlloc` names all its versions and per-thread twins; `cuMemAlloc_v2` only that one's.
     Calls { function: String, code: u32, count: u64 },
+    /// After `passed` calls of any NVML functions, the next one returns `code`.
+    NvmlCall { passed: u64, code: u32 },
     /// One in `one_in` of the calls that allocate device memory returns out-of-memory. With the
     /// same seed and order of calls, the same ones fail.
     RandomAllocations { seed: u64, one_in: u64 },
@@ -46,6 +48,9 @@ pub(crate) struct Faults {
     /// Read by every call without the lock, so that a healthy machine pays one load.
     armed: Word,
     one_in: Word,
+    /// Counts down to the NVML call that fails. Zero if none is to.
+    nvml_calls_left: Word,
+    nvml_code: Word,
     random_state: Word,
     rules: [Rule; RULES],
 }
@@ -64,6 +69,10 @@ impl Faults {
                 rule.code.set(u64::from(*code));
                 rule.calls_left.set(*count);
             }
+            Fault::NvmlCall { passed, code } => {
+                self.nvml_code.set(u64::from(*code));
+                self.nvml_calls_left.set(passed + 1);
+            }
             Fault::RandomAllocations { seed, one_in } => {
                 self.random_state.set(*seed);
                 self.one_in.set(*one_in);
@@ -74,12 +83,20 @@ impl Faults {
 
     pub fn clear(&self) {
         self.one_in.set(0);
+        self.nvml_calls_left.set(0);
         self.rules.iter().for_each(|rule| rule.calls_left.set(0));
         self.rearm();
     }
 
     /// The code that this call of `export` must fail with, if any.
     pub fn take(&self, export: &str) -> Option<u32> {
+        if export.starts_with("nvml") && self.nvml_calls_left.get() > 0 {
+            self.nvml_calls_left.sub(1);
+            if self.nvml_calls_left.get() == 0 {
+                self.rearm();
+                return Some(self.nvml_code.small());
+            }
+        }
         let base = export.split('_').next().unwrap_or(export);
         let names = [export, export.split("_pt").next().unwrap_or(export), base].map(hash);
         let applies =
@@ -99,7 +116,8 @@ impl Faults {
 
     fn rearm(&self) {
         let pending = self.rules.iter().any(|rule| rule.calls_left.get() > 0);
-        self.armed.set(u64::from(pending || self.one_in.get() > 0));
+        self.armed
+            .set(u64::from(pending || self.one_in.get() > 0 || self.nvml_calls_left.get() > 0));
     }
 }
 

@@ -14,18 +14,26 @@ mod fault;
 pub mod ffi;
 mod liveness;
 mod machine;
+pub mod mig;
+mod model;
 pub mod monitor;
+mod power;
 mod record;
 mod spec;
 mod sync;
 
 pub use fault::Fault;
 pub use machine::{CUDA_LIBRARY, DIR_VARIABLE, Machine, NVML_LIBRARY};
-pub use record::{GpuRecord, ProcessRecord, Record, Usage};
+pub use model::{Model, Profile};
+pub use record::{GpuRecord, InstanceRecord, ProcessRecord, Record, Usage};
 pub use spec::{Spec, Timing, Utilisation};
 
 /// The most GPUs that a machine can have.
 pub const MAX_GPUS: usize = 8;
+/// The most MIG devices on one GPU.
+const MAX_PARTS: usize = 7;
+/// What has time and memory of its own: first the whole GPUs, then each one's MIG devices.
+const DEVICES: usize = MAX_GPUS * (1 + MAX_PARTS);
 /// The most processes that can use a machine at once.
 pub const MAX_PROCESSES: usize = 1024;
 /// Process slots. Those beyond [`MAX_PROCESSES`] keep the record of processes that have exited.

@@ -3,13 +3,15 @@
 use crate::books::Books;
 use crate::engine::Engine;
 use crate::fault::Faults;
+use crate::mig::StoredMig;
 use crate::spec::StoredSpec;
 use crate::sync::{Bell, Guard, RobustMutex, Word};
-use crate::{Fault, PROCESS_SLOTS, Spec, Utilisation, clock, liveness};
+use crate::{Fault, MAX_GPUS, PROCESS_SLOTS, Spec, Utilisation, clock, liveness};
 use memmap2::{Advice, MmapRaw};
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{env, fmt};
@@ -22,7 +24,7 @@ pub const CUDA_LIBRARY: &str = "libgpufrac_sim_cuda.so";
 pub const NVML_LIBRARY: &str = "libgpufrac_sim_nvml.so";
 
 const FILE_NAME: &str = "machine";
-const MAGIC: u64 = u64::from_le_bytes(*b"gpusim01");
+const MAGIC: u64 = u64::from_le_bytes(*b"gpusim02");
 /// How often the owners of queued work are checked for life, and how many each time.
 const PATROL_NS: u64 = 4_000_000;
 const PATROL_QUEUES: usize = 4;
@@ -36,6 +38,10 @@ pub(crate) struct Shared {
     pub bell: Bell,
     next_patrol_ns: Word,
     patrol_cursor: Word,
+    denies_privileges: Word,
+    /// Zero for the default.
+    pub power_limits_mw: [Word; MAX_GPUS],
+    pub mig: StoredMig,
     pub books: Books,
     pub engine: Engine,
 }
@@ -147,6 +153,31 @@ impl Machine {
         self.shared().faults.clear();
     }
 
+    /// Whether an injected fault has yet to strike.
+    pub fn has_faults(&self) -> bool {
+        self.shared().faults.is_armed()
+    }
+
+    /// Whether this process is root here, which the owner of the machine's file is too.
+    pub fn is_privileged(&self) -> bool {
+        // SAFETY: it takes nothing and can't fail.
+        let user = unsafe { libc::geteuid() };
+        self.shared().denies_privileges.get() == 0
+            && (user == 0 || fs::metadata(&self.path).is_ok_and(|file| file.uid() == user))
+    }
+
+    /// While this is on, NVML treats every process as an ordinary user's.
+    pub fn deny_privileges(&self, is_denied: bool) {
+        self.shared().denies_privileges.set(is_denied.into());
+    }
+
+    /// Loses what a reboot loses: MIG instances and power limits. End the machine's processes first.
+    pub fn reboot(&self) {
+        let _guard = self.lock_swept();
+        self.shared().power_limits_mw.iter().for_each(|limit| limit.set(0));
+        self.shared().mig.reboot(self.spec.model);
+    }
+
     /// The code that this call of `export` has to fail with, if a fault applies to it.
     #[inline]
     pub fn injected_failure(&self, export: &str) -> Option<u32> {
@@ -205,8 +236,18 @@ impl Machine {
 
     /// Frees what dead processes hold. Needs the lock; `caller` is known to be alive.
     pub(crate) fn sweep(&self, caller: Option<usize>) {
+        self.sweep_among(|slot| Some(slot) != caller);
+    }
+
+    /// The same, for the processes that hold something on these devices.
+    pub(crate) fn sweep_devices(&self, devices: &[usize]) {
+        let processes = &self.shared().books.processes;
+        self.sweep_among(|slot| devices.iter().any(|&it| processes[slot].accounts[it].holds_any()));
+    }
+
+    fn sweep_among(&self, is_suspect: impl Fn(usize) -> bool) {
         let books = &self.shared().books;
-        self.bury_dead(books.living().filter(|&slot| Some(slot) != caller));
+        self.bury_dead(books.living().filter(|&slot| is_suspect(slot)));
         let mut exports = books.live_exports().peekable();
         let Some(file) = exports.peek().and_then(|_| self.reopen().ok()) else { return };
         for id in exports.filter(|&id| !liveness::is_held(&file, export_byte(id))) {
@@ -252,9 +293,14 @@ impl fmt::Debug for Machine {
     }
 }
 
-/// A process locks the byte at its slot's number. The bytes after those stand for exports.
+/// A process locks the byte at its slot's number. The next bytes stand for NVML's hold on each GPU.
+pub(crate) fn nvml_byte(gpu: usize) -> usize {
+    PROCESS_SLOTS + gpu
+}
+
+/// The bytes after those stand for exports.
 pub(crate) fn export_byte(id: usize) -> usize {
-    PROCESS_SLOTS + id
+    nvml_byte(MAX_GPUS) + id
 }
 
 fn not_a_machine() -> io::Error {

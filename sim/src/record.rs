@@ -1,6 +1,7 @@
 //! The machine's own account of what ran and who holds what.
 
-use crate::{Machine, card};
+use crate::Machine;
+use crate::card::Card;
 
 /// The machine at one instant.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -8,6 +9,8 @@ pub struct Record {
     /// On `CLOCK_MONOTONIC`.
     pub now_ns: u64,
     pub gpus: Vec<GpuRecord>,
+    /// The MIG devices that exist.
+    pub instances: Vec<InstanceRecord>,
     /// Those that have called `cuInit`, oldest first. At least the last 3072 to exit are kept.
     pub processes: Vec<ProcessRecord>,
 }
@@ -21,6 +24,18 @@ pub struct GpuRecord {
     pub used_bytes: u64,
     /// Changes from one context to another.
     pub switches: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct InstanceRecord {
+    pub uuid: String,
+    pub gpu: usize,
+    /// What [`Record::process`] takes in place of a GPU's index.
+    pub device: usize,
+    /// Such as `2c.3g.71gb`.
+    pub name: String,
+    /// The first memory slice of its GPU instance.
+    pub start: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -74,20 +89,32 @@ impl Machine {
         let (books, engine) = (&self.shared().books, &self.shared().engine);
         let _guard = self.lock_swept();
         let gpus = (0..self.spec().gpus).map(|gpu| GpuRecord {
-            uuid: card::uuid(self.spec(), gpu),
+            uuid: Card::whole(gpu).uuid(self.spec()),
             busy_ns: engine.gpus[gpu].busy.total_ns.get(),
             used_bytes: books.used_bytes(gpu),
             switches: engine.gpus[gpu].switches.get(),
         });
+        let instance = |card: Card| {
+            let (uuid, part) = (card.uuid(self.spec()), card.part?);
+            let (name, start) = (part.name(), part.parent.start);
+            Some(InstanceRecord { uuid, gpu: card.gpu, device: card.device(), name, start })
+        };
+        let instances: Vec<_> = self.cards().filter_map(instance).collect();
+        let devices = instances.last().map_or(self.spec().gpus, |last| last.device + 1);
         let mut slots: Vec<usize> = books.slots().collect();
         slots.sort_by_key(|&slot| books.processes[slot].serial.get());
         let processes = slots.into_iter().map(|slot| ProcessRecord {
             pid: self.pid(slot),
             alive: books.is_alive(slot),
             misuses: books.processes[slot].misuses.get(),
-            gpus: (0..self.spec().gpus).map(|gpu| self.usage(slot, gpu)).collect(),
+            gpus: (0..devices).map(|gpu| self.usage(slot, gpu)).collect(),
         });
-        Record { now_ns: engine.now_ns(), gpus: gpus.collect(), processes: processes.collect() }
+        Record {
+            now_ns: engine.now_ns(),
+            gpus: gpus.collect(),
+            instances,
+            processes: processes.collect(),
+        }
     }
 
     pub(crate) fn pid(&self, slot: usize) -> u32 {

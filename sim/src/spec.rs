@@ -1,8 +1,8 @@
 //! What a machine is made of. The defaults are an H100 80GB HBM3 with driver 580.178.04.
 
-use crate::MAX_GPUS;
 use crate::engine::MAX_QUEUE_DEPTH;
 use crate::sync::Word;
+use crate::{MAX_GPUS, Model};
 
 const MIB: u64 = 1 << 20;
 
@@ -11,6 +11,8 @@ const MIB: u64 = 1 << 20;
 pub struct Spec {
     /// From 1 to [`MAX_GPUS`].
     pub gpus: usize,
+    /// Its name, MIG profiles and power. [`Spec::of_model`] sets the memory to match.
+    pub model: &'static Model,
     /// Each GPU's total, as CUDA reports it.
     pub memory_bytes: u64,
     /// What NVML's total has on top of CUDA's.
@@ -29,8 +31,12 @@ pub struct Spec {
     /// NVML can't report memory, as on machines with unified memory.
     pub nvml_memory_unsupported: bool,
     pub nvml_utilisation: Utilisation,
-    /// Every device is a MIG instance with a `MIG-…` UUID.
+    /// Every GPU poses as a MIG instance with a `MIG-…` UUID, and has no MIG to manage.
     pub mig_uuid: bool,
+    /// A change of MIG mode waits for a reboot, as in a virtual machine.
+    pub mig_needs_reset: bool,
+    /// The cards have neither MIG nor power management.
+    pub unmanaged: bool,
 }
 
 /// What NVML's utilisation queries give.
@@ -115,6 +121,7 @@ impl Default for Spec {
     fn default() -> Self {
         Self {
             gpus: 1,
+            model: &Model::ALL[0],
             memory_bytes: 85_017_493_504,
             reserved_bytes: 480 * MIB,
             context_bytes: 526 * MIB + 13 * MIB / 16,
@@ -126,11 +133,24 @@ impl Default for Spec {
             nvml_memory_unsupported: false,
             nvml_utilisation: Utilisation::Sampled,
             mig_uuid: false,
+            mig_needs_reset: false,
+            unmanaged: false,
         }
     }
 }
 
 impl Spec {
+    /// One GPU of a model in [`Model::ALL`], with the default's timing and driver.
+    pub fn of_model(name: &str) -> Option<Self> {
+        let (model, default) = (Model::named(name)?, Self::default());
+        let memory_bytes = model.total_mib * MIB - default.reserved_bytes;
+        Some(if model == default.model { default } else { Self { model, memory_bytes, ..default } })
+    }
+
+    pub fn has_mig(&self) -> bool {
+        !self.unmanaged && !self.mig_uuid
+    }
+
     pub(crate) fn check(&self) -> Result<(), String> {
         let timing = &self.timing;
         if !(1..=MAX_GPUS).contains(&self.gpus) {
@@ -165,6 +185,9 @@ impl Spec {
             &mut self.nvml_memory_unsupported,
             &mut self.nvml_utilisation,
             &mut self.mig_uuid,
+            &mut self.mig_needs_reset,
+            &mut self.unmanaged,
+            &mut self.model,
             &mut timing.time_slice_ns,
             &mut timing.context_switch_ns,
             &mut timing.submit_latency_ns,
@@ -183,7 +206,7 @@ impl Spec {
     }
 }
 
-const FIELDS: usize = 25;
+const FIELDS: usize = 28;
 
 /// A [`Spec`] in the machine's file.
 #[repr(C)]
@@ -223,6 +246,15 @@ macro_rules! integer_fields {
     )*};
 }
 integer_fields!(u64, usize, i32);
+
+impl Field for &'static Model {
+    fn encode(&self) -> u64 {
+        self.pci_id.into()
+    }
+    fn decode(&mut self, word: u64) {
+        *self = Model::ALL.iter().find(|model| model.encode() == word).unwrap_or(self);
+    }
+}
 
 impl Field for bool {
     fn encode(&self) -> u64 {

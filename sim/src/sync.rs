@@ -39,6 +39,10 @@ impl Word {
         self.set(index as u64);
     }
 
+    pub fn small(&self) -> u32 {
+        self.get().try_into().unwrap_or(u32::MAX)
+    }
+
     /// An index that may be absent, which zero stands for.
     pub fn link(&self) -> Option<usize> {
         self.index().checked_sub(1)
@@ -54,7 +58,10 @@ pub fn index(word: u64) -> usize {
 }
 
 /// A mutex between processes, which the kernel releases if its holder dies.
-#[repr(C)]
+///
+/// Padded to one size everywhere, so that programs emulated as aarch64 can share a machine with
+/// native ones.
+#[repr(C, align(64))]
 pub struct RobustMutex(UnsafeCell<libc::pthread_mutex_t>);
 
 // SAFETY: the cell is reached only through the pthread functions, which synchronise.

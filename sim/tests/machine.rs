@@ -1,5 +1,6 @@
 //! The machine as several clients and a test see it. A dropped client is a process that has died.
 
+use gpufrac_sim::card::Card;
 use gpufrac_sim::client::{Client, Command};
 use gpufrac_sim::{Fault, Machine, Spec, Timing, Utilisation};
 use std::io::ErrorKind;
@@ -70,9 +71,9 @@ fn nvml_lists_only_processes_with_a_context_and_not_all_their_memory() {
     let (_dir, machine) = machine();
     let client = join(&machine);
     assert!(client.take(0, GIB, true) && client.take(0, GIB, false));
-    assert!(machine.view(0).processes.is_empty());
+    assert!(machine.view(Card::whole(0)).processes.is_empty());
     client.open_context(0).unwrap();
-    let view = machine.view(0);
+    let view = machine.view(Card::whole(0));
     assert_eq!((view.used_bytes, view.processes[0].bytes), (2 * GIB, GIB));
 }
 

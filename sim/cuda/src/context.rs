@@ -3,7 +3,7 @@
 use crate::driver::initialised;
 use crate::memory::{Charge, Heaps, PAGE_BYTES};
 use crate::prelude::*;
-use crate::thread;
+use crate::{device, thread};
 use gpufrac_sim::card;
 
 /// Local memory for this much stack is part of every context's own size.
@@ -37,7 +37,7 @@ impl Context {
     fn set_stack(&mut self, thread_bytes: u64) -> Result {
         require(thread_bytes <= MAX_STACK_BYTES, INVALID_VALUE)?;
         let thread_bytes = thread_bytes.next_multiple_of(16);
-        let threads = u64::from(card::MULTIPROCESSORS * card::THREADS_PER_MULTIPROCESSOR);
+        let threads = u64::from(device::multiprocessors() * card::THREADS_PER_MULTIPROCESSOR);
         let extra_bytes = thread_bytes.saturating_sub(DEFAULT_STACK_BYTES) * threads;
         self.local_memory.resize(extra_bytes.next_multiple_of(PAGE_BYTES))?;
         self.stack_bytes = thread_bytes;
@@ -75,6 +75,7 @@ impl Driver {
     fn open_context(&mut self, id: ContextId, device: CUdevice, flags: u32) -> Result {
         require(flags & !CU_CTX_FLAGS_MASK == 0, INVALID_VALUE)?;
         let gpu = self.device(device)?.gpu;
+        device::check_present(device)?;
         let unlisted_bytes = spec().context_unlisted_bytes.min(spec().context_bytes);
         let mut own_memory = [Charge::listed(Some(gpu)), Charge::unlisted(gpu)];
         own_memory[0].resize(spec().context_bytes - unlisted_bytes)?;

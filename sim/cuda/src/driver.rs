@@ -10,6 +10,7 @@ use crate::green::Greens;
 use crate::memory::Memory;
 use crate::prelude::*;
 use crate::stream::Stream;
+use gpufrac_sim::card::Card;
 use gpufrac_sim::client::Client;
 use gpufrac_sim::{Machine, Spec};
 use std::io::Write;
@@ -19,6 +20,8 @@ use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 
 static MACHINE: OnceLock<Arc<Machine>> = OnceLock::new();
 static CLIENT: OnceLock<Client> = OnceLock::new();
+/// By ordinal, as they were at `cuInit`.
+static VISIBLE: OnceLock<Vec<Card>> = OnceLock::new();
 /// The outcome of the first `cuInit`, which later ones repeat.
 static DRIVER: OnceLock<Result<Mutex<Driver>>> = OnceLock::new();
 /// CUDA can't be used in a child that was forked after `cuInit`.
@@ -65,6 +68,11 @@ pub fn client() -> &'static Client {
     CLIENT.get().expect("the driver's state exists only after cuInit")
 }
 
+/// Only for code that has had the [`lock`].
+pub fn visible() -> &'static [Card] {
+    VISIBLE.get().expect("the driver's state exists only after cuInit")
+}
+
 pub fn complain(message: &str) {
     std::io::stderr().write_all(format!("gpufrac simulator: {message}\n").as_bytes()).ok();
 }
@@ -88,13 +96,15 @@ fn start() -> Result<Mutex<Driver>> {
         complain(&format!("can't use the simulated machine: {error}"));
         NO_DEVICE
     })?;
-    CLIENT.get_or_init(|| client);
+    let cards: Vec<_> = CLIENT.get_or_init(|| client).machine().cards().collect();
     // SAFETY: the handler only stores to an atomic, and the library is never unloaded.
     unsafe { libc::pthread_atfork(None, None, Some(note_fork)) };
-    let gpus = device::visible_gpus(spec(), std::env::var("CUDA_VISIBLE_DEVICES").ok().as_deref())?;
+    let setting = std::env::var("CUDA_VISIBLE_DEVICES").ok();
+    let cards = device::visible_cards(spec(), &cards, setting.as_deref())?;
+    let cards = VISIBLE.get_or_init(|| cards);
     let mut contexts = Table::watched(INVALID_CONTEXT, CONTEXT_IS_DESTROYED);
     Ok(Mutex::new(Driver {
-        devices: gpus.into_iter().map(|gpu| Device::new(gpu, contexts.issue())).collect(),
+        devices: cards.iter().map(|card| Device::new(card.device(), contexts.issue())).collect(),
         contexts,
         greens: Greens::new(),
         pushed: BTreeMap::new(),

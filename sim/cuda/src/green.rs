@@ -2,9 +2,9 @@
 //!
 //! A kernel is a duration, so having fewer multiprocessors doesn't slow it.
 
+use crate::device;
 use crate::memory::{Charge, PAGE_BYTES};
 use crate::prelude::*;
-use gpufrac_sim::card;
 
 /// Multiprocessors are handed out in groups of this many.
 const GROUP: u32 = 8;
@@ -80,8 +80,9 @@ fn split(
 fn describe(resources: Ptr<CUdevResource>, count: u32) -> Result<CUdevResourceDesc> {
     let counts = (0..count as usize).map(|nth| multiprocessors(resources.at(nth)).map(u64::from));
     let total = u32::try_from(counts.sum::<Result<u64>>()?)?;
-    require((1..=card::MULTIPROCESSORS).contains(&total), INVALID_VALUE)?;
-    Ok(lock()?.greens.descriptors.insert(total).raw())
+    let mut driver = lock()?;
+    require((1..=device::multiprocessors()).contains(&total), INVALID_VALUE)?;
+    Ok(driver.greens.descriptors.insert(total).raw())
 }
 
 fn create(descriptor: Ptr<CUdevResourceDesc_st>, device: CUdevice) -> Result<GreenId> {
@@ -121,7 +122,7 @@ fn context_multiprocessors(context: ContextId) -> Result<u32> {
     Ok(driver
         .greens
         .behind(context)
-        .map_or(card::MULTIPROCESSORS, |(_, green)| green.multiprocessors))
+        .map_or(device::multiprocessors(), |(_, green)| green.multiprocessors))
 }
 
 fn alias(id: GreenId) -> Result<ContextId> {
@@ -160,7 +161,7 @@ fn wait_in_all(handle: ContextId, event: EventId) -> Result {
 
 exports! {
     cuDeviceGetDevResource(device, out, kind) =>
-        out.write(resource(kind, lock()?.device(device).map(|_| card::MULTIPROCESSORS)?)?);
+        out.write(resource(kind, lock()?.device(device).map(|_| device::multiprocessors())?)?);
     cuCtxGetDevResource(context, out, kind) =>
         out.write(resource(kind, context_multiprocessors(context)?)?);
     cuGreenCtxGetDevResource(green, out, kind) =>

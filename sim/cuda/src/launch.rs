@@ -150,7 +150,8 @@ fn launch_cooperative(stream: StreamId, request: &Request) -> Result {
     let blocks: u64 = request.grid.iter().map(|&size| u64::from(size)).product();
     let threads = request.block.iter().product();
     let resident = crate::code::function::resident_blocks(threads, request.shared_bytes as usize);
-    let fits = blocks <= u64::from(resident * gpufrac_sim::card::MULTIPROCESSORS);
+    crate::driver::initialised()?;
+    let fits = blocks <= u64::from(resident * crate::device::multiprocessors());
     require(fits, Error(CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE))?;
     launch(stream, request)
 }

@@ -5,39 +5,76 @@ use crate::system::machine;
 
 pub type Device = Ptr<nvmlDevice_st>;
 
-const FIRST_HANDLE: usize = 0x5200_0000_0000;
-const HANDLE_STEP: usize = 0x100;
-const H100_PCI_ID: u32 = 0x2330_10de;
+const FIRST_GPU: usize = 0x5200_0000_0000;
+const FIRST_MIG_DEVICE: usize = 0x5300_0000_0000;
 
-fn handle(gpu: usize) -> nvmlDevice_t {
-    (FIRST_HANDLE + gpu * HANDLE_STEP) as nvmlDevice_t
+pub fn handle(card: Card) -> nvmlDevice_t {
+    match card.part {
+        Some(part) => numbered(FIRST_MIG_DEVICE, part.serial),
+        None => numbered(FIRST_GPU, card.gpu as u64),
+    }
 }
 
+/// Every GPU, in MIG mode or not, and then every MIG device.
+fn find(is_wanted: impl Fn(Card) -> bool) -> Result<Card> {
+    let machine = machine()?;
+    let mut cards = (0..machine.spec().gpus).map(Card::whole).chain(machine.cards());
+    cards.find(|card| is_wanted(*card)).ok_or(NOT_FOUND)
+}
+
+pub fn card(device: Device) -> Result<Card> {
+    machine()?;
+    find(|card| handle(card) == device.raw()).or(Err(INVALID_ARGUMENT))
+}
+
+/// For functions that take no MIG device.
 pub fn gpu(device: Device) -> Result<usize> {
-    (0..machine()?.spec().gpus).find(|&gpu| handle(gpu) == device.raw()).ok_or(INVALID_ARGUMENT)
+    let card = card(device)?;
+    require(card.part.is_none(), INVALID_ARGUMENT).map(|()| card.gpu)
+}
+
+/// Getting a handle opens the GPU, until NVML shuts down.
+fn open(card: Card) -> Result<nvmlDevice_t> {
+    crate::system::attach(card.gpu).map(|()| handle(card))
 }
 
 fn by_index(index: u32) -> Result<nvmlDevice_t> {
-    gpu(Ptr::opaque(handle(index as usize))).map(handle)
+    require((index as usize) < machine()?.spec().gpus, INVALID_ARGUMENT)?;
+    open(Card::whole(index as usize))
 }
 
 fn by_uuid(uuid: Ptr<c_char>) -> Result<nvmlDevice_t> {
     let (spec, uuid) = (machine()?.spec(), uuid.text()?);
-    (0..spec.gpus).find(|&gpu| card::uuid(spec, gpu) == uuid).map(handle).ok_or(NOT_FOUND)
+    open(find(|card| card.uuid(spec) == uuid)?)
 }
 
 fn by_pci_address(address: Ptr<c_char>) -> Result<nvmlDevice_t> {
-    card::at_pci_address(machine()?.spec(), &address.text()?).map(handle).ok_or(NOT_FOUND)
+    open(Card::whole(card::at_pci_address(machine()?.spec(), &address.text()?).ok_or(NOT_FOUND)?))
+}
+
+/// A MIG device's is its number on its GPU.
+fn index(device: Device) -> Result<u32> {
+    let card = card(device)?;
+    Ok(card.part.map_or(card.gpu, |part| part.number).try_into()?)
+}
+
+fn architecture() -> Result<nvmlDeviceArchitecture_t> {
+    Ok(match machine()?.spec().model.compute_capability {
+        (8, _) => NVML_DEVICE_ARCH_AMPERE,
+        (9, _) => NVML_DEVICE_ARCH_HOPPER,
+        _ => NVML_DEVICE_ARCH_BLACKWELL,
+    })
 }
 
 /// Before version 3 the struct ended without the long form of the address.
 fn get_pci_info(device: Device, out: Ptr<nvmlPciInfo_t>, has_long_address: bool) -> Result {
     use std::mem::offset_of;
     let bus = u32::from(card::pci_bus(gpu(device)?));
+    let pci_id = machine()?.spec().model.pci_id;
     let field = |offset| out.cast::<c_char>().at(offset);
     field(offset_of!(nvmlPciInfo_t, busIdLegacy))
         .write_text(&format!("0000:{bus:02X}:00.0"), 16)?;
-    field(offset_of!(nvmlPciInfo_t, domain)).cast().write([0, bus, 0, H100_PCI_ID, 0])?;
+    field(offset_of!(nvmlPciInfo_t, domain)).cast().write([0, bus, 0, pci_id, 0])?;
     if has_long_address {
         field(offset_of!(nvmlPciInfo_t, busId))
             .write_text(&format!("00000000:{bus:02X}:00.0"), 32)?;
@@ -46,12 +83,12 @@ fn get_pci_info(device: Device, out: Ptr<nvmlPciInfo_t>, has_long_address: bool)
 }
 
 fn constant<T>(device: Device, out: Ptr<T>, value: T) -> Result {
-    gpu(device)?;
+    card(device)?;
     Ok(out.write(value)?)
 }
 
 fn unsupported(device: Device) -> Result {
-    gpu(device).and(Err(NOT_SUPPORTED))
+    card(device).and(Err(NOT_SUPPORTED))
 }
 
 exports! {
@@ -62,19 +99,20 @@ exports! {
     nvmlDeviceGetHandleByUUID(uuid, out) => out.write(by_uuid(uuid)?);
     nvmlDeviceGetHandleByPciBusId | nvmlDeviceGetHandleByPciBusId_v2(address, out) =>
         out.write(by_pci_address(address)?);
-    nvmlDeviceGetIndex | nvmlDeviceGetMinorNumber(device, out) =>
-        out.write(gpu(device)?.try_into()?);
+    nvmlDeviceGetIndex(device, out) => out.write(index(device)?);
+    nvmlDeviceGetMinorNumber(device, out) => out.write(gpu(device)?.try_into()?);
     nvmlDeviceGetName(device, out, capacity) =>
-        write_text(out, capacity, gpu(device).map(|_| card::NAME)?);
+        write_text(out, capacity, &card(device)?.name(machine()?.spec()));
     nvmlDeviceGetUUID(device, out, capacity) =>
-        write_text(out, capacity, &card::uuid(machine()?.spec(), gpu(device)?));
+        write_text(out, capacity, &card(device)?.uuid(machine()?.spec()));
     nvmlDeviceGetPciInfo | nvmlDeviceGetPciInfo_v2(device, out) => get_pci_info(device, out, false);
     nvmlDeviceGetPciInfo_v3(device, out) => get_pci_info(device, out, true);
     nvmlDeviceGetCudaComputeCapability(device, major, minor) => {
-        constant(device, major, card::COMPUTE_CAPABILITY.0)?;
-        constant(device, minor, card::COMPUTE_CAPABILITY.1)
+        let capability = machine()?.spec().model.compute_capability;
+        constant(device, major, capability.0)?;
+        constant(device, minor, capability.1)
     };
-    nvmlDeviceGetArchitecture(device, out) => constant(device, out, NVML_DEVICE_ARCH_HOPPER);
+    nvmlDeviceGetArchitecture(device, out) => constant(device, out, architecture()?);
     nvmlDeviceGetBrand(device, out) => constant(device, out, NVML_BRAND_NVIDIA);
     nvmlDeviceGetComputeMode(device, out) => constant(device, out, NVML_COMPUTEMODE_DEFAULT);
     nvmlDeviceGetPersistenceMode(device, out) => constant(device, out, NVML_FEATURE_ENABLED);
@@ -82,20 +120,17 @@ exports! {
         constant(device, out, NVML_FEATURE_DISABLED);
     nvmlDeviceGetPerformanceState(device, out) => constant(device, out, NVML_PSTATE_0);
     nvmlDeviceIsMigDeviceHandle(device, out) =>
-        constant(device, out, machine()?.spec().mig_uuid.into());
-    // There are no sensors, and no MIG to manage. A made-up reading would pass for a measured one.
-    nvmlDeviceGetFanSpeed | nvmlDeviceGetPowerUsage | nvmlDeviceGetPowerManagementLimit
-    | nvmlDeviceGetEnforcedPowerLimit | nvmlDeviceGetTotalEnergyConsumption
-    | nvmlDeviceGetTemperatureV
-    | nvmlDeviceGetBAR1MemoryInfo | nvmlDeviceGetMaxMigDeviceCount
-    | nvmlDeviceGetCurrPcieLinkGeneration
+        out.write((card(device)?.part.is_some() || machine()?.spec().mig_uuid).into());
+    // Nothing models these, and a made-up reading would pass for a measured one.
+    nvmlDeviceGetFanSpeed | nvmlDeviceGetTotalEnergyConsumption | nvmlDeviceGetTemperatureV
+    | nvmlDeviceGetBAR1MemoryInfo | nvmlDeviceGetCurrPcieLinkGeneration
     | nvmlDeviceGetCurrPcieLinkWidth | nvmlDeviceGetMaxPcieLinkGeneration
     | nvmlDeviceGetMaxPcieLinkWidth(device, _out) => unsupported(device);
     nvmlDeviceGetTemperature | nvmlDeviceGetTemperatureThreshold | nvmlDeviceGetClockInfo
     | nvmlDeviceGetMaxClockInfo
     | nvmlDeviceGetEncoderUtilization | nvmlDeviceGetDecoderUtilization
     | nvmlDeviceGetPcieThroughput
-    | nvmlDeviceGetDriverModel | nvmlDeviceGetDriverModel_v2 | nvmlDeviceGetMigMode
+    | nvmlDeviceGetDriverModel | nvmlDeviceGetDriverModel_v2
     | nvmlDeviceGetSerial(device, _second, _third) =>
         unsupported(device);
     nvmlDeviceGetTotalEccErrors(device, _kind, _counter, _out) => unsupported(device);

@@ -1,8 +1,12 @@
-//! A simulated `libnvidia-ml.so.1`: NVML's queries, on a [`gpufrac_sim::Machine`].
+//! A simulated `libnvidia-ml.so.1`: NVML's queries, MIG and power limits, on a [`gpufrac_sim::Machine`].
 //!
-//! It only watches. A process that uses it takes no place on the machine.
+//! A process that uses it takes no place on the machine.
 
+mod compute_instances;
 mod device;
+mod gpu_instances;
+mod mig;
+mod power;
 mod system;
 mod usage;
 
@@ -11,6 +15,7 @@ use gpufrac_driver::nvml::{NVML_SUCCESS, functions, nvmlReturn_t};
 /// What every module needs.
 mod prelude {
     pub use gpufrac_driver::nvml::*;
+    pub use gpufrac_sim::card::Card;
     pub use gpufrac_sim::ffi::{Null, Ptr};
     pub use gpufrac_sim::{card, exports};
     pub use std::ffi::c_char;
@@ -24,6 +29,13 @@ mod prelude {
     pub const NOT_SUPPORTED: Error = Error(NVML_ERROR_NOT_SUPPORTED);
     pub const NOT_FOUND: Error = Error(NVML_ERROR_NOT_FOUND);
     pub const INSUFFICIENT_SIZE: Error = Error(NVML_ERROR_INSUFFICIENT_SIZE);
+    pub const NO_PERMISSION: Error = Error(NVML_ERROR_NO_PERMISSION);
+
+    impl From<gpufrac_sim::mig::Refused> for Error {
+        fn from(refused: gpufrac_sim::mig::Refused) -> Self {
+            Self(refused as nvmlReturn_t)
+        }
+    }
 
     impl From<Null> for Error {
         fn from(_: Null) -> Self {
@@ -39,6 +51,21 @@ mod prelude {
 
     pub fn require(condition: bool, error: Error) -> Result {
         if condition { Ok(()) } else { Err(error) }
+    }
+
+    pub fn require_privileges() -> Result {
+        require(crate::system::machine()?.is_privileged(), NO_PERMISSION)
+    }
+
+    /// A handle for the thing with this number, among those that start at `first`.
+    pub fn numbered<T>(first: usize, number: u64) -> *mut T {
+        (first as u64 + number * 0x100) as *mut T
+    }
+
+    /// For lists whose buffer the caller has to know the size of.
+    pub fn write_counted<T>(out: Ptr<T>, count: Ptr<u32>, entries: Vec<T>) -> Result {
+        count.write(entries.len().try_into()?)?;
+        Ok(out.write_all(entries)?)
     }
 
     /// NVML refuses a buffer that is too short, where CUDA would cut the text.

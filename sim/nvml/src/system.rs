@@ -2,15 +2,42 @@
 
 use crate::prelude::*;
 use gpufrac_sim::Machine;
+use gpufrac_sim::client::Hold;
+use std::collections::BTreeMap;
 use std::ffi::CStr;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 const UNINITIALIZED: Error = Error(NVML_ERROR_UNINITIALIZED);
 
 /// Calls of `nvmlInit` that no `nvmlShutdown` has matched.
 static USERS: AtomicU32 = AtomicU32::new(0);
+
+/// The GPUs that this process has open, by its PID and their index. A forked child inherits the
+/// entries but not the mappings behind them, so it must not drop them.
+fn attached() -> MutexGuard<'static, BTreeMap<(u32, usize), Hold>> {
+    static ATTACHED: Mutex<BTreeMap<(u32, usize), Hold>> = Mutex::new(BTreeMap::new());
+    ATTACHED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn attach(gpu: usize) -> Result {
+    if let std::collections::btree_map::Entry::Vacant(entry) =
+        attached().entry((std::process::id(), gpu))
+    {
+        entry.insert(machine()?.attach(gpu).or(Err(Error(NVML_ERROR_OPERATING_SYSTEM)))?);
+    }
+    Ok(())
+}
+
+/// Runs `action` without this process's hold on the GPU, unless it has started NVML more than once.
+pub fn detached<T>(gpu: usize, action: impl FnOnce() -> T) -> Result<T> {
+    if USERS.load(SeqCst) == 1 {
+        attached().remove(&(std::process::id(), gpu));
+    }
+    let outcome = action();
+    attach(gpu).map(|()| outcome)
+}
 
 pub fn open() -> Option<&'static Machine> {
     static MACHINE: OnceLock<Machine> = OnceLock::new();
@@ -38,10 +65,11 @@ fn init() -> Result {
 }
 
 fn shut_down() -> Result {
-    USERS
-        .fetch_update(SeqCst, SeqCst, |users| users.checked_sub(1))
-        .map(drop)
-        .map_err(|_| UNINITIALIZED)
+    let users = USERS.fetch_update(SeqCst, SeqCst, |users| users.checked_sub(1));
+    if users.map_err(|_| UNINITIALIZED)? == 1 {
+        attached().retain(|(pid, _), _| *pid != std::process::id());
+    }
+    Ok(())
 }
 
 fn library_version() -> Result<String> {
@@ -71,6 +99,9 @@ extern "C" fn nvmlErrorString(result: nvmlReturn_t) -> *const c_char {
         NVML_ERROR_TIMEOUT => c"Timeout",
         NVML_ERROR_FUNCTION_NOT_FOUND => c"Function Not Found",
         NVML_ERROR_GPU_IS_LOST => c"GPU is lost",
+        NVML_ERROR_RESET_REQUIRED => c"GPU requires reset",
+        NVML_ERROR_IN_USE => c"In use by another client",
+        NVML_ERROR_INSUFFICIENT_RESOURCES => c"Insufficient Resources",
         NVML_ERROR_ARGUMENT_VERSION_MISMATCH => c"Argument version mismatch",
         _ => c"Unknown Error",
     };

@@ -1,6 +1,6 @@
 //! What changes: memory, processes and utilisation.
 
-use crate::device::{Device, gpu};
+use crate::device::{Device, card};
 use crate::prelude::*;
 use crate::system::machine;
 use gpufrac_sim::monitor::{GpuView, ProcessView};
@@ -11,15 +11,22 @@ const SAMPLE_BUFFER_ENTRIES: usize = 72;
 const NOT_AVAILABLE: u64 = u64::MAX;
 const NO_INSTANCE: u32 = u32::MAX;
 
+/// The sum over a GPU's MIG devices is for root only.
 fn view(device: Device) -> Result<GpuView> {
-    Ok(machine()?.view(gpu(device)?))
+    let (machine, card) = (machine()?, card(device)?);
+    if card.part.is_none() && machine.mig_mode(card.gpu).current {
+        require_privileges()?;
+    }
+    Ok(machine.view(card))
 }
 
 fn memory(device: Device) -> Result<nvmlMemory_v2_t> {
     let (spec, used) = (machine()?.spec(), view(device)?.used_bytes);
     require(!spec.nvml_memory_unsupported, NOT_SUPPORTED)?;
-    let (reserved, free) = (spec.reserved_bytes, spec.memory_bytes.saturating_sub(used));
-    Ok(nvmlMemory_v2_t { version: 0, total: spec.memory_bytes + reserved, reserved, free, used })
+    let card = card(device)?;
+    let reserved = if card.part.is_some() { 0 } else { spec.reserved_bytes };
+    let (usable, free) = (card.memory_bytes(spec), card.memory_bytes(spec).saturating_sub(used));
+    Ok(nvmlMemory_v2_t { version: 0, total: usable + reserved, reserved, free, used })
 }
 
 fn get_memory_v1(device: Device, out: Ptr<nvmlMemory_t>) -> Result {
@@ -33,11 +40,13 @@ fn get_memory_v2(device: Device, out: Ptr<nvmlMemory_v2_t>) -> Result {
     Ok(out.write(nvmlMemory_v2_t { version: out.cast().read()?, ..memory })?)
 }
 
-/// Each process's PID and memory.
-fn processes(device: Device) -> Result<Vec<(u32, u64)>> {
+fn processes(device: Device) -> Result<Vec<nvmlProcessInfo_t>> {
     let unsupported = machine()?.spec().nvml_memory_unsupported;
-    let listed = |process: &ProcessView| {
-        (process.pid, if unsupported { NOT_AVAILABLE } else { process.bytes })
+    let listed = |process: &ProcessView| nvmlProcessInfo_t {
+        pid: process.pid,
+        usedGpuMemory: if unsupported { NOT_AVAILABLE } else { process.bytes },
+        gpuInstanceId: process.part.map_or(NO_INSTANCE, |part| part.parent.id),
+        computeInstanceId: process.part.map_or(NO_INSTANCE, |part| part.id),
     };
     Ok(view(device)?.processes.iter().map(listed).collect())
 }
@@ -52,34 +61,30 @@ fn write_list<T>(out: Ptr<T>, count: Ptr<u32>, entries: impl Iterator<Item = T>)
 }
 
 fn get_processes_v1(device: Device, count: Ptr<u32>, out: Ptr<nvmlProcessInfo_v1_t>) -> Result {
-    let info = |(pid, bytes)| nvmlProcessInfo_v1_t { pid, usedGpuMemory: bytes };
+    let info = |it: nvmlProcessInfo_t| nvmlProcessInfo_v1_t {
+        pid: it.pid,
+        usedGpuMemory: it.usedGpuMemory,
+    };
     write_list(out, count, processes(device)?.into_iter().map(info))
 }
 
 fn get_processes(device: Device, count: Ptr<u32>, out: Ptr<nvmlProcessInfo_t>) -> Result {
-    let info = |(pid, bytes)| nvmlProcessInfo_t {
-        pid,
-        usedGpuMemory: bytes,
-        gpuInstanceId: NO_INSTANCE,
-        computeInstanceId: NO_INSTANCE,
-    };
-    write_list(out, count, processes(device)?.into_iter().map(info))
+    write_list(out, count, processes(device)?.into_iter())
 }
 
 fn get_process_details(device: Device, list: Ptr<nvmlProcessDetailList_t>) -> Result {
     const COMPUTE: u32 = 0;
     check_version(list, 1)?;
     let asked = list.read()?;
-    let details =
-        processes(device)?.into_iter().filter(|_| asked.mode == COMPUTE).map(|(pid, bytes)| {
-            nvmlProcessDetail_v1_t {
-                pid,
-                usedGpuMemory: bytes,
-                gpuInstanceId: NO_INSTANCE,
-                computeInstanceId: NO_INSTANCE,
-                usedGpuCcProtectedMemory: 0,
-            }
-        });
+    let details = processes(device)?.into_iter().filter(|_| asked.mode == COMPUTE).map(|info| {
+        nvmlProcessDetail_v1_t {
+            pid: info.pid,
+            usedGpuMemory: info.usedGpuMemory,
+            gpuInstanceId: info.gpuInstanceId,
+            computeInstanceId: info.computeInstanceId,
+            usedGpuCcProtectedMemory: 0,
+        }
+    });
     let count = field(list, std::mem::offset_of!(nvmlProcessDetailList_t, numProcArrayEntries));
     write_list(
         field(list, std::mem::offset_of!(nvmlProcessDetailList_t, procArray)).follow()?,
@@ -94,9 +99,9 @@ fn field<S, F>(of: Ptr<S>, offset: usize) -> Ptr<F> {
 
 /// A view for the utilisation queries, which MIG instances don't have.
 fn sampled_view(device: Device) -> Result<GpuView> {
-    let view = view(device)?;
-    require(!machine()?.spec().mig_uuid, NOT_SUPPORTED)?;
-    Ok(view)
+    let (machine, gpu) = (machine()?, card(device)?.gpu);
+    require(!machine.spec().mig_uuid && !machine.mig_mode(gpu).current, NOT_SUPPORTED)?;
+    view(device)
 }
 
 fn utilisation(device: Device) -> Result<nvmlUtilization_t> {
@@ -186,7 +191,7 @@ exports! {
     | nvmlDeviceGetGraphicsRunningProcesses_v3 | nvmlDeviceGetMPSComputeRunningProcesses
     | nvmlDeviceGetMPSComputeRunningProcesses_v2
     | nvmlDeviceGetMPSComputeRunningProcesses_v3(device, count, _out) =>
-        count.write(gpu(device).map(|_| 0)?);
+        count.write(card(device).map(|_| 0)?);
     nvmlDeviceGetUtilizationRates(device, out) => out.write(utilisation(device)?);
     nvmlDeviceGetProcessUtilization(device, out, count, seen_us) =>
         get_process_samples(device, out, count, seen_us, process_sample);

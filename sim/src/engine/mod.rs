@@ -19,7 +19,7 @@ mod tests;
 pub use state::{Command, CopyEngine, Mark};
 
 use crate::sync::{Word, index};
-use crate::{MAX_GPUS, PROCESS_SLOTS, Timing};
+use crate::{DEVICES, PROCESS_SLOTS, Timing};
 use state::{Context, Gpu, Meter, Queue, Slot, Stage};
 
 const CONTEXTS: usize = 8192;
@@ -36,15 +36,17 @@ pub struct Engine {
     /// Until then nothing finishes, unless somebody submits or opens something.
     next_change_ns: Word,
     active_count: Word,
-    /// Contexts and queues beyond these counts have never been used.
+    /// Contexts, queues and GPUs beyond these counts have never been used.
     context_count: Word,
     queue_count: Word,
-    pub(crate) gpus: [Gpu; MAX_GPUS],
+    gpu_count: Word,
+    /// To the engine a MIG device is one more GPU.
+    pub(crate) gpus: [Gpu; DEVICES],
     /// The queues that have commands.
     active: [Word; QUEUES],
     contexts: [Context; CONTEXTS],
     queues: [Queue; QUEUES],
-    pub(crate) meters: [[Meter; MAX_GPUS]; PROCESS_SLOTS],
+    pub(crate) meters: [[Meter; DEVICES]; PROCESS_SLOTS],
     rings: [[Slot; RING]; QUEUES],
 }
 
@@ -99,6 +101,7 @@ impl Engine {
     pub fn open_context(&self, process: usize, gpu: usize) -> Option<usize> {
         let id = self.contexts.iter().position(|context| context.process.link().is_none())?;
         self.context_count.set_index(self.context_count.index().max(id + 1));
+        self.gpu_count.set_index(self.gpu_count.index().max(gpu + 1));
         self.contexts[id].gpu.set_index(gpu);
         self.contexts[id].faulted.set(0);
         self.contexts[id].process.set_link(Some(process));

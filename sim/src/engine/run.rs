@@ -1,7 +1,7 @@
 //! Moving the engine through time.
 
 use super::{Engine, Head, NEVER, Stage, places_after};
-use crate::{MAX_GPUS, Timing};
+use crate::{DEVICES, Timing};
 
 /// Who wants one GPU at this instant.
 #[derive(Clone, Copy, Default)]
@@ -28,7 +28,7 @@ impl Engine {
             return;
         }
         self.now_ns.set(to_ns);
-        let mut counted = [false; MAX_GPUS];
+        let mut counted = [false; DEVICES];
         for head in self.heads().filter(|head| self.is_running(head, from_ns)) {
             if !matches!(head.stage, Stage::Spinning { .. }) {
                 head.queue.worked_ns.add(to_ns - from_ns);
@@ -45,13 +45,15 @@ impl Engine {
         loop {
             // A context mustn't lose its GPU while one of its queues is about to be unblocked.
             while self.step_queues() {}
-            let demand = self.demand();
+            let mut demand = [Demand::default(); DEVICES];
+            let demand = &mut demand[..self.gpu_count.index()];
+            self.add_up(demand);
             let mut handed_over = false;
             for (gpu, demand) in demand.iter().enumerate() {
                 handed_over |= self.schedule(gpu, demand, timing);
             }
             if !handed_over {
-                return self.next_change_ns.set(self.find_next_change(&demand));
+                return self.next_change_ns.set(self.find_next_change(demand));
             }
         }
     }
@@ -140,8 +142,7 @@ impl Engine {
         head.queue.finished.set(head.mark.seq);
     }
 
-    fn demand(&self) -> [Demand; MAX_GPUS] {
-        let mut demand = [Demand::default(); MAX_GPUS];
+    fn add_up(&self, demand: &mut [Demand]) {
         for head in self.heads().filter(|head| Self::wants_gpu(head, self.now_ns())) {
             let (gpu, demand) = (&self.gpus[head.gpu], &mut demand[head.gpu]);
             let place = |context| places_after(gpu.loaded.link(), context);
@@ -151,7 +152,6 @@ impl Engine {
                 demand.next = Some(head.context);
             }
         }
-        demand
     }
 
     /// Decides who has a GPU from now on. Returns whether a context was given it.
@@ -181,7 +181,7 @@ impl Engine {
         true
     }
 
-    fn find_next_change(&self, demand: &[Demand; MAX_GPUS]) -> u64 {
+    fn find_next_change(&self, demand: &[Demand]) -> u64 {
         let now_ns = self.now_ns();
         let of_queues = self.heads().map(|head| match head.stage {
             _ if head.slot.time_ns.get() > now_ns => head.slot.time_ns.get(),

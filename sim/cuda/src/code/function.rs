@@ -52,7 +52,8 @@ fn attribute<K>(id: Ptr<K>, attribute: CUfunction_attribute) -> Result<i32> {
         CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES => Ok(entry.local_bytes.try_into()?),
         CU_FUNC_ATTRIBUTE_NUM_REGS => Ok(32),
         CU_FUNC_ATTRIBUTE_PTX_VERSION | CU_FUNC_ATTRIBUTE_BINARY_VERSION => {
-            Ok(10 * card::COMPUTE_CAPABILITY.0 + card::COMPUTE_CAPABILITY.1)
+            let (major, minor) = spec().model.compute_capability;
+            Ok(10 * major + minor)
         }
         _ if attribute < CU_FUNC_ATTRIBUTE_MAX => Ok(0),
         _ => Err(INVALID_VALUE),
@@ -93,7 +94,8 @@ fn suggest_shape(
     let most = MAX_BLOCK_THREADS.try_into()?;
     let threads = if limit > 0 { limit.min(most) } else { most };
     grid.write(
-        occupancy(function, threads, shared_bytes)? * i32::try_from(card::MULTIPROCESSORS)?,
+        occupancy(function, threads, shared_bytes)?
+            * i32::try_from(crate::device::multiprocessors())?,
     )?;
     Ok(block.write(threads)?)
 }

@@ -130,7 +130,7 @@ fn get_info<T>(free: Ptr<T>, total: Ptr<T>, narrow: fn(u64) -> T) -> Result {
     driver.check_unsafe_call()?;
     drop(driver);
     free.offer(narrow(client().free_bytes(gpu)));
-    total.offer(narrow(spec().memory_bytes));
+    total.offer(narrow(crate::device::memory_bytes()));
     Ok(())
 }
 

@@ -91,7 +91,7 @@ impl Driver {
         require(properties.allocType != CU_MEM_ALLOCATION_TYPE_MANAGED, NOT_SUPPORTED)?;
         require(properties.allocType == PINNED, INVALID_VALUE)?;
         let gpu = self.gpu_at(properties.location)?;
-        let most_bytes = gpu.map_or(HOST_LIMIT_BYTES, |_| spec().memory_bytes);
+        let most_bytes = gpu.map_or(HOST_LIMIT_BYTES, |_| crate::device::memory_bytes());
         let asked_bytes = Some(properties.maxSize as u64).filter(|&bytes| bytes > 0);
         let mut reserve = Reserve::new(gpu, asked_bytes.unwrap_or(most_bytes).min(most_bytes));
         match properties.handleTypes {
