@@ -31,14 +31,16 @@ pub fn settings_in_force() -> Result<Settings, String> {
     with_user(read_written()?).map_err(|error| error.to_string())
 }
 
-/// `gpufrac load` and `gpufrac probe…` stand in for a user's program, so they are held like one.
+/// The hidden commands that stand in for a user's program are held like one.
 fn is_own_command() -> bool {
-    let is_held = |verb: &str| verb == "load" || verb.starts_with("probe");
     // The kernel adds the suffix once an upgrade has replaced the file.
-    let is_ours =
-        |path: &Path| ["gpufrac", "gpufrac (deleted)"].iter().any(|it| path.ends_with(it));
-    env::current_exe().is_ok_and(|path| is_ours(&path))
-        && !env::args_os().nth(1).is_some_and(|verb| verb.to_str().is_some_and(is_held))
+    let is_ours = |path: &Path| path.ends_with("gpufrac") || path.ends_with("gpufrac (deleted)");
+    let is_held = || match &env::args_os().skip(1).take(2).collect::<Vec<_>>()[..] {
+        [verb, ..] if verb == "load" => true,
+        [verb, step] => verb == "doctor" && step == "probe-driver",
+        _ => false,
+    };
+    env::current_exe().is_ok_and(|path| is_ours(&path)) && !is_held()
 }
 
 /// Looks for the user's own tenant, in the machine's folder before any that the environment names.

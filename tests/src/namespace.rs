@@ -1,11 +1,11 @@
-//! Running a program with an `/etc`, `/run` and `/dev/shm` of the test's own.
+//! Running a program with an `/etc`, `/run`, `/dev/shm` and `/var/lib` of the test's own.
 
 use crate::Rig;
 use std::fs;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-const PRIVATE: [&str; 3] = ["etc", "run", "dev/shm"];
+const PRIVATE: [&str; 4] = ["etc", "run", "dev/shm", "var/lib"];
 const NAMESPACES: [&str; 3] = ["--map-root-user", "--mount", "--uts"];
 
 /// Folders that stand in for the machine's. Each command gets new namespaces, as a container does.

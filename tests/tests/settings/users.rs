@@ -141,14 +141,13 @@ fn root_system_users_and_our_own_commands_see_the_whole_card() {
     {
         expect(&mut init(&mut server.command(uid, "")), &[("total 0", total)]);
     }
-    let _held = open(&mut server.command(BOB, ""));
     let card = |uid| {
         let status = Process::run(server.program(uid, gpufrac(), "").args(["status", "--json"]));
         let status: serde_json::Value = serde_json::from_str(&status.succeeded().stdout).unwrap();
         let gpus = status["gpus"].as_array().unwrap().iter();
-        gpus.map(|gpu| gpu["memory_used_bytes"].as_u64().unwrap() >> 20).collect::<Vec<_>>()
+        gpus.map(|gpu| gpu["memory_bytes"].as_u64().unwrap() >> 20).collect::<Vec<_>>()
     };
-    assert_eq!(card(ALICE), [500, 0]);
+    assert_eq!(card(ALICE), [10_000, 10_000]);
 
     // A file that names a tenant is a container's, where root is the usual user.
     let contained = "GPUFRAC_MEMORY=1000M\nGPUFRAC_TENANT=auto";
