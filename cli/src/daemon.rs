@@ -1,16 +1,19 @@
 //! `gpufrac daemon`.
 
 use crate::host::{self, Host};
-use crate::text::{percent, say};
+use crate::text::say;
 use anyhow::{Context, Result, ensure};
-use gpufrac_daemon::{Card, Config, Daemon, Signals, admit};
-use gpufrac_policy::{Grant, Grants, Mode, Priority};
+use gpufrac_daemon::snapshot::Monitor;
+use gpufrac_daemon::{Claim, Config, Daemon, Log, Signals, metrics, preview, state_dir, usage};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+const LOG: Log = |line| say(line);
+const NO_GPUS: &str = "cannot list the GPUs (without NVIDIA's driver, try --simulate)";
+
 #[derive(clap::Args)]
 pub struct Args {
-    /// The TOML file of tenants [default: /etc/gpufrac/daemon.toml]
+    /// The TOML file of tenants, read again on SIGHUP [default: /etc/gpufrac/daemon.toml]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Print the grants that the file would make, and publish nothing
@@ -24,66 +27,45 @@ pub fn run(args: &Args) -> Result<()> {
     host::drop_own_limits();
     let host = args.host.open(&host::read_settings()?)?;
     let path = args.config.as_deref().unwrap_or(Path::new(Config::DEFAULT_PATH));
-    let config = if args.config.is_some() || args.check || path.exists() {
-        Config::read(path).with_context(|| format!("{path:?}"))?
-    } else {
-        without_config(&host)?
-    };
-    let signals = Signals::hold(&[libc::SIGTERM, libc::SIGINT]);
-    let cards = (host.nvml().and_then(|nvml| nvml.cards()))
-        .context("cannot list the GPUs (without NVIDIA's driver, try --simulate)")?;
-    ensure!(!cards.is_empty(), "NVML lists no GPU; without one, try --simulate");
-    let grants = admit(&config, &cards).with_context(|| format!("{path:?}"))?;
-    let described = describe(&grants, &cards);
+    let in_file = || format!("{path:?}");
+    let read = || Config::read(path).with_context(in_file);
+    let has_file = args.config.is_some() || args.check || path.exists();
+    let config = if has_file { read()? } else { without_config(&host)? };
+    let signals = Signals::hold(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP]);
+    let nvml = host.nvml().context(NO_GPUS)?;
+    let check = || preview(&config, &nvml.cards().context(NO_GPUS)?).with_context(in_file);
     if args.check {
-        return Ok(described.iter().try_for_each(|line| writeln!(std::io::stdout(), "{line}"))?);
+        return Ok(check()?.iter().try_for_each(|grant| write!(std::io::stdout(), "{grant}"))?);
     }
-    let daemon = Daemon::start(host.folder.clone(), grants)?;
-    described.iter().for_each(say);
+
+    let claim = Claim::take(host.folder.clone())?;
+    check()?;
+    let listen = config.metrics;
+    let daemon = Daemon::start(claim, config, nvml, LOG)?;
+    let nvml_dir = host.simulator.as_ref().map(|machine| machine.dir().into());
+    let monitor = Monitor::start(host.folder.clone(), nvml_dir, |_| {})?;
+    daemon.label(monitor.clone());
+    metrics::serve(listen, monitor, LOG)?;
+    let _recorder = usage::Recorder::start(host.folder.clone(), daemon.state_dir().into(), LOG);
+
+    daemon.report();
     let simulated = if host.simulator.is_some() { " for simulated GPUs" } else { "" };
     say(format_args!("serving {:?}{simulated}", host.folder.path()));
-    daemon.serve(&signals, |message| say(message))?;
+    daemon.serve(signals, read)?;
     say("stopped; the grants stay in force");
     Ok(())
 }
 
 /// A forgotten `--config` must not lift the limits of running tenants.
 fn without_config(host: &Host) -> Result<Config> {
+    let stored = gpufrac_daemon::stored_names(&state_dir(&host.folder));
+    let grants = host.folder.grants()?.unwrap_or_default();
     ensure!(
-        host.folder.grants()?.is_none_or(|grants| grants == Grants::default()),
+        grants.reserve.0 == 0 && grants.entries.iter().all(|grant| stored.contains(&grant.name)),
         "{:?} has grants and there is no {}; give --config FILE",
         host.folder.path(),
         Config::DEFAULT_PATH
     );
-    say(format_args!("there is no {}, so nothing is granted", Config::DEFAULT_PATH));
+    say(format_args!("there is no {}, so only `set` and `run` grant", Config::DEFAULT_PATH));
     Ok(Config::default())
-}
-
-fn describe(grants: &Grants, cards: &[Card]) -> Vec<String> {
-    let on = |card: &Card| -> Vec<_> {
-        let here = grants.entries.iter().filter(|grant| grant.gpu == card.uuid);
-        here.map(|grant| describe_one(grant, grants, card)).collect()
-    };
-    cards.iter().flat_map(on).collect()
-}
-
-fn describe_one(grant: &Grant, grants: &Grants, card: &Card) -> String {
-    let limits = grant.limits;
-    let memory = match card.memory {
-        Some(memory) => {
-            limits.quota(memory.saturating_sub(grants.reserve)).map(|q| q.value.to_string())
-        }
-        None => limits.memory_part.map(|part| percent(part.value.as_f64())),
-    };
-    let parts = [
-        memory.map(|memory| format!("memory {memory}")),
-        limits.share().map(|share| format!("share {}", percent(share.as_f64()))),
-        (!limits.is_metered()).then(|| "compute off".into()),
-        limits.limit().map(|limit| format!("limit {}", percent(limit.as_f64()))),
-        (limits.priority() != Priority::Normal).then(|| format!("{} priority", limits.priority())),
-        (limits.mode() == Mode::Observe).then(|| "observed only".into()),
-        grant.owner_uid.map(|uid| format!("for user {uid}")),
-    ];
-    let parts: Vec<_> = parts.into_iter().flatten().collect();
-    format!("GPU {}: {}: {}", card.index, grant.name, parts.join(", "))
 }

@@ -1,7 +1,7 @@
 //! The machine that a command acts on, real or simulated: its table and its driver.
 
 use crate::libraries;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use gpufrac_daemon::{Nvml, current_uid};
 use gpufrac_policy::settings::{FILE, Settings, VARIABLES};
 use gpufrac_sim::{DIR_VARIABLE, Machine, Spec};
@@ -78,6 +78,13 @@ fn users_simulator_dir() -> Result<PathBuf> {
 impl Host {
     /// The real GPUs, with a table in `dir` that no other tenant uses.
     pub fn apart(settings: &Settings, dir: &Path) -> Result<Self> {
+        if let Some(user) = &settings.user {
+            bail!(
+                "every program of yours on this machine is held to tenant {}, so none can be put in \
+                 a table apart or on a simulated GPU; run this as root or on another machine",
+                user.name
+            );
+        }
         ensure!(
             settings.file.dir.is_none(),
             "{FILE} sets GPUFRAC_DIR, so these tenants could not be kept apart from the real ones"

@@ -1,8 +1,64 @@
 //! `gpufrac set`.
 
-#[derive(clap::Args)]
-pub struct Args {}
+use crate::host;
+use crate::run::limits::LimitFlags;
+use anyhow::{Result, ensure};
+use gpufrac_daemon::api::{Request, Text};
+use gpufrac_daemon::{Client, parse_user};
+use gpufrac_policy::settings::Layer;
+use gpufrac_policy::{GpuSelector, Mode, TenantName};
+use std::io::Write;
+use std::num::NonZeroUsize;
+use std::process::ExitCode;
 
-pub fn run(_args: &Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("NOT BUILT YET")
+#[derive(clap::Args)]
+pub struct Args {
+    /// The tenant. What the flags leave out stays as it is
+    name: TenantName,
+    /// Grant it these GPUs: nvidia-smi indices, UUIDs or '*' [default: those it has, else the best fit]
+    #[arg(long, value_name = "G", value_delimiter = ',')]
+    gpu: Vec<GpuSelector>,
+    /// Grant it a slice of the N GPUs that fit best
+    #[arg(long, value_name = "N", conflicts_with = "gpu")]
+    gpus: Option<NonZeroUsize>,
+    /// Only this user's processes get the grant
+    #[arg(long, value_name = "USER", value_parser = parse_user)]
+    owner: Option<u32>,
+    /// enforce, or observe to count what would be refused or delayed
+    #[arg(long)]
+    mode: Option<Mode>,
+    /// A label for its metrics; those given replace those it has
+    #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
+    label: Vec<(String, String)>,
+    /// Print the grant as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    host: host::Choice,
+    #[command(flatten)]
+    limits: LimitFlags,
+}
+
+fn label(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
+    Ok((key.into(), value.into()))
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let host = args.host.open(&host::read_settings()?)?;
+    let mut amounts = Layer { mode: args.mode, ..Layer::default() };
+    args.limits.clone().apply(&mut amounts);
+    let request = Request {
+        gpu: args.gpu.iter().copied().map(Text).collect(),
+        count: args.gpus.map(NonZeroUsize::get),
+        owner_uid: args.owner,
+        labels: (!args.label.is_empty()).then(|| args.label.iter().cloned().collect()),
+        ..Request::for_amounts(&amounts)
+    };
+    ensure!(request != Request::default(), "nothing to set; give a flag such as --fraction 0.2");
+    let grant = Client::new(&host.folder).patch(&args.name, &request)?;
+    let text =
+        if args.json { serde_json::to_string_pretty(&grant)? + "\n" } else { grant.to_string() };
+    std::io::stdout().write_all(text.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
 }

@@ -1,41 +1,97 @@
 //! Turning a config into grants that the machine can keep.
 
-use crate::{Card, Config, TenantConfig};
+use crate::{Card, Config, GroupConfig, TenantConfig};
 use anyhow::{Result, bail, ensure};
-use gpufrac_policy::{Bytes, GpuSelector, Grant, Grants, Limits, Share, Source};
+use gpufrac_policy::mig::Model;
+use gpufrac_policy::placement::Amount;
+use gpufrac_policy::settings::Layer;
+use gpufrac_policy::{
+    Bytes, GpuSelector, Grant, Grants, Limits, Share, Source, TenantName, is_system_user,
+};
 
 /// What one tenant asks of one card.
-struct Request<'a> {
-    tenant: &'a TenantConfig,
-    limits: Limits,
+pub(crate) struct Request<'a> {
+    pub name: &'a TenantName,
+    /// In the config. `None` if it was made through the API.
+    pub line: Option<usize>,
+    pub limits: Limits,
+}
+
+impl<'a> Request<'a> {
+    fn of(tenant: &'a TenantConfig, card: &Card) -> Option<Self> {
+        Some(Self { name: &tenant.name, line: Some(tenant.line), limits: limits_on(tenant, card)? })
+    }
+
+    fn origin(&self) -> String {
+        self.line.map_or("`set` or `run`".into(), |line| format!("line {line}"))
+    }
 }
 
 /// The grants that `config` asks for, if every card can keep all of its own.
 pub fn admit(config: &Config, cards: &[Card]) -> Result<Grants> {
-    config.tenants.iter().try_for_each(|tenant| check_gpus(tenant, cards))?;
+    let groups = config.groups.iter().map(|group| &group.tenant);
+    config.tenants.iter().chain(groups).try_for_each(|tenant| check_gpus(tenant, cards))?;
     let mut entries = Vec::new();
     for card in cards {
-        let requests: Vec<_> = (config.tenants.iter())
-            .filter_map(|tenant| Some(Request { tenant, limits: limits_on(tenant, card)? }))
-            .collect();
-        check_time(card, &requests)?;
-        match card.memory {
-            Some(memory) => check_memory(card, memory, config.reserve, &requests)?,
-            None => check_memory_parts(card, &requests)?,
-        }
-        entries.extend(requests.into_iter().map(|Request { tenant, limits }| Grant {
+        let here = || config.tenants.iter().filter_map(|it| Some((it, Request::of(it, card)?)));
+        let requests: Vec<_> = here().map(|(_, request)| request).collect();
+        check_card(card, config.reserve, &requests)?;
+        check_all_have_memory(card, config.reserve, &requests)?;
+        entries.extend(here().map(|(tenant, Request { limits, .. })| Grant {
             name: tenant.name.clone(),
             gpu: card.uuid,
             owner_uid: tenant.owner_uid,
             limits,
         }));
     }
+    for group in config.groups.iter().filter(|group| group.tenant.has_amount()) {
+        entries.extend(members_grants(config, group, cards)?);
+    }
     Ok(Grants { reserve: config.reserve, entries })
 }
 
-fn limits_on(tenant: &TenantConfig, card: &Card) -> Option<Limits> {
+/// They are set aside only while in use, so each need only fit an empty card.
+fn members_grants(config: &Config, group: &GroupConfig, cards: &[Card]) -> Result<Vec<Grant>> {
+    let members = group.members.iter().flat_map(|members| &members.users);
+    let is_ours = |uid| config.group_of(uid).is_some_and(|first| std::ptr::eq(first, group));
+    let members: Vec<_> =
+        members.filter(|(uid, _)| !is_system_user(**uid) && is_ours(**uid)).collect();
+    let mut grants = Vec::new();
+    for card in cards {
+        let Some(request) = Request::of(&group.tenant, card) else { continue };
+        let limits = request.limits;
+        check_card(card, config.reserve, &[request])?;
+        let grant =
+            |(uid, login): &(&u32, &String)| Grant::for_user(login, **uid, card.uuid, limits);
+        grants.extend(members.iter().map(grant));
+    }
+    Ok(grants)
+}
+
+pub(crate) fn check_card(card: &Card, reserve: Bytes, requests: &[Request]) -> Result<()> {
+    check_parts(card, "time", requests, Limits::share)?;
+    match card.memory {
+        Some(memory) => check_memory(card, memory, reserve, requests),
+        None => check_memory_parts(card, requests),
+    }
+}
+
+pub(crate) fn limits_on(tenant: &TenantConfig, card: &Card) -> Option<Limits> {
     tenant.gpus.iter().find(|selector| selector.matches(card.gpu()))?;
-    tenant.amounts.limits_on(card.gpu(), Source::Grant).ok()
+    amounts_on(&tenant.amounts, card)
+}
+
+/// `None` if a list leaves the card out.
+pub(crate) fn amounts_on(amounts: &Layer, card: &Card) -> Option<Limits> {
+    let size = card.memory.filter(|_| card.mig_profile().is_none());
+    let model = size.and_then(|size| Model::of_card(&card.name, size));
+    amounts.limits_on_model(card.gpu(), model, Source::Grant).ok()
+}
+
+/// The cards by index and UUID.
+pub fn list(cards: &[Card]) -> String {
+    let present: Vec<_> = cards.iter().map(|it| format!("{} ({})", it.index, it.id)).collect();
+    if present.is_empty() { "none".into() } else { present.join(", ") }
 }
 
 /// A GPU that a tenant names is granted, or the config is refused: nothing is dropped in silence.
@@ -44,10 +100,9 @@ fn check_gpus(tenant: &TenantConfig, cards: &[Card]) -> Result<()> {
     let named = tenant.gpus.iter().copied().chain(tenant.amounts.selectors());
     for gpu in named.filter(|gpu| *gpu != GpuSelector::Any) {
         let Some(card) = cards.iter().find(|card| gpu.matches(card.gpu())) else {
-            let present: Vec<_> = cards.iter().map(|c| format!("{} ({})", c.index, c.id)).collect();
             bail!(
                 "line {line}: tenant {name} names GPU {gpu}, but this machine has {}",
-                present.join(", ")
+                list(cards)
             );
         };
         ensure!(
@@ -58,20 +113,15 @@ fn check_gpus(tenant: &TenantConfig, cards: &[Card]) -> Result<()> {
     Ok(())
 }
 
-fn check_time(card: &Card, requests: &[Request]) -> Result<()> {
-    check_parts(card, "time", requests, Limits::share)
-}
-
 /// Without the card's size, only parts of it can be checked.
 fn check_memory_parts(card: &Card, requests: &[Request]) -> Result<()> {
-    if let Some(Request { tenant, .. }) = requests.iter().find(|r| r.limits.memory_bytes.is_some())
-    {
+    if let Some(request) = requests.iter().find(|r| r.limits.memory_bytes.is_some()) {
         bail!(
-            "line {}: NVML can't report the size of GPU {}, so give the memory of tenant {} as a \
+            "{}: NVML can't report the size of GPU {}, so give the memory of tenant {} as a \
              part of it, such as \"25%\"",
-            tenant.line,
+            request.origin(),
             card.index,
-            tenant.name
+            request.name
         );
     }
     check_parts(card, "memory", requests, |limits| Some(limits.memory_part?.value))
@@ -109,13 +159,21 @@ fn check_memory(card: &Card, memory: Bytes, reserve: Bytes, requests: &[Request]
         if reserve.0 > 0 { " after the reserve" } else { "" },
         itemise(requests, |limits| quota(limits).map(|quota| quota.to_string()))
     );
-    // Rounding fractions down leaves a few bytes, which are no use to anyone.
-    let is_full = usable.saturating_sub(total) < Bytes::mib(1);
-    match requests.iter().find(|request| is_full && quota(&request.limits).is_none()) {
-        Some(Request { tenant, .. }) => bail!(
-            "line {}: tenant {} has no memory of its own, and the others leave none on GPU {index}",
-            tenant.line,
-            tenant.name
+    Ok(())
+}
+
+fn check_all_have_memory(card: &Card, reserve: Bytes, requests: &[Request]) -> Result<()> {
+    let Some(usable) = card.memory.map(|memory| memory.saturating_sub(reserve)) else {
+        return Ok(());
+    };
+    let taken = requests.iter().map(|request| Amount::of(&request.limits, usable));
+    let is_full = !Amount::default().fits(taken.fold(Amount::whole(usable), Amount::less));
+    match requests.iter().find(|request| is_full && request.limits.quota(usable).is_none()) {
+        Some(request) => bail!(
+            "{}: tenant {} has no memory of its own, and the others leave none on GPU {}",
+            request.origin(),
+            request.name,
+            card.index
         ),
         None => Ok(()),
     }
@@ -124,8 +182,8 @@ fn check_memory(card: &Card, memory: Bytes, reserve: Bytes, requests: &[Request]
 /// Who asks for how much, and where.
 fn itemise(requests: &[Request], amount: impl Fn(&Limits) -> Option<String>) -> String {
     const SHOWN: usize = 12;
-    let item = |Request { tenant, limits }: &Request| {
-        Some(format!("{} {} (line {})", tenant.name, amount(limits)?, tenant.line))
+    let item = |request: &Request| {
+        Some(format!("{} {} ({})", request.name, amount(&request.limits)?, request.origin()))
     };
     let mut items: Vec<_> = requests.iter().filter_map(item).collect();
     if items.len() > SHOWN {

@@ -7,10 +7,13 @@ use anyhow::{Context, Result, bail};
 use gpufrac_table::Folder;
 use std::ffi::c_int;
 use std::fs::{self, File, Metadata, Permissions};
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::PathBuf;
+
+const LOCK: &str = "daemon.lock";
 
 pub struct Presence {
     file: File,
@@ -18,7 +21,7 @@ pub struct Presence {
 }
 
 fn lock_path(folder: &Folder) -> PathBuf {
-    folder.path().join("daemon.lock")
+    folder.path().join(LOCK)
 }
 
 /// Shims take grants from root and from the folder's owner only.
@@ -54,10 +57,24 @@ pub fn daemon_pid(folder: &Folder) -> Option<u32> {
     (c_int::from(found.l_type) == libc::F_WRLCK).then_some(found.l_len.try_into().ok()?)
 }
 
+/// In a folder that all may write, anyone could have left something under a name of ours. It is
+/// moved rather than removed, since it may be a folder with anything in it.
+pub fn evict_squatters(folder: &Folder) -> Result<()> {
+    for name in [LOCK, "grants", crate::api::SOCKET, crate::state::INSIDE, crate::state::POINTER] {
+        let path = folder.path().join(name);
+        if fs::symlink_metadata(&path).is_ok_and(|found| !may_grant(folder, found.uid())) {
+            let aside = format!("{name}.foreign-{:016x}", RandomState::new().hash_one(name));
+            fs::rename(&path, folder.path().join(aside))
+                .with_context(|| format!("cannot move away {path:?}, which is another user's"))?;
+        }
+    }
+    Ok(())
+}
+
 impl Presence {
     pub fn claim(folder: &Folder) -> Result<Self> {
         let path = lock_path(folder);
-        // In a folder that all may write, anyone could have left something under this name.
+        // A hard link to a file of root's looks like ours by its owner.
         if fs::symlink_metadata(&path).is_ok_and(|found| !is_a_daemons(folder, &found)) {
             fs::remove_file(&path).with_context(|| format!("cannot remove {path:?}"))?;
         }

@@ -1,79 +1,196 @@
-//! Keeping a folder's grants published.
+//! The daemon's life: claiming a folder, answering requests, and keeping its files in place.
 
-use crate::presence::{Presence, daemon_pid, may_grant};
-use crate::{Signals, current_uid};
+use crate::api::server::Server;
+use crate::api::{GrantView, Kind};
+use crate::ledger::{Ledger, Shared};
+use crate::presence::{Presence, daemon_pid, evict_squatters, may_grant};
+use crate::snapshot::Monitor;
+use crate::{Config, Log, Nvml, Signals, current_uid, state, users};
 use anyhow::{Result, ensure};
-use gpufrac_policy::Grants;
 use gpufrac_table::Folder;
 use std::fs::{self, Permissions};
-use std::time::Duration;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+use tokio::runtime::Runtime;
 
-/// How long a deleted table goes without grants. A job that starts then would not find its own.
+/// How long a deleted table goes without grants, and how soon a waiting job learns of room.
 const UPKEEP_PERIOD: Duration = Duration::from_millis(250);
+/// In periods. A thorough look reads a file in `/proc` for each job.
+const THOROUGH_EVERY: u64 = 16;
+/// In periods.
+const CARDS_EVERY: u64 = 4;
+/// In periods. A directory service doesn't say when a group changes.
+const GROUPS_EVERY: u64 = 240;
 
-/// Its grants stay in force after it is dropped, or dies.
-pub struct Daemon {
+/// The right to serve a folder, which one process has at a time.
+pub struct Claim {
     folder: Folder,
     /// For making the folder again, so that the same users can use it.
     folder_mode: Permissions,
-    grants: Grants,
     presence: Presence,
 }
 
-impl Daemon {
-    /// Becomes the folder's one daemon, and publishes `grants`.
-    pub fn start(folder: Folder, grants: Grants) -> Result<Self> {
-        let presence = claim(&folder)?;
-        folder.publish_grants(&grants)?;
-        let folder_mode = fs::metadata(folder.path())?.permissions();
-        Ok(Self { folder, folder_mode, grants, presence })
+impl Claim {
+    pub fn take(folder: Folder) -> Result<Self> {
+        folder.create()?;
+        ensure!(
+            may_grant(&folder, current_uid()),
+            "only root and the owner of {:?} can grant there; run as one of them, or set \
+             GPUFRAC_DIR to a folder of your own",
+            folder.path()
+        );
+        evict_squatters(&folder)?;
+        let presence = Presence::claim(&folder)?;
+        Ok(Self { folder_mode: fs::metadata(folder.path())?.permissions(), folder, presence })
     }
 
-    /// Returns when one of `signals` arrives, or fails when another daemon has taken the folder.
-    pub fn serve(mut self, signals: &Signals, log: impl Fn(&str)) -> Result<()> {
-        let mut was_failing = false;
-        while signals.wait(UPKEEP_PERIOD).is_none() {
-            let outcome = self.restore();
-            match &outcome {
-                Ok(false) => {}
-                Ok(true) => log("the grants were deleted or changed, and are published again"),
-                Err(_) if self.is_displaced() => return outcome.map(drop),
-                Err(_) if was_failing => {}
-                Err(error) => log(&format!("{error:#}; trying again until it works")),
-            }
-            was_failing = outcome.is_err();
+    fn renew(&mut self) -> Result<()> {
+        if !self.folder.path().exists() {
+            self.folder.create()?;
+            fs::set_permissions(self.folder.path(), self.folder_mode.clone())?;
         }
+        *self = Self::take(self.folder.clone())?;
         Ok(())
     }
 
-    fn is_displaced(&self) -> bool {
+    fn is_lost(&self) -> bool {
         !self.presence.is_current() && daemon_pid(&self.folder).is_some()
-    }
-
-    /// Returns whether the grants had to be published again.
-    fn restore(&mut self) -> Result<bool> {
-        if !self.presence.is_current() {
-            if !self.folder.path().exists() {
-                self.folder.create()?;
-                fs::set_permissions(self.folder.path(), self.folder_mode.clone())?;
-            }
-            self.presence = claim(&self.folder)?;
-        }
-        if self.folder.grants().is_ok_and(|found| found.as_ref() == Some(&self.grants)) {
-            return Ok(false);
-        }
-        self.folder.publish_grants(&self.grants)?;
-        Ok(true)
     }
 }
 
-fn claim(folder: &Folder) -> Result<Presence> {
-    folder.create()?;
-    ensure!(
-        may_grant(folder, current_uid()),
-        "only root and the owner of {:?} can grant there; run as one of them, or set GPUFRAC_DIR \
-         to a folder of your own",
-        folder.path()
-    );
-    Presence::claim(folder)
+/// Its grants stay in force after it is dropped, or dies.
+pub struct Daemon {
+    claim: Claim,
+    ledger: Shared,
+    server: Server,
+    state_dir: PathBuf,
+    /// The grants file when it was last found right: its inode and the time of its last change.
+    grants_stamp: Option<(u64, i64, i64)>,
+    users_stamp: [Option<SystemTime>; 2],
+    log: Log,
+    runtime: Option<Runtime>,
+}
+
+impl Daemon {
+    /// Publishes the config's grants and the stored ones, and opens the control socket.
+    pub fn start(claim: Claim, config: Config, nvml: Nvml, log: Log) -> Result<Self> {
+        let folder = &claim.folder;
+        let state_dir = state::chosen(&config, folder);
+        state::prepare(&state_dir, folder)?;
+        let ledger = Ledger::open(folder.clone(), nvml, config, &state_dir, log)?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let server = runtime.block_on(async { Server::start(folder, &ledger) })?;
+        let (users_stamp, runtime) = (users::files_stamp(), Some(runtime));
+        Ok(Self { claim, ledger, server, state_dir, grants_stamp: None, users_stamp, log, runtime })
+    }
+
+    pub fn state_dir(&self) -> &Path {
+        &self.state_dir
+    }
+
+    /// Keeps `monitor` told of the grants' labels.
+    pub fn label(&self, monitor: Monitor) {
+        self.ledger.lock().label(monitor);
+    }
+
+    /// Logs what is granted, but for users, who may be thousands.
+    pub fn report(&self) {
+        let ledger = self.ledger.lock();
+        let (users, named): (Vec<_>, Vec<_>) =
+            ledger.views().into_iter().partition(|grant| grant.kind == Kind::User);
+        named.iter().map(GrantView::to_string).collect::<String>().lines().for_each(self.log);
+        if !users.is_empty() {
+            (self.log)(&format!("users with a tenant of their own: {}", users.len()));
+        }
+        for name in ledger.overridden() {
+            (self.log)(&format!("`set` overrides the config for {name}, until `gpufrac remove`"));
+        }
+    }
+
+    /// Calls `reread` on SIGHUP, and returns on any other of `signals`. Fails when another daemon
+    /// has taken the folder.
+    pub fn serve(mut self, signals: Signals, reread: impl Fn() -> Result<Config>) -> Result<()> {
+        let (sender, mut received) = tokio::sync::mpsc::channel(1);
+        std::thread::spawn(move || {
+            let arrivals = std::iter::repeat_with(|| signals.wait(Duration::MAX)).flatten();
+            arrivals.into_iter().try_for_each(|signal| sender.blocking_send(signal))
+        });
+        let Some(runtime) = self.runtime.take() else { return Ok(()) };
+        runtime.block_on(async {
+            let mut was_failing = false;
+            for period in 1.. {
+                match tokio::time::timeout(UPKEEP_PERIOD, received.recv()).await {
+                    Ok(Some(libc::SIGHUP)) => self.reload(&reread),
+                    Ok(_) => break,
+                    Err(_) => {}
+                }
+                let outcome = self.upkeep(period);
+                match &outcome {
+                    Err(_) if self.claim.is_lost() => return outcome,
+                    Err(error) if !was_failing => {
+                        (self.log)(&format!("{error:#}; trying again until it works"));
+                    }
+                    _ => {}
+                }
+                was_failing = outcome.is_err();
+            }
+            Ok(())
+        })
+    }
+
+    fn reload(&mut self, reread: impl Fn() -> Result<Config>) {
+        let outcome = reread().and_then(|config| {
+            ensure!(
+                state::chosen(&config, &self.claim.folder) == self.state_dir,
+                "state_dir can't change while the daemon runs; stop it, and move the folder"
+            );
+            let mut ledger = self.ledger.settled();
+            if config.metrics != ledger.config().metrics {
+                (self.log)("the change to [metrics] takes effect at the next start");
+            }
+            ledger.configure(config)
+        });
+        match outcome {
+            Ok(()) => {
+                self.report();
+                (self.log)("reloaded the config");
+            }
+            Err(error) => (self.log)(&format!("the old config stays in force: {error:#}")),
+        }
+    }
+
+    fn upkeep(&mut self, period: u64) -> Result<()> {
+        let was_claimed = self.claim.presence.is_current();
+        if !was_claimed {
+            self.claim.renew()?;
+        }
+        let folder = &self.claim.folder;
+        if !was_claimed || !self.server.is_current() {
+            evict_squatters(folder)?;
+            self.server = Server::start(folder, &self.ledger)?;
+        }
+        let mut ledger = self.ledger.lock();
+        let stamp = fs::symlink_metadata(folder.path().join("grants")).ok();
+        let stamp = stamp.map(|found| (found.ino(), found.ctime(), found.ctime_nsec()));
+        let is_lost = (stamp.is_none() || stamp != self.grants_stamp) && !ledger.is_published();
+        if is_lost || ledger.is_stale() || !self.state_dir.exists() {
+            evict_squatters(folder)?;
+            ledger.rewrite()?;
+        }
+        if is_lost {
+            (self.log)("the grants were deleted or changed, and are published again");
+        }
+        self.grants_stamp = stamp;
+        if period % CARDS_EVERY == 0 {
+            ledger.refresh_cards();
+        }
+        ledger.settle(period % THOROUGH_EVERY == 0);
+        let users_stamp = users::files_stamp();
+        if users_stamp != self.users_stamp || period % GROUPS_EVERY == 0 {
+            ledger.refresh_members()?;
+            self.users_stamp = users_stamp;
+        }
+        Ok(())
+    }
 }

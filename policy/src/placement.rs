@@ -1,1 +1,154 @@
-//! To be written.
+//! Which GPUs a new tenant goes on.
+//!
+//! A tenant with a memory quota takes the GPU that it fills best, which keeps large gaps open for
+//! large jobs. One without lives on what grants leave, so it takes the GPU where they leave most.
+
+use crate::{Bytes, Limits, Share};
+use std::cmp::Reverse;
+
+/// Rounding fractions down leaves a few bytes, which are no use to anyone.
+const LEAST_USEFUL: Bytes = Bytes::mib(1);
+
+/// So much of one GPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Amount {
+    pub memory: Bytes,
+    pub compute: Share,
+}
+
+impl Amount {
+    pub fn whole(usable: Bytes) -> Self {
+        Self { memory: usable, compute: Share::WHOLE }
+    }
+
+    /// What `limits` set aside on a card that has `usable` to give.
+    pub fn of(limits: &Limits, usable: Bytes) -> Self {
+        let memory = limits.quota(usable).map(|quota| quota.value).unwrap_or_default();
+        Self { memory, compute: limits.share().unwrap_or_default() }
+    }
+
+    #[must_use]
+    pub fn less(self, other: Self) -> Self {
+        let compute = self.compute.billionths().saturating_sub(other.compute.billionths());
+        Self {
+            memory: self.memory.saturating_sub(other.memory),
+            compute: Share::from_billionths(compute),
+        }
+    }
+
+    /// The larger memory and the larger compute.
+    #[must_use]
+    pub fn at_least(self, other: Self) -> Self {
+        Self { memory: self.memory.max(other.memory), compute: self.compute.max(other.compute) }
+    }
+
+    pub fn fits(self, free: Self) -> bool {
+        let memory = if self.memory == Bytes(0) { LEAST_USEFUL } else { self.memory };
+        memory <= free.memory && self.compute <= free.compute
+    }
+}
+
+/// A GPU that a tenant could go on.
+#[derive(Clone, Copy, Debug)]
+pub struct Offer {
+    /// What the tenant would set aside there.
+    pub need: Amount,
+    pub free: Amount,
+}
+
+/// The positions of the `count` offers that fit best, in rising order. `None` if too few fit.
+pub fn best_fit(offers: &[Offer], count: usize) -> Option<Vec<usize>> {
+    let chosen = first(offers, count, |Offer { need, free }| {
+        let left = free.less(*need);
+        let memory = if need.memory == Bytes(0) { !left.memory.0 } else { left.memory.0 };
+        need.fits(*free).then_some((memory, left.compute))
+    });
+    (chosen.len() == count).then_some(chosen)
+}
+
+/// The offer that fits with the most to spare.
+pub fn roomiest(offers: &[Offer]) -> Option<usize> {
+    let spare = |Offer { need, free }: &Offer| {
+        need.fits(*free).then_some(Reverse((free.memory, free.compute)))
+    };
+    first(offers, 1, spare).pop()
+}
+
+/// The `count` offers that lack least, which a waiting job keeps later arrivals off.
+pub fn nearest(offers: &[Offer], count: usize) -> Vec<usize> {
+    first(offers, count, |Offer { need, free }| {
+        let lack = need.less(*free);
+        Some(
+            Share::ratio(lack.memory.0, need.memory.0).max(Share::ratio(
+                lack.compute.billionths().into(),
+                need.compute.billionths().into(),
+            )),
+        )
+    })
+}
+
+/// The earlier of two equal offers wins.
+fn first<R: Ord>(offers: &[Offer], count: usize, rank: impl Fn(&Offer) -> Option<R>) -> Vec<usize> {
+    let ranked = offers.iter().enumerate().filter_map(|(at, offer)| Some((rank(offer)?, at)));
+    let mut ranked: Vec<_> = ranked.collect();
+    ranked.sort();
+    let mut chosen: Vec<_> = ranked.into_iter().take(count).map(|(_, at)| at).collect();
+    chosen.sort_unstable();
+    chosen
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    fn amount((gib, percent): (u64, u32)) -> Amount {
+        Amount { memory: Bytes(gib << 30), compute: Share::from_billionths(percent * 10_000_000) }
+    }
+
+    fn offers(need: (u64, u32), free: &[(u64, u32)]) -> Vec<Offer> {
+        free.iter().map(|free| Offer { need: amount(need), free: amount(*free) }).collect()
+    }
+
+    const FREE: [(u64, u32); 4] = [(40, 100), (7, 10), (5, 100), (9, 50)];
+
+    #[test]
+    fn the_tightest_gap_that_holds_both_amounts_wins() {
+        assert_eq!(best_fit(&offers((6, 0), &FREE), 1), Some(vec![1]));
+        assert_eq!(best_fit(&offers((6, 20), &FREE), 1), Some(vec![3]));
+        assert_eq!(best_fit(&offers((6, 20), &FREE), 2), Some(vec![0, 3]));
+        assert_eq!(best_fit(&offers((6, 20), &FREE), 3), None);
+    }
+
+    #[test]
+    fn a_tenant_without_a_quota_goes_where_most_is_left() {
+        assert_eq!(best_fit(&offers((0, 10), &FREE), 1), Some(vec![0]));
+        assert_eq!(best_fit(&offers((0, 10), &[(0, 100)]), 1), None);
+        assert_eq!(roomiest(&offers((6, 0), &FREE[1..])), Some(2));
+    }
+
+    #[test]
+    fn a_waiting_job_waits_where_it_lacks_least() {
+        assert_eq!(nearest(&offers((10, 0), &FREE[1..]), 1), [2]);
+        assert_eq!(nearest(&offers((8, 100), &FREE[1..]), 1), [1]);
+    }
+
+    proptest! {
+        #[test]
+        fn no_card_is_ever_overcommitted_and_none_is_overlooked(
+            jobs in prop::collection::vec(((1u64..30, 0u32..60), 1usize..4), 0..40),
+        ) {
+            let mut taken = [(0, 0); 4];
+            for (need, count) in jobs {
+                let free = taken.map(|(gib, percent)| (40 - gib, 100 - percent));
+                let fitting = free.iter().filter(|it| need.0 <= it.0 && need.1 <= it.1).count();
+                let chosen = best_fit(&offers(need, &free), count);
+                prop_assert_eq!(chosen.as_ref().map(Vec::len), (fitting >= count).then_some(count));
+                for at in chosen.into_iter().flatten() {
+                    taken[at] = (taken[at].0 + need.0, taken[at].1 + need.1);
+                    prop_assert!(taken[at].0 <= 40 && taken[at].1 <= 100);
+                }
+            }
+        }
+    }
+}

@@ -3,7 +3,8 @@
 use super::tenant::Tenant;
 use crate::host::Host;
 use anyhow::{Context, Result, ensure};
-use gpufrac_daemon::Card;
+use gpufrac_daemon::api::{Request, Text};
+use gpufrac_daemon::{Card, is_among, list_cards};
 use gpufrac_policy::settings::Settings;
 use gpufrac_policy::{Expected, Gpu, GpuSelector};
 use std::str::FromStr;
@@ -76,9 +77,36 @@ fn find(flag: &GpuFlag, cards: &[Card]) -> Result<(Gpu, String)> {
             Ok((Gpu { uuid, index: None }, uuid.to_string().replacen("GPU", "MIG", 1)))
         }
         (None, missing) => {
-            let present: Vec<_> = cards.iter().map(|c| format!("{} ({})", c.index, c.id)).collect();
-            let present = if present.is_empty() { "none".into() } else { present.join(", ") };
-            anyhow::bail!("there is no GPU {missing}; this machine has {present}")
+            anyhow::bail!("there is no GPU {missing}; this machine has {}", list_cards(cards))
         }
     }
+}
+
+/// The GPUs that this process can open, where they may be fewer than the daemon's and numbered
+/// otherwise. Elsewhere NVML is left alone, since it is slow to start.
+fn own_cards(host: &Host) -> Option<Vec<Card>> {
+    const SET_WHERE_CONFINED: [&str; 2] = ["NVIDIA_VISIBLE_DEVICES", "SLURM_JOB_ID"];
+    SET_WHERE_CONFINED.iter().find_map(std::env::var_os)?;
+    host.nvml().and_then(|nvml| nvml.cards()).ok()
+}
+
+pub fn own_ids(host: &Host) -> Option<Vec<String>> {
+    Some(own_cards(host)?.into_iter().map(|card| card.id).collect())
+}
+
+/// The part of a request that says which GPUs the daemon may give the job.
+pub fn wanted(flags: &[GpuFlag], host: &Host) -> Result<Request> {
+    let visible = std::env::var_os(VISIBLE_DEVICES);
+    let among = visible.map(|it| it.to_string_lossy().split(',').map(String::from).collect());
+    let Some(cards) = own_cards(host) else {
+        let gpu = flags.iter().map(|flag| Text(flag.selector)).collect();
+        return Ok(Request { gpu, among, ..Request::default() });
+    };
+    let by_uuid = |flag| Ok(Text(GpuSelector::Uuid(find(flag, &cards)?.0.uuid)));
+    let visible = cards.iter().filter(|card| is_among(card, among.as_ref()));
+    Ok(Request {
+        gpu: flags.iter().map(by_uuid).collect::<Result<_>>()?,
+        among: Some(visible.map(|card| card.id.clone()).collect()),
+        ..Request::default()
+    })
 }

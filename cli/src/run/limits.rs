@@ -5,7 +5,7 @@ use gpufrac_policy::settings::Layer;
 use gpufrac_policy::{Compute, Memory, PerGpu, Priority, Share};
 use std::process::Command;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Limits (amounts may differ by GPU: 0=4GiB,1=8GiB)")]
 pub struct LimitFlags {
     /// Memory quota and compute share together: 0.2, 20% or 4/20

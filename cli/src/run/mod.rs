@@ -1,14 +1,15 @@
 //! `gpufrac run`: checks everything, then becomes the command, so that the PID, the signals and
 //! the exit status are the command's own.
 
-mod gpus;
-mod limits;
+mod admission;
+pub mod gpus;
+pub mod limits;
 mod tenant;
 
 use crate::text::say;
 use crate::{host, libraries};
 use anyhow::{Context, Result};
-use gpufrac_policy::settings::TenantSetting;
+use gpufrac_policy::settings::{Layer, TenantSetting};
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
@@ -27,9 +28,8 @@ pub struct Args {
     /// Join this tenant, and get its grant if it has one
     #[arg(long, value_name = "NAME")]
     tenant: Option<TenantSetting>,
-    /// Show it only these GPUs: nvidia-smi indices or UUIDs
-    #[arg(long, value_name = "G", value_delimiter = ',')]
-    gpu: Vec<gpus::GpuFlag>,
+    #[command(flatten)]
+    place: admission::Flags,
     #[command(flatten)]
     host: host::Choice,
     #[command(flatten)]
@@ -54,7 +54,9 @@ fn prepare(args: Args) -> Result<Command> {
     let (program, arguments) = args.command.split_first().context("there is no command")?;
     let mut settings = host::read_settings()?;
     args.limits.apply(&mut settings.environment);
-    settings.environment.tenant = args.tenant.or(settings.environment.tenant);
+    // A user's own tenant needs no naming, and amounts given inside it ask for a job of their own.
+    let is_chosen = |it: &_| !matches!(it, TenantSetting::Named(name) if name.login().is_some());
+    settings.environment.tenant = args.tenant.or(settings.environment.tenant).filter(is_chosen);
     let preload = libraries::preload_with(&libraries::working_shim()?)?;
     let host = args.host.open(&settings)?;
     host.folder.create()?;
@@ -62,11 +64,19 @@ fn prepare(args: Args) -> Result<Command> {
 
     let mut command = Command::new(program);
     command.args(arguments).env("LD_PRELOAD", preload).env("GPUFRAC_TENANT", &tenant.variable);
-    limits::export(&settings.environment, &mut command);
     host.enter(&mut command);
-    if let Some(visible) = gpus::visible(&args.gpu, &host, &settings, &tenant)? {
-        command.env(gpus::VISIBLE_DEVICES, visible);
-    }
+    let admitted = admission::admit(&args.place, &host, &settings, &tenant)?.unwrap_or_default();
+    let none = Layer::default();
+    limits::export(
+        if admitted.holds_amounts { &none } else { &settings.environment },
+        &mut command,
+    );
+    let visible = match admitted.visible {
+        None => gpus::visible(&args.place.gpu, &host, &settings, &tenant)?,
+        placed => placed,
+    };
+    command.envs(visible.map(|visible| (gpus::VISIBLE_DEVICES, visible)));
+    libraries::warn_if_out_of_reach(program);
     if host.simulator.is_some() {
         say(format_args!(
             "running {} on a simulated GPU: kernels take time but compute nothing",

@@ -28,6 +28,13 @@ pub fn resolve(settings: &Settings, folder: &Folder, program: &OsStr) -> Result<
     );
     let grants = folder.grants()?;
     let is_limited = has_limit(&settings.file) || has_limit(&settings.environment);
+    // A user with a tenant of their own is never unlimited, and asks for more with an amount.
+    let own_tenant = || {
+        let name = &settings.user.as_ref().filter(|_| !has_limit(&settings.environment))?.name;
+        let theirs = grants.iter().flat_map(|it| &it.entries).filter(|grant| grant.name == *name);
+        let granted_gpus = theirs.map(|grant| grant.gpu).collect();
+        Some(Tenant { name: name.clone(), variable: name.to_string(), granted_gpus })
+    };
     let (name, variable) = match settings.tenant() {
         Some(TenantSetting::Named(name)) => (name.clone(), name.to_string()),
         Some(TenantSetting::Auto) => {
@@ -35,6 +42,9 @@ pub fn resolve(settings: &Settings, folder: &Folder, program: &OsStr) -> Result<
             (TenantName::lossy(&host_name), "auto".into())
         }
         None => {
+            if let Some(own) = own_tenant() {
+                return Ok(own);
+            }
             let name = make_up_name(program);
             if !is_limited {
                 say(format_args!("{name} has no limit; --fraction, --memory or --tenant sets one"));
@@ -45,6 +55,10 @@ pub fn resolve(settings: &Settings, folder: &Folder, program: &OsStr) -> Result<
     let entries = grants.iter().flat_map(|grants| &grants.entries);
     let (ours, others): (Vec<_>, Vec<_>) = (entries.filter(|grant| grant.name == name))
         .partition(|grant| grant.owner_uid.is_none_or(|owner| owner == current_uid()));
+    if let Some(own) = own_tenant().filter(|_| ours.is_empty()) {
+        say(format_args!("you have no grant named {name}, so this runs as {}", own.name));
+        return Ok(own);
+    }
     if ours.is_empty() && !is_limited {
         let path = folder.path();
         let why = match (others.first().and_then(|grant| grant.owner_uid), &grants) {

@@ -1,39 +1,37 @@
 //! The daemon's TOML file. Values are read by the same parsers as the `GPUFRAC_*` variables.
 
+mod group;
+mod tenant;
 #[cfg(test)]
 mod tests;
-mod value;
+pub(crate) mod value;
 
-use crate::users;
-use anyhow::{Context, Result, bail, ensure};
-use gpufrac_policy::settings::{Layer, TenantSetting};
-use gpufrac_policy::{Bytes, Expected, GpuSelector, Memory, TenantName};
+pub use group::{GroupConfig, Members};
+pub use tenant::TenantConfig;
+
+use crate::metrics::Listen;
+use anyhow::{Context, Result, ensure};
+use gpufrac_policy::{Bytes, Expected, Memory};
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use toml::de::DeTable;
 use value::{Entry, Source};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
-const TENANT_KEYS: &str = "fraction, memory, compute, compute_limit, priority, mode, gpu or owner";
+const KEYS: &str = "reserve, slices, admin_group, state_dir, or a [tenants.NAME], [groups.NAME] or [metrics] table";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Config {
     /// Memory on each card that is given to nobody.
     pub reserve: Bytes,
+    /// Who may change anyone's grants, besides root and the daemon's own user.
+    pub admins: Option<Members>,
+    pub state_dir: Option<PathBuf>,
+    pub metrics: Listen,
     /// In the file's order.
     pub tenants: Vec<TenantConfig>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct TenantConfig {
-    pub name: TenantName,
-    /// Where the file introduces it.
-    pub line: usize,
-    pub owner_uid: Option<u32>,
-    /// It is granted on those of these GPUs that `amounts` covers.
-    pub gpus: Vec<GpuSelector>,
-    pub amounts: Layer,
+    pub groups: Vec<GroupConfig>,
 }
 
 impl Config {
@@ -51,19 +49,52 @@ impl Config {
         let document = DeTable::parse(text).map_err(|error| source.syntax_error(&error))?;
         // A failed copy leaves an empty file, and that must not lift running tenants' limits.
         ensure!(!document.get_ref().is_empty(), "it is empty; to grant nothing, write [tenants]");
+        let entries = source.entries(document.get_ref());
+        let slices = entries.iter().find(|entry| entry.key == "slices");
+        let slices = slices.map(|entry| entry.parse_with(total_slices)).transpose()?;
         let mut config = Self::default();
-        for entry in source.entries(document.get_ref()) {
+        for entry in entries {
             match entry.key {
-                "reserve" => config.reserve = entry.parse_with(reserve)?,
-                "tenants" => config.tenants = tenants(&entry)?,
-                _ => return Err(entry.unknown_key("reserve, or a [tenants.NAME] table")),
+                "slices" => {}
+                "reserve" => config.reserve = entry.parse_with(size_or_nothing)?,
+                "admin_group" => config.admins = Some(entry.parse_with(Members::of)?),
+                "state_dir" => config.state_dir = Some(entry.parse_with(absolute_path)?),
+                "metrics" => config.metrics = metrics(&entry)?,
+                "tenants" => config.tenants = tenant::tenants(&entry, slices)?,
+                "groups" => config.groups = group::groups(&entry, slices)?,
+                _ => return Err(entry.unknown_key(KEYS)),
             }
         }
         Ok(config)
     }
+
+    /// The first table that names one of the user's groups, else the one for everyone.
+    pub(crate) fn group_of(&self, uid: u32) -> Option<&GroupConfig> {
+        let has_user = |members: &Members| members.users.contains_key(&uid);
+        (self.groups.iter().find(|group| group.members.as_ref().is_some_and(has_user)))
+            .or_else(|| self.groups.iter().find(|group| group.members.is_none()))
+    }
+
+    pub(crate) fn is_admin(&self, uid: u32) -> bool {
+        let is_listed = self.admins.as_ref().is_some_and(|it| it.users.contains_key(&uid));
+        uid == 0 || uid == crate::current_uid() || is_listed
+    }
+
+    pub(crate) fn refresh_members(&mut self) {
+        let groups = self.groups.iter_mut().flat_map(|group| &mut group.members);
+        groups.chain(&mut self.admins).for_each(Members::refresh);
+    }
 }
 
-fn reserve(text: &str) -> Result<Bytes, Expected> {
+fn metrics(section: &Entry) -> Result<Listen> {
+    let read = |_, entry: &Entry| match entry.key {
+        "listen" => entry.parse_with(str::parse),
+        _ => Err(entry.unknown_key("listen")),
+    };
+    section.entries("a [metrics] table")?.iter().try_fold(Listen::default(), read)
+}
+
+fn size_or_nothing(text: &str) -> Result<Bytes, Expected> {
     let is_zero = |number: &str| number.trim().parse() == Ok(0.0);
     match text.parse() {
         Ok(Memory::Bytes(bytes)) => Ok(bytes),
@@ -72,49 +103,12 @@ fn reserve(text: &str) -> Result<Bytes, Expected> {
     }
 }
 
-fn tenants(section: &Entry) -> Result<Vec<TenantConfig>> {
-    let entries = section.entries("a [tenants.NAME] table for each tenant")?;
-    let tenants: Vec<_> = entries.iter().map(tenant).collect::<Result<_>>()?;
-    // TOML tells "a" from "a ", and names don't.
-    let mut lines = std::collections::HashMap::new();
-    for TenantConfig { name, line, .. } in &tenants {
-        if let Some(first) = lines.insert(name, line) {
-            bail!("line {line}: tenant {name} is already on line {first}");
-        }
-    }
-    Ok(tenants)
+fn total_slices(text: &str) -> Result<u32, Expected> {
+    (text.trim().parse().ok().filter(|total| *total > 0))
+        .ok_or(Expected("how many slices make a GPU, such as 20"))
 }
 
-fn tenant(table: &Entry) -> Result<TenantConfig> {
-    let name = match table.key.parse().map_err(|expected| table.invalid(expected))? {
-        TenantSetting::Named(name) => name,
-        TenantSetting::Auto => {
-            return Err(table.invalid(Expected("another name, as auto stands for the host name")));
-        }
-    };
-    let (mut amounts, mut gpus, mut owner_uid) = (Layer::default(), vec![GpuSelector::Any], None);
-    for entry in table.entries("a [tenants.NAME] table with keys such as fraction = 0.2")? {
-        match entry.key {
-            "fraction" => amounts.fraction = Some(entry.per_gpu()?),
-            "memory" => amounts.memory = Some(entry.per_gpu()?),
-            "compute" => amounts.compute = Some(entry.per_gpu()?),
-            "compute_limit" => amounts.compute_limit = Some(entry.per_gpu()?),
-            "priority" => amounts.priority = Some(entry.parse_with(str::parse)?),
-            "mode" => amounts.mode = Some(entry.parse_with(str::parse)?),
-            "gpu" => gpus = entry.list()?,
-            "owner" => owner_uid = Some(entry.parse_with(owner)?),
-            _ => return Err(entry.unknown_key(TENANT_KEYS)),
-        }
-    }
-    let line = table.line();
-    ensure!(
-        amounts.selectors().next().is_some(),
-        "line {line}: tenant {name} has no amount; give it fraction, memory, compute or compute_limit"
-    );
-    Ok(TenantConfig { name, line, owner_uid, gpus, amounts })
-}
-
-fn owner(text: &str) -> Result<u32, Expected> {
-    (text.trim().parse().ok().or_else(|| users::uid_of(text.trim())))
-        .ok_or(Expected("the name of a user of this machine, or a numeric user ID"))
+fn absolute_path(text: &str) -> Result<PathBuf, Expected> {
+    (Some(PathBuf::from(text)).filter(|path| path.is_absolute()))
+        .ok_or(Expected("a path that starts with /"))
 }

@@ -1,5 +1,6 @@
 use super::*;
-use gpufrac_policy::{Mode, Priority};
+use gpufrac_policy::settings::Layer;
+use gpufrac_policy::{GpuSelector, Mode, Priority};
 
 const EXAMPLE: &str = include_str!("../../../deploy/daemon.toml");
 

@@ -2,6 +2,7 @@
 
 use anyhow::{Error, Result, anyhow};
 use gpufrac_policy::{Expected, GpuSelector, PerGpu, TenantName};
+use std::fmt::Display;
 use std::str::FromStr;
 use toml::de::{DeTable, DeValue};
 
@@ -72,7 +73,7 @@ impl Entry<'_> {
         self.source.line_at(self.offset)
     }
 
-    pub fn invalid(&self, expected: Expected) -> Error {
+    pub fn invalid(&self, expected: impl Display) -> Error {
         anyhow!("{} is not valid: {expected}", self.source.quote(self.offset))
     }
 
@@ -101,7 +102,7 @@ impl Entry<'_> {
         text.unwrap_or_default()
     }
 
-    pub fn parse_with<T>(&self, parse: impl FnOnce(&str) -> Result<T, Expected>) -> Result<T> {
+    pub fn parse_with<T, E: Display>(&self, parse: impl FnOnce(&str) -> Result<T, E>) -> Result<T> {
         parse(&self.text()).map_err(|expected| self.invalid(expected))
     }
 

@@ -44,7 +44,10 @@ impl Sampler {
             .map(|(uuid, card)| self.gpu(uuid, card, nvml, &grants, &mut mark))
             // A MIG device that was destroyed leaves its file behind.
             .filter(|gpu| {
-                cards.is_empty() || gpu.index.is_some() || gpu.error.is_some() || !gpu.tenants.is_empty()
+                cards.is_empty()
+                    || gpu.index.is_some()
+                    || gpu.error.is_some()
+                    || !gpu.tenants.is_empty()
             })
             .collect();
         let snapshot = Snapshot {

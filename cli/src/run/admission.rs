@@ -1,0 +1,144 @@
+//! Asking the daemon for a job's place.
+
+use super::gpus::{self, GpuFlag};
+use super::limits::has_limit;
+use super::tenant::Tenant;
+use crate::host::Host;
+use crate::text::say;
+use anyhow::{Context, Result, bail, ensure};
+use gpufrac_daemon::Client;
+use gpufrac_daemon::api::{Code, GrantView, Pick, Refusal, Request, Unreachable};
+use gpufrac_policy::settings::Settings;
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+/// How often a waiting job looks for a daemon that has gone.
+const RETRY_PERIOD: Duration = Duration::from_millis(250);
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// Show it only these GPUs: nvidia-smi indices or UUIDs [default: the daemon's best fit]
+    #[arg(long, value_name = "G", value_delimiter = ',')]
+    pub gpu: Vec<GpuFlag>,
+    /// Take a slice of the N GPUs that fit best
+    #[arg(long, value_name = "N", conflicts_with = "gpu")]
+    gpus: Option<NonZeroUsize>,
+    /// If nothing fits, queue until something does
+    #[arg(long)]
+    wait: bool,
+}
+
+#[derive(Default)]
+pub struct Admitted {
+    /// For `CUDA_VISIBLE_DEVICES`, unless the job's flags say.
+    pub visible: Option<String>,
+    /// The grant was made from the job's amounts. Its processes must not declare them too, since
+    /// `set` could then never raise them.
+    pub holds_amounts: bool,
+}
+
+/// `None` if the job is to run on its own settings.
+pub fn admit(
+    flags: &Flags,
+    host: &Host,
+    settings: &Settings,
+    tenant: &Tenant,
+) -> Result<Option<Admitted>> {
+    let needs_daemon = flags.wait || flags.gpus.is_some();
+    let Some(client) = Client::find(&host.folder) else {
+        let path = host.folder.path();
+        ensure!(!needs_daemon, "--wait and --gpus need a daemon, and none serves {path:?}");
+        return Ok(None);
+    };
+    let is_new = tenant.granted_gpus.is_empty();
+    let outcome = if !is_new {
+        join(flags, host, tenant, &client)
+    } else if has_limit(&settings.environment) && settings.file.tenant.is_none() {
+        start(flags, host, settings, tenant, &client)
+    } else {
+        ensure!(!needs_daemon, "--wait and --gpus need an amount, such as --memory 8GiB");
+        return Ok(None);
+    };
+    match outcome {
+        Err(error) if error.is::<Unreachable>() && !needs_daemon => {
+            if is_new {
+                say("the daemon is down, so this job is held to its limits but has no grant");
+            }
+            Ok(None)
+        }
+        outcome => outcome.map(Some),
+    }
+}
+
+fn start(
+    flags: &Flags,
+    host: &Host,
+    settings: &Settings,
+    tenant: &Tenant,
+    client: &Client,
+) -> Result<Admitted> {
+    let Request { gpu, among, .. } = gpus::wanted(&flags.gpu, host)?;
+    let (count, wait) = (flags.gpus.map(NonZeroUsize::get), flags.wait);
+    let request =
+        Request { gpu, among, count, wait, ..Request::for_amounts(&settings.environment) };
+    let is_no_room = |error: &anyhow::Error| {
+        error.downcast_ref().is_some_and(|refusal: &Refusal| refusal.code == Code::NoRoom)
+    };
+    let mut job = match persist(wait, || client.start_job(&tenant.name, &request)) {
+        Err(error) if is_no_room(&error) => bail!("{error}. --wait would queue it"),
+        job => job?,
+    };
+    if let Some(position) = job.queue_position {
+        let why = job.waiting_because.as_deref().unwrap_or("no room");
+        say(format_args!("waiting, number {position} in the queue: {why}"));
+    }
+    while job.queue_position.is_some() {
+        job = persist(wait, || client.await_grant(&tenant.name))
+            .context("the job was taken out of the queue")?;
+    }
+    Ok(Admitted { visible: Some(ids(&job).join(",")), holds_amounts: true })
+}
+
+/// The tenant has its GPUs already.
+fn join(flags: &Flags, host: &Host, tenant: &Tenant, client: &Client) -> Result<Admitted> {
+    let is_left_to_us = flags.gpu.is_empty() && std::env::var_os(gpus::VISIBLE_DEVICES).is_none();
+    let grant = client.start_job(&tenant.name, &Request::default())?;
+    let count = flags.gpus.map_or(grant.gpus.len(), NonZeroUsize::get);
+    ensure!(
+        count == grant.gpus.len(),
+        "tenant {} has a grant on {} GPUs already; `gpufrac set --gpus {count}` changes that",
+        tenant.name,
+        grant.gpus.len()
+    );
+    let among = gpus::own_ids(host);
+    let visible = if !is_left_to_us {
+        None
+    } else if tenant.name.login().is_some() && flags.gpus.is_none() {
+        Some(client.pick(&Pick { among })?.uuid)
+    } else {
+        let is_ours =
+            |id: &&str| among.as_ref().is_none_or(|it: &Vec<_>| it.iter().any(|it| it == id));
+        Some(ids(&grant).into_iter().filter(is_ours).collect::<Vec<_>>().join(","))
+    };
+    Ok(Admitted { visible, holds_amounts: false })
+}
+
+fn ids(grant: &GrantView) -> Vec<&str> {
+    grant.gpus.iter().map(|slice| slice.uuid.as_str()).collect()
+}
+
+/// A job that `waits` outlasts a restart of the daemon, which keeps its place.
+fn persist<T>(waits: bool, call: impl Fn() -> Result<T>) -> Result<T> {
+    let mut has_said = false;
+    loop {
+        match call() {
+            Err(error) if waits && error.is::<Unreachable>() => {
+                if !std::mem::replace(&mut has_said, true) {
+                    say("the daemon is down; waiting for it");
+                }
+                std::thread::sleep(RETRY_PERIOD);
+            }
+            outcome => return outcome,
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! What the config lets a user who is no administrator grant themselves.
+
+use super::place::Ask;
+use super::record::Slice;
+use super::{Ledger, Result};
+use crate::admission::limits_on;
+use crate::api::{Code, Text};
+use crate::{Card, GroupConfig};
+use gpufrac_policy::placement::Amount;
+use gpufrac_policy::{Bytes, Compute, Mode, Share};
+
+/// Over several GPUs, so compute may pass one.
+#[derive(Clone, Copy, Default)]
+struct Total {
+    memory: Bytes,
+    billionths: u64,
+}
+
+impl Ledger {
+    fn group_that_limits(&self, uid: u32) -> Option<&GroupConfig> {
+        self.config.group_of(uid).filter(|_| !self.config.is_admin(uid))
+    }
+
+    /// `slice`, under the group's compute limit, unless it would be a way around the group's terms.
+    pub(super) fn allowed_slice(&self, uid: u32, card: &Card, mut slice: Slice) -> Result<Slice> {
+        let Some(group) = self.group_that_limits(uid) else { return Ok(slice) };
+        let forbid = |what: String| {
+            Err(Code::Forbidden.because(format!("group {} may not {what}", group.tenant.name)))
+        };
+        let Some(theirs) = limits_on(&group.tenant, card) else {
+            return forbid(format!("use GPU {}", card.index));
+        };
+        let limits = slice.limits();
+        if limits.priority() > group.max_priority.unwrap_or(theirs.priority()) {
+            if slice.priority.is_some() {
+                return forbid(format!("have {} priority", limits.priority()));
+            }
+            slice.priority = Some(Text(gpufrac_policy::Priority::Low));
+        }
+        if limits.mode() == Mode::Observe && theirs.mode() != Mode::Observe {
+            return forbid("lift its limits with mode observe".into());
+        }
+        if slice.compute == Some(Text(Compute::Off)) && theirs.is_metered() {
+            return forbid("turn compute off".into());
+        }
+        if slice.memory.is_none() && self.most(group, card).memory < Bytes(u64::MAX) {
+            return forbid("have a grant without a memory quota; give --memory".into());
+        }
+        slice.compute_limit = limits.limit().into_iter().chain(theirs.limit()).min().map(Text);
+        Ok(slice)
+    }
+
+    /// By default a member may be granted as much again as their own tenant has, and the part of
+    /// the time that goes with their memory.
+    fn most(&self, group: &GroupConfig, card: &Card) -> Total {
+        let (usable, theirs) =
+            (self.usable(card), limits_on(&group.tenant, card).unwrap_or_default());
+        let quota = theirs.quota(usable).map(|quota| quota.value);
+        let memory = group.max_memory.map(|memory| memory.of(usable)).or(quota);
+        let in_proportion = memory.map(|memory| {
+            let scaled = u128::from(memory.0 + 1) * u128::from(Share::WHOLE.billionths());
+            u64::try_from(scaled / u128::from(usable.0.max(1))).unwrap_or(u64::MAX)
+        });
+        let share = theirs.share().map(|share| share.billionths().into());
+        let share = share.filter(|_| group.max_memory.is_none());
+        Total {
+            memory: memory.unwrap_or(Bytes(u64::MAX)),
+            billionths: group.max_compute.or(share).or(in_proportion).unwrap_or(u64::MAX),
+        }
+    }
+
+    fn total<'a>(&self, slices: impl IntoIterator<Item = &'a Slice>) -> Total {
+        slices.into_iter().fold(Total::default(), |total, slice| {
+            let usable = self.card(slice.gpu.0).map(|card| self.usable(card));
+            let amount = Amount::of(&slice.limits(), usable.unwrap_or_default());
+            Total {
+                memory: total.memory.saturating_add(amount.memory),
+                billionths: total.billionths + u64::from(amount.compute.billionths()),
+            }
+        })
+    }
+
+    /// Fails if `wanted` alone is too much. Gives the reason if it is only with the user's others.
+    pub(super) fn check_allowance(&self, ask: &Ask, wanted: &[Slice]) -> Result<Option<String>> {
+        let card = wanted.first().and_then(|slice| self.card(slice.gpu.0));
+        let Some((group, card)) = self.group_that_limits(ask.uid).zip(card) else {
+            return Ok(None);
+        };
+        let (most, had) =
+            (self.most(group, card), self.total(ask.old.iter().flat_map(|it| &it.gpus)));
+        let asked = self.total(wanted);
+        // Shrinking is allowed even where the allowance has shrunk further.
+        let excess = |total: Total| {
+            let time = |billionths: u64| format!("{:.1}% of a GPU's time", billionths as f64 / 1e7);
+            let (most, total) = if total.memory > most.memory && asked.memory > had.memory {
+                (most.memory.to_string(), total.memory.to_string())
+            } else if total.billionths > most.billionths && asked.billionths > had.billionths {
+                (time(most.billionths), time(total.billionths))
+            } else {
+                return None;
+            };
+            let group = &group.tenant.name;
+            Some(format!("your grants would total {total}, and group {group} allows you {most}"))
+        };
+        if let Some(error) = excess(asked) {
+            return Err(Code::Forbidden.because(error));
+        }
+        let others = self
+            .made
+            .iter()
+            .filter(|it| it.creator_uid == Some(ask.uid) && it.name != ask.record.name);
+        Ok(excess(self.total(others.flat_map(|record| &record.gpus).chain(wanted))))
+    }
+}

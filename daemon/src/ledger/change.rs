@@ -1,0 +1,195 @@
+//! Making, resizing and dropping grants, and who may.
+
+use super::place::{Ask, Placement};
+use super::record::Record;
+use super::{Caller, Ledger, MAX_GRANTS_PER_USER, MAX_RECORDS, Result, labels};
+use crate::api::{Code, GrantView, Kind, Request};
+use crate::users;
+use gpufrac_policy::TenantName;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Change {
+    Replace,
+    /// What the request leaves out stays as it is.
+    Amend,
+}
+
+impl Ledger {
+    pub fn set(
+        &mut self,
+        caller: Caller,
+        name: &TenantName,
+        request: &Request,
+        change: Change,
+    ) -> Result<GrantView> {
+        let old = self.find(name).cloned();
+        self.check_may_change(caller, name, old.as_ref())?;
+        if request.wait {
+            return Err(Code::Invalid.because("only a job can wait"));
+        }
+        if self.is_waiting(name) {
+            let error = format!("job {name} is still waiting; end it and start it again instead");
+            return Err(Code::Conflict.because(error));
+        }
+        let mut record = match &old {
+            Some(old) if old.creator_uid.is_some() => old.clone(),
+            _ => self.new_record(caller, name, Kind::Set)?,
+        };
+        let amends = change == Change::Amend;
+        record.owner_uid = self.owner(caller, &record, request, old.as_ref().filter(|_| amends))?;
+        if let Some(labels) = request.labels.clone().or((!amends).then(Default::default)) {
+            labels::check(&labels)?;
+            record.labels = labels;
+        }
+
+        let is_admin = self.config.is_admin(caller.uid);
+        let awaited = if is_admin { Vec::new() } else { self.queue.awaited.clone() };
+        let (old, uid) = (old.as_ref(), caller.uid);
+        let ask = Ask { record: &record, request, old, amends, uid, awaited: &awaited };
+        let rooms = self.rooms(Some(name));
+        let gpus = match self.place(&ask, &rooms)? {
+            Placement::Fits(gpus) => gpus,
+            Placement::Later { why, .. } => return Err(Code::NoRoom.because(why)),
+        };
+        let placed = Record { gpus, ..record.clone() };
+        if let Some(left) =
+            rooms.iter().find(|it| it.is_in_use && placed.on(it.card.uuid).is_none())
+        {
+            return Err(Code::Conflict.because(format!(
+                "tenant {name} has processes on GPU {}, which would lose it; end them first",
+                left.card.index
+            )));
+        }
+        if Some(&placed) != old {
+            self.commit(placed, &ask)?;
+        }
+        self.view(name)
+    }
+
+    /// Returns what was dropped. A tenant of the config's gets its own amounts back.
+    pub fn remove(&mut self, caller: Caller, name: &TenantName) -> Result<Option<GrantView>> {
+        let Some(old) = self.find(name).cloned() else { return Ok(None) };
+        self.check_may_change(caller, name, Some(&old))?;
+        if old.creator_uid.is_none() {
+            let error = format!("tenant {name} comes from the config; edit that, and send SIGHUP");
+            return Err(Code::Conflict.because(error));
+        }
+        let view = self.view(name)?;
+        self.transact(old.kind, |ledger| {
+            ledger.made.retain(|record| record.name.0 != *name);
+            // The config's tenant may be larger than the grant that stood in for it.
+            let is_declared = ledger.declared.iter().any(|record| record.name.0 == *name);
+            let fits = if is_declared { ledger.check_capacity() } else { Ok(()) };
+            fits.map_err(|error| Code::NoRoom.because(error))?;
+            ledger.publish().map_err(|error| Code::Failed.because(error))
+        })?;
+        Ok(Some(view))
+    }
+
+    pub(super) fn check_may_change(
+        &self,
+        caller: Caller,
+        name: &TenantName,
+        old: Option<&Record>,
+    ) -> Result<()> {
+        let is_theirs = old.is_none_or(|old| old.creator_uid == Some(caller.uid));
+        if self.config.is_admin(caller.uid) || (is_theirs && name.login().is_none()) {
+            return Ok(());
+        }
+        let admins = self.config.admins.as_ref().map(|it| format!(" or group {}", it.group));
+        Err(Code::Forbidden.because(format!(
+            "you did not make the grant of tenant {name}, so only root{} can change it",
+            admins.unwrap_or_default()
+        )))
+    }
+
+    pub(super) fn new_record(
+        &self,
+        caller: Caller,
+        name: &TenantName,
+        kind: Kind,
+    ) -> Result<Record> {
+        let theirs = self.made.iter().filter(|it| it.creator_uid == Some(caller.uid)).count();
+        let (count, most, holder) = match self.config.is_admin(caller.uid) {
+            false if theirs >= MAX_GRANTS_PER_USER => (theirs, MAX_GRANTS_PER_USER, "a user"),
+            _ => (self.made.len(), MAX_RECORDS, "the daemon"),
+        };
+        if count >= most {
+            let error = format!("{holder} may have {most} grants and jobs at most; remove some");
+            return Err(Code::Conflict.because(error));
+        }
+        Ok(Record { creator_uid: Some(caller.uid), ..Record::new(name, kind, Some(caller.uid)) })
+    }
+
+    /// Only an administrator's grant may cover other people's processes.
+    fn owner(
+        &self,
+        caller: Caller,
+        record: &Record,
+        request: &Request,
+        amended: Option<&Record>,
+    ) -> Result<Option<u32>> {
+        let name = &record.name.0;
+        let fixed = match name.login() {
+            Some(login) => {
+                let uid = users::uid_of(login).filter(|uid| !gpufrac_policy::is_system_user(*uid));
+                let error = format!("{login:?} is no user who can have a tenant of their own");
+                Some(uid.ok_or(Code::Invalid.because(error))?)
+            }
+            None if record.kind == Kind::Job => record.owner_uid,
+            None => record.creator_uid.filter(|creator| !self.config.is_admin(*creator)),
+        };
+        match (fixed, request.owner_uid) {
+            (Some(fixed), Some(asked)) if fixed != asked => {
+                let code =
+                    if self.config.is_admin(caller.uid) { Code::Invalid } else { Code::Forbidden };
+                Err(code
+                    .because(format!("the grant of tenant {name} can only be for user {fixed}")))
+            }
+            _ => Ok(fixed.or(request.owner_uid).or(amended.and_then(|old| old.owner_uid))),
+        }
+    }
+
+    /// Puts `record` in force and on disk, or changes nothing.
+    pub(super) fn commit(&mut self, record: Record, ask: &Ask) -> Result<()> {
+        self.transact(record.kind, |ledger| {
+            match ledger.made.iter_mut().find(|made| made.name == record.name) {
+                Some(made) => made.clone_from(&record),
+                None => ledger.made.push(record.clone()),
+            }
+            ledger.publish().map_err(|error| Code::Failed.because(error))?;
+            ledger.confirm(&record, ask)
+        })
+    }
+
+    /// Users take their places without asking the daemon. Each side announces its claim before it
+    /// checks, so at least one of them sees the other.
+    fn confirm(&self, record: &Record, ask: &Ask) -> Result<()> {
+        let cards = self.cards.iter().filter(|_| self.published.has_users());
+        for (card, slice) in cards.filter_map(|card| Some((card, record.on(card.uuid)?))) {
+            let room = self.room(card, Some(&record.name.0));
+            if !room.need(&slice.limits()).fits(self.available(ask, &room, room.ungranted)) {
+                let error = format!("a user has just taken the room on GPU {}", card.index);
+                return Err(Code::NoRoom.because(error));
+            }
+        }
+        Ok(())
+    }
+
+    /// Stores what `change` did to the records of `kind`, or undoes it.
+    pub(super) fn transact(
+        &mut self,
+        kind: Kind,
+        change: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let before = self.made.clone();
+        let outcome = change(self).and_then(|()| {
+            self.store.save(&self.made, kind).map_err(|error| Code::Failed.because(error))
+        });
+        if outcome.is_err() {
+            self.made = before;
+            self.is_stale |= self.publish().is_err();
+        }
+        outcome
+    }
+}

@@ -1,0 +1,168 @@
+//! Grants that last as long as a process tree, and the queue for them.
+//!
+//! Jobs are tried in the order in which they came. One that doesn't fit keeps everyone after it off
+//! the GPUs where it is nearest to fitting, so it can't starve, and the other GPUs stay busy.
+
+use super::place::{Ask, Placement, is_among};
+use super::record::Record;
+use super::{Caller, Ledger, Result, labels};
+use crate::api::{Code, GrantView, Kind, Request};
+use crate::tree::{self, Tree};
+use gpufrac_policy::{GpuUuid, TenantName};
+use std::collections::HashMap;
+
+/// As of the last look at the waiting jobs.
+#[derive(Default)]
+pub struct Queue {
+    pub awaited: Vec<GpuUuid>,
+    pub reasons: HashMap<TenantName, String>,
+}
+
+impl Ledger {
+    /// Admits a job, or adds the caller to the tenant of that name.
+    pub fn start_job(
+        &mut self,
+        caller: Caller,
+        name: &TenantName,
+        request: Request,
+    ) -> Result<GrantView> {
+        let tree = || {
+            caller.pid.and_then(|pid| Tree::of(pid, caller.uid)).ok_or_else(|| {
+                Code::Conflict.because(
+                    "the daemon can't see your processes, so it could not tell when the job ends; \
+                     run it in the host's PID namespace, or use `gpufrac set` and --tenant",
+                )
+            })
+        };
+        match self.find(name).map(|found| (found.kind, found.owner_uid)) {
+            Some((_, Some(owner))) if owner != caller.uid => {
+                let error = format!("tenant {name} is for user {owner} only; choose another name");
+                Err(Code::Forbidden.because(error))
+            }
+            Some(_) if self.is_waiting(name) && !request.wait => {
+                Err(Code::NoRoom.because(format!("tenant {name} is still waiting for room")))
+            }
+            Some((Kind::Job, _)) => self.join_job(name, tree()?),
+            Some(_) => Ok(()),
+            None if name.login().is_some()
+                || request.owner_uid.is_some_and(|it| it != caller.uid) =>
+            {
+                Err(Code::Forbidden.because("a job is its caller's, and isn't named user:…"))
+            }
+            None => self.admit_job(caller, name, request, tree()?),
+        }?;
+        self.view(name)
+    }
+
+    fn join_job(&mut self, name: &TenantName, tree: Tree) -> Result<()> {
+        self.transact(Kind::Job, |ledger| {
+            let job = ledger.made.iter_mut().find(|job| job.name.0 == *name);
+            job.filter(|job| !job.trees.contains(&tree))
+                .into_iter()
+                .for_each(|it| it.trees.push(tree));
+            Ok(())
+        })
+    }
+
+    fn admit_job(
+        &mut self,
+        caller: Caller,
+        name: &TenantName,
+        request: Request,
+        tree: Tree,
+    ) -> Result<()> {
+        let labels = request.labels.clone().unwrap_or_default();
+        labels::check(&labels)?;
+        let job = Record { labels, trees: vec![tree], ..self.new_record(caller, name, Kind::Job)? };
+        let awaited = self.queue.awaited.clone();
+        let ask = ask(&job, &request, &awaited);
+        let outcome = match self.place(&ask, &self.rooms(None))? {
+            Placement::Fits(gpus) => self.commit(Record { gpus, ..job.clone() }, &ask),
+            Placement::Later { why, .. } => Err(Code::NoRoom.because(why)),
+        };
+        if !(request.wait && outcome.as_ref().is_err_and(|it| it.code == Code::NoRoom)) {
+            return outcome;
+        }
+        // Only the entries that name a GPU are kept, which bounds what is stored.
+        let among = self.cards.iter().filter(|card| is_among(card, request.among.as_ref()));
+        let among = request.among.as_ref().map(|_| among.map(|card| card.id.clone()).collect());
+        self.transact(Kind::Job, |ledger| {
+            ledger
+                .made
+                .push(Record { waiting: Some(Box::new(Request { among, ..request })), ..job });
+            Ok(())
+        })?;
+        self.advance_queue();
+        Ok(())
+    }
+
+    pub fn is_waiting(&self, name: &TenantName) -> bool {
+        self.made.iter().any(|job| job.waiting.is_some() && job.name.0 == *name)
+    }
+
+    /// Starts the waiting jobs that fit now.
+    pub(super) fn advance_queue(&mut self) {
+        let mut queue = Queue::default();
+        let waiting = self.made.iter().filter(|job| job.waiting.is_some());
+        let mut waiting: std::collections::VecDeque<_> = waiting.cloned().collect();
+        while !waiting.is_empty() {
+            let rooms = self.rooms(None);
+            let mut fitting = None;
+            while fitting.is_none()
+                && let Some(mut job) = waiting.pop_front()
+            {
+                let request = job.waiting.take().unwrap_or_default();
+                match self.place(&ask(&job, &request, &queue.awaited), &rooms) {
+                    Ok(Placement::Fits(gpus)) => fitting = Some((Record { gpus, ..job }, request)),
+                    Ok(Placement::Later { why, awaits }) => {
+                        queue.awaited.extend(awaits);
+                        queue.awaited.sort();
+                        queue.awaited.dedup();
+                        queue.reasons.insert(job.name.0, why);
+                    }
+                    // The config has changed under it, and may change back.
+                    Err(refusal) => drop(queue.reasons.insert(job.name.0, refusal.error)),
+                }
+            }
+            if let Some((job, request)) = fitting
+                && let Err(refusal) = self.commit(job.clone(), &ask(&job, &request, &queue.awaited))
+            {
+                queue.reasons.insert(job.name.0, refusal.error);
+            }
+        }
+        self.queue = queue;
+    }
+
+    /// Drops the jobs that have no process left. Returns whether any record changed.
+    pub(super) fn drop_ended(&mut self, is_watched: fn(&Tree) -> bool) -> bool {
+        let trees = self.made.iter().flat_map(|job| &job.trees);
+        let lost: Vec<_> = trees.filter(|tree| !is_watched(tree)).copied().collect();
+        if !lost.is_empty() {
+            let found = tree::successors(&lost);
+            let follow = |tree: Tree| {
+                if lost.contains(&tree) { found.get(&tree.mark?).copied() } else { Some(tree) }
+            };
+            for job in &mut self.made {
+                job.trees = job.trees.drain(..).filter_map(follow).collect();
+            }
+        }
+        let ended = self.made.iter().filter(|job| job.kind == Kind::Job && job.trees.is_empty());
+        let ended: Vec<_> =
+            ended.filter(|it| !self.is_on_a_gpu(it)).map(|it| it.name.clone()).collect();
+        self.made.retain(|job| !ended.contains(&job.name));
+        !lost.is_empty() || !ended.is_empty()
+    }
+
+    /// A process outside the tree may have joined by name, and must not lose its limits.
+    fn is_on_a_gpu(&self, job: &Record) -> bool {
+        let cards = job.gpus.iter().filter_map(|slice| self.card(slice.gpu.0));
+        cards.flat_map(|card| self.tenants_on(card)).any(|it| {
+            it.tenant.grant.is_some() && it.tenant.name == job.name.0 && !it.processes.is_empty()
+        })
+    }
+}
+
+fn ask<'a>(job: &'a Record, request: &'a Request, awaited: &'a [GpuUuid]) -> Ask<'a> {
+    let uid = job.creator_uid.unwrap_or(u32::MAX);
+    Ask { record: job, request, old: None, amends: false, uid, awaited }
+}

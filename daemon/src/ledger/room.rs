@@ -1,0 +1,122 @@
+//! What each GPU has left.
+
+use super::Ledger;
+use crate::Card;
+use crate::api::{GpuView, Kind};
+use gpufrac_policy::placement::Amount;
+use gpufrac_policy::{Bytes, Limits, TenantName};
+use gpufrac_table::TenantSnapshot;
+
+/// Stands for the size of a card that NVML can't report, where only parts are granted.
+const UNKNOWN_SIZE: Bytes = Bytes(1 << 50);
+
+/// Each amount is no more than the one before it.
+pub struct Room<'a> {
+    pub card: &'a Card,
+    pub whole: Amount,
+    /// What it would have if every job and user left.
+    pub unpinned: Amount,
+    /// What no grant sets aside.
+    pub ungranted: Amount,
+    /// Less the memory that processes hold beyond their grants or without one.
+    pub free: Amount,
+    /// The tenant that was left out of these figures has a process here.
+    pub is_in_use: bool,
+    /// Those whose own tenants are set aside here.
+    pub users: Vec<u32>,
+}
+
+impl Room<'_> {
+    pub fn need(&self, limits: &Limits) -> Amount {
+        Amount::of(limits, self.whole.memory)
+    }
+
+    pub fn describe(&self, amount: Amount) -> String {
+        let memory = match self.card.memory {
+            Some(_) => amount.memory.to_string(),
+            None => format!("{:.0}%", amount.memory.0 as f64 * 100.0 / UNKNOWN_SIZE.0 as f64),
+        };
+        let time = (amount.compute.as_f64() * 1000.0).floor() / 10.0;
+        format!("{memory} and {time}% of its time")
+    }
+}
+
+impl Ledger {
+    pub(super) fn usable(&self, card: &Card) -> Bytes {
+        card.memory.map_or(UNKNOWN_SIZE, |memory| memory.saturating_sub(self.config.reserve))
+    }
+
+    /// The tenants that the table lists. A damaged table has none, since none can join it.
+    pub(super) fn tenants_on(&self, card: &Card) -> Vec<TenantSnapshot> {
+        let table = self.folder.snapshot(card.uuid, card.memory, &self.published, None);
+        table.map(|table| table.tenants).unwrap_or_default()
+    }
+
+    /// As if the tenant `except` held nothing.
+    pub(super) fn rooms(&self, except: Option<&TenantName>) -> Vec<Room<'_>> {
+        self.cards.iter().map(|card| self.room(card, except)).collect()
+    }
+
+    pub(super) fn room<'a>(&self, card: &'a Card, except: Option<&TenantName>) -> Room<'a> {
+        let usable = self.usable(card);
+        let whole = Amount::whole(usable);
+        let (mut unpinned, mut ungranted) = (whole, whole);
+        for record in self.records().filter(|it| !it.is_a_users_own() && Some(&it.name.0) != except)
+        {
+            let taken = record.on(card.uuid).map(|slice| Amount::of(&slice.limits(), usable));
+            ungranted = ungranted.less(taken.unwrap_or_default());
+            unpinned =
+                unpinned.less(taken.filter(|_| record.kind != Kind::Job).unwrap_or_default());
+        }
+        let tenants = self.tenants_on(card);
+        let (mut squatted, mut is_in_use) = (self.unmanaged(card, &tenants), false);
+        let mut users = Vec::new();
+        for TenantSnapshot { tenant, used, processes, .. } in &tenants {
+            if Some(&tenant.name) == except {
+                is_in_use |= !processes.is_empty();
+                continue;
+            }
+            let taken = tenant.reserved().map(|it| Amount::of(&it, usable)).unwrap_or_default();
+            if let Some(user) = tenant.user.filter(|_| tenant.is_present) {
+                users.push(user);
+                ungranted = ungranted.less(taken);
+            }
+            squatted = squatted.saturating_add(used.saturating_sub(taken.memory));
+        }
+        let free = ungranted.less(Amount { memory: squatted, ..Amount::default() });
+        Room { card, whole, unpinned, ungranted, free, is_in_use, users }
+    }
+
+    /// What processes outside the table hold, beyond the reserve, which is there for such as them.
+    fn unmanaged(&self, card: &Card, tenants: &[TenantSnapshot]) -> Bytes {
+        let listed = self.nvml.processes(card).unwrap_or_default();
+        let ours: Vec<_> = tenants.iter().flat_map(|tenant| &tenant.processes).collect();
+        let is_ours = |pid| ours.iter().any(|it| it.shares_pid_namespace && it.pid == pid);
+        let strangers: Bytes =
+            listed.iter().filter(|it| !is_ours(it.pid)).filter_map(|it| it.used).sum();
+        // NVML knows a tenant in a container by another PID.
+        let all: Bytes = listed.iter().filter_map(|process| process.used).sum();
+        let unexplained = all.saturating_sub(ours.iter().map(|process| process.held).sum());
+        strangers.min(unexplained).saturating_sub(self.config.reserve)
+    }
+
+    pub fn gpus(&self) -> Vec<GpuView> {
+        self.rooms(None).iter().map(|room| self.gpu_view(room)).collect()
+    }
+
+    pub(super) fn gpu_view(&self, room: &Room) -> GpuView {
+        let card = room.card;
+        let bytes = |amount: Amount| card.memory.map(|_| amount.memory.0);
+        GpuView {
+            uuid: card.id.clone(),
+            index: card.index,
+            name: card.name.clone(),
+            memory_bytes: card.memory.map(|memory| memory.0),
+            usable_bytes: bytes(room.whole),
+            ungranted_bytes: bytes(room.ungranted),
+            free_bytes: bytes(room.free),
+            free_compute: room.free.compute.as_f64(),
+            is_awaited: self.queue.awaited.contains(&card.uuid),
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! Following a job's process tree from outside it.
+//!
+//! A child can leave its parent and its session, close its descriptors and overwrite its
+//! environment, and an unprivileged `run` can't make a cgroup. But it inherits resource limits,
+//! which anyone can read. So `run` puts a random *mark* in the soft `RLIMIT_LOCKS`, which Linux has
+//! ignored since 2.4.25. The daemon watches one process, and when that ends looks for another with
+//! the same mark.
+
+use serde::{Deserialize, Serialize};
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+
+/// Above any limit that somebody means, and exact in any JSON reader.
+const MARKS: Range<u64> = 1 << 52..1 << 53;
+/// Each lists only the processes that are new since the last, so two are usually enough.
+const MAX_SEARCH_ROUNDS: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tree {
+    pub uid: u32,
+    /// The process that is watched.
+    pub pid: u32,
+    /// In clock ticks since boot. Tells it from a later process with its PID.
+    pub started: u64,
+    pub mark: Option<u64>,
+}
+
+/// Where that is refused, a job lasts as long as its first process or any that uses its GPUs.
+pub fn mark_this_process() {
+    let pid = std::process::id();
+    static MARK: std::sync::OnceLock<u64> = std::sync::OnceLock::new();
+    let mark = MARK.get_or_init(|| MARKS.start + RandomState::new().hash_one(pid) % MARKS.start);
+    let limit = libc::rlimit { rlim_cur: *mark, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: it reads one `rlimit`.
+    unsafe { libc::setrlimit(libc::RLIMIT_LOCKS, &raw const limit) };
+}
+
+fn mark_of(pid: u32) -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: it is given no new limit, and writes one `rlimit`.
+    let status = unsafe {
+        libc::prlimit(pid.cast_signed(), libc::RLIMIT_LOCKS, std::ptr::null(), &raw mut limit)
+    };
+    // The file is slower, but needs no privilege over the process.
+    let from_file = || {
+        let limits = fs::read_to_string(format!("/proc/{pid}/limits")).ok()?;
+        limits.split_once("Max file locks")?.1.split_whitespace().next()?.parse().ok()
+    };
+    if status == 0 { Some(limit.rlim_cur) } else { from_file() }.filter(|it| MARKS.contains(it))
+}
+
+/// `None` once it has ended, even if nobody has reaped it.
+fn start_time(pid: u32) -> Option<u64> {
+    const STATE: usize = 0;
+    const THREADS: usize = 17;
+    const STARTED: usize = 19;
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let stat = String::from_utf8_lossy(&stat);
+    let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().take(STARTED + 1).collect();
+    let started = fields.get(STARTED)?.parse().ok()?;
+    // A process whose first thread has exited looks like a zombie too.
+    (!matches!((fields[STATE], fields[THREADS]), ("Z" | "X", "0" | "1"))).then_some(started)
+}
+
+impl Tree {
+    pub fn of(pid: u32, uid: u32) -> Option<Self> {
+        Some(Self { uid, pid, started: start_time(pid)?, mark: mark_of(pid) })
+    }
+
+    /// Costs next to nothing, and takes a zombie or a reused PID for the watched process.
+    pub fn seems_watched(&self) -> bool {
+        // SAFETY: it takes integers, and signal 0 is never delivered.
+        let status = unsafe { libc::kill(self.pid.cast_signed(), 0) };
+        status == 0 || io::Error::last_os_error().raw_os_error() != Some(libc::ESRCH)
+    }
+
+    pub fn is_watched(&self) -> bool {
+        start_time(self.pid) == Some(self.started)
+    }
+}
+
+/// For each of `trees` that has a process left, the tree with that one watched, by mark.
+pub fn successors(trees: &[Tree]) -> HashMap<u64, Tree> {
+    let mut wanted: HashMap<_, _> = trees.iter().filter_map(|it| Some((it.mark?, it))).collect();
+    let (mut found, mut seen) = (HashMap::new(), HashSet::new());
+    // A process may fork and exit between the listing and our look at it.
+    for _ in 0..MAX_SEARCH_ROUNDS {
+        let seen_before = seen.len();
+        let entries = (!wanted.is_empty()).then(|| fs::read_dir("/proc").ok()).flatten();
+        for entry in entries.into_iter().flatten().flatten() {
+            let pid = entry.file_name().to_str().and_then(|name| name.parse().ok());
+            let Some(pid) = pid.filter(|pid| seen.insert(*pid)) else { continue };
+            let Some((&mark, &&tree)) = mark_of(pid).and_then(|it| wanted.get_key_value(&it))
+            else {
+                continue;
+            };
+            // Another user could copy the mark. Root owns the entry of a set-user-ID process.
+            let is_theirs = |owner| tree.uid == 0 || owner == 0 || owner == tree.uid;
+            if entry.metadata().is_ok_and(|found| is_theirs(found.uid()))
+                && let Some(started) = start_time(pid)
+            {
+                found.insert(mark, Tree { pid, started, ..tree });
+                wanted.remove(&mark);
+            }
+        }
+        if seen.len() == seen_before {
+            break;
+        }
+    }
+    found
+}
