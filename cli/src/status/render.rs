@@ -75,7 +75,7 @@ fn tenant_lines(tenant: &TenantStatus) -> Vec<String> {
     } else {
         [wrap(&tenant.name, "  ", "  "), vec![row("", cells)]].concat()
     };
-    lines.extend(words::facts(tenant).iter().flat_map(|fact| wrap(fact, "    ", "      ")));
+    lines.extend(words::facts(tenant, true).iter().flat_map(|fact| wrap(fact, "    ", "      ")));
     let processes = (tenant.processes.iter())
         .map(|p| process(p.local_pid.unwrap_or(p.pid), p.command.as_deref(), Some(p.used_bytes)));
     lines.extend(wrap(&list(processes), "    processes: ", "      "));

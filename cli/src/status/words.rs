@@ -52,7 +52,7 @@ pub fn cautions(gpu: &GpuStatus) -> impl Iterator<Item = &'static str> {
 }
 
 /// The values in force, a phrase for each source that sets something, and then the labels.
-pub fn facts(tenant: &TenantStatus) -> Vec<String> {
+pub fn facts(tenant: &TenantStatus, with_defaults: bool) -> Vec<String> {
     let TenantSettings { memory_bytes, compute, compute_limit, priority, mode } = &tenant.settings;
     let is_set = |source| source != SettingSource::Default;
     let share = compute.value.map(|share| format!("share {}", percent(share)));
@@ -73,7 +73,8 @@ pub fn facts(tenant: &TenantStatus) -> Vec<String> {
         (SettingSource::Environment, "environment"),
         (SettingSource::Default, "default"),
     ];
-    let parts = sources.into_iter().filter_map(|(wanted, label)| {
+    let sources = sources.into_iter().filter(|(source, _)| with_defaults || is_set(*source));
+    let parts = sources.filter_map(|(wanted, label)| {
         let from_here = values.iter().filter(|(source, _)| *source == wanted);
         let from_here: Vec<_> = from_here.filter_map(|(_, value)| value.as_deref()).collect();
         (!from_here.is_empty()).then(|| format!("{label}: {}", from_here.join(", ")))

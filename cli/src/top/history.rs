@@ -1,4 +1,4 @@
-//! The shares of the last few minutes.
+//! The readings of the last few minutes.
 
 use super::subject::{Key, Subject};
 use gpufrac_daemon::snapshot::Snapshot;
@@ -11,6 +11,7 @@ const LENGTH: usize = 300;
 pub struct Point {
     pub received: Option<f64>,
     pub promised: Option<f64>,
+    pub fullness: Option<f64>,
 }
 
 #[derive(Default)]
@@ -22,7 +23,11 @@ impl History {
         let subjects = snapshot.gpus.iter().flat_map(Subject::all_on).map(|subject| {
             let mut points = self.0.remove(&subject.key()).unwrap_or_default();
             points.truncate(LENGTH - 1);
-            points.push_front(Point { received: subject.received(), promised: subject.promised() });
+            points.push_front(Point {
+                received: subject.received(),
+                promised: subject.promised(),
+                fullness: subject.fullness(),
+            });
             (subject.key(), points)
         });
         self.0 = subjects.collect();

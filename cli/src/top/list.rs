@@ -1,7 +1,9 @@
 //! The list of GPUs and tenants.
 
 use super::app::App;
-use super::look::{self, ALARM, BORROWED, FAINT, MEMORY, RECEIVED, WARNING};
+use super::look::{
+    self, ALARM, BORROWED, FAINT, MEMORY, NEARLY_FULL, NOTABLE_SHARE, RECEIVED, WARNING,
+};
 use super::subject::{Part, Subject};
 use crate::status::words::{self, MISSING};
 use gpufrac_daemon::snapshot::GpuStatus;
@@ -10,9 +12,6 @@ use ratatui::layout::{Constraint, Layout, Margin, Rect};
 use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Scrollbar, ScrollbarState};
-
-/// The part of a quota from which a refusal is near.
-const NEARLY_FULL: f64 = 0.9;
 
 pub enum Row<'a> {
     /// The top of a GPU's frame.
@@ -153,10 +152,10 @@ fn aligned(column: Column, text: Line) -> Line {
 fn cell(column: Column, subject: Subject, app: &App, width: u16) -> Line<'static> {
     let tenant = subject.tenant();
     let (used, quota) = subject.memory_bytes();
-    let fullness = used.zip(quota).map(|(used, quota)| used as f64 / quota.max(1) as f64);
+    let fullness = subject.fullness();
     let is_nearly_full = fullness.is_some_and(|part| part >= NEARLY_FULL);
     // What doesn't apply, or is too small to matter, is left blank so that the rest stands out.
-    let notable = |share: Option<f64>| share.filter(|share| *share >= 0.015).map(percent);
+    let notable = |share: Option<f64>| share.filter(|share| *share >= NOTABLE_SHARE).map(percent);
     let text = match column {
         Column::Name => {
             Some(Span::styled(look::shorten(subject.name(), width), name_style(subject)))
@@ -181,7 +180,10 @@ fn cell(column: Column, subject: Subject, app: &App, width: u16) -> Line<'static
             return fullness.map(|part| look::bar(part, 1.0, colour, width)).unwrap_or_default();
         }
         Column::Memory => {
-            let text = format!("{} / {:>4}", gib(used), gib(quota));
+            let text = match subject.part {
+                Part::Unmanaged => format!("{}{:7}", gib(used), ""),
+                _ => format!("{} / {:>4}", gib(used), gib(quota)),
+            };
             Some(if is_nearly_full { text.fg(ALARM) } else { text.into() })
         }
         Column::Refused => {

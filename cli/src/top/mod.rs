@@ -1,10 +1,12 @@
 //! `gpufrac top`.
 
 mod app;
+mod chart;
 mod details;
 mod history;
 mod list;
 mod look;
+mod processes;
 mod screen;
 mod subject;
 mod terminal;

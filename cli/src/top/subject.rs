@@ -65,6 +65,12 @@ impl<'a> Subject<'a> {
         }
     }
 
+    /// The part of its quota that it holds.
+    pub fn fullness(self) -> Option<f64> {
+        let (used, quota) = self.memory_bytes();
+        Some((used? as f64 / quota?.max(1) as f64).min(1.0))
+    }
+
     /// What it holds, and what it may.
     pub fn memory_bytes(self) -> (Option<u64>, Option<u64>) {
         let gpu = self.gpu;

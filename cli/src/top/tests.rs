@@ -68,7 +68,7 @@ fn a_row_has_every_figure_at_80_columns_and_a_missing_reading_is_not_zero() {
     let mut app = app(1, &[tenant("chat", 0.5), fresh]);
     assert_eq!(selected(&mut app), "in all 50% 40% 3.0 / 80.0");
     assert!(drawn(&mut app, 80, 24).contains("312 of 700 W"));
-    let wanted = ["chat 50% 20% +30% 25% 1.5 / 4.0", "new - 20% 1.5 / 4.0", "unmanaged - - - / -"];
+    let wanted = ["chat 50% 20% +30% 25% 1.5 / 4.0", "new - 20% 1.5 / 4.0", "unmanaged - - -"];
     for row in wanted {
         press(&mut app, &[KeyCode::Down]);
         assert_eq!(selected(&mut app), row);

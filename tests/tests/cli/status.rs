@@ -64,6 +64,61 @@ fn the_share_received_is_what_the_gpu_gave() {
     assert_eq!(tenants[0]["received_share"], 0.0);
 }
 
+/// Starts a tenant with no share and no limit that is busy for about 40% of the time.
+fn partly_busy(rig: &Rig) -> Load {
+    let mut command = rig.tenant(gpufrac(), "TENANT=busy MEMORY=4G");
+    let mut load = Load::spawn(&mut command, &Shape::phases(4, 10_000_000, 60_000_000)).unwrap();
+    load.go().unwrap();
+    load
+}
+
+#[test]
+fn an_unlimited_tenant_reports_how_busy_it_is() {
+    let rig = rig();
+    let load = partly_busy(&rig);
+    let before = rig.machine.record();
+    let tenant =
+        json(&mut cli(&rig, "status --json --interval-ms 3000"))["gpus"][0]["tenants"][0].take();
+    let after = rig.machine.record();
+    let busy_ns = after.process(load.pid(), 0).busy_ns - before.process(load.pid(), 0).busy_ns;
+    let given = busy_ns as f64 / (after.now_ns - before.now_ns) as f64;
+    let received = tenant["received_share"].as_f64().unwrap();
+    assert!((0.15..0.45).contains(&given), "{given}");
+    assert!((received - given).abs() < 0.08, "{received} against {given}");
+    assert_eq!(tenant["borrowed_share"], 0.0);
+}
+
+#[test]
+fn with_a_daemon_it_shows_shares_received_without_waiting() {
+    let rig = rig();
+    let _load = partly_busy(&rig);
+    let received = || status(&rig)["gpus"][0]["tenants"][0]["received_share"].as_f64();
+    assert_eq!(received(), None);
+    let daemon = start_daemon(&rig, "");
+    eventually("a share", || received().filter(|share| (0.1..0.6).contains(share)));
+    // A stopped daemon's readings age, so the interval shows that `status` took none of its own.
+    daemon.signal(libc::SIGSTOP);
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    let plain = json(&mut cli(&rig, "status --json"));
+    assert!(plain["interval_seconds"].as_f64().unwrap() > 1.9, "{plain}");
+    drop(daemon);
+    assert_eq!(received(), None);
+}
+
+#[test]
+fn a_fraction_becomes_bytes_on_a_mig_device_and_where_nvml_reports_no_memory() {
+    for (mig_uuid, nvml_memory_unsupported) in [(true, false), (false, true), (true, true)] {
+        let card = Spec { memory_bytes: 40 * GIB, ..Spec::default() };
+        let rig = Rig::new(&Spec { mig_uuid, nvml_memory_unsupported, ..card });
+        let mut job = Job::run(&rig, "--fraction 0.1");
+        assert_eq!(job.total_bytes, 4 * GIB);
+        assert_eq!([job.process.ask("2048"), job.process.ask("2048")], [GRANTED, OUT_OF_MEMORY]);
+        let gpu = status(&rig)["gpus"][0].take();
+        assert_eq!(gpu["tenants"][0]["quota_bytes"], 4 * GIB, "{gpu}");
+        assert_eq!(gpu["uuid"].as_str().unwrap().starts_with("MIG-"), mig_uuid);
+    }
+}
+
 #[test]
 fn a_process_outside_the_table_is_unmanaged_with_its_memory() {
     let rig = rig();

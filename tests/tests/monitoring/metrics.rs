@@ -1,0 +1,128 @@
+use super::*;
+use gpufrac_sim::Spec;
+use std::net::{TcpListener, TcpStream};
+
+const GIB: f64 = (1u64 << 30) as f64;
+const CHAT: &str = r#"tenant="chat""#;
+
+fn totals(daemon: &Daemon) -> [f64; 3] {
+    let scrape = daemon.scrape();
+    ["gpu_seconds", "throttled_seconds", "refusals"]
+        .map(|name| scrape.one(&format!("tenant_{name}_total"), CHAT))
+}
+
+#[test]
+fn they_agree_with_the_gpus_own_record() {
+    let rig = Rig::new(&Spec { gpus: 2, ..Spec::default() });
+    let config = "tenants.chat = { gpu = 0, memory = '4G', compute = 0.2, compute_limit = 0.5 }";
+    let daemon = Daemon::start(&rig, config);
+    let mut chat = load(&rig, "TENANT=chat");
+    let mut outsider = Load::spawn(&mut rig.bare(gpufrac()), &Shape::default()).unwrap();
+    outsider.ready().unwrap();
+    assert!(chat.fill(1 << 30, 10).unwrap().refused);
+    chat.go().unwrap();
+    let pid = chat.pid();
+    let busy_s = || rig.machine.record().process(pid, 0).busy_ns as f64 / 1e9;
+    eventually("a second of work", || (busy_s() > 1.0).then_some(()));
+    chat.pause().unwrap();
+    eventually("the bill", || ((totals(&daemon)[0] / busy_s() - 1.0).abs() < 0.2).then_some(()));
+
+    let (scrape, record) = (daemon.scrape(), rig.machine.record());
+    let held = record.process(pid, 0).bytes as f64;
+    assert!((scrape.one("tenant_memory_used_bytes", CHAT) - held).abs() < GIB / 16.0);
+    assert!(scrape.one("tenant_throttled_seconds_total", CHAT) > 0.0);
+    let outside = record.process(outsider.pid(), 0).listed_bytes as f64;
+    for (name, label, value) in [
+        ("tenant_memory_quota_bytes", CHAT, 4.0 * GIB),
+        ("tenant_entitled_ratio", CHAT, 0.2),
+        ("tenant_limit_ratio", CHAT, 0.5),
+        ("tenant_refusals_total", CHAT, 1.0),
+        ("tenant_processes", &record.gpus[0].uuid, 1.0),
+        ("gpu_unmanaged_memory_bytes", r#"gpu="0""#, outside),
+        ("gpu_unmanaged_processes", r#"gpu="1""#, 0.0),
+        ("gpu_power_limit_watts", r#"gpu="1""#, 700.0),
+    ] {
+        assert_eq!(scrape.one(name, label), value, "{name}");
+    }
+}
+
+#[test]
+fn counters_never_fall_when_processes_exit_or_the_table_is_deleted() {
+    let rig = Rig::default();
+    let daemon =
+        Daemon::start(&rig, "tenants.chat = { gpu = 0, memory = '4G', compute_limit = 0.5 }");
+    let mut last = totals(&daemon);
+    for (round, refusals) in [1.0, 2.0, 3.0].into_iter().enumerate() {
+        let mut chat = load(&rig, "TENANT=chat");
+        chat.go().unwrap();
+        eventually("work", || (totals(&daemon)[0] > last[0] + 0.1).then_some(()));
+        // No scrape comes between the refusal and the death.
+        assert!(chat.fill(8 << 30, 1).unwrap().refused);
+        drop(chat);
+        let now = totals(&daemon);
+        assert!(now[0] > last[0] && now[1] >= last[1] && now[2] == refusals, "{last:?} {now:?}");
+        if round == 0 {
+            // It takes the idle tenant's account.
+            let mut newcomer = load(&rig, "TENANT=newcomer MEMORY=1G");
+            assert!(newcomer.fill(8 << 30, 1).unwrap().refused);
+        } else {
+            let uuid = &rig.machine.record().gpus[0].uuid;
+            std::fs::remove_file(rig.table_dir().join(format!("{uuid}.live"))).unwrap();
+        }
+        assert_eq!(totals(&daemon), now);
+        last = now;
+    }
+}
+
+#[test]
+fn a_dead_tenant_loses_its_gauges_and_keeps_its_last_refusal() {
+    let rig = Rig::default();
+    let daemon = Daemon::start(&rig, "");
+    let mut chat = load(&rig, "TENANT=chat MEMORY=1G");
+    assert_eq!(totals(&daemon), [0.0; 3]);
+    assert!(chat.fill(8 << 30, 1).unwrap().refused);
+    drop(chat);
+    assert_eq!(totals(&daemon), [0.0, 0.0, 1.0]);
+    assert!(daemon.scrape().all("tenant_memory_used_bytes", CHAT).is_empty());
+}
+
+#[test]
+fn a_missing_reading_has_no_series_and_a_damaged_table_is_flagged() {
+    let rig = Rig::new(&Spec { gpus: 2, nvml_foreign_pids: true, ..Spec::default() });
+    let daemon = Daemon::start(&rig, "");
+    let _chat = load(&rig, "TENANT=chat MEMORY=1G COMPUTE=off");
+    let uuid = &rig.machine.record().gpus[1].uuid;
+    std::fs::write(rig.table_dir().join(format!("{uuid}.live")), "short").unwrap();
+    let scrape = daemon.scrape();
+    assert_eq!(scrape.all("gpu_table_readable", ""), [1.0, 0.0]);
+    assert_eq!(scrape.one("tenant_memory_quota_bytes", CHAT), GIB);
+    for name in ["tenant_entitled_ratio", "tenant_limit_ratio", "gpu_unmanaged_processes"] {
+        assert!(scrape.all(name, "").is_empty(), "{name}");
+    }
+}
+
+#[test]
+fn a_silent_client_and_a_wrong_path_hold_nobody_up() {
+    let rig = Rig::default();
+    let daemon = Daemon::start(&rig, "");
+    let _silent = TcpStream::connect(&daemon.address).unwrap();
+    let wrong = daemon.get("/");
+    assert!(wrong.status_code == 404 && wrong.as_str().unwrap().contains("/metrics"));
+    assert_eq!(daemon.scrape().one("gpu_info", "H100"), 1.0);
+    daemon.process.signal(libc::SIGTERM);
+    daemon.process.finish().succeeded();
+}
+
+#[test]
+fn an_address_that_is_bad_or_taken_stops_the_daemon_and_off_opens_no_port() {
+    let rig = Rig::default();
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let taken = taken.local_addr().unwrap().to_string();
+    for (listen, why) in [("9747", "expected an IP address"), (&taken, "cannot serve metrics")] {
+        let finished = Process::run(&mut daemon_command(&rig, listen, ""));
+        assert!(!finished.status.success() && finished.stderr.contains(why), "{finished:?}");
+    }
+    let daemon = Process::start(&mut daemon_command(&rig, "off", ""));
+    eventually("the daemon", || daemon.stderr().contains("serving").then_some(()));
+    assert!(!daemon.stderr().contains("metrics at"));
+}
