@@ -1,0 +1,203 @@
+//! From what a job used to what it should ask for. The JSON form is public.
+
+use super::job::Ending;
+use super::meter::Measured;
+use gpufrac_daemon::Card;
+use gpufrac_policy::mig::Model;
+use gpufrac_policy::{Bytes, GpuUuid, Share};
+use serde::Serialize;
+
+const VERSION: u32 = 1;
+/// Room for a run that differs a little, in percent of what was measured.
+const MEMORY_MARGIN: u64 = 110;
+const COMPUTE_MARGIN: f64 = 120.0;
+const MEMORY_STEP: Bytes = Bytes::mib(256);
+const COMPUTE_STEP_PERCENT: u64 = 5;
+/// Waiting, or neighbours' work, below this part of the time changes nothing that matters.
+const NEGLIGIBLE: f64 = 0.05;
+/// Names a profile for cards that have none of their own.
+const REFERENCE_MODEL: &str = "H100-80";
+
+#[derive(Debug, Serialize)]
+pub struct Advice {
+    version: u32,
+    pub is_simulated: bool,
+    pub seconds: f64,
+    pub ended: Ending,
+    pub gpus: Vec<GpuUse>,
+    /// For each GPU that it uses.
+    pub recommended: Size,
+    /// It is under half of every GPU that it used, in memory and in time.
+    pub should_share: bool,
+    pub preallocates: bool,
+    /// The smallest with room for the memory, in the form that `--profile` takes.
+    pub profile: Option<String>,
+    /// The smallest that also has the compute. Only on a card that has profiles of its own.
+    pub profile_at_full_speed: Option<String>,
+    /// Reasons to trust the figures less.
+    pub caveats: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct GpuUse {
+    pub uuid: String,
+    pub index: Option<u32>,
+    pub name: Option<String>,
+    pub memory_bytes: u64,
+    pub peak_bytes: u64,
+    pub seconds: f64,
+    pub gpu_seconds: f64,
+    pub share: f64,
+    pub busiest_share: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Size {
+    pub fraction: f64,
+    pub memory_bytes: u64,
+    pub compute: f64,
+}
+
+impl Measured {
+    /// Work is billed in batches, so a short run can hold more than its length.
+    fn share(&self) -> f64 {
+        (self.gpu_seconds / self.seconds).min(1.0)
+    }
+
+    fn size(&self) -> Size {
+        let usable = self.usable.0.max(1);
+        let wanted = (self.peak.0.saturating_mul(MEMORY_MARGIN) / 100).min(usable);
+        let memory_bytes = wanted.next_multiple_of(MEMORY_STEP.0).min(usable);
+        let mut steps = (1..=100 / COMPUTE_STEP_PERCENT).map(|step| step * COMPUTE_STEP_PERCENT);
+        let compute = steps.find(|step| *step as f64 >= self.share() * COMPUTE_MARGIN);
+        let compute = compute.unwrap_or(100);
+        let fraction = compute.max((memory_bytes * 100).div_ceil(usable));
+        Size { fraction: fraction as f64 / 100.0, memory_bytes, compute: compute as f64 / 100.0 }
+    }
+
+    fn caveats(&self) -> impl Iterator<Item = String> {
+        let matters = |seconds: f64| seconds > NEGLIGIBLE * self.seconds;
+        let joined = self.joined.as_ref().map(|name| {
+            format!("It had to join tenant {name}, whose other processes are in these figures.")
+        });
+        let held = self
+            .seen
+            .filter(|seen| *seen < self.usable)
+            .map(|seen| format!("Grants or this machine's settings held it to {seen} of memory."));
+        let slowed = (matters(self.throttled_seconds) || matters(self.neighbours_gpu_seconds))
+            .then(|| {
+                format!(
+                    "It was held back for {:.1} s, and other tenants computed for {:.1} s. Alone \
+                     and unlimited, it may use more of the GPU's time.",
+                    self.throttled_seconds, self.neighbours_gpu_seconds
+                )
+            });
+        let brief = (self.busiest_share.is_none())
+            .then(|| "It used the GPU for under a second, too briefly to time well.".into());
+        [joined, held, slowed, brief].into_iter().flatten()
+    }
+}
+
+impl Advice {
+    pub fn new(
+        mut measured: Vec<(GpuUuid, Measured)>,
+        cards: &[Card],
+        seconds: f64,
+        ended: Ending,
+        is_simulated: bool,
+    ) -> Self {
+        let card = |uuid: GpuUuid| cards.iter().find(|card| card.uuid == uuid);
+        measured.sort_by_key(|(uuid, _)| card(*uuid).map(|card| card.index));
+        let all = || measured.iter().map(|(_, measured)| measured);
+        let recommended = all().map(Measured::size).fold(Size::default(), |a, b| Size {
+            fraction: a.fraction.max(b.fraction),
+            memory_bytes: a.memory_bytes.max(b.memory_bytes),
+            compute: a.compute.max(b.compute),
+        });
+
+        let own_model = (measured.first())
+            .and_then(|(uuid, measured)| Model::of_card(&card(*uuid)?.name, measured.card));
+        // Not capped by the card, since a profile may be of a larger one.
+        let peak = all().map(|measured| measured.peak.0).max().unwrap_or(0);
+        let memory = Bytes(peak.saturating_mul(MEMORY_MARGIN) / 100);
+        let profile = match own_model {
+            Some(model) => model.smallest_profile(memory, Share::NONE).map(|it| it.to_string()),
+            None => (Model::named(REFERENCE_MODEL).ok())
+                .and_then(|model| model.smallest_profile(memory, Share::NONE))
+                .map(|name| format!("{REFERENCE_MODEL}:{name}")),
+        };
+        let compute = recommended.compute.to_string().parse().unwrap_or(Share::WHOLE);
+        let at_full_speed = own_model.and_then(|model| model.smallest_profile(memory, compute));
+
+        let failed = matches!(ended, Ending::Exit(1..) | Ending::Signal(_))
+            .then(|| format!("The job failed ({ended}), so a whole run may need more."));
+        let mut caveats: Vec<_> = all().flat_map(Measured::caveats).chain(failed).collect();
+        caveats.dedup();
+        let gpu_use = |(uuid, measured): &(GpuUuid, Measured)| GpuUse {
+            uuid: card(*uuid).map_or_else(|| uuid.to_string(), |card| card.id.clone()),
+            index: card(*uuid).map(|card| card.index),
+            name: card(*uuid).map(|card| card.name.clone()),
+            memory_bytes: measured.card.0,
+            peak_bytes: measured.peak.0,
+            seconds: measured.seconds,
+            gpu_seconds: measured.gpu_seconds,
+            share: measured.share(),
+            busiest_share: measured.busiest_share,
+        };
+        Self {
+            version: VERSION,
+            is_simulated,
+            seconds,
+            ended,
+            gpus: measured.iter().map(gpu_use).collect(),
+            recommended,
+            should_share: all().all(|it| it.peak.0 < it.card.0 / 2 && it.share() < 0.5),
+            preallocates: all().any(|measured| measured.preallocates),
+            profile,
+            profile_at_full_speed: at_full_speed.map(|name| name.to_string()),
+            caveats,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn advice(peak_mib: u64, share: f64) -> Advice {
+        let card = Bytes(40 << 30);
+        let measured = Measured {
+            card,
+            usable: card,
+            peak: Bytes::mib(peak_mib),
+            seconds: 10.0,
+            gpu_seconds: 10.0 * share,
+            ..Measured::default()
+        };
+        Advice::new(vec![(GpuUuid([1; 16]), measured)], &[], 10.0, Ending::Exit(0), false)
+    }
+
+    #[test]
+    fn the_fraction_covers_the_larger_need_with_its_margin() {
+        let sizes = [(10_240, 0.01), (1024, 0.3), (40_000, 1.0), (600, 0.0)].map(|(mib, share)| {
+            let size = advice(mib, share).recommended;
+            (size.fraction, size.memory_bytes >> 20, size.compute)
+        });
+        let wanted =
+            [(0.28, 11_264, 0.05), (0.4, 1280, 0.4), (1.0, 40_960, 1.0), (0.05, 768, 0.05)];
+        assert_eq!(sizes, wanted);
+    }
+
+    #[test]
+    fn a_job_should_share_only_if_it_is_under_half_on_both_counts() {
+        let cases = [(20_479, 0.49), (20_480, 0.1), (1024, 0.5)];
+        assert_eq!(cases.map(|(mib, share)| advice(mib, share).should_share), [true, false, false]);
+    }
+
+    #[test]
+    fn a_card_without_profiles_borrows_a_named_models() {
+        assert_eq!(advice(9000, 0.9).profile.as_deref(), Some("H100-80:1g.10gb"));
+        assert_eq!(advice(9200, 0.9).profile.as_deref(), Some("H100-80:1g.20gb"));
+        assert_eq!(advice(9200, 0.9).profile_at_full_speed, None);
+    }
+}

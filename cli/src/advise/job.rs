@@ -1,0 +1,159 @@
+//! The job's whole process tree: waiting for it, and stopping it.
+
+use crate::text::say;
+use gpufrac_daemon::Signals;
+use libc::{SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGTERM, c_int, pid_t};
+use serde::Serialize;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+use std::time::{Duration, Instant};
+use std::{fmt, fs, io};
+
+/// Ctrl-C has reached the job too, and it may be saving its work.
+const INTERRUPT_PATIENCE: Duration = Duration::from_secs(5);
+const STOP_PATIENCE: Duration = Duration::from_secs(10);
+const STOP_POLL: Duration = Duration::from_millis(50);
+/// A script's helpers often take a moment longer than it does.
+const QUIET_STRAGGLING: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case", tag = "by", content = "number")]
+pub enum Ending {
+    Exit(c_int),
+    Signal(c_int),
+    Duration,
+    /// A signal to `advise`.
+    Interrupt(c_int),
+}
+
+impl Ending {
+    pub fn status(self) -> u8 {
+        let status = match self {
+            Self::Exit(code) => code,
+            Self::Signal(signal) | Self::Interrupt(signal) => 128 + signal,
+            Self::Duration => 0,
+        };
+        status.try_into().unwrap_or(u8::MAX)
+    }
+}
+
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exit(code) => write!(f, "exit status {code}"),
+            Self::Signal(signal) => write!(f, "killed by signal {signal}"),
+            Self::Duration => write!(f, "stopped by --duration"),
+            Self::Interrupt(_) => write!(f, "interrupted"),
+        }
+    }
+}
+
+pub struct Job {
+    pid: pid_t,
+    signals: Signals,
+    status: Option<ExitStatus>,
+    /// When the command itself exited, until its stragglers have been mentioned.
+    exited: Option<Instant>,
+    interrupt: Option<c_int>,
+}
+
+/// Call it before any thread starts.
+pub fn hold_signals() -> Signals {
+    // SAFETY: it installs no handler. A caller that ignores this signal would cost us the status.
+    unsafe { libc::signal(SIGCHLD, libc::SIG_DFL) };
+    Signals::hold(&[SIGCHLD, SIGINT, SIGTERM, SIGHUP])
+}
+
+impl Job {
+    pub fn start(command: &mut Command, signals: Signals) -> io::Result<Self> {
+        // SAFETY: the option takes one integer, and the closure makes one system call.
+        unsafe {
+            // Orphans become our children, so the tree has ended when we have none.
+            libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1 as libc::c_ulong);
+            command.pre_exec(move || {
+                signals.release();
+                Ok(())
+            });
+        }
+        let pid = command.spawn()?.id().cast_signed();
+        Ok(Self { pid, signals, status: None, exited: None, interrupt: None })
+    }
+
+    /// Returns whether the job goes on, after at most `most`.
+    pub fn wait(&mut self, most: Duration) -> bool {
+        self.interrupt = self.signals.wait(most).filter(|signal| *signal != SIGCHLD);
+        let goes_on = self.reap() && self.interrupt.is_none();
+        if goes_on && self.exited.take_if(|then| then.elapsed() > QUIET_STRAGGLING).is_some() {
+            say("measuring the processes that the command left running; Ctrl-C stops them");
+        }
+        goes_on
+    }
+
+    /// Stops whatever is left, more firmly at each step. Another Ctrl-C skips a step.
+    pub fn end(mut self) -> Ending {
+        let interrupt = self.interrupt;
+        let has_rest = self.reap();
+        let ending = match (interrupt, self.status) {
+            (Some(signal), _) => Ending::Interrupt(signal),
+            (None, Some(status)) if !has_rest || !status.success() => {
+                status.code().map_or(Ending::Signal(status.signal().unwrap_or(0)), Ending::Exit)
+            }
+            (None, _) => Ending::Duration,
+        };
+        if interrupt == Some(SIGINT) {
+            self.outwait(INTERRUPT_PATIENCE, || ());
+        }
+        signal_descendants(SIGTERM);
+        self.outwait(STOP_PATIENCE, || ());
+        // Again and again, since they may be forking.
+        self.outwait(STOP_PATIENCE, || signal_descendants(SIGKILL));
+        ending
+    }
+
+    fn outwait(&mut self, patience: Duration, nudge: impl Fn()) {
+        let since = Instant::now();
+        while self.reap() && since.elapsed() < patience {
+            nudge();
+            if self.signals.wait(STOP_POLL) == Some(SIGINT) {
+                return;
+            }
+        }
+    }
+
+    /// Returns whether any process is left.
+    fn reap(&mut self) -> bool {
+        loop {
+            let mut status = 0;
+            // SAFETY: it writes one integer.
+            match unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG) } {
+                -1 => return false,
+                0 => return true,
+                pid if pid == self.pid && self.status.is_none() => {
+                    self.status = Some(ExitStatus::from_raw(status));
+                    self.exited = Some(Instant::now());
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+/// A process group would miss those that start their own, and would take the terminal from the job.
+fn signal_descendants(signal: c_int) {
+    let family = |entry: fs::DirEntry| -> Option<(pid_t, pid_t)> {
+        let pid = entry.file_name().to_str()?.parse().ok()?;
+        let stat = fs::read(entry.path().join("stat")).ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        Some((pid, stat.rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()?))
+    };
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let mut others: Vec<_> = entries.filter_map(family).collect();
+    let mut ancestors = vec![std::process::id().cast_signed()];
+    while let Some(ancestor) = ancestors.pop() {
+        for (pid, _) in others.extract_if(.., |(_, parent)| *parent == ancestor) {
+            // SAFETY: `kill` takes integers.
+            unsafe { libc::kill(pid, signal) };
+            ancestors.push(pid);
+        }
+    }
+}

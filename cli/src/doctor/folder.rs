@@ -1,0 +1,73 @@
+//! Checks of the table's folder, and of the daemon that serves it.
+
+use super::Finding;
+use crate::host::Host;
+use anyhow::Result;
+use gpufrac_daemon::{Card, Client, Config, Observer};
+use gpufrac_table::Folder;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::mpsc::channel;
+use std::time::Duration;
+
+const DAEMON_PATIENCE: Duration = Duration::from_secs(5);
+const OTHERS_WRITE: u32 = 0o002;
+const STICKY: u32 = 0o1000;
+
+pub fn check(folder: &Folder, cards: Option<&[Card]>) -> Finding {
+    inspect(folder, cards.unwrap_or_default()).unwrap_or_else(|error| Finding::explained(&error))
+}
+
+fn inspect(folder: &Folder, cards: &[Card]) -> Result<Finding> {
+    folder.check_joinable(cards.iter().map(|card| card.uuid).chain(folder.gpus()?))?;
+    let (path, mode) = (folder.path(), fs::metadata(folder.path())?.mode());
+    let grants = path.join("grants");
+    Ok(if grants.exists() && folder.grants()?.is_none() {
+        Finding::failed(
+            format!("{grants:?} is ignored, since others could have written it"),
+            "remove it and restart the daemon; it must belong to root or the folder's owner, with \
+             mode 644",
+        )
+    } else if mode & OTHERS_WRITE != 0 && mode & STICKY == 0 {
+        Finding::warning(
+            format!("any user can delete the table and the grants in {path:?}"),
+            format!("`chmod +t {path:?}`"),
+        )
+    } else if mode & 0o077 == 0 {
+        Finding::ok(format!("{path:?}, where only this user's tenants meet"))
+    } else {
+        Finding::ok(format!("{path:?}, mode {:o}", mode & 0o7777))
+    })
+}
+
+pub fn check_daemon(host: &Host) -> Finding {
+    const START: &str = "start it: `systemctl start gpufrac`, or `gpufrac daemon`";
+    let mut observer = Observer::new(host.folder.clone(), Err(anyhow::anyhow!("not needed")));
+    let Ok(snapshot) = observer.snapshot() else {
+        return Finding::skipped("needs the folder", None);
+    };
+    let Some(daemon) = snapshot.daemon else {
+        let grants = host.folder.grants().ok().flatten().unwrap_or_default();
+        let is_configured = host.simulator.is_none() && Path::new(Config::DEFAULT_PATH).exists();
+        return if !grants.entries.is_empty() {
+            Finding::warning("it has stopped; its grants hold, but none can change", START)
+        } else if is_configured {
+            let found =
+                format!("none serves this folder, so {} does nothing", Config::DEFAULT_PATH);
+            Finding::warning(found, START)
+        } else {
+            Finding::ok("none is running, and limits need none")
+        };
+    };
+    // The client's own patience is made for a job that waits in the queue.
+    let (client, (sender, answer)) = (Client::new(&host.folder), channel());
+    std::thread::spawn(move || sender.send(client.gpus()));
+    match answer.recv_timeout(DAEMON_PATIENCE).map_err(anyhow::Error::from).and_then(|it| it) {
+        Ok(_) => Finding::ok(format!("PID {} answers", daemon.pid)),
+        Err(error) => Finding::failed(
+            format!("PID {} does not answer: {}", daemon.pid, error.root_cause()),
+            "read its log and restart it; running jobs keep their limits",
+        ),
+    }
+}

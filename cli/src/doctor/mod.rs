@@ -1,0 +1,117 @@
+//! `gpufrac doctor`: checks each thing that limits depend on, then meets a quota and a limit.
+
+mod driver;
+mod finding;
+mod folder;
+mod shell;
+mod trial;
+
+use crate::host::{self, Host};
+use crate::libraries;
+use crate::preload::State;
+use anyhow::Result;
+use finding::{Finding, Report};
+use gpufrac_daemon::Card;
+use gpufrac_policy::settings::{Settings, VARIABLES};
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    host: host::Choice,
+    /// Makes this process a child of another doctor.
+    #[arg(hide = true, value_parser = [driver::BARE_PROBE, driver::HELD_PROBE])]
+    probe: Option<String>,
+}
+
+type Trial = fn(&Lab) -> Result<Finding>;
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    if args.probe.is_some() {
+        return driver::probe().map(|()| ExitCode::SUCCESS);
+    }
+    let read = host::read_settings();
+    let settings = read.as_ref().cloned().unwrap_or_default();
+    let host = args.host.open(&settings)?;
+    let mut report = Report::new(host.simulator.is_some(), args.json);
+
+    let cards = host.nvml().and_then(|nvml| nvml.cards());
+    let gpus: Vec<_> = cards.iter().flatten().map(Card::gpu).collect();
+    report.add("shell", shell::check(&read, &host.folder, &gpus));
+    let has_folder = report.add("folder", folder::check(&host.folder, cards.as_deref().ok()));
+    report.add("daemon", folder::check_daemon(&host));
+    let preload =
+        libraries::working_shim().and_then(|path| Ok((libraries::preload_with(&path)?, path)));
+    report.add("library", check_library(preload.as_ref().map(|(_, path)| path.as_path())));
+    let has_driver = report.add("driver", driver::check(&host));
+    report.add("nvml", driver::check_nvml(&cards));
+
+    let can_try = has_driver && read.is_ok() && (has_folder || is_apart(&settings));
+    let lab =
+        preload.ok().filter(|_| can_try).map(|(preload, _)| Lab::new(&host, &settings, preload));
+    let trials: [(_, Trial); 3] =
+        [("hooks", driver::check_hooks), ("quota", trial::quota), ("limit", trial::limit)];
+    for (name, trial) in trials {
+        let finding = match &lab {
+            None => Finding::skipped("needs what failed above", None),
+            Some(Err(error)) => Finding::explained(error),
+            Some(Ok(lab)) => trial(lab).unwrap_or_else(|error| trial::broke(&error)),
+        };
+        report.add(name, finding);
+    }
+    report.finish()
+}
+
+fn check_library(path: Result<&Path, &anyhow::Error>) -> Finding {
+    match (path, crate::preload::state()) {
+        (Err(error), _) => Finding::explained(error),
+        (_, Err(error)) => Finding::explained(&error),
+        (_, Ok(State { problem: Some(problem), .. })) => Finding::failed(
+            format!("its entry in /etc/ld.so.preload is broken: {problem}"),
+            "as root, run `gpufrac preload enable` again, or `gpufrac preload disable`",
+        ),
+        (Ok(path), Ok(state)) => {
+            let everywhere = if state.enabled { ", and the whole machine preloads it" } else { "" };
+            Finding::ok(format!("{path:?} loads{everywhere}"))
+        }
+    }
+}
+
+/// Whether children can be given a table of their own.
+fn is_apart(settings: &Settings) -> bool {
+    settings.file.dir.is_none() && settings.user.is_none()
+}
+
+/// Where children run. A private table keeps full grants from starving them.
+struct Lab<'a> {
+    host: &'a Host,
+    settings: &'a Settings,
+    preload: OsString,
+    table: tempfile::TempDir,
+}
+
+impl<'a> Lab<'a> {
+    fn new(host: &'a Host, settings: &'a Settings, preload: OsString) -> Result<Self> {
+        let table = tempfile::TempDir::with_prefix("gpufrac-doctor-").map_err(|error| {
+            anyhow::anyhow!("cannot make a private folder: {error}; set TMPDIR to a writable one")
+        })?;
+        Ok(Self { host, settings, preload, table })
+    }
+
+    /// This program again, with none of the caller's settings.
+    fn child(&self) -> Result<Command> {
+        let mut command = Command::new(libraries::this_program()?);
+        for name in VARIABLES {
+            command.env_remove(name);
+        }
+        self.host.enter(&mut command);
+        command.env("GPUFRAC_DIR", self.table.path());
+        command.env("LD_PRELOAD", &self.preload);
+        Ok(command)
+    }
+}

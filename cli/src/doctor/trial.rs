@@ -1,0 +1,123 @@
+//! Really meeting a quota and a limit, in an ordinary CUDA program on the first visible GPU.
+
+use super::{Finding, Lab, is_apart, shell};
+use crate::text::percent;
+use anyhow::{Result, ensure};
+use gpufrac_bench::load::{Load, Shape};
+use gpufrac_policy::Bytes;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+/// Leaves room beside the largest context.
+const QUOTA: Bytes = Bytes::mib(1024);
+const BLOCK_BYTES: usize = 32 << 20;
+/// Half as much again as the quota.
+const MOST_BLOCKS: usize = 48;
+const KERNEL_NS: u64 = 1_000_000;
+/// Long enough to spend a limit's burst.
+const WARM_UP: Duration = Duration::from_millis(200);
+const WINDOW: Duration = Duration::from_millis(1000);
+/// The limit is a part of what the child gets without one, so that it bites on a busy GPU too.
+const LIMITED_PART: f64 = 0.3;
+/// Halfway between a limit that holds and one that does nothing.
+const MOST_KEPT: f64 = 0.65;
+const LEAST_FREE_SHARE: f64 = 0.1;
+
+const NOT_ENFORCED: &str = "reinstall gpufrac, and take other CUDA interposers out of LD_PRELOAD \
+    and /etc/ld.so.preload; a tenant in `observe` mode is never held";
+
+pub fn broke(error: &anyhow::Error) -> Finding {
+    Finding::failed(
+        format!("{error:#}"),
+        "the test needs 1 GiB free on the GPU, in the default compute mode: see `nvidia-smi`, or \
+         choose another with CUDA_VISIBLE_DEVICES",
+    )
+}
+
+/// The strictest member sets a tenant's limits, so a child that had to join running jobs would
+/// impose its own on them.
+fn in_the_way(lab: &Lab) -> Result<Option<Finding>> {
+    let folder = &lab.host.folder;
+    let mut settings = lab.settings.clone();
+    settings.environment.tenant = None;
+    let Some(name) = shell::tenant(&settings, folder).filter(|_| !is_apart(&settings)) else {
+        return Ok(None);
+    };
+    let grants = folder.grants()?.unwrap_or_default();
+    for gpu in folder.gpus()? {
+        let tenants = folder.snapshot(gpu, None, &grants, None)?.tenants;
+        if tenants.iter().any(|entry| entry.tenant.name == name && !entry.processes.is_empty()) {
+            return Ok(Some(Finding::skipped(
+                format!("the test would have to join tenant {name}, and would limit its jobs"),
+                Some("try again once they have ended"),
+            )));
+        }
+    }
+    Ok(None)
+}
+
+fn start(lab: &Lab, setting: &str, value: &str) -> Result<Load> {
+    let mut command = lab.child()?;
+    command.env(setting, value).env("GPUFRAC_LOG", "warn");
+    Load::spawn(&mut command, &Shape::saturating(KERNEL_NS))
+}
+
+pub fn quota(lab: &Lab) -> Result<Finding> {
+    if let Some(skipped) = in_the_way(lab)? {
+        return Ok(skipped);
+    }
+    let mut load = start(lab, "GPUFRAC_MEMORY", &QUOTA.0.to_string())?;
+    let seen = Bytes(load.ready()?.memory.total_bytes as u64);
+    let filled = load.fill(BLOCK_BYTES, MOST_BLOCKS)?;
+    let held = Bytes(filled.held_bytes as u64);
+    if seen > QUOTA || held > QUOTA {
+        let found = format!("a child with a quota of {QUOTA} saw a GPU of {seen}, and got {held}");
+        return Ok(Finding::failed(found, NOT_ENFORCED));
+    }
+    // Only the shim says this, so the refusal wasn't a full card's.
+    ensure!(load.stderr().contains("was refused"), "the GPU ran out of memory after {held}");
+    Ok(Finding::ok(format!(
+        "a child saw a GPU of {seen}, and was refused more than {held} beside its context"
+    )))
+}
+
+pub fn limit(lab: &Lab) -> Result<Finding> {
+    if let Some(skipped) = in_the_way(lab)? {
+        return Ok(skipped);
+    }
+    let (free, _) = share(lab, 1.0, WINDOW / 2)?;
+    if free < LEAST_FREE_SHARE {
+        return Ok(Finding::skipped(
+            format!("with no limit a child got only {}, too little to test one", percent(free)),
+            Some("try again when the GPU and the CPUs are less busy"),
+        ));
+    }
+    let limit = (free * LIMITED_PART * 100.0).round() / 100.0;
+    let (limited, said) = share(lab, limit, WINDOW)?;
+    let found = format!(
+        "a child got {} of the GPU's time under a limit of {}, and {} with none",
+        percent(limited),
+        percent(limit),
+        percent(free)
+    );
+    Ok(if said.contains("MPS is on") {
+        Finding::failed(found, "stop MPS, under which launches are left alone")
+    } else if limited > MOST_KEPT * free {
+        Finding::failed(found, NOT_ENFORCED)
+    } else if limited == 0.0 {
+        Finding::failed(found, "it should only be slowed: report this with the driver's version")
+    } else {
+        Finding::ok(found)
+    })
+}
+
+/// The part of the GPU's time that a greedy child gets, by its kernels' own count, and its stderr.
+fn share(lab: &Lab, limit: f64, window: Duration) -> Result<(f64, String)> {
+    let mut load = start(lab, "GPUFRAC_COMPUTE_LIMIT", &limit.to_string())?;
+    load.go()?;
+    sleep(WARM_UP);
+    let (before_ns, since) = (load.progress()?.work_ns, Instant::now());
+    sleep(window);
+    let work_ns = load.progress()?.work_ns.saturating_sub(before_ns);
+    Ok(((work_ns as f64 / since.elapsed().as_nanos() as f64).min(1.0), load.stderr()))
+}

@@ -1,0 +1,89 @@
+//! The totals, for people.
+
+use super::totals::{Oversized, Report, User};
+use crate::text::{WIDTH, wrap};
+use comfy_table::{CellAlignment, ContentArrangement, Table, presets};
+use gpufrac_policy::Bytes;
+use std::time::{Duration, UNIX_EPOCH};
+
+const MOST_OVERSIZED: usize = 10;
+
+pub fn lines(report: &Report) -> Vec<String> {
+    let mut lines = match report.from_ms.zip(report.to_ms) {
+        Some((from, to)) => vec![format!("From {} to {} UTC", time(from), time(to)), String::new()],
+        None => vec!["No tenant has been recorded in that time.".into()],
+    };
+    if !report.users.is_empty() {
+        let titles = ["USER", "JOBS", "GPU-H USED", "HELD", "GiB-H USED", "HELD", "PEAK"];
+        lines.extend(table(&titles, 1, report.users.iter().map(user)));
+    }
+    if !report.oversized.is_empty() {
+        lines.extend(["", "Jobs that held far more than they used:", ""].map(String::from));
+        let titles = ["JOB", "USER", "DATE", "HOURS", "PEAK / QUOTA", "TIME / SHARE"];
+        lines.extend(table(&titles, 3, report.oversized.iter().take(MOST_OVERSIZED).map(job)));
+        let more = match report.oversized.len().saturating_sub(MOST_OVERSIZED) {
+            0 => String::new(),
+            count => format!("--json lists {count} more. "),
+        };
+        lines.extend([String::new(), format!("{more}`gpufrac advise` sizes a job.")]);
+    }
+    if report.skipped_lines > 0 {
+        let note = format!(
+            "Lines of the record that are damaged or from another version, and left out: {}.",
+            report.skipped_lines
+        );
+        lines.push(String::new());
+        lines.extend(wrap(&note, "", ""));
+    }
+    lines
+}
+
+/// The columns after the first `text_columns` are figures.
+fn table(
+    titles: &[&str],
+    text_columns: usize,
+    rows: impl Iterator<Item = Vec<String>>,
+) -> Vec<String> {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_content_arrangement(ContentArrangement::Dynamic);
+    table.set_width(WIDTH.try_into().unwrap_or(u16::MAX)).set_header(titles).add_rows(rows);
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 2));
+        if index >= text_columns {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table.trim_fmt().lines().map(String::from).collect()
+}
+
+/// To the minute.
+fn time(unix_ms: u64) -> String {
+    // The formatter stops at the year 9999.
+    let since_epoch = Duration::from_millis(unix_ms.min(253_402_300_799_000));
+    let text = humantime::format_rfc3339_seconds(UNIX_EPOCH + since_epoch).to_string();
+    format!("{} {}", &text[..10], &text[11..16])
+}
+
+fn user(user: &User) -> Vec<String> {
+    let hours = [user.gpu_hours, user.held_gpu_hours, user.gib_hours, user.held_gib_hours];
+    ([user.name.clone(), user.jobs.to_string()].into_iter())
+        .chain(hours.map(|hours| format!("{hours:.2}")))
+        .chain([Bytes(user.peak_bytes).to_string()])
+        .collect()
+}
+
+fn job(job: &Oversized) -> Vec<String> {
+    let gib = |bytes: u64| bytes as f64 / f64::from(1 << 30);
+    let memory = (job.quota_bytes.filter(|_| job.in_memory))
+        .map(|quota| format!("{:.1} / {:.1} GiB", gib(job.peak_bytes), gib(quota)));
+    let share = (job.in_time)
+        .then(|| format!("{:.0}% / {:.0}%", job.used_share * 100.0, job.held_share * 100.0));
+    vec![
+        job.name.clone(),
+        job.user.clone(),
+        time(job.first_seen_ms)[5..10].into(),
+        format!("{:.2}", job.seconds / 3600.0),
+        memory.unwrap_or("-".into()),
+        share.unwrap_or("-".into()),
+    ]
+}
