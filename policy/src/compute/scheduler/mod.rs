@@ -126,6 +126,8 @@ impl Scheduler {
     fn judge(&mut self, board: &impl Board, now: u64, work: &Work, launch: &mut Launch) -> Verdict {
         let delay_ns = self.throttle.limit_delay_ns(board, now, work, launch);
         let until = *launch.limit_delay_end.get_or_insert(now + delay_ns);
+        // A limit that has been raised since leaves less to wait for.
+        let until = until.min(now + board.me().limit_debt_ns(board, now));
         if now < until && delay_ns > 0 {
             launch.was_limited = true;
             self.note_throttled(until);
