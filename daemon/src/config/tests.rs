@@ -51,6 +51,19 @@ fn amounts_per_gpu_read_from_a_table_or_a_string() {
 }
 
 #[test]
+fn slices_are_parts_of_the_total_wherever_that_stands() {
+    let config = Config::parse("tenants.a.slices = 4\nslices = 20").unwrap();
+    assert_eq!(config.tenants[0].amounts.fraction, "0.2".parse().ok());
+}
+
+#[test]
+fn a_user_is_in_the_first_group_that_has_them_else_in_everyones() {
+    let config = Config::parse("groups.'*'.max_compute = 1.5\ngroups.root.max_compute = '20%'");
+    let most = |uid| config.as_ref().unwrap().group_of(uid).unwrap().max_compute;
+    assert_eq!((most(0), most(54321)), (Some(200_000_000), Some(1_500_000_000)));
+}
+
+#[test]
 fn a_reserve_is_a_size_or_nothing() {
     assert_eq!(Config::parse("[tenants]").unwrap(), Config::default());
     for (form, bytes) in [("'1GiB'", 1 << 30), ("0", 0), ("'0 GiB'", 0)] {
@@ -91,6 +104,15 @@ fn a_mistake_is_named_with_its_line() {
         ("[[tenants]]\nname = 'a'", "line 1: `[[tenants]]` is not valid"),
         ("tenants.a.fraction = 1\ntenants.'a '.fraction = 1", "line 2: tenant a is already on"),
         ("[tenants.a]\nfraction = 1\n[tenants.a]", "line 3: `[tenants.a]` is not valid TOML"),
+        ("tenants.a.slices = 4", "line 1: `tenants.a.slices = 4` is not valid: expected the total"),
+        ("slices = 20\ntenants.a.slices = 21", "line 2: `tenants.a.slices = 21` is not valid"),
+        ("slices = 2\n[tenants.a]\nslices = 1\nfraction = 1", "line 4: `fraction = 1` is not"),
+        ("[tenants.'user:a']\nfraction = 1", "line 1: `[tenants.'user:a']` is not valid"),
+        ("[groups.'no such']", "line 1: `[groups.'no such']` is not valid: expected the name of"),
+        ("[groups.root]\nmax_memroy = 1", "line 2: unknown key \"max_memroy\""),
+        ("[groups.'*']\nmemory = '1G'", "line 1: only a Unix group's members get tenants"),
+        ("state_dir = 'state'", "line 1: `state_dir = 'state'` is not valid"),
+        ("[metrics]\nlisten = 9747", "line 2: `listen = 9747` is not valid"),
         ("# nothing\n", "it is empty"),
         ("reserve =\u{a0}'1G'", "line 1: `reserve =\\u{a0}'1G'` is not valid TOML"),
         ("reserve = '10%'", "line 1: `reserve = '10%'` is not valid"),

@@ -1,5 +1,6 @@
 //! The `gpufrac` command, as its users meet it.
 
+mod control;
 mod daemon;
 mod demo;
 mod run;

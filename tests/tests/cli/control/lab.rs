@@ -1,0 +1,171 @@
+//! A shared server with real Unix users, who exist only in a private mount namespace.
+
+use super::*;
+use gpufrac_sim::Spec;
+use gpufrac_tests::{PrivateRoot, product_dir};
+
+const STUDENTS: std::ops::Range<u32> = 2000..2012;
+const LATECOMER: u32 = 2012;
+const ADMIN: u32 = 3000;
+const GUEST: u32 = 3001;
+const ROOT: u32 = 0;
+const BIN: &str = "/var/lib/bin";
+const CONFIG: &str = "admin_group = 'staff'\nmetrics.listen = 'off'\n\
+    [groups.students]\nmemory = '8GiB'\nmax_memory = '20GiB'\n[groups.'*']\nmax_memory = 0";
+
+/// Four GPUs of 24 GiB, which twelve students fill exactly.
+struct Lab {
+    root: PrivateRoot,
+    rig: Rig,
+}
+
+impl Lab {
+    fn open() -> Self {
+        let rig = Rig::new(&Spec { gpus: 4, memory_bytes: 24 * GIB, ..Spec::default() });
+        let root = PrivateRoot::new(&rig).unwrap();
+        let lab = Self { root, rig };
+        let user = |uid| format!("u{uid}:x:{uid}:{}::/:/bin/sh\n", if uid < 2006 { 500 } else { uid });
+        let users: String = STUDENTS.chain([LATECOMER, ADMIN, GUEST]).map(user).collect();
+        lab.write("/etc/passwd", &format!("root:x:0:0::/:/bin/sh\n{users}"));
+        lab.enrol(2006..STUDENTS.end);
+        lab.write("/etc/gpufrac/daemon.toml", CONFIG);
+        // Other users may not be able to reach the build, or the rig.
+        let script = r#"mkdir "$1/var/lib/bin" "$1/run/gpufrac" &&
+            cp "$0/gpufrac" "$0"/*.so "$1/var/lib/bin" && cp "$2" "$1/var/lib/bin/tenant" &&
+            chmod -R a+rX "$1/.." && chmod 1777 "$1/run/gpufrac" && chmod -R a+w "$1/../driver""#;
+        let mut prepare = Command::new("sh");
+        prepare.args(["-c", script]).arg(product_dir()).arg(lab.root.outside("/"));
+        Process::run(prepare.arg(program(&lab.rig))).succeeded();
+        lab.rig.machine.install(&lab.root.outside(BIN)).unwrap();
+        lab
+    }
+
+    fn write(&self, path: &str, text: &str) {
+        fs::write(self.root.outside(path), text).unwrap();
+    }
+
+    /// Besides the first six, whose primary group it is.
+    fn enrol(&self, uids: std::ops::Range<u32>) {
+        let logins: Vec<_> = uids.map(|uid| format!("u{uid}")).collect();
+        self.write("/etc/group", &format!("students:x:500:{}\nstaff:x:501:u{ADMIN}\n", logins.join(",")));
+    }
+
+    /// A shell line, run by that user with no setting of ours.
+    fn shell(&self, uid: u32, line: &str) -> Command {
+        let script = format!(
+            r#"for folder in run dev/shm var/lib etc; do mount -n --bind "$0/$folder" "/$folder" || exit; done
+            cd / && PATH={BIN}:$PATH exec setpriv --reuid {uid} --regid {uid} --clear-groups sh -c "$1""#
+        );
+        let mut command = self.rig.bare("unshare");
+        command.env_remove("GPUFRAC_DIR").args(["--mount", "sh", "-c", &script]);
+        command.arg(self.root.outside("/")).arg(line);
+        command
+    }
+
+    fn run(&self, uid: u32, line: &str) -> Finished {
+        Process::run(&mut self.shell(uid, line))
+    }
+
+    fn daemon(&self) -> Process {
+        serving(&mut self.shell(ROOT, "exec gpufrac daemon"))
+    }
+
+    /// Picks a GPU, and fills their quota there.
+    fn arrive(&self, uid: u32) -> Job {
+        let line = "export CUDA_VISIBLE_DEVICES=$(gpufrac pick); exec tenant";
+        let mut job = Job::start(&mut self.shell(uid, line));
+        assert_eq!(job.total_bytes, 8 * GIB);
+        assert_eq!([job.process.ask("7000"), job.process.ask("1000")], [GRANTED, OUT_OF_MEMORY]);
+        let (record, pid) = (self.rig.machine.record(), job.process.pid());
+        let peak: u64 = (0..4).map(|gpu| record.process(pid, gpu).peak_bytes).sum();
+        assert!((7000 << 20..=8 * GIB).contains(&peak), "{peak}");
+        job
+    }
+}
+
+#[test]
+#[ignore = "needs root, to be several users"]
+fn twelve_users_share_four_gpus_and_a_large_job_waits_its_turn() {
+    let lab = Lab::open();
+    let daemon = lab.daemon();
+    lab.run(ROOT, "gpufrac preload enable").succeeded();
+    assert_eq!(Job::start(&mut lab.shell(ROOT, "exec tenant")).total_bytes, 24 * GIB);
+    let mut present: Vec<_> = STUDENTS.map(|uid| (uid, lab.arrive(uid))).collect();
+    for gpu in 0..4 {
+        assert_eq!(present.iter().filter(|(_, job)| job.is_on(&lab.rig, gpu)).count(), 3);
+    }
+    lab.enrol(2006..LATECOMER + 1);
+    let told = || Some(lab.run(LATECOMER, "gpufrac pick")).filter(|it| !it.status.success());
+    assert_refused(&eventually("a full house", told), 1, "no room for you: GPU 0 has 0 B");
+
+    let mut large = Process::start(&mut lab.shell(2000, "exec gpufrac run --wait --tenant large --memory 20GiB tenant"));
+    hear(&large, "number 1 in the queue");
+    for uid in STUDENTS.skip(1) {
+        for line in ["remove large", "set large --memory 1G", "set user:u2000 --memory 1G"] {
+            assert_refused(&lab.run(uid, &format!("gpufrac {line}")), 1, "only root or group staff");
+        }
+    }
+    drop(daemon);
+    let _daemon = lab.daemon();
+    let on_gpu_2: Vec<_> = present.extract_if(.., |(_, job)| job.is_on(&lab.rig, 2)).collect();
+    for (_, job) in on_gpu_2 {
+        assert_eq!(lab.rig.machine.record().process(large.pid(), 2).contexts, 0);
+        drop(job);
+    }
+    assert!(large.line().starts_with(&(20 * GIB).to_string()));
+    assert_eq!([large.ask("19000"), large.ask("2000")], [GRANTED, OUT_OF_MEMORY]);
+    assert!(lab.rig.machine.record().process(large.pid(), 2).bytes > 19_000 << 20);
+
+    // Everyone leaves and comes back, and what they held has been free meanwhile.
+    drop((present, large));
+    lab.run(ROOT, "gpufrac run --gpus 4 --fraction 1 true").succeeded();
+    let _back: Vec<_> = STUDENTS.skip(1).chain([LATECOMER]).map(|uid| lab.arrive(uid)).collect();
+}
+
+#[test]
+#[ignore = "needs root, to be several users"]
+fn users_manage_their_own_grants_within_their_allowance() {
+    let lab = Lab::open();
+    let _daemon = lab.daemon();
+    lab.run(2000, "gpufrac set mine --memory 12G").succeeded();
+    let refusals = [
+        (2000, "set more --memory 12G", "would total 24 GiB, and group students allows you 20 GiB"),
+        (2000, "set more --memory 6G --gpus 2", "would total 24 GiB"),
+        (2000, "set mine --compute 0.9", "allows you 83.3% of a GPU's time"),
+        (2000, "set more --compute 0.1", "without a memory quota"),
+        (2000, "set mine --priority high", "may not have high priority"),
+        (2000, "set mine --mode observe", "may not lift its limits"),
+        (2000, "set mine --compute off", "may not turn compute off"),
+        (2000, "set mine --owner u2001", "can only be for user 2000"),
+        (2000, "set user:u2000 --memory 9G", "only root or group staff"),
+        (2001, "remove mine", "only root or group staff"),
+        (GUEST, "set guest --memory 1G", "allows you 0 B"),
+    ];
+    for (uid, words, wanted) in refusals {
+        assert_refused(&lab.run(uid, &format!("gpufrac {words}")), 1, wanted);
+    }
+    let total = |uid, flags| {
+        Job::start(&mut lab.shell(uid, &format!("exec gpufrac run {flags} tenant"))).total_bytes
+    };
+    assert_eq!([total(2000, "--tenant mine"), total(2001, "--tenant mine")], [12 * GIB, 8 * GIB]);
+    lab.run(ADMIN, "gpufrac set mine --memory 22G && gpufrac set user:u2001 --memory 9G").succeeded();
+    assert_eq!([total(2000, "--tenant mine"), total(2001, "")], [22 * GIB, 9 * GIB]);
+    lab.run(2000, "gpufrac set mine --memory 21G && gpufrac remove mine").succeeded();
+    assert!(lab.root.outside("/var/lib/gpufrac/grants.json").exists());
+}
+
+#[test]
+#[ignore = "needs root, to be several users"]
+fn what_a_user_left_under_the_daemons_names_is_moved_away() {
+    let lab = Lab::open();
+    lab.write("/etc/precious", "precious");
+    let plant = "cd /run/gpufrac && mkdir -p grants/inner daemon.lock && \
+                 ln -s /etc/precious control.sock && ln -s /etc/precious state-path";
+    lab.run(GUEST, plant).succeeded();
+    let _daemon = lab.daemon();
+    assert_eq!(Job::start(&mut lab.shell(2000, "exec gpufrac run tenant")).total_bytes, 8 * GIB);
+    assert_eq!(fs::read_to_string(lab.root.outside("/etc/precious")).unwrap(), "precious");
+    for path in ["/run/gpufrac/grants", "/run/gpufrac/control.sock", "/var/lib/gpufrac/grants.json"] {
+        assert!(!lab.run(GUEST, &format!("rm -f {path} && echo >{path}")).status.success());
+    }
+}

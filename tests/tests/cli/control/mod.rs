@@ -1,0 +1,46 @@
+//! Admission, live changes and the control API, as users and programs meet them.
+
+mod api;
+mod grants;
+mod jobs;
+mod lab;
+
+use super::*;
+use serde_json::json;
+use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+
+const NO_TENANTS: &str = "[tenants]";
+
+#[track_caller]
+fn ok(rig: &Rig, words: &str) -> String {
+    Process::run(&mut cli(rig, words)).succeeded().stdout
+}
+
+/// Sends `request` as it is, and returns the status and the body.
+fn exchange(rig: &Rig, request: &str) -> (u16, Value) {
+    let mut stream = UnixStream::connect(rig.table_dir().join("control.sock")).unwrap();
+    stream.write_all(request.as_bytes()).unwrap();
+    let mut answer = String::new();
+    // A refusal may leave some of the request unread, which resets the connection.
+    let _ = stream.read_to_string(&mut answer);
+    let (head, body) = answer.split_once("\r\n\r\n").unwrap();
+    (head.split(' ').nth(1).unwrap().parse().unwrap(), body.parse().unwrap_or_default())
+}
+
+fn http(rig: &Rig, method_and_path: &str, body: &str) -> (u16, Value) {
+    let length = body.len();
+    exchange(rig, &format!("{method_and_path} HTTP/1.1\r\ncontent-length: {length}\r\n\r\n{body}"))
+}
+
+/// Read from the shims' own file, so that asking doesn't prompt the daemon to look.
+fn granted(rig: &Rig) -> Vec<String> {
+    let grants = gpufrac_table::Folder::locate(Some(&rig.table_dir())).grants().unwrap().unwrap();
+    grants.entries.iter().map(|grant| grant.name.to_string()).collect()
+}
+
+#[track_caller]
+fn hear(process: &Process, words: &str) {
+    eventually(words, || process.stderr().contains(words).then_some(()));
+}
