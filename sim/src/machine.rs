@@ -39,6 +39,7 @@ pub(crate) struct Shared {
     next_patrol_ns: Word,
     patrol_cursor: Word,
     denies_privileges: Word,
+    lost: [Word; MAX_GPUS],
     /// Zero for the default.
     pub power_limits_mw: [Word; MAX_GPUS],
     pub mig: StoredMig,
@@ -169,6 +170,15 @@ impl Machine {
     /// While this is on, NVML treats every process as an ordinary user's.
     pub fn deny_privileges(&self, is_denied: bool) {
         self.shared().denies_privileges.set(is_denied.into());
+    }
+
+    /// While this is on, NVML answers for the GPU as for one that has fallen off the bus.
+    pub fn set_lost(&self, gpu: usize, is_lost: bool) {
+        self.shared().lost[gpu].set(is_lost.into());
+    }
+
+    pub fn is_lost(&self, gpu: usize) -> bool {
+        self.shared().lost[gpu].get() != 0
     }
 
     /// Loses what a reboot loses: MIG instances and power limits. End the machine's processes first.

@@ -3,6 +3,7 @@
 use crate::engine::MAX_QUEUE_DEPTH;
 use crate::sync::Word;
 use crate::{MAX_GPUS, Model};
+use std::str::FromStr;
 
 const MIB: u64 = 1 << 20;
 
@@ -136,6 +137,29 @@ impl Default for Spec {
             mig_needs_reset: false,
             unmanaged: false,
         }
+    }
+}
+
+/// Reads `H200` or `8xA100-40`.
+impl FromStr for Spec {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim().to_ascii_uppercase();
+        let (gpus, name) = text.split_once('X').unwrap_or(("1", &text));
+        let is_named =
+            |model: &&Model| model.name == name || model.name.split('-').next() == Some(name);
+        let models: Vec<_> = Model::ALL.iter().filter(is_named).collect();
+        let spec = match (&models[..], gpus.parse()) {
+            ([model], Ok(gpus @ 1..=MAX_GPUS)) => {
+                Self::of_model(model.name).map(|it| Self { gpus, ..it })
+            }
+            _ => None,
+        };
+        spec.ok_or_else(|| {
+            let names: Vec<_> = Model::ALL.iter().map(|model| model.name).collect();
+            format!("expected one of {}, or up to {MAX_GPUS} of one, as in 4xA30", names.join(", "))
+        })
     }
 }
 

@@ -55,13 +55,16 @@ pub(super) fn profile_in(name: &str) -> Option<ProfileName> {
 impl Session<'_> {
     /// With their indices. Leaves out those that this process may not open, as under a cgroup.
     pub fn gpus(&self) -> Result<Vec<(u32, Device<'_>)>> {
-        // SAFETY: it writes one integer.
-        let count = fetch(|count| unsafe { call!(self.driver, nvmlDeviceGetCount_v2(count)) })?;
         let gpu = |index| {
             let gpu = self.gpu(index).map(|gpu| (index, gpu));
             unless(&[NVML_ERROR_NO_PERMISSION], gpu).transpose()
         };
-        (0..count).filter_map(gpu).collect()
+        (0..self.count()?).filter_map(gpu).collect()
+    }
+
+    pub fn count(&self) -> Result<u32> {
+        // SAFETY: it writes one integer.
+        fetch(|count| unsafe { call!(self.driver, nvmlDeviceGetCount_v2(count)) })
     }
 
     pub fn gpu(&self, index: u32) -> Result<Device<'_>> {

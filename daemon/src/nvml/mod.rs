@@ -18,6 +18,7 @@ mod device;
 mod instances;
 mod power;
 mod profiles;
+mod users;
 
 pub use cards::Card;
 pub(crate) use device::{Device, Listed};

@@ -24,7 +24,11 @@ fn find(is_wanted: impl Fn(Card) -> bool) -> Result<Card> {
 
 pub fn card(device: Device) -> Result<Card> {
     machine()?;
-    find(|card| handle(card) == device.raw()).or(Err(INVALID_ARGUMENT))
+    reachable(find(|card| handle(card) == device.raw()).or(Err(INVALID_ARGUMENT))?)
+}
+
+fn reachable(card: Card) -> Result<Card> {
+    require(!machine()?.is_lost(card.gpu), Error(NVML_ERROR_GPU_IS_LOST)).map(|()| card)
 }
 
 /// For functions that take no MIG device.
@@ -35,7 +39,7 @@ pub fn gpu(device: Device) -> Result<usize> {
 
 /// Getting a handle opens the GPU, until NVML shuts down.
 fn open(card: Card) -> Result<nvmlDevice_t> {
-    crate::system::attach(card.gpu).map(|()| handle(card))
+    crate::system::attach(reachable(card)?.gpu).map(|()| handle(card))
 }
 
 fn by_index(index: u32) -> Result<nvmlDevice_t> {

@@ -1,8 +1,0 @@
-//! `gpufrac mig`.
-
-#[derive(clap::Args)]
-pub struct Args {}
-
-pub fn run(_args: &Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("NOT BUILT YET")
-}

@@ -1,0 +1,106 @@
+//! A planned change to one GPU.
+
+use super::MigGpu;
+use super::explain::{describe_process, refusal};
+use anyhow::{Result, ensure};
+use gpufrac_policy::mig::{Counts, Layout, Place, Step};
+
+#[derive(Clone, Debug)]
+pub struct Change {
+    pub gpu: MigGpu,
+    pub target: Layout,
+}
+
+impl MigGpu {
+    pub fn change_to(&self, target: Layout) -> Change {
+        Change { gpu: self.clone(), target }
+    }
+
+    /// Turning MIG on keeps any instances that there are.
+    pub fn with_mode(&self, is_enabled: bool) -> Result<Change> {
+        if self.is_enabled() == is_enabled && !self.is_pending() {
+            return Ok(self.unchanged());
+        }
+        let current = self.changeable()?;
+        let is_kept = is_enabled && current.is_enabled;
+        Ok(self.change_to(if is_kept { current.clone() } else { Layout::bare(is_enabled) }))
+    }
+
+    /// With these devices and no others.
+    pub fn with_exactly(&self, wanted: &Counts) -> Result<Change> {
+        if self.layout.is_none() && !self.is_pending() && self.counts() == *wanted {
+            return Ok(self.unchanged());
+        }
+        let planned = self.changeable()?.becoming(&self.profiles, wanted, &self.busy_places());
+        self.planned(wanted, planned)
+    }
+
+    /// With these devices beside those that it has, which stay where they are.
+    pub fn with_more(&self, wanted: &Counts) -> Result<Change> {
+        self.planned(wanted, self.changeable()?.adding(&self.profiles, wanted))
+    }
+
+    fn planned(
+        &self,
+        wanted: &Counts,
+        planned: Result<Layout, gpufrac_policy::mig::Refusal>,
+    ) -> Result<Change> {
+        ensure!(
+            wanted.is_empty() || !self.profiles.is_empty(),
+            "the driver lists GPU {}'s profiles only to root, or only once MIG is on; run \
+             `gpufrac mig enable` as root first",
+            self.index
+        );
+        planned.map(|target| self.change_to(target)).map_err(|why| refusal(self, wanted, &why))
+    }
+
+    fn unchanged(&self) -> Change {
+        self.change_to(self.layout.clone().unwrap_or(Layout::bare(true)))
+    }
+
+    fn busy_places(&self) -> Vec<Place> {
+        let busy = self.devices.iter().filter(|device| !device.pids.is_empty());
+        busy.filter_map(|device| self.place_of(device)).collect()
+    }
+}
+
+impl Change {
+    pub fn steps(&self) -> Vec<Step> {
+        let Some(current) = &self.gpu.layout else { return Vec::new() };
+        // Otherwise the next reset would undo the layout.
+        let is_cancelled = self.gpu.is_pending() && current.is_enabled == self.target.is_enabled;
+        let cancellation = is_cancelled.then_some(Step::SetMode(current.is_enabled));
+        cancellation.into_iter().chain(current.steps_to(&self.target)).collect()
+    }
+
+    pub fn lines(&self) -> Vec<String> {
+        self.steps().iter().map(|step| format!("GPU {}: {step}", self.gpu.index)).collect()
+    }
+
+    pub fn changes_mode(&self) -> bool {
+        self.gpu.is_enabled() != self.target.is_enabled
+    }
+
+    /// A line for each process that is in the way.
+    pub fn blockers(&self) -> Vec<String> {
+        let MigGpu { index, devices, pids, .. } = &self.gpu;
+        let on_gpu = pids.iter().filter(|_| self.changes_mode());
+        let mut lines: Vec<_> =
+            on_gpu.map(|pid| format!("{} uses GPU {index}", describe_process(*pid))).collect();
+        for device in devices {
+            let Some(place) = self.gpu.place_of(device).filter(|it| !self.target.has(*it)) else {
+                continue;
+            };
+            let uses = |pid: &u32| {
+                format!(
+                    "{} uses {} on GPU {index} ({})",
+                    describe_process(*pid),
+                    place.name,
+                    device.id
+                )
+            };
+            lines.extend(device.pids.iter().map(uses));
+        }
+        lines
+    }
+}

@@ -1,0 +1,98 @@
+//! Layouts and refusals, for people.
+
+use super::MigGpu;
+use anyhow::{Error, anyhow};
+use gpufrac_policy::TenantName;
+use gpufrac_policy::mig::{Counts, GpuProfile, Instance, Layout, ProfileName, Reason, Refusal};
+
+const LABEL_WIDTH: usize = 14;
+
+/// A row for each GPU instance, with a mark under each memory slice that it covers.
+pub fn picture(profiles: &[GpuProfile], layout: &Layout) -> Vec<String> {
+    let slices = 0..profiles.iter().map(|profile| profile.span).max().unwrap_or(0);
+    let row = |label: &str, cell: &dyn Fn(u32) -> String| {
+        format!("{label:LABEL_WIDTH$}{}", slices.clone().map(cell).collect::<Vec<_>>().join(" "))
+    };
+    let instance_row = |instance: &Instance| {
+        let mark = |slice| if instance.slices().contains(&slice) { "#" } else { "." }.into();
+        let parts: Vec<_> = instance.places().map(|place| place.name).collect();
+        let note = match &parts[..] {
+            [] => "  no compute instance".into(),
+            [only] if only.is_whole() => String::new(),
+            parts => {
+                format!("  {}", join(parts.iter().map(|name| format!("{}c", name.width)), " + "))
+            }
+        };
+        row(&instance.profile.name.to_string(), &mark) + &note
+    };
+    let header = row("memory slice", &|slice| slice.to_string());
+    [header].into_iter().chain(layout.instances.iter().map(instance_row)).collect()
+}
+
+pub(super) fn refusal(gpu: &MigGpu, wanted: &Counts, refusal: &Refusal) -> Error {
+    let MigGpu { index, name: card, profiles, .. } = gpu;
+    let reason = match refusal.reason {
+        Reason::NoSuchProfile(name) => {
+            let name = shown(name);
+            return match profiles.iter().find(|profile| profile.name == name.whole()) {
+                Some(whole) => {
+                    let all = (1..=name.slices).map(|width| name.with_width(width));
+                    let offered = join(all.filter(|name| whole.offers(*name)), ", ");
+                    anyhow!(
+                        "GPU {index} ({card}) has no profile {name}; a {} holds {offered}",
+                        whole.name
+                    )
+                }
+                None => {
+                    let offered = join(profiles.iter().map(|profile| profile.name), ", ");
+                    anyhow!("GPU {index} ({card}) has no profile {name}; it has {offered}")
+                }
+            };
+        }
+        Reason::TooMany { name, fit, .. } => format!("there is room for {fit} x {}", shown(name)),
+        Reason::ComputeSlices { needed, present } => {
+            format!("it would take {needed} compute slices, and there are {present}")
+        }
+        Reason::NoPlacement => "every arrangement of them overlaps".into(),
+    };
+    let no_room = |(name, count): (&ProfileName, &u32)| {
+        let profile = profiles.iter().find(|profile| profile.offers(*name))?;
+        let starts = join(profile.placements(), ", ");
+        let span =
+            if profile.span == 1 { "1 slice".into() } else { format!("{} slices", profile.span) };
+        Some(format!(
+            "{:LABEL_WIDTH$}no room for {count}: it takes {span}, from {starts}",
+            shown(*name)
+        ))
+    };
+    let rows = picture(profiles, &refusal.closest)
+        .into_iter()
+        .chain(refusal.left_out.iter().rev().filter_map(no_room));
+    anyhow!("{} won't fit GPU {index} ({card}): {reason}\n  {}", list(wanted), join(rows, "\n  "))
+}
+
+/// Such as `1 x 3g.20gb + 2 x 1g.5gb`.
+pub(super) fn list(counts: &Counts) -> String {
+    if counts.is_empty() {
+        return "no devices".into();
+    }
+    join(counts.iter().rev().map(|(name, count)| format!("{count} x {}", shown(*name))), " + ")
+}
+
+/// The planner names an empty GPU instance by a width of 0.
+fn shown(name: ProfileName) -> ProfileName {
+    if name.width == 0 { name.whole() } else { name }
+}
+
+pub(super) fn join(items: impl Iterator<Item = impl ToString>, between: &str) -> String {
+    items.map(|item| item.to_string()).collect::<Vec<_>>().join(between)
+}
+
+pub fn describe_process(pid: u32) -> String {
+    match std::fs::read(format!("/proc/{pid}/comm")) {
+        Ok(name) => {
+            format!("process {pid} ({})", TenantName::lossy(&String::from_utf8_lossy(&name)))
+        }
+        Err(_) => format!("process {pid}"),
+    }
+}

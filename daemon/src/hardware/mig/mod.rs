@@ -1,0 +1,17 @@
+//! Hardware MIG: what each GPU has, what it should have, and getting from one to the other.
+
+mod change;
+mod claim;
+mod declared;
+mod explain;
+mod file;
+mod survey;
+mod transaction;
+
+pub use change::Change;
+pub use claim::{InstanceClaim, claimant};
+pub use declared::{LayoutConfig, Mismatch};
+pub use explain::{describe_process, picture};
+pub use file::LayoutFile;
+pub use survey::{MigGpu, survey};
+pub use transaction::{AwaitsReset, rearrange};

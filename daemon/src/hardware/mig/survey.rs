@@ -1,0 +1,129 @@
+//! One GPU's MIG state, as far as this user may see it.
+
+use crate::nvml::{Device, MigDevice, MigMode, Nvml, unless};
+use anyhow::{Context, Result, bail};
+use gpufrac_driver::nvml::NVML_ERROR_NO_PERMISSION;
+use gpufrac_policy::mig::{Counts, GpuProfile, Layout, Model, Place, count};
+
+#[derive(Clone, Debug)]
+pub struct MigGpu {
+    pub index: u32,
+    pub id: String,
+    pub name: String,
+    pub pci_id: u32,
+    /// `None` if it has no MIG.
+    pub mode: Option<MigMode>,
+    pub profiles: Vec<GpuProfile>,
+    pub devices: Vec<MigDevice>,
+    /// The processes on the whole GPU, while MIG is off.
+    pub pids: Vec<u32>,
+    /// `None` where the driver shows it to root only.
+    pub layout: Option<Layout>,
+    /// Each GPU instance's id and start.
+    pub instance_starts: Vec<(u32, u32)>,
+    /// By the ids of the GPU instance and the compute instance.
+    places: Vec<((u32, u32), Place)>,
+}
+
+pub fn survey(nvml: &Nvml) -> Result<Vec<MigGpu>> {
+    let session = nvml.session()?;
+    let read = |(index, gpu)| MigGpu::read(index, gpu).with_context(|| format!("GPU {index}"));
+    session.gpus()?.into_iter().map(read).collect()
+}
+
+impl MigGpu {
+    /// A card of this model as it leaves the factory.
+    pub fn of_model(index: u32, model: &Model) -> Self {
+        Self {
+            mode: Some(MigMode { is_enabled: false, is_pending: false }),
+            profiles: model.profiles.into(),
+            ..Self::without_mig(index, String::new(), model.name.into(), model.device_id)
+        }
+    }
+
+    fn without_mig(index: u32, id: String, name: String, pci_id: u32) -> Self {
+        Self {
+            index,
+            id,
+            name,
+            pci_id,
+            mode: None,
+            profiles: Vec::new(),
+            devices: Vec::new(),
+            pids: Vec::new(),
+            layout: Some(Layout::bare(false)),
+            instance_starts: Vec::new(),
+            places: Vec::new(),
+        }
+    }
+
+    pub(super) fn read(index: u32, gpu: Device) -> crate::nvml::Result<Self> {
+        let mut found = Self::without_mig(index, gpu.id()?, gpu.name()?, gpu.pci_id()?);
+        found.mode = gpu.mig_mode()?;
+        let Some(mode) = found.mode else { return Ok(found) };
+        found.profiles = gpu.profiles()?;
+        if mode.is_enabled {
+            found.devices = gpu.mig_devices()?;
+            let layout = unless(&[NVML_ERROR_NO_PERMISSION], found.read_layout(gpu))?;
+            // Instances are listed by profile, so without profiles nothing is known of them.
+            found.layout = layout.filter(|_| !found.profiles.is_empty());
+        } else {
+            found.pids = gpu.pids()?;
+        }
+        Ok(found)
+    }
+
+    fn read_layout(&mut self, gpu: Device) -> crate::nvml::Result<Layout> {
+        let mut layout = Layout::bare(true);
+        for found in gpu.gpu_instances(&self.profiles)? {
+            let parts = found.compute_instances()?;
+            let instance = found.with_parts(&parts);
+            self.instance_starts.push((found.id, found.start));
+            self.places.extend(parts.iter().map(|part| (found.id, part.id)).zip(instance.places()));
+            layout.instances.push(instance);
+        }
+        layout.sort();
+        for nth in 0..self.devices.len() {
+            let place = self.place_of(&self.devices[nth]);
+            self.devices[nth].name = place.map(|place| place.name).or(self.devices[nth].name);
+        }
+        Ok(layout)
+    }
+
+    pub fn identify(&self) -> (u32, &str) {
+        (self.index, &self.id)
+    }
+
+    pub fn is_enabled(&self) -> bool {
+        self.mode.is_some_and(|mode| mode.is_enabled)
+    }
+
+    pub fn is_pending(&self) -> bool {
+        self.mode.is_some_and(|mode| mode.is_pending)
+    }
+
+    pub fn place_of(&self, device: &MigDevice) -> Option<Place> {
+        let ids = (device.gpu_instance, device.compute_instance);
+        self.places.iter().find(|(own, _)| *own == ids).map(|(_, place)| *place)
+    }
+
+    pub fn counts(&self) -> Counts {
+        let seen = || count(self.devices.iter().filter_map(|device| device.name));
+        self.layout.as_ref().map_or_else(seen, Layout::counts)
+    }
+
+    /// The layout, for planning a change.
+    pub fn changeable(&self) -> Result<&Layout> {
+        let Self { index, name, .. } = self;
+        match (self.mode, &self.layout) {
+            (None, _) => bail!(
+                "GPU {index} ({name}) has no MIG; `gpufrac run --profile` gives a MIG-sized slice \
+                 of any GPU"
+            ),
+            (_, None) => {
+                bail!("only root may see and change GPU {index}'s instances; run it as root")
+            }
+            (_, Some(layout)) => Ok(layout),
+        }
+    }
+}
