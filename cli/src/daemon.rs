@@ -35,10 +35,16 @@ pub fn run(args: &Args) -> Result<()> {
     let nvml = host.nvml().context(NO_GPUS)?;
     let check = || preview(&config, &nvml.cards().context(NO_GPUS)?).with_context(in_file);
     if args.check {
+        crate::mig::print(&config.hardware.check(&nvml).with_context(in_file)?)?;
+        if config.hardware.changes_layout(&nvml)? {
+            say("the grants can be checked only once the MIG layout is applied");
+            return Ok(());
+        }
         return Ok(check()?.iter().try_for_each(|grant| write!(std::io::stdout(), "{grant}"))?);
     }
 
     let claim = Claim::take(host.folder.clone())?;
+    config.hardware.apply(&nvml, &host.folder, LOG);
     check()?;
     let listen = config.metrics;
     let daemon = Daemon::start(claim, config, nvml, LOG)?;

@@ -17,9 +17,9 @@ const SIMULATED_GPUS: usize = 2;
 
 #[derive(clap::Args)]
 pub struct Choice {
-    /// Use this user's simulated GPUs, which have a table of their own
-    #[arg(long)]
-    simulate: bool,
+    /// Use this user's simulated GPUs: two H100s, or such as --simulate=8xA100-40
+    #[arg(long, value_name = "GPUS", require_equals = true)]
+    simulate: Option<Option<Spec>>,
 }
 
 pub struct Host {
@@ -45,19 +45,27 @@ pub fn drop_own_limits() {
 
 impl Choice {
     pub fn open(&self, settings: &Settings) -> Result<Host> {
-        if !self.simulate {
+        let Some(asked) = &self.simulate else {
             let folder = Folder::locate(settings.dir());
             return Ok(Host {
                 folder,
                 is_folder_chosen: settings.dir().is_some(),
                 simulator: None,
             });
-        }
+        };
+        let name = |spec: &Spec| format!("{}x{}", spec.gpus, spec.model.name);
         let dir = match std::env::var_os(DIR_VARIABLE).filter(|dir| !dir.is_empty()) {
             Some(dir) => dir.into(),
-            None => users_simulator_dir()?,
+            None => users_simulator_dir()?.join(asked.as_ref().map(name).unwrap_or_default()),
         };
-        Host::simulated(settings, &dir, SIMULATED_GPUS)
+        let spec = asked.clone().unwrap_or(Spec { gpus: SIMULATED_GPUS, ..Spec::default() });
+        let host = Host::with_machine(settings, &dir, &spec)?;
+        let found = host.simulator.as_ref().map(|machine| name(machine.spec())).unwrap_or_default();
+        ensure!(
+            asked.is_none() || found == name(&spec),
+            "the simulated machine in {dir:?} is {found}; set {DIR_VARIABLE} to another folder"
+        );
+        Ok(host)
     }
 }
 
@@ -95,11 +103,15 @@ impl Host {
 
     /// The simulated machine in `dir`. If there is none, one is made with `gpus` GPUs.
     pub fn simulated(settings: &Settings, dir: &Path, gpus: usize) -> Result<Self> {
+        Self::with_machine(settings, dir, &Spec { gpus, ..Spec::default() })
+    }
+
+    fn with_machine(settings: &Settings, dir: &Path, spec: &Spec) -> Result<Self> {
         let host = Self::apart(settings, dir)?;
         libraries::check_loader_path(&std::path::absolute(dir)?, "LD_LIBRARY_PATH", ":;")?;
         let machine = Machine::open(dir)
             .or_else(|error| match error.kind() {
-                ErrorKind::NotFound => Machine::create(dir, &Spec { gpus, ..Spec::default() }),
+                ErrorKind::NotFound => Machine::create(dir, spec),
                 _ => Err(error),
             })
             // Another command may have made it at the same moment.

@@ -78,6 +78,7 @@ pub(crate) fn check_card(card: &Card, reserve: Bytes, requests: &[Request]) -> R
 
 pub(crate) fn limits_on(tenant: &TenantConfig, card: &Card) -> Option<Limits> {
     tenant.gpus.iter().find(|selector| selector.matches(card.gpu()))?;
+    tenant.instance.is_none_or(|instance| instance.matches(card)).then_some(())?;
     amounts_on(&tenant.amounts, card)
 }
 
@@ -97,16 +98,20 @@ pub fn list(cards: &[Card]) -> String {
 /// A GPU that a tenant names is granted, or the config is refused: nothing is dropped in silence.
 fn check_gpus(tenant: &TenantConfig, cards: &[Card]) -> Result<()> {
     let TenantConfig { name, line, .. } = tenant;
+    ensure!(
+        tenant.instance.is_none() || cards.iter().any(|card| limits_on(tenant, card).is_some()),
+        "line {line}: no MIG device is the instance of tenant {name}; `gpufrac mig list` shows them"
+    );
     let named = tenant.gpus.iter().copied().chain(tenant.amounts.selectors());
     for gpu in named.filter(|gpu| *gpu != GpuSelector::Any) {
-        let Some(card) = cards.iter().find(|card| gpu.matches(card.gpu())) else {
-            bail!(
-                "line {line}: tenant {name} names GPU {gpu}, but this machine has {}",
-                list(cards)
-            );
-        };
+        let named = || cards.iter().filter(|card| gpu.matches(card.gpu()));
         ensure!(
-            limits_on(tenant, card).is_some(),
+            named().next().is_some(),
+            "line {line}: tenant {name} names GPU {gpu}, but this machine has {}",
+            list(cards)
+        );
+        ensure!(
+            named().any(|card| limits_on(tenant, card).is_some()),
             "line {line}: tenant {name} names GPU {gpu} in one key and leaves it out of another"
         );
     }
@@ -201,7 +206,14 @@ mod tests {
     fn admitted(memory: Option<Bytes>, config: &str) -> Result<Vec<String>, String> {
         let cards = [0, 1].map(|index: u8| {
             let uuid = GpuUuid([index; 16]);
-            Card { index: index.into(), uuid, id: uuid.to_string(), name: String::new(), memory }
+            Card {
+                index: index.into(),
+                mig_number: None,
+                uuid,
+                id: uuid.to_string(),
+                name: String::new(),
+                memory,
+            }
         });
         let grants = admit(&Config::parse(config).unwrap(), &cards).map_err(|e| e.to_string())?;
         Ok(grants

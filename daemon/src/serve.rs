@@ -149,6 +149,9 @@ impl Daemon {
             if config.metrics != ledger.config().metrics {
                 (self.log)("the change to [metrics] takes effect at the next start");
             }
+            if config.hardware != ledger.config().hardware {
+                (self.log)("the change to [mig] or [power] takes effect at the next start");
+            }
             ledger.configure(config)
         });
         match outcome {

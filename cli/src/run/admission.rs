@@ -4,10 +4,12 @@ use super::gpus::{self, GpuFlag};
 use super::limits::has_limit;
 use super::tenant::Tenant;
 use crate::host::Host;
+use crate::mig::hard::{self, Isolation};
 use crate::text::say;
 use anyhow::{Context, Result, bail, ensure};
 use gpufrac_daemon::Client;
 use gpufrac_daemon::api::{Code, GrantView, Pick, Refusal, Request, Unreachable};
+use gpufrac_policy::GpuSelector;
 use gpufrac_policy::settings::Settings;
 use std::num::NonZeroUsize;
 use std::time::Duration;
@@ -26,6 +28,27 @@ pub struct Flags {
     /// If nothing fits, queue until something does
     #[arg(long)]
     wait: bool,
+    /// What keeps the job apart from others
+    #[arg(long, value_enum, default_value_t)]
+    isolation: Isolation,
+}
+
+impl Flags {
+    pub fn is_hard(&self) -> bool {
+        self.isolation == Isolation::Hard
+    }
+
+    /// With hard isolation, claims a MIG instance and makes this a job that asks for all of it.
+    pub fn isolate(&mut self, host: &Host, settings: &mut Settings) -> Result<()> {
+        if self.is_hard() {
+            ensure!(self.gpus.is_none(), "--isolation hard gives one instance; leave out --gpus");
+            let gpus: Vec<_> = self.gpu.iter().map(|flag| flag.selector).collect();
+            let uuid = hard::claim(host, &gpus, &mut settings.environment, self.wait)?;
+            self.gpu = vec![GpuFlag { selector: GpuSelector::Uuid(uuid), is_mig: true }];
+            self.wait &= Client::find(&host.folder).is_some();
+        }
+        Ok(())
+    }
 }
 
 #[derive(Default)]

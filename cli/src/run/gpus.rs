@@ -13,9 +13,9 @@ pub const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 
 #[derive(Clone)]
 pub struct GpuFlag {
-    selector: GpuSelector,
+    pub selector: GpuSelector,
     /// NVML doesn't list MIG instances among its GPUs, so these go to CUDA as they are.
-    is_mig: bool,
+    pub is_mig: bool,
 }
 
 impl FromStr for GpuFlag {

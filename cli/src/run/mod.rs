@@ -6,6 +6,7 @@ pub mod gpus;
 pub mod limits;
 mod tenant;
 
+use crate::mig::hard;
 use crate::text::say;
 use crate::{host, libraries};
 use anyhow::{Context, Result};
@@ -50,7 +51,7 @@ pub fn run(args: Args) -> ExitCode {
     if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_EXECUTABLE }.into()
 }
 
-fn prepare(args: Args) -> Result<Command> {
+fn prepare(mut args: Args) -> Result<Command> {
     let (program, arguments) = args.command.split_first().context("there is no command")?;
     let mut settings = host::read_settings()?;
     args.limits.apply(&mut settings.environment);
@@ -60,6 +61,7 @@ fn prepare(args: Args) -> Result<Command> {
     let preload = libraries::preload_with(&libraries::working_shim()?)?;
     let host = args.host.open(&settings)?;
     host.folder.create()?;
+    args.place.isolate(&host, &mut settings)?;
     let tenant = tenant::resolve(&settings, &host.folder, program)?;
 
     let mut command = Command::new(program);
@@ -75,6 +77,10 @@ fn prepare(args: Args) -> Result<Command> {
         None => gpus::visible(&args.place.gpu, &host, &settings, &tenant)?,
         placed => placed,
     };
+    if !args.place.is_hard() {
+        let seen = visible.clone().or_else(|| std::env::var(gpus::VISIBLE_DEVICES).ok());
+        hard::check_unclaimed(&host, &seen.unwrap_or_default())?;
+    }
     command.envs(visible.map(|visible| (gpus::VISIBLE_DEVICES, visible)));
     libraries::warn_if_out_of_reach(program);
     if host.simulator.is_some() {

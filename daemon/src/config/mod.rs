@@ -9,6 +9,7 @@ pub(crate) mod value;
 pub use group::{GroupConfig, Members};
 pub use tenant::TenantConfig;
 
+use crate::hardware::Hardware;
 use crate::metrics::Listen;
 use anyhow::{Context, Result, ensure};
 use gpufrac_policy::{Bytes, Expected, Memory};
@@ -19,7 +20,7 @@ use toml::de::DeTable;
 use value::{Entry, Source};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
-const KEYS: &str = "reserve, slices, admin_group, state_dir, or a [tenants.NAME], [groups.NAME] or [metrics] table";
+const KEYS: &str = "reserve, slices, admin_group, state_dir, or a [tenants.NAME], [groups.NAME], [metrics], [mig] or [power] table";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Config {
@@ -29,6 +30,7 @@ pub struct Config {
     pub admins: Option<Members>,
     pub state_dir: Option<PathBuf>,
     pub metrics: Listen,
+    pub hardware: Hardware,
     /// In the file's order.
     pub tenants: Vec<TenantConfig>,
     pub groups: Vec<GroupConfig>,
@@ -60,6 +62,8 @@ impl Config {
                 "admin_group" => config.admins = Some(entry.parse_with(Members::of)?),
                 "state_dir" => config.state_dir = Some(entry.parse_with(absolute_path)?),
                 "metrics" => config.metrics = metrics(&entry)?,
+                "mig" => config.hardware.read_mig(&entry)?,
+                "power" => config.hardware.read_power(&entry)?,
                 "tenants" => config.tenants = tenant::tenants(&entry, slices)?,
                 "groups" => config.groups = group::groups(&entry, slices)?,
                 _ => return Err(entry.unknown_key(KEYS)),

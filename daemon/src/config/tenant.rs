@@ -1,13 +1,13 @@
 //! The `[tenants.NAME]` tables.
 
 use super::value::Entry;
+use crate::hardware::InstanceSelector;
 use crate::users::parse_user;
 use anyhow::{Context, Result, bail, ensure};
 use gpufrac_policy::settings::{Layer, TenantSetting};
 use gpufrac_policy::{Expected, GpuSelector, PerGpu, Share, TenantName};
 
-const KEYS: &str =
-    "fraction, slices, memory, compute, compute_limit, profile, priority, mode, gpu or owner";
+const KEYS: &str = "fraction, slices, memory, compute, compute_limit, profile, priority, mode, gpu, instance or owner";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TenantConfig {
@@ -17,13 +17,15 @@ pub struct TenantConfig {
     pub owner_uid: Option<u32>,
     /// It is granted on those of these GPUs that `amounts` covers.
     pub gpus: Vec<GpuSelector>,
+    /// Only on these MIG devices of theirs.
+    pub instance: Option<InstanceSelector>,
     pub amounts: Layer,
 }
 
 impl TenantConfig {
     pub(super) fn new(name: TenantName, line: usize) -> Self {
         let gpus = vec![GpuSelector::Any];
-        Self { name, line, owner_uid: None, gpus, amounts: Layer::default() }
+        Self { name, line, owner_uid: None, gpus, instance: None, amounts: Layer::default() }
     }
 
     pub fn has_amount(&self) -> bool {
@@ -48,6 +50,7 @@ impl TenantConfig {
             "priority" => amounts.priority = Some(entry.parse_with(str::parse)?),
             "mode" => amounts.mode = Some(entry.parse_with(str::parse)?),
             "gpu" => self.gpus = entry.list()?,
+            "instance" => self.instance = Some(entry.parse_with(str::parse)?),
             _ => return Ok(None),
         }
         Ok(Some(()))
