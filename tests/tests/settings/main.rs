@@ -4,6 +4,7 @@ mod api;
 mod file;
 mod foreign;
 mod live;
+mod mig;
 mod preload;
 mod profiles;
 mod table;

@@ -35,3 +35,13 @@ fn a_profile_comes_from_a_flag_or_the_file_too() {
     let mut greedy = open(&mut root.enter(&lab.command("FRACTION=0.9")));
     expect_info(&mut greedy, "quota=5952 share=0.25 limit=0.25");
 }
+
+#[test]
+fn a_bare_name_is_the_cards_own_profile_to_cuda_and_nvml_alike() {
+    for (model, mib) in [("H100-80", 9984), ("A100-80", 9728), ("H200-141", 10_240)] {
+        let lab = Lab::on(&Spec::of_model(model).unwrap());
+        let total = format!("0 {mib}");
+        expect(&mut Process::start(&mut lab.command("PROFILE=1g.10gb")), &[("nvml 0", &total)]);
+        expect(&mut lab.open("PROFILE=1g.10gb"), &[("total 0", &total)]);
+    }
+}
