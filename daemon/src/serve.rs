@@ -2,7 +2,7 @@
 
 use crate::api::server::Server;
 use crate::api::{GrantView, Kind};
-use crate::ledger::{Ledger, Shared};
+use crate::ledger::{Ledger, Look, Shared};
 use crate::presence::{Presence, daemon_pid, evict_squatters, may_grant};
 use crate::snapshot::Monitor;
 use crate::{Config, Log, Nvml, Signals, current_uid, state, users};
@@ -14,12 +14,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 use tokio::runtime::Runtime;
 
-/// How long a deleted table goes without grants, and how soon a waiting job learns of room.
+/// How long a deleted table goes without grants, and how soon a job's end is noticed.
 const UPKEEP_PERIOD: Duration = Duration::from_millis(250);
-/// In periods. A thorough look reads a file in `/proc` for each job.
-const THOROUGH_EVERY: u64 = 16;
+/// In periods, for the cards and the queue.
+const USUAL_EVERY: u64 = 4;
 /// In periods.
-const CARDS_EVERY: u64 = 4;
+const THOROUGH_EVERY: u64 = 16;
 /// In periods. A directory service doesn't say when a group changes.
 const GROUPS_EVERY: u64 = 240;
 
@@ -185,10 +185,15 @@ impl Daemon {
             (self.log)("the grants were deleted or changed, and are published again");
         }
         self.grants_stamp = stamp;
-        if period % CARDS_EVERY == 0 {
+        let look = match (period % THOROUGH_EVERY, period % USUAL_EVERY) {
+            (0, _) => Look::Thorough,
+            (_, 0) => Look::Usual,
+            _ => Look::Glance,
+        };
+        if look != Look::Glance {
             ledger.refresh_cards();
         }
-        ledger.settle(period % THOROUGH_EVERY == 0);
+        ledger.settle(look);
         let users_stamp = users::files_stamp();
         if users_stamp != self.users_stamp || period % GROUPS_EVERY == 0 {
             ledger.refresh_members()?;

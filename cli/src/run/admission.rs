@@ -125,6 +125,10 @@ fn start(
 /// The tenant has its GPUs already.
 fn join(flags: &Flags, host: &Host, tenant: &Tenant, client: &Client) -> Result<Admitted> {
     let is_left_to_us = flags.gpu.is_empty() && std::env::var_os(gpus::VISIBLE_DEVICES).is_none();
+    ensure!(
+        !flags.wait || tenant.name.login().is_none(),
+        "--wait needs an amount, such as --memory 8GiB"
+    );
     let grant = client.start_job(&tenant.name, &Request::default())?;
     let count = flags.gpus.map_or(grant.gpus.len(), NonZeroUsize::get);
     ensure!(

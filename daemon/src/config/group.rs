@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use gpufrac_policy::{Bytes, Expected, Memory, Priority, Share, TenantName};
 use std::collections::BTreeMap;
 
-const KEYS: &str = "fraction, slices, memory, compute, compute_limit, profile, priority, mode, gpu, \
+const KEYS: &str = "fraction, slices, memory, compute, compute_limit, profile, priority, mode, gpu, instance, \
                     max_memory, max_compute or max_priority";
 const EVERYONE: &str = "*";
 

@@ -44,6 +44,17 @@ pub struct Caller {
     pub pid: Option<u32>,
 }
 
+/// How hard to look for room. Each finds more than the one before, and costs more.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Look {
+    /// Finds jobs that have ended and been reaped.
+    Glance,
+    /// Also reads the table if jobs wait, and so finds users who have left.
+    Usual,
+    /// Also reads a file in `/proc` for each job.
+    Thorough,
+}
+
 pub struct Ledger {
     folder: Folder,
     nvml: Nvml,
@@ -75,7 +86,7 @@ impl Shared {
     /// With ended jobs gone and waiting ones served, so that a request sees the room that there is.
     pub fn settled(&self) -> MutexGuard<'_, Ledger> {
         let mut ledger = self.lock();
-        ledger.settle(true);
+        ledger.settle(Look::Thorough);
         ledger
     }
 }
@@ -237,12 +248,16 @@ impl Ledger {
         self.changes.subscribe()
     }
 
-    /// Only a `thorough` look sees that a process has ended before its parent has reaped it.
-    pub fn settle(&mut self, is_thorough: bool) {
-        if self.drop_ended(if is_thorough { Tree::is_watched } else { Tree::seems_watched }) {
+    /// Drops the jobs that have ended, and starts those that then fit.
+    pub fn settle(&mut self, look: Look) {
+        let is_watched = if look == Look::Thorough { Tree::is_watched } else { Tree::seems_watched };
+        let has_changed = self.drop_ended(is_watched);
+        if has_changed {
             self.is_stale |= self.publish().and(self.store.save(&self.made, Kind::Job)).is_err();
         }
-        self.advance_queue();
+        if has_changed || look != Look::Glance {
+            self.advance_queue();
+        }
     }
 
     fn publish(&mut self) -> anyhow::Result<()> {

@@ -123,7 +123,7 @@ fn nothing_runs_unlimited_in_silence() {
     let rig = rig();
     let run = |flags| Process::run(&mut shell(&rig, flags, "echo started"));
     assert_refused(&run("--tenant chat"), 125, "unlimited: no daemon has published grants");
-    let config = "[tenants]\nchat.fraction = 0.5\ntheirs = { fraction = 0.5, owner = 54321 }";
+    let config = "[tenants]\nchat.fraction = 0.4\ntheirs = { fraction = 0.5, owner = 54321 }";
     let _daemon = start_daemon(&rig, config);
     for flags in ["--tenant chta", "--tenant chta --priority low --compute off", "--tenant auto"] {
         assert_refused(&run(flags), 125, "don't name it");

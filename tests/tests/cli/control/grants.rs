@@ -57,7 +57,7 @@ fn every_grant_comes_back_after_a_kill_and_after_a_reboot() {
     assert_eq!(job.ask("3000"), GRANTED);
     let daemon = start_daemon(&rig, &config);
     assert_eq!(http(&rig, "GET /v1/grants", ""), before);
-    assert_eq!((job.ask("3000"), job.stderr()), (OUT_OF_MEMORY.into(), String::new()));
+    assert_eq!((job.stderr(), job.ask("3000")), (String::new(), OUT_OF_MEMORY.into()));
 
     drop((daemon, job));
     fs::remove_dir_all(rig.table_dir()).unwrap();
@@ -138,7 +138,7 @@ fn links_under_our_names_are_replaced_and_an_open_state_folder_is_refused() {
 #[test]
 fn the_socket_works_in_a_deep_folder_and_comes_back_if_deleted() {
     let rig = rig();
-    let dir = rig.dir().join("deep ".repeat(40));
+    let dir = rig.dir().join(" deep".repeat(40));
     let _daemon = serving(with_config(&rig, "daemon", NO_TENANTS).env("GPUFRAC_DIR", &dir));
     fs::remove_file(dir.join("control.sock")).unwrap();
     eventually("the socket", || dir.join("control.sock").exists().then_some(()));

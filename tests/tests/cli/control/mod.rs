@@ -42,5 +42,10 @@ fn granted(rig: &Rig) -> Vec<String> {
 
 #[track_caller]
 fn hear(process: &Process, words: &str) {
-    eventually(words, || process.stderr().contains(words).then_some(()));
+    eventually(words, || {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", process.pid())).unwrap();
+        let said = process.stderr();
+        assert!(said.contains(words) || !stat.contains(") Z "), "it ended with: {said}");
+        said.contains(words).then_some(())
+    });
 }
