@@ -77,6 +77,7 @@ impl Measured {
 
     fn caveats(&self) -> impl Iterator<Item = String> {
         let matters = |seconds: f64| seconds > NEGLIGIBLE * self.seconds;
+        let is_limited = self.limit.is_some() && matters(self.throttled_seconds);
         let joined = self.joined.as_ref().map(|name| {
             format!("It had to join tenant {name}, whose other processes are in these figures.")
         });
@@ -84,14 +85,13 @@ impl Measured {
             .seen
             .filter(|seen| *seen < self.usable)
             .map(|seen| format!("Grants or this machine's settings held it to {seen} of memory."));
-        let slowed = (matters(self.throttled_seconds) || matters(self.neighbours_gpu_seconds))
-            .then(|| {
-                format!(
-                    "It was held back for {:.1} s, and other tenants computed for {:.1} s. Alone \
+        let slowed = (is_limited || matters(self.neighbours_gpu_seconds)).then(|| {
+            format!(
+                "It was held back for {:.1} s, and other tenants computed for {:.1} s. Alone \
                      and unlimited, it may use more of the GPU's time.",
-                    self.throttled_seconds, self.neighbours_gpu_seconds
-                )
-            });
+                self.throttled_seconds, self.neighbours_gpu_seconds
+            )
+        });
         let brief = (self.busiest_share.is_none())
             .then(|| "It used the GPU for under a second, too briefly to time well.".into());
         [joined, held, slowed, brief].into_iter().flatten()

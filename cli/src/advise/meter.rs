@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use gpufrac_daemon::current_uid;
 use gpufrac_policy::settings::{Settings, TenantSetting};
-use gpufrac_policy::{Bytes, GpuUuid, Grants, TenantKey, TenantName};
+use gpufrac_policy::{Bytes, GpuUuid, Grants, Share, TenantKey, TenantName};
 use gpufrac_table::{AccountTrace, Folder, GpuSnapshot, Traces};
 use std::collections::{BTreeMap, VecDeque};
 use std::os::unix::fs::MetadataExt;
@@ -21,7 +21,7 @@ pub struct Measured {
     pub card: Bytes,
     /// What a fraction is a part of.
     pub usable: Bytes,
-    /// The size of the GPU that it saw, if it was met alive.
+    /// The size of the GPU that it saw, where known.
     pub seen: Option<Bytes>,
     pub peak: Bytes,
     pub preallocates: bool,
@@ -31,6 +31,8 @@ pub struct Measured {
     /// Its GPU time in its busiest second, if it ran for one.
     pub busiest_share: Option<f64>,
     pub throttled_seconds: f64,
+    /// The ceiling that it couldn't shed, if any.
+    pub limit: Option<Share>,
     pub neighbours_gpu_seconds: f64,
     /// The tenant that it had to join, if that had other processes, which are measured with it.
     pub joined: Option<TenantName>,
@@ -158,6 +160,8 @@ impl Gauge {
         let measured = &mut self.measured;
         (measured.card, measured.usable) = (table.card, table.usable);
         if self.arrived.is_none() {
+            // For a job that has gone already.
+            measured.seen = table.ungranted_memory.filter(|_| entry.is_none());
             self.recent.push_back((before, 0.0, Bytes(0)));
         }
         let previous = self.recent.back().map_or(0.0, |(_, gpu_seconds, _)| *gpu_seconds);
@@ -183,6 +187,7 @@ impl Gauge {
         }
         if let Some(entry) = entry {
             measured.seen = Some(entry.tenant.quota);
+            measured.limit = entry.tenant.limits.limit().filter(|limit| *limit < Share::WHOLE);
             let is_full = used.0 as f64 >= PREALLOCATED_PART * entry.tenant.quota.0 as f64;
             self.full += u64::from(is_full);
             self.since_full += u64::from(self.full > 0);

@@ -71,8 +71,10 @@ fn advise(args: &Args) -> Result<u8> {
         command.env_remove(variable);
     }
     command.args(&args.command[1..]).env("LD_PRELOAD", preload);
-    // With no amount at all, the shim would take the name for a misspelt grant.
-    command.env("GPUFRAC_TENANT", name.as_str()).env("GPUFRAC_MEMORY", "100%");
+    // A tenant with no limit is only sampled. The whole card as its limit has all its work timed.
+    command.env("GPUFRAC_TENANT", name.as_str()).env("GPUFRAC_COMPUTE_LIMIT", "1");
+    // This outranks other tools' variables.
+    command.env("GPUFRAC_MEMORY", "100%");
     host.enter(&mut command);
     if args.json {
         command.stdout(io::stderr());

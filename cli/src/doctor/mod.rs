@@ -10,6 +10,7 @@ use crate::host::{self, Host};
 use crate::libraries;
 use crate::preload::State;
 use anyhow::Result;
+use clap::builder::PossibleValue;
 use finding::{Finding, Report};
 use gpufrac_daemon::Card;
 use gpufrac_policy::settings::{Settings, VARIABLES};
@@ -25,8 +26,12 @@ pub struct Args {
     #[command(flatten)]
     host: host::Choice,
     /// Makes this process a child of another doctor.
-    #[arg(hide = true, value_parser = [driver::BARE_PROBE, driver::HELD_PROBE])]
+    #[arg(hide = true, value_parser = [driver::BARE_PROBE, driver::HELD_PROBE].map(hidden))]
     probe: Option<String>,
+}
+
+fn hidden(word: &'static str) -> PossibleValue {
+    PossibleValue::new(word).hide(true)
 }
 
 type Trial = fn(&Lab) -> Result<Finding>;
