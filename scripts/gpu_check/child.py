@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -101,9 +101,16 @@ class Child:
         except subprocess.TimeoutExpired:
             raise ChildError("ran out of time") from None
 
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def lines(self) -> Iterator[str]:
+        """The output that has not been read, as it comes."""
+        return iter(self._next_line, None)
+
     def rest(self) -> str:
         """The output that has not been read, once it has all been written."""
-        return "\n".join(iter(self._next_line, None))
+        return "\n".join(self.lines())
 
     def finish(self) -> str:
         """Expects it to succeed, and gives the rest of its output."""

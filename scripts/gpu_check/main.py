@@ -17,7 +17,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from . import commands, frameworks, memory, product
+from . import commands, daemon, frameworks, memory, operating, product
 from .card import Card
 from .product import Product, SetupError
 from .report import Report, Result, Verdict
@@ -35,6 +35,11 @@ SECTIONS: dict[str, Callable[[Session], None]] = {
     "demo": commands.demo,
     "memory": memory.quotas,
     "nvidia-smi": memory.nvidia_smi,
+    "doctor": operating.doctor,
+    "advise": operating.advise,
+    "daemon": daemon.check,
+    "profile": operating.profile,
+    "hardware": operating.hardware,
     **{name: partial(frameworks.check, it) for name, it in frameworks.BY_SECTION.items()},
     "bench": commands.bench,
 }

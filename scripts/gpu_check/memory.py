@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from .child import Child
+from .operating import is_granted
 from .report import Verdict
 from .session import GIB, MIB, Case, Session
 
@@ -47,15 +48,11 @@ def _load(case: Case, tenant: str) -> Child:
     return load
 
 
-def _is_granted(load: Child, size_bytes: int) -> bool:
-    return not load.ask({"fill": {"block_bytes": size_bytes, "max_blocks": 1}})["refused"]
-
-
 def _kill(case: Case) -> None:
     victim, sibling = _load(case, "family"), _load(case, "family")
-    granted = [_is_granted(victim, 2 * GIB), _is_granted(sibling, 2 * GIB)]
+    granted = [is_granted(victim, 2 * GIB), is_granted(sibling, 2 * GIB)]
     victim.kill_unreaped()
-    granted.append(_is_granted(sibling, 2 * GIB))
+    granted.append(is_granted(sibling, 2 * GIB))
     first, before, after = ("granted" if answer else "refused" for answer in granted)
     found = f"2 GiB was {first}; a sibling's was {before} before the kill, and {after} after it"
     case.judge(granted == [True, False, True], found)
@@ -70,8 +67,8 @@ def nvidia_smi(session: Session) -> None:
             )
             return
         held = [
-            _is_granted(_load(case, "watched"), GIB),
-            _is_granted(_load(case, "other"), 2 * GIB),
+            is_granted(_load(case, "watched"), GIB),
+            is_granted(_load(case, "other"), 2 * GIB),
         ]
         env = case.tenant(memory=QUOTA_BYTES, tenant="watched")
         query = ["--query-gpu=memory.total,memory.used", "--format=csv,noheader,nounits"]

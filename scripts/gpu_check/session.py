@@ -1,9 +1,10 @@
 """Runs cases so that none can hang, outlive its turn or stop the others."""
 
+import contextlib
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -49,14 +50,8 @@ class Session:
             return
         case = Case(self, name, min(now + timeout_s, self.deadline))
         try:
-            body(case)
-        except (ChildError, SetupError, OSError) as error:
-            # A case that was cut short by the whole run's limit has shown nothing.
-            cut_short = time.monotonic() >= self.deadline
-            self.record(name, Verdict.UNPROVEN if cut_short else Verdict.FAILED, str(error))
-        except Exception as error:  # noqa: BLE001 - a fault in one check must not stop the rest
-            self.record(name, Verdict.FAILED, f"the check itself failed: {error!r}")
-            case.detail("traceback", traceback.format_exc())
+            with case.surviving():
+                body(case)
         finally:
             while self.children:
                 child = self.children[-1]
@@ -71,13 +66,26 @@ class Case:
     def __init__(self, session: Session, name: str, deadline: float) -> None:
         self.session, self.name, self.deadline = session, name, deadline
         self.gpufrac = session.product.gpufrac
-        self._table = Path(tempfile.mkdtemp(dir=session.scratch)) / "table"
+        self.table = {"GPUFRAC_DIR": str(Path(tempfile.mkdtemp(dir=session.scratch)) / "table")}
+
+    @contextlib.contextmanager
+    def surviving(self, part: str = "") -> Iterator[None]:
+        """Records whatever goes wrong inside, and carries on."""
+        try:
+            yield
+        except (ChildError, SetupError, OSError) as error:
+            # A case that was cut short by the whole run's limit has shown nothing.
+            cut_short = time.monotonic() >= self.session.deadline
+            self.record(Verdict.UNPROVEN if cut_short else Verdict.FAILED, str(error), part)
+        except Exception as error:  # noqa: BLE001 - a fault in one check must not stop the rest
+            self.record(Verdict.FAILED, f"the check itself failed: {error!r}", part)
+            self.detail("traceback", traceback.format_exc())
 
     def tenant(self, **settings: object) -> dict[str, str]:
         """The variables that put a process under the shim, from settings such as memory="4GiB"."""
         variables = {f"GPUFRAC_{name.upper()}": str(value) for name, value in settings.items()}
         shim = str(self.session.product.shim)
-        return {**variables, "LD_PRELOAD": shim, "GPUFRAC_DIR": str(self._table)}
+        return {**variables, "LD_PRELOAD": shim, **self.table}
 
     def start(self, *command: str | Path, env: Mapping[str, str] | None = None) -> Child:
         session = self.session
