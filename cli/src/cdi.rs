@@ -1,8 +1,87 @@
-//! `gpufrac cdi`.
+//! `gpufrac cdi`: a device for each tenant that the daemon has granted.
+
+use crate::text::say;
+use crate::{host, libraries};
+use anyhow::{Context, Result};
+use gpufrac_daemon::cdi::{Device, NAME_RULE, Spec, is_device_name};
+use gpufrac_policy::{Grant, TenantName};
+use serde_json::json;
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+const KIND: &str = "gpufrac.io/tenant";
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// The folder in which the container runtime looks for specs
+    #[arg(long, default_value = Spec::DEFAULT_DIR)]
+    dir: PathBuf,
+    /// Print the spec's path, its devices and the tenants left out, as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    host: host::Choice,
+}
 
-pub fn run(_args: &Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("NOT BUILT YET")
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let folder = args.host.open(&host::read_settings()?)?.folder;
+    let table = folder.path().to_owned();
+    let grants = folder.grants()?.with_context(|| {
+        format!("no daemon has published grants in {table:?}; start `gpufrac daemon` first")
+    })?;
+    let mut tenants = BTreeMap::<_, Vec<_>>::new();
+    for grant in &grants.entries {
+        tenants.entry(&grant.name).or_default().push(grant);
+    }
+    let (mut devices, mut left_out) = (Vec::new(), BTreeMap::new());
+    for (name, grants) in tenants {
+        match device(name, &grants) {
+            Ok(device) => devices.push(device),
+            Err(why) => drop(left_out.insert(name.as_str(), why)),
+        }
+    }
+    let names: Vec<_> = devices.iter().map(|device| format!("{KIND}={}", device.name)).collect();
+    let spec = Spec { kind: KIND.into(), shim: libraries::working_shim()?, table, devices };
+    let path = (spec.write(&args.dir, "gpufrac"))
+        .context("no spec was written (the usual folder needs root, and --dir names another)")?;
+
+    if spec.table.metadata()?.mode() & 0o007 != 0o007 {
+        say(format_args!(
+            "{:?} is closed to some users, and CUDA won't start for them in a container; \
+             `install -d -m 1777 /run/gpufrac` makes one for all",
+            spec.table
+        ));
+    }
+    let mut stdout = io::stdout();
+    if args.json {
+        writeln!(stdout, "{:#}", json!({ "spec": path, "devices": names, "left_out": left_out }))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    left_out.iter().for_each(|(name, why)| say(format_args!("{name} gets no device: {why}")));
+    match path {
+        Some(path) => say(format_args!("wrote {path:?}; give one of these to --device")),
+        None => say("there is no device, so no spec; grant a tenant first"),
+    }
+    names.iter().try_for_each(|name| writeln!(stdout, "{name}"))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// It holds the name and no amount, so that a grant resized later reaches running containers.
+fn device(name: &TenantName, grants: &[&Grant]) -> Result<Device, &'static str> {
+    if grants.iter().any(|grant| grant.owner_uid.is_some()) {
+        return Err("its grant has an owner, so it wouldn't hold a container's other users");
+    }
+    if !is_device_name(name.as_str()) {
+        return Err(NAME_RULE);
+    }
+    let variables = match grants {
+        [only] => vec![("CUDA_VISIBLE_DEVICES", only.gpu.to_string())],
+        // CUDA drops the rest of a list at the first GPU that the container lacks.
+        _ => Vec::new(),
+    };
+    let settings = vec![("GPUFRAC_TENANT", name.to_string())];
+    Ok(Device { name: name.to_string(), settings, variables })
 }
