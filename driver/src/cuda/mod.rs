@@ -9,7 +9,7 @@ mod resolve;
 mod types;
 
 pub use entry_points::ENTRY_POINTS;
-pub use resolve::{EntryPoint, Unresolved, resolve};
+pub use resolve::{EntryPoint, Unresolved, resolve, resolve_among};
 pub use types::*;
 
 /// The driver's soname.

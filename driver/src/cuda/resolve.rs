@@ -30,7 +30,17 @@ pub enum Unresolved {
 
 /// The newest signature of `name` that `version` knows, per-thread if asked for and there is one.
 pub fn resolve(name: &str, version: i32, per_thread: bool) -> Result<EntryPoint, Unresolved> {
-    let named = || super::ENTRY_POINTS.iter().filter(|entry| entry.name == name);
+    resolve_among(super::ENTRY_POINTS, name, version, per_thread)
+}
+
+/// As [`resolve`], for a caller that carries only some names' `entries`.
+pub fn resolve_among(
+    entries: &[EntryPoint],
+    name: &str,
+    version: i32,
+    per_thread: bool,
+) -> Result<EntryPoint, Unresolved> {
+    let named = || entries.iter().filter(|entry| entry.name == name);
     let per_thread = per_thread && named().any(|entry| entry.per_thread);
     named().next().ok_or(Unresolved::UnknownName)?;
     named()

@@ -26,11 +26,21 @@ pub struct Target {
 /// The function that one call goes on to.
 #[derive(Clone, Copy)]
 pub struct Route {
-    pub address: *mut c_void,
+    address: *mut c_void,
     /// Set if `address` is this target's wrapper.
-    pub wrapped: Option<&'static Target>,
+    wrapped: Option<&'static Target>,
     /// The wrapper has come back to us for the driver's function, and the call is counted already.
     pub is_reentry: bool,
+}
+
+impl Route {
+    #[inline(always)]
+    pub fn follow(self, next: impl Fn(*mut c_void) -> u32) -> u32 {
+        match self.wrapped {
+            None => next(self.address),
+            Some(target) => target.within_wrapper(move || next(self.address)),
+        }
+    }
 }
 
 thread_local! {
@@ -67,9 +77,24 @@ impl Target {
         Ok(Route { address: self.real.address()?, wrapped: None, is_reentry })
     }
 
+    /// The whole of an export that isn't a launch. `next` calls an address with its arguments.
+    #[inline(never)]
+    pub fn dispatch(
+        &'static self,
+        per_thread: bool,
+        next: &dyn Fn(*mut c_void) -> u32,
+        hook: &dyn Fn(Call<&dyn Fn() -> u32>) -> Status,
+    ) -> u32 {
+        guard(|| {
+            let route = self.route()?;
+            let call = Call { forward: &(|| route.follow(next)) as &dyn Fn() -> u32, per_thread };
+            if route.is_reentry { call.pass() } else { hook(call) }
+        })
+    }
+
     #[cold]
     #[inline(never)]
-    pub fn within_wrapper(&'static self, call: impl FnOnce() -> u32) -> u32 {
+    fn within_wrapper(&'static self, call: impl FnOnce() -> u32) -> u32 {
         let outer = WRAPPING.replace(self);
         let code = call();
         WRAPPING.set(outer);
@@ -109,6 +134,12 @@ pub const fn is_per_thread(export: &str) -> bool {
     )
 }
 
+/// The hook of `cuLaunchKernel` and its kin is compiled into the export. The others share their
+/// code, which costs each call a few nanoseconds and keeps the library small.
+pub const fn is_launch(export: &str) -> bool {
+    matches!(export.as_bytes(), [b'c', b'u', b'L', b'a', b'u', b'n', b'c', b'h', b'K', ..])
+}
+
 /// Turns a hook's result, or its panic, into a status code. CUDA and NVML agree on "unknown".
 #[inline(always)]
 pub fn guard(hook: impl FnOnce() -> Status) -> u32 {
@@ -128,17 +159,43 @@ pub fn guard(hook: impl FnOnce() -> Status) -> u32 {
 /// unsafe functions whose only demand is that the program kept the driver's contract.
 macro_rules! hooks {
     ($($library:ident::[$($name:ident),+ $(,)?] $parameters:tt => |$call:ident| $body:expr;)+) => {
-        $($(hooks!(@export $library $name $parameters $call $body);)+)+
+        $(hooks!(@group $library [$($name)+] [$($name)+] $parameters $parameters $call $body);)+
 
         pub static HOOKS: &[$crate::loader::hook::Hook] = &[$($($crate::loader::hook::Hook {
             target: &$name::TARGET,
             ours: || ($name as gpufrac_driver::$library::functions::$name) as *mut std::ffi::c_void,
         },)+)+];
     };
-    (@export $library:ident $name:ident ($($parameter:ident: $type:ty),* $(,)?) $call:ident $body:expr) => {
-        #[allow(non_snake_case)]
+    (@group $library:ident [$first:ident $($_rest:ident)*] [$($name:ident)+]
+        ($($parameter:ident: $type:ty),* $(,)?) $parameters:tt $call:ident $body:expr) => {
+        #[allow(unsafe_op_in_unsafe_fn, unused_variables, clippy::too_many_arguments)]
+        impl $first::Group {
+            #[inline(always)]
+            unsafe fn hook($call: $crate::loader::hook::Call<impl Fn() -> u32 + Copy>, $($parameter: $type),*) -> $crate::Status {
+                $body
+            }
+
+            #[inline(always)]
+            unsafe fn forward(address: *mut std::ffi::c_void, $($parameter: $type),*) -> u32 {
+                type Function = gpufrac_driver::$library::functions::$first;
+                std::mem::transmute::<*mut std::ffi::c_void, Function>(address)($($parameter),*)
+            }
+
+            /// One copy for all the group's exports.
+            #[inline(never)]
+            unsafe fn dispatch($($parameter: $type,)* target: &'static $crate::loader::hook::Target, per_thread: bool) -> u32 {
+                let next = |address| Self::forward(address, $($parameter),*);
+                target.dispatch(per_thread, &next, &|call| Self::hook(call, $($parameter),*))
+            }
+        }
+
+        $(hooks!(@export $library $first $name $parameters);)+
+    };
+    (@export $library:ident $first:ident $name:ident ($($parameter:ident: $type:ty),* $(,)?)) => {
+        #[allow(non_snake_case, dead_code)]
         mod $name {
             use $crate::loader::real::{Real, libraries};
+            pub struct Group;
             pub static TARGET: $crate::loader::hook::Target = $crate::loader::hook::Target::new(
                 Real::new(&libraries::$library, concat!(stringify!($name), "\0")),
             );
@@ -147,22 +204,18 @@ macro_rules! hooks {
         #[unsafe(no_mangle)]
         #[allow(unsafe_op_in_unsafe_fn)]
         unsafe extern "C" fn $name($($parameter: $type),*) -> u32 {
-            $crate::loader::hook::guard(move || {
-                type Function = gpufrac_driver::$library::functions::$name;
-                let route = $name::TARGET.route()?;
-                let next = std::mem::transmute::<*mut std::ffi::c_void, Function>(route.address);
-                if route.is_reentry {
-                    return $crate::loader::real::status(next($($parameter),*));
-                }
-                let $call = $crate::loader::hook::Call {
-                    forward: move || match route.wrapped {
-                        None => next($($parameter),*),
-                        Some(target) => target.within_wrapper(move || next($($parameter),*)),
-                    },
-                    per_thread: const { $crate::loader::hook::is_per_thread(stringify!($name)) },
-                };
-                $body
-            })
+            use $crate::loader::hook::{Call, guard, is_launch, is_per_thread};
+            let per_thread = const { is_per_thread(stringify!($name)) };
+            if const { is_launch(stringify!($name)) } {
+                guard(move || {
+                    let route = $name::TARGET.route()?;
+                    let next = move |address| $first::Group::forward(address, $($parameter),*);
+                    let call = Call { forward: move || route.follow(next), per_thread };
+                    if route.is_reentry { call.pass() } else { $first::Group::hook(call, $($parameter),*) }
+                })
+            } else {
+                $first::Group::dispatch($($parameter,)* &$name::TARGET, per_thread)
+            }
         }
     };
 }

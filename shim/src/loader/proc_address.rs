@@ -7,6 +7,9 @@ use crate::session::Session;
 use gpufrac_driver::cuda::*;
 use std::ffi::{CStr, c_char, c_int, c_void};
 
+/// Every version of each function that has a hooked version.
+const FAMILIES: &[EntryPoint] = &include!(concat!(env!("OUT_DIR"), "/families.rs"));
+
 hooks! {
     cuda::[cuGetProcAddress](name: *const c_char, found: *mut *mut c_void, version: c_int, flags: u64)
         => |call| call.pass().and_then(|()| swap(name, found, version, flags));
@@ -44,7 +47,7 @@ fn hook_for(name: &str, answer: *mut c_void, version: c_int, flags: u64) -> Opti
     let per_thread = flags & u64::from(CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) != 0;
     let is_answer =
         |hook: &&Hook| hook.target.real.address() == Ok(answer) || (hook.ours)() == answer;
-    let listed = |version| resolve(name, version, per_thread).ok().map(|entry| entry.export);
+    let listed = |version| Some(resolve_among(FAMILIES, name, version, per_thread).ok()?.export);
     let hook_of = |listed: &str| family().find(|hook| export(hook) == listed.as_bytes());
     // The listed export is tried first, since a linker may fold twins into one address.
     if let Some(hook) =
@@ -56,7 +59,7 @@ fn hook_for(name: &str, answer: *mut c_void, version: c_int, flags: u64) -> Opti
     let is_known = match Place::of(answer).and_then(|place| place.export) {
         // A version that needs no hook, or one that is newer than we are.
         Some(symbol) if is_unhooked_version(name, &symbol) => {
-            ENTRY_POINTS.iter().any(|entry| entry.export.as_bytes() == symbol.to_bytes())
+            FAMILIES.iter().any(|entry| entry.export.as_bytes() == symbol.to_bytes())
         }
         _ => match version_in_force(version).and_then(listed) {
             Some(listed) => return hook_of(listed).inspect(|hook| hook.target.set_wrapper(answer)),
