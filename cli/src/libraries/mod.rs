@@ -94,10 +94,11 @@ pub fn working_shim() -> Result<PathBuf> {
 /// The child's side of [`working_shim`].
 pub fn probe() -> Result<()> {
     let path = shim()?;
+    // Not a hook's name: a shim in /etc/ld.so.preload hides those while there is no driver.
     // SAFETY: this process exists to load it, and the symbol is never used.
     let outcome = unsafe {
         Library::open(Some(path), RTLD_NOW | RTLD_LOCAL)
-            .and_then(|shim| shim.get::<*const c_void>(b"cuInit").map(drop))
+            .and_then(|shim| shim.get::<*const c_void>(b"gpufrac_query_sized").map(drop))
     };
     let answer = outcome.map_or_else(|error| error.to_string(), |()| PROBE_PASSED.into());
     Ok(io::stdout().write_all(answer.as_bytes())?)
