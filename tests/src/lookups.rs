@@ -1,10 +1,10 @@
 //! What the built shim exports, and how `cuGetProcAddress` answers with and without it.
 
 use crate::{Process, shim};
+use elf::ElfBytes;
+use elf::endian::AnyEndian;
 use gpufrac_driver::cuda::ENTRY_POINTS;
 use std::collections::BTreeSet;
-use std::ffi::CString;
-use std::os::unix::ffi::OsStringExt;
 use std::process::Command;
 use std::sync::LazyLock;
 
@@ -19,16 +19,14 @@ pub fn declared_functions() -> impl Iterator<Item = &'static str> {
 }
 
 pub fn shim_exports(name: &str) -> bool {
-    static HANDLE: LazyLock<usize> = LazyLock::new(|| {
-        let path = CString::new(shim().into_os_string().into_vec()).unwrap();
-        // SAFETY: the path is a C string. Loaded locally, the shim takes over nothing.
-        let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
-        assert!(!handle.is_null(), "cannot load {path:?}");
-        handle.expose_provenance()
+    static EXPORTS: LazyLock<BTreeSet<String>> = LazyLock::new(|| {
+        let bytes = std::fs::read(shim()).unwrap();
+        let shim = ElfBytes::<AnyEndian>::minimal_parse(&bytes).unwrap();
+        let (symbols, names) = shim.dynamic_symbol_table().unwrap().unwrap();
+        let defined = symbols.iter().filter(|symbol| !symbol.is_undefined());
+        defined.map(|symbol| names.get(symbol.st_name as usize).unwrap().into()).collect()
     });
-    let name = CString::new(name).unwrap();
-    // SAFETY: the handle is open and the name is a C string.
-    !unsafe { libc::dlsym(std::ptr::with_exposed_provenance_mut(*HANDLE), name.as_ptr()) }.is_null()
+    EXPORTS.contains(name)
 }
 
 /// Runs `programs/loader/sweep.c` over every name, at and just below every version that changed any.

@@ -8,9 +8,13 @@ pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
-/// Built on first use, because `cargo test` doesn't build shared libraries.
+/// Built on first use, because `cargo test` doesn't build shared libraries. `GPUFRAC_TEST_PRODUCT`
+/// names a folder of other builds to test, such as released ones.
 pub fn product_dir() -> &'static Path {
     static DIR: LazyLock<PathBuf> = LazyLock::new(|| {
+        if let Some(dir) = std::env::var_os("GPUFRAC_TEST_PRODUCT") {
+            return dir.into();
+        }
         let mut build = Command::new(env!("CARGO"));
         // Cargo sets these for a test. Build scripts watch them, and would run again each time.
         for (name, _) in std::env::vars_os() {

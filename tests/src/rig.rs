@@ -43,8 +43,13 @@ impl Rig {
     }
 
     /// `program` on this machine, with no shim and none of the caller's settings.
+    ///
+    /// For another architecture, `GPUFRAC_TEST_CC` compiles programs and `GPUFRAC_TEST_EMULATOR`
+    /// runs them. The emulator must be static, or it would load the preload itself.
     pub fn bare(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new(program);
+        let emulator = std::env::var_os("GPUFRAC_TEST_EMULATOR");
+        let mut command = Command::new(emulator.as_deref().unwrap_or(program.as_ref()));
+        command.args(emulator.map(|_| program));
         for (name, _) in std::env::vars_os() {
             if name
                 .to_str()
@@ -71,7 +76,7 @@ impl Rig {
     pub fn compile(&self, name: &str, flags: &[&str]) -> PathBuf {
         let output = tempfile::tempdir_in(self.dir()).unwrap().keep().join(name.replace('/', "-"));
         let programs = repository().join("tests/programs");
-        let compiled = Command::new("cc")
+        let compiled = Command::new(std::env::var_os("GPUFRAC_TEST_CC").unwrap_or("cc".into()))
             .args(["-std=gnu11", "-O1", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"])
             .args([&output, &programs.join(format!("{name}.c"))])
             .args([Path::new("-I"), &programs, Path::new("-I"), &repository().join("include")])

@@ -117,7 +117,8 @@ impl Device {
 }
 
 fn mount(outside: &Path, inside: &str, access: &str) -> Result<Value> {
-    let outside = outside.to_str().with_context(|| format!("{outside:?} is not UTF-8, as CDI asks"))?;
+    let outside =
+        outside.to_str().with_context(|| format!("{outside:?} is not UTF-8, as CDI asks"))?;
     let options = ["bind", access, "nosuid", "nodev"];
     Ok(json!({ "hostPath": outside, "containerPath": inside, "options": options }))
 }

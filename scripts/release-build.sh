@@ -1,0 +1,28 @@
+# shellcheck shell=bash
+# How release files are compiled. Sourced from the repository's root.
+
+glibc=2.17
+# Zig links against any release of glibc, for any architecture, and brings its own unwinder.
+linker=(cargo-zigbuild==0.24.1 ziglang==0.17.1)
+# shellcheck disable=SC2034
+simulator=(--package gpufrac-sim-cuda --package gpufrac-sim-nvml)
+target_dir=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+linker_dir=$target_dir/release-tools
+
+# built ARCH PROFILE: prints the folder of that build's files.
+built() {
+    echo "$target_dir/$1-unknown-linux-gnu/$2"
+}
+
+# build ARCH PROFILE CARGO-FLAGS...
+build() {
+    [[ -d $linker_dir ]] || python3 -m venv "$linker_dir"
+    "$linker_dir/bin/python" -m pip install --quiet --disable-pip-version-check "${linker[@]}"
+    PATH=$linker_dir/bin:$PATH cargo zigbuild --locked \
+        --target "$1-unknown-linux-gnu.$glibc" --profile "$2" "${@:3}"
+}
+
+build_shim() {
+    build "$1" shim --package gpufrac-shim
+    scripts/check-shim "$(built "$1" shim)/libgpufrac.so"
+}
