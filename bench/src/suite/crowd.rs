@@ -14,7 +14,8 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 pub const GPUS: usize = 8;
-pub const TENANTS: usize = 256;
+/// The simulator holds 1,024 processes.
+pub const MOST_TENANTS: usize = 256;
 pub const PROCESSES_EACH: usize = 4;
 /// Room for four contexts. 32 of them leave some of each card for one more job.
 const LIMITS: &str = "--memory 2304MiB --compute 1/40";
@@ -26,6 +27,7 @@ pub struct Crowd<'a> {
     stage: Stage<'a>,
     program: &'a Path,
     pub metrics_url: String,
+    pub tenants: usize,
 }
 
 struct Daemon(Child);
@@ -45,26 +47,27 @@ fn gpufrac(stage: &Stage, program: &Path, words: &str) -> Command {
 
 impl<'a> Crowd<'a> {
     /// Every process has a context, and one tenant keeps each GPU busy.
-    pub fn gather(lab: &Lab<'a>) -> Result<Self> {
+    pub fn gather(lab: &Lab<'a>, tenants: usize) -> Result<Self> {
         allow_many_files()?;
         let spec = Spec { gpus: GPUS, timing: lab.timing, ..Spec::default() };
-        let stage = Stage::new(lab.product, &Contender::NoShim, Some(&spec))?;
+        let mut stage = Stage::new(lab.product, &Contender::NoShim, Some(&spec))?;
+        stage.cast.resize_with(tenants, || Member::new(Vec::new(), true));
         let program = lab.product.program.as_path();
         let (daemon, metrics_url) = start_daemon(&stage, program)?;
-        let mut crowd = Self { daemon, stage, program, metrics_url };
-        for tenant in 0..TENANTS {
-            let mut loads = Vec::new();
-            for process in 0..PROCESSES_EACH {
+        let mut crowd = Self { daemon, stage, program, metrics_url, tenants };
+        for process in 0..PROCESSES_EACH {
+            // One for each GPU at a time. The first process of a tenant gets it its grant.
+            for batch in Vec::from_iter(0..tenants).chunks(GPUS) {
                 interrupt::check()?;
-                let asks = format!("{LIMITS} --gpu {}", tenant % GPUS);
-                let asks = if process == 0 { &asks } else { "" };
-                let mut command = crowd.gpufrac(&format!("run --tenant t{tenant} {asks} --"));
-                let mut load =
-                    Load::spawn(command.arg(program), &Shape::saturating(BUSY_KERNEL_NS))?;
-                load.ready()?;
-                loads.push(load);
+                for &tenant in batch {
+                    let asks = format!("{LIMITS} --gpu {}", tenant % GPUS);
+                    let asks = if process == 0 { &asks } else { "" };
+                    let mut command = crowd.gpufrac(&format!("run --tenant t{tenant} {asks} --"));
+                    let shape = Shape::saturating(BUSY_KERNEL_NS);
+                    crowd.stage.cast[tenant].loads.push(Load::spawn(command.arg(program), &shape)?);
+                }
+                crowd.stage.loads().try_for_each(|load| load.ready().map(drop))?;
             }
-            crowd.stage.cast.push(Member::new(loads, true));
         }
         (0..GPUS).try_for_each(|tenant| crowd.stage.load(tenant).go())?;
         Ok(crowd)
@@ -100,7 +103,7 @@ fn start_daemon(stage: &Stage, program: &Path) -> Result<(Daemon, String)> {
 
 /// Each load takes three descriptors, and the usual soft limit is 1,024.
 fn allow_many_files() -> Result<()> {
-    const NEEDED: libc::rlim_t = (4 * TENANTS * PROCESSES_EACH) as _;
+    const NEEDED: libc::rlim_t = (4 * MOST_TENANTS * PROCESSES_EACH) as _;
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: each call takes one `rlimit`.
     let status = unsafe {

@@ -37,7 +37,7 @@ pub struct Product {
 
 /// A target that is missed, or a row that can't run, is a result and not an error.
 pub fn bench(options: &Options, product: &Product) -> Result<()> {
-    let rows = rows::select(&options.only)?;
+    let rows = rows::select(&options.only, options.tenants)?;
     if options.list {
         return list(&rows, options.json);
     }

@@ -1,5 +1,7 @@
 //! The arguments of `gpufrac bench`.
 
+use super::crowd::{GPUS, MOST_TENANTS};
+use clap::builder::RangedU64ValueParser;
 use gpufrac_sim::Timing;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -15,6 +17,10 @@ pub struct Options {
     /// How long a run is measured for; some rows take a multiple
     #[arg(long, default_value = "1.5", value_parser = seconds)]
     pub(super) seconds: Duration,
+    /// How many tenants, of four processes each, the scale rows start
+    #[arg(long, value_name = "N", default_value_t = MOST_TENANTS)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::from(GPUS as u64..=MOST_TENANTS as u64))]
+    pub(super) tenants: usize,
     /// Use the simulated GPU even if there is a real one
     #[arg(long)]
     pub(super) simulate: bool,

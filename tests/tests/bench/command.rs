@@ -47,7 +47,8 @@ fn every_row_can_run() {
     // Rows of one group share their code, so the first of each stands for it.
     let mut names: Vec<&str> = names.collect();
     names.dedup_by_key(|name| name.split('-').next());
-    let words = format!("--seconds 0.2 --skip-baseline --json --only {}", names.join(","));
+    let words =
+        format!("--seconds 0.2 --tenants 8 --skip-baseline --json --only {}", names.join(","));
     let report = json(Process::run(&mut command(&words)));
     let rows = report["rows"].as_array().unwrap();
     assert_eq!(rows.len(), names.len());

@@ -102,6 +102,36 @@ fn a_missing_reading_has_no_series_and_a_damaged_table_is_flagged() {
 }
 
 #[test]
+fn a_grants_labels_reach_its_series_and_status() {
+    let rig = Rig::default();
+    let daemon = Daemon::start(&rig, "");
+    let set = "set chat --fraction 0.2 --label namespace=web --label pod=chat-0";
+    Process::run(&mut cli(&rig, set)).succeeded();
+    assert_eq!(
+        daemon.scrape().one("tenant_entitled_ratio", r#"namespace="web",pod="chat-0""#),
+        0.2
+    );
+    let status = || Process::run(&mut cli(&rig, "status")).succeeded().stdout;
+    eventually("labels", || status().contains("labels: namespace=web, pod=chat-0").then_some(()));
+}
+
+#[test]
+fn each_mig_device_is_a_gpu_and_their_card_has_one_power_reading() {
+    let rig = Rig::new(&Spec::of_model("A100-40").unwrap());
+    Process::run(&mut cli(&rig, "mig enable --gpu 0")).succeeded();
+    Process::run(&mut cli(&rig, "mig create --gpu 0 3g.20gb 3g.20gb")).succeeded();
+    let daemon = Daemon::start(&rig, "");
+    let _chat = load(&rig, "TENANT=chat FRACTION=0.5");
+    let scrape = daemon.scrape();
+    let sizes = scrape.all("gpu_memory_bytes", r#"gpu="0",uuid="MIG-"#);
+    assert_eq!(sizes.len(), 2, "{}", scrape.0);
+    assert!((scrape.one("tenant_memory_quota_bytes", "MIG-") - sizes[0] / 2.0).abs() < GIB / 64.0);
+    assert!(scrape.one("gpu_power_watts", "") > 0.0);
+    let status = Process::run(&mut cli(&rig, "status")).succeeded().stdout;
+    assert_eq!((status.matches("GPU 0 MIG-").count(), status.matches(" W").count()), (2, 2));
+}
+
+#[test]
 fn a_silent_client_and_a_wrong_path_hold_nobody_up() {
     let rig = Rig::default();
     let daemon = Daemon::start(&rig, "");

@@ -59,15 +59,15 @@ impl Row {
     }
 }
 
-/// The rows with these names, or all of them.
-pub fn select(names: &[String]) -> Result<Vec<Row>> {
+/// The rows with these names, or all of them. `crowd` is the tenants of the scale rows.
+pub fn select(names: &[String], crowd: usize) -> Result<Vec<Row>> {
     let groups = [
         shares::rows(),
         limits::rows(),
         mixes::rows(),
         faults::rows(),
         overhead::rows(),
-        scale::rows(),
+        scale::rows(crowd),
     ];
     let mut rows: Vec<Row> = groups.into_iter().flatten().collect();
     for name in names {
@@ -84,7 +84,7 @@ mod tests {
 
     fn names(wanted: &[&str]) -> Result<Vec<String>> {
         let wanted: Vec<String> = wanted.iter().map(|&name| name.into()).collect();
-        Ok(select(&wanted)?.into_iter().map(|row| row.name).collect())
+        Ok(select(&wanted, 8)?.into_iter().map(|row| row.name).collect())
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use super::Row;
 use crate::percentile;
-use crate::suite::crowd::{Crowd, PROCESSES_EACH, TENANTS};
+use crate::suite::crowd::{Crowd, GPUS, PROCESSES_EACH};
 use crate::suite::finding::{Figure, Finding};
 use crate::suite::interrupt;
 use crate::suite::lab::Trial;
@@ -24,13 +24,14 @@ struct Costs {
     run_ms: Vec<f64>,
 }
 
-pub fn rows() -> Vec<Row> {
+pub fn rows(tenants: usize) -> Vec<Row> {
     // Gathering the crowd takes longest, so the rows share one.
     let costs = Rc::new(OnceCell::new());
     let row = |name, about: &str, figures: fn(&Costs) -> Vec<Figure>| {
         let costs = Rc::clone(&costs);
-        let about = format!("{about}, with 8 GPUs, 256 tenants and 1,024 processes");
-        let find = move |trial: &Trial| match costs.get_or_init(|| measure(trial)) {
+        let processes = tenants * PROCESSES_EACH;
+        let about = format!("{about}, with {GPUS} GPUs, {tenants} tenants, {processes} processes");
+        let find = move |trial: &Trial| match costs.get_or_init(|| measure(trial, tenants)) {
             Ok(costs) => Ok(Finding::new(vec![], figures(costs))),
             Err(error) => Err(anyhow!("{error:#}")),
         };
@@ -54,8 +55,8 @@ fn times(all_ms: &[f64], most_ms: f64) -> Vec<Figure> {
     vec![Figure::new("ms", at(50)).at_most(most_ms), Figure::new("ms at worst", at(100))]
 }
 
-fn measure(trial: &Trial) -> Result<Costs> {
-    let crowd = Crowd::gather(trial.lab)?;
+fn measure(trial: &Trial, tenants: usize) -> Result<Costs> {
+    let crowd = Crowd::gather(trial.lab, tenants)?;
     let pid = crowd.daemon_pid();
     // Until the daemon has seen every tenant twice.
     interrupt::sleep(Duration::from_millis(2500))?;
@@ -103,14 +104,15 @@ fn check_status(crowd: &Crowd) -> Result<()> {
         tenant["received_share"].is_number() && processes == Some(PROCESSES_EACH)
     });
     let shown = whole.count();
-    ensure!(shown == TENANTS, "status shows {shown} of {TENANTS} tenants in full");
+    ensure!(shown == crowd.tenants, "status shows {shown} of {} tenants in full", crowd.tenants);
     Ok(())
 }
 
 fn scrape(crowd: &Crowd) -> Result<String> {
     let text = minreq::get(&crowd.metrics_url).with_timeout(10).send()?.as_str()?.to_owned();
-    let shown = text.matches("\ngpufrac_tenant_processes{").count();
-    ensure!(shown == TENANTS, "a scrape shows {shown} of {TENANTS} tenants");
+    let series = text.lines().filter(|line| line.starts_with("gpufrac_tenant_processes{"));
+    let shown = series.filter(|line| line.contains(&format!("}} {PROCESSES_EACH}"))).count();
+    ensure!(shown == crowd.tenants, "a scrape shows {shown} of {} tenants", crowd.tenants);
     Ok(text)
 }
 
