@@ -22,6 +22,8 @@ class Daemon:
 
     def __init__(self, case: Case) -> None:
         self.case = case
+        # Placement must not find another GPU.
+        case.table["CUDA_VISIBLE_DEVICES"] = case.session.card.uuid
         config = case.session.scratch / "daemon.toml"
         config.write_text(CONFIG, encoding="utf-8")
         self.process = case.start(case.gpufrac, "daemon", "--config", config, env=case.table)

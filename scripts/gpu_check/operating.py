@@ -78,7 +78,9 @@ def advise(session: Session) -> None:
         holds = 2 * GIB < gpu["peak_bytes"] < 2 * GIB + CONTEXT_BYTES
         found = f"{gpu['peak_bytes'] / MIB:.0f} MiB, for a context and a brief 2048 MiB"
         case.judge(holds, found, "peak")
-        progress = [line for line in session.children[-1].stderr().splitlines() if "work_ns" in line]
+        progress = [
+            line for line in session.children[-1].stderr().splitlines() if "work_ns" in line
+        ]
         work_s = json.loads(progress[-1])["Ok"]["work_ns"] / 1e9
         found = f"{gpu['gpu_seconds']:.3f} s, where the kernels counted {work_s:.3f} s"
         case.judge(abs(gpu["gpu_seconds"] - work_s) < 0.2 * work_s, found, "GPU time")
