@@ -10,7 +10,6 @@ use crate::host::{self, Host};
 use crate::libraries;
 use crate::preload::State;
 use anyhow::Result;
-use clap::builder::PossibleValue;
 use finding::{Finding, Report};
 use gpufrac_daemon::Card;
 use gpufrac_policy::settings::{Settings, VARIABLES};
@@ -26,12 +25,14 @@ pub struct Args {
     #[command(flatten)]
     host: host::Choice,
     /// Makes this process a child of another doctor.
-    #[arg(hide = true, value_parser = [driver::BARE_PROBE, driver::HELD_PROBE].map(hidden))]
+    #[arg(hide = true, value_parser = probe)]
     probe: Option<String>,
 }
 
-fn hidden(word: &'static str) -> PossibleValue {
-    PossibleValue::new(word).hide(true)
+/// Not a list of values, which shell completions would offer.
+fn probe(word: &str) -> Result<String, &'static str> {
+    let is_probe = [driver::BARE_PROBE, driver::HELD_PROBE].contains(&word);
+    is_probe.then(|| word.into()).ok_or("doctor takes only flags")
 }
 
 type Trial = fn(&Lab) -> Result<Finding>;
