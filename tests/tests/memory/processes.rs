@@ -130,7 +130,8 @@ fn a_new_process_with_a_dead_ones_pid_neither_inherits_its_memory_nor_keeps_it_c
     let mut successor = start().unwrap();
     // Only `unshare` has been waited for, and the victim dies a moment after it.
     eventually("the victim's memory", || sibling.take("plain", 3 * GIB).ok());
-    assert_eq!(successor.charged(), 2 * CONTEXT + 3 * GIB);
+    // NVML shows namesakes, so a context is charged what the card lost, not rounded up.
+    assert!(successor.charged().abs_diff(2 * CONTEXT + 3 * GIB) < MIB);
     assert_eq!(successor.refusal("plain", GIB), OUT_OF_MEMORY);
 }
 
