@@ -1,6 +1,7 @@
 //! The commands that check a machine, size a job and account for it.
 
 mod doctor;
+mod gpu_check;
 mod manuals;
 mod sizing;
 mod usage;
