@@ -16,7 +16,9 @@ use tokio::runtime::Runtime;
 
 /// How long a deleted table goes without grants, and how soon a job's end is noticed.
 const UPKEEP_PERIOD: Duration = Duration::from_millis(250);
-/// In periods, for the cards and the queue.
+/// In periods. `gpufrac mig enable` waits 6 s for the daemon to let go of the GPU.
+const CARDS_EVERY: u64 = 8;
+/// In periods.
 const USUAL_EVERY: u64 = 4;
 /// In periods.
 const THOROUGH_EVERY: u64 = 16;
@@ -119,7 +121,7 @@ impl Daemon {
         let Some(runtime) = self.runtime.take() else { return Ok(()) };
         runtime.block_on(async {
             let mut was_failing = false;
-            for period in 1.. {
+            for period in 1u64.. {
                 match tokio::time::timeout(UPKEEP_PERIOD, received.recv()).await {
                     Ok(Some(libc::SIGHUP)) => self.reload(&reread),
                     Ok(_) => break,
@@ -190,12 +192,12 @@ impl Daemon {
             (_, 0) => Look::Usual,
             _ => Look::Glance,
         };
-        if look != Look::Glance {
+        if period.is_multiple_of(CARDS_EVERY) {
             ledger.refresh_cards();
         }
         ledger.settle(look);
         let users_stamp = users::files_stamp();
-        if users_stamp != self.users_stamp || period % GROUPS_EVERY == 0 {
+        if users_stamp != self.users_stamp || period.is_multiple_of(GROUPS_EVERY) {
             ledger.refresh_members()?;
             self.users_stamp = users_stamp;
         }

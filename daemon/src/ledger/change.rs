@@ -22,6 +22,7 @@ impl Ledger {
         request: &Request,
         change: Change,
     ) -> Result<GrantView> {
+        self.look_for_new_cards(request);
         let old = self.find(name).cloned();
         self.check_may_change(caller, name, old.as_ref())?;
         if request.wait {

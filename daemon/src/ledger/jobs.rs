@@ -26,6 +26,7 @@ impl Ledger {
         name: &TenantName,
         request: Request,
     ) -> Result<GrantView> {
+        self.look_for_new_cards(&request);
         let tree = || {
             caller.pid.and_then(|pid| Tree::of(pid, caller.uid)).ok_or_else(|| {
                 Code::Conflict.because(

@@ -17,12 +17,12 @@ pub use change::Change;
 pub use place::is_among;
 
 use crate::admission::{self, admit};
-use crate::api::{Code, GrantView, Kind, Refusal};
+use crate::api::{Code, GrantView, Kind, Refusal, Request};
 use crate::snapshot::Monitor;
 use crate::tree::Tree;
 use crate::{Card, Config, Log, Nvml};
 use anyhow::Context;
-use gpufrac_policy::{GpuUuid, Grants, TenantName};
+use gpufrac_policy::{GpuSelector, GpuUuid, Grants, TenantName};
 use gpufrac_table::Folder;
 use record::Record;
 use std::collections::HashSet;
@@ -177,6 +177,14 @@ impl Ledger {
         }
     }
 
+    /// A request may name a MIG device that was made a moment ago.
+    fn look_for_new_cards(&mut self, request: &Request) {
+        let is_known = |gpu: GpuSelector| self.cards.iter().any(|card| gpu.matches(card.gpu()));
+        if !request.gpu.iter().all(|gpu| is_known(gpu.0)) {
+            self.refresh_cards();
+        }
+    }
+
     pub fn config(&self) -> &Config {
         &self.config
     }
@@ -250,7 +258,8 @@ impl Ledger {
 
     /// Drops the jobs that have ended, and starts those that then fit.
     pub fn settle(&mut self, look: Look) {
-        let is_watched = if look == Look::Thorough { Tree::is_watched } else { Tree::seems_watched };
+        let is_watched =
+            if look == Look::Thorough { Tree::is_watched } else { Tree::seems_watched };
         let has_changed = self.drop_ended(is_watched);
         if has_changed {
             self.is_stale |= self.publish().and(self.store.save(&self.made, Kind::Job)).is_err();

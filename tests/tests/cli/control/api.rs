@@ -27,7 +27,10 @@ fn a_program_makes_and_drops_labelled_grants_idempotently() {
     assert_eq!(ok(&rig, "pick").trim(), gpus[0]["uuid"]);
 
     let amended = http(&rig, &format!("PATCH {path}"), r#"{"compute": "30%"}"#).1;
-    assert_eq!((&amended["labels"], &amended["gpus"][0]["memory_bytes"]), (&grant["labels"], &json!(32 * GIB)));
+    assert_eq!(
+        (&amended["labels"], &amended["gpus"][0]["memory_bytes"]),
+        (&grant["labels"], &json!(32 * GIB))
+    );
     let replaced = http(&rig, &format!("PUT {path}"), r#"{"memory": "1G"}"#).1;
     assert_eq!((&replaced["labels"], &replaced["gpus"][0]["compute"]), (&json!({}), &Value::Null));
     assert_eq!(http(&rig, &format!("DELETE {path}"), ""), (200, replaced));

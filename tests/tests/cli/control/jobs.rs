@@ -19,7 +19,8 @@ fn a_job_takes_the_gpu_that_it_fits_best_and_is_told_what_is_free_if_none() {
     assert!(next.is_on(&rig, 0));
 
     let run = |flags| Process::run(&mut cli(&rig, &format!("run {flags} echo started")));
-    let free = "GPU 0 has 32 GiB and 40% of its time free; GPU 1 has 2 GiB and 100% of its time free";
+    let free =
+        "GPU 0 has 32 GiB and 40% of its time free; GPU 1 has 2 GiB and 100% of its time free";
     assert_refused(&run("--memory 33G"), 125, free);
     assert_refused(&run("--memory 3G --compute 0.5"), 125, free);
     assert_refused(&run("--memory 39G --wait"), 125, "could never fit");
@@ -50,7 +51,11 @@ fn it_chooses_among_the_visible_gpus_and_can_take_several() {
     }
     assert!(run("--memory 8G", Some(start)).status.success());
     assert_refused(&run("--memory 8G --gpus 4", None), 125, "no room");
-    assert_refused(&run("--memory 1G --gpus 3", Some("0,1")), 125, "CUDA_VISIBLE_DEVICES leaves it 2");
+    assert_refused(
+        &run("--memory 1G --gpus 3", Some("0,1")),
+        125,
+        "CUDA_VISIBLE_DEVICES leaves it 2",
+    );
     assert_refused(&run("--memory 1G", Some("")), 125, "CUDA_VISIBLE_DEVICES leaves it 0");
 }
 

@@ -24,7 +24,8 @@ impl Lab {
         let rig = Rig::new(&Spec { gpus: 4, memory_bytes: 24 * GIB, ..Spec::default() });
         let root = PrivateRoot::new(&rig).unwrap();
         let lab = Self { root, rig };
-        let user = |uid| format!("u{uid}:x:{uid}:{}::/:/bin/sh\n", if uid < 2006 { 500 } else { uid });
+        let user =
+            |uid| format!("u{uid}:x:{uid}:{}::/:/bin/sh\n", if uid < 2006 { 500 } else { uid });
         let users: String = STUDENTS.chain([LATECOMER, ADMIN, GUEST]).map(user).collect();
         lab.write("/etc/passwd", &format!("root:x:0:0::/:/bin/sh\n{users}"));
         lab.enrol(2006..STUDENTS.end);
@@ -47,7 +48,10 @@ impl Lab {
     /// Besides the first six, whose primary group it is.
     fn enrol(&self, uids: std::ops::Range<u32>) {
         let logins: Vec<_> = uids.map(|uid| format!("u{uid}")).collect();
-        self.write("/etc/group", &format!("students:x:500:{}\nstaff:x:501:u{ADMIN}\n", logins.join(",")));
+        self.write(
+            "/etc/group",
+            &format!("students:x:500:{}\nstaff:x:501:u{ADMIN}\n", logins.join(",")),
+        );
     }
 
     /// A shell line, run by that user with no setting of ours.
@@ -98,11 +102,17 @@ fn twelve_users_share_four_gpus_and_a_large_job_waits_its_turn() {
     let told = || Some(lab.run(LATECOMER, "gpufrac pick")).filter(|it| !it.status.success());
     assert_refused(&eventually("a full house", told), 1, "no room for you: GPU 0 has 0 B");
 
-    let mut large = Process::start(&mut lab.shell(2000, "exec gpufrac run --wait --tenant large --memory 20GiB tenant"));
+    let mut large = Process::start(
+        &mut lab.shell(2000, "exec gpufrac run --wait --tenant large --memory 20GiB tenant"),
+    );
     hear(&large, "number 1 in the queue");
     for uid in STUDENTS.skip(1) {
         for line in ["remove large", "set large --memory 1G", "set user:u2000 --memory 1G"] {
-            assert_refused(&lab.run(uid, &format!("gpufrac {line}")), 1, "only root or group staff");
+            assert_refused(
+                &lab.run(uid, &format!("gpufrac {line}")),
+                1,
+                "only root or group staff",
+            );
         }
     }
     drop(daemon);
@@ -148,7 +158,8 @@ fn users_manage_their_own_grants_within_their_allowance() {
         Job::start(&mut lab.shell(uid, &format!("exec gpufrac run {flags} tenant"))).total_bytes
     };
     assert_eq!([total(2000, "--tenant mine"), total(2001, "--tenant mine")], [12 * GIB, 8 * GIB]);
-    lab.run(ADMIN, "gpufrac set mine --memory 22G && gpufrac set user:u2001 --memory 9G").succeeded();
+    lab.run(ADMIN, "gpufrac set mine --memory 22G && gpufrac set user:u2001 --memory 9G")
+        .succeeded();
     assert_eq!([total(2000, "--tenant mine"), total(2001, "")], [22 * GIB, 9 * GIB]);
     lab.run(2000, "gpufrac set mine --memory 21G && gpufrac remove mine").succeeded();
     assert!(lab.root.outside("/var/lib/gpufrac/grants.json").exists());
@@ -165,7 +176,8 @@ fn what_a_user_left_under_the_daemons_names_is_moved_away() {
     let _daemon = lab.daemon();
     assert_eq!(Job::start(&mut lab.shell(2000, "exec gpufrac run tenant")).total_bytes, 8 * GIB);
     assert_eq!(fs::read_to_string(lab.root.outside("/etc/precious")).unwrap(), "precious");
-    for path in ["/run/gpufrac/grants", "/run/gpufrac/control.sock", "/var/lib/gpufrac/grants.json"] {
+    for path in ["/run/gpufrac/grants", "/run/gpufrac/control.sock", "/var/lib/gpufrac/grants.json"]
+    {
         assert!(!lab.run(GUEST, &format!("rm -f {path} && echo >{path}")).status.success());
     }
 }
