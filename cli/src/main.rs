@@ -85,9 +85,20 @@ enum Command {
     ProbeLibrary,
 }
 
+fn parse() -> Cli {
+    Cli::try_parse().unwrap_or_else(|error| {
+        // Scripts written for nvidia-mig-parted expect 1 from every failure.
+        if error.use_stderr() && std::env::args_os().nth(1).is_some_and(|verb| verb == "mig") {
+            let _ = error.print();
+            std::process::exit(1);
+        }
+        error.exit()
+    })
+}
+
 fn main() -> ExitCode {
     let done = |outcome: anyhow::Result<()>| outcome.map(|()| ExitCode::SUCCESS);
-    let outcome = match Cli::parse().command {
+    let outcome = match parse().command {
         Command::Run(args) => return run::run(args),
         Command::Status(args) => done(status::run(&args)),
         Command::Daemon(args) => done(daemon::run(&args)),
