@@ -57,7 +57,7 @@ impl Target {
         self.wrapper.store(wrapper, Release);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn route(&'static self) -> Status<Route> {
         match self.real.address() {
             Ok(address) if self.wrapper.load(Acquire).is_null() => {
@@ -83,7 +83,7 @@ impl Target {
         &'static self,
         per_thread: bool,
         next: &dyn Fn(*mut c_void) -> u32,
-        hook: &dyn Fn(Call<&dyn Fn() -> u32>) -> Status,
+        hook: &dyn Fn(SharedCall) -> Status,
     ) -> u32 {
         guard(|| {
             let route = self.route()?;
@@ -109,15 +109,17 @@ pub struct Call<Forward> {
     pub per_thread: bool,
 }
 
+type SharedCall<'a> = Call<&'a dyn Fn() -> u32>;
+
 impl<Forward: Fn() -> u32> Call<Forward> {
     /// Calls the driver with the program's own arguments.
-    #[inline]
+    #[inline(always)]
     pub fn pass(&self) -> Status {
         status((self.forward)())
     }
 
     /// `stream` as any export would read it: 0 means something else to the per-thread twins.
-    #[inline]
+    #[inline(always)]
     pub fn stream(&self, stream: CUstream) -> CUstream {
         match (stream.is_null(), self.per_thread) {
             (false, _) => stream,

@@ -33,7 +33,7 @@ impl Real {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn address(&self) -> Status<*mut c_void> {
         match self.address.load(Acquire) {
             known if known > MISSING => Ok(known),
@@ -60,7 +60,7 @@ impl Real {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn status(code: u32) -> Status {
     if code == 0 { Ok(()) } else { Err(code) }
 }

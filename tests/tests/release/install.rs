@@ -119,7 +119,7 @@ const CARGO_INSTALL: &str = r#"
     git -C source -c user.name=test -c user.email=test@localhost commit --quiet --message test
     clones=${CARGO_HOME:-$HOME/.cargo}/git
     mkdir -p "$clones" && mount -t tmpfs clones "$clones"
-    CARGO_PROFILE_RELEASE_OPT_LEVEL=0 "$2" install --quiet --locked --root cargo --target-dir build \
+    CARGO_PROFILE_RELEASE_OPT_LEVEL=0 cargo install --quiet --locked --root cargo --target-dir build \
         --git "file://$PWD/source" gpufrac
     umount "$clones" && rm -r source build
 "#;
@@ -129,7 +129,7 @@ const CARGO_INSTALL: &str = r#"
 fn cargo_install_brings_the_libraries() {
     let sandbox = Sandbox::new();
     let mut install = sandbox.shell(CARGO_INSTALL);
-    assert!(install.arg(repository()).arg(env!("CARGO")).status().unwrap().success());
+    assert!(install.arg(repository()).status().unwrap().success());
     sandbox.hide_checkout();
     let (gpufrac, dir) = ("cargo/bin/gpufrac", sandbox.dir().display());
 
