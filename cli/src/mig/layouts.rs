@@ -35,7 +35,7 @@ pub struct PlanArgs {
     #[command(flatten)]
     selection: Selection,
     /// Plan for new cards of this model, with no GPU: A100-40, H100, H200, …
-    #[arg(long, value_parser = super::model, conflicts_with = "simulate")]
+    #[arg(long, value_parser = Model::named, conflicts_with = "simulate")]
     model: Option<&'static Model>,
     /// Print JSON
     #[arg(long)]
@@ -88,7 +88,7 @@ impl Selection {
 
     fn config(&self) -> Result<LayoutConfig> {
         let config = self.file()?.select(self.selected_config.as_deref());
-        config.with_context(|| format!("-c, in {:?}", self.config_file))
+        config.with_context(|| format!("{:?} (-c names a config)", self.config_file))
     }
 
     fn plan(&self, config: &LayoutConfig, gpus: &[MigGpu]) -> Result<Vec<Change>> {

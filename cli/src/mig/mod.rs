@@ -12,7 +12,6 @@ use gpufrac_daemon::hardware::choose;
 use gpufrac_daemon::hardware::mig::{self, Change, MigGpu};
 use gpufrac_daemon::{Nvml, Signals};
 use gpufrac_policy::GpuSelector;
-use gpufrac_policy::mig::Model;
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -115,10 +114,6 @@ impl Target {
         }
         Ok(chosen)
     }
-}
-
-fn model(name: &str) -> Result<&'static Model, gpufrac_policy::Expected> {
-    Model::named(name)
 }
 
 pub fn print(lines: &[String]) -> Result<()> {

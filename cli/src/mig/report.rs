@@ -21,7 +21,7 @@ pub struct ProfilesArgs {
     #[command(flatten)]
     shown: ListArgs,
     /// Those of this model, with no GPU: A100-40, H100, H200, …
-    #[arg(long, value_parser = super::model, conflicts_with_all = ["gpu", "simulate"])]
+    #[arg(long, value_parser = Model::named, conflicts_with_all = ["gpu", "simulate"])]
     model: Option<&'static Model>,
 }
 

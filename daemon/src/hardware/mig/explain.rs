@@ -49,6 +49,7 @@ pub(super) fn refusal(gpu: &MigGpu, wanted: &Counts, refusal: &Refusal) -> Error
                 }
             };
         }
+        Reason::TooMany { fit: 0, .. } => "its instances leave no room".into(),
         Reason::TooMany { name, fit, .. } => format!("there is room for {fit} x {}", shown(name)),
         Reason::ComputeSlices { needed, present } => {
             format!("it would take {needed} compute slices, and there are {present}")
@@ -57,11 +58,11 @@ pub(super) fn refusal(gpu: &MigGpu, wanted: &Counts, refusal: &Refusal) -> Error
     };
     let no_room = |(name, count): (&ProfileName, &u32)| {
         let profile = profiles.iter().find(|profile| profile.offers(*name))?;
-        let starts = join(profile.placements(), ", ");
+        let starts = join(profile.placements(), "/");
         let span =
             if profile.span == 1 { "1 slice".into() } else { format!("{} slices", profile.span) };
         Some(format!(
-            "{:LABEL_WIDTH$}no room for {count}: it takes {span}, from {starts}",
+            "{:LABEL_WIDTH$}no room for {count}: needs {span}, starting at {starts}",
             shown(*name)
         ))
     };

@@ -67,7 +67,7 @@ impl LayoutFile {
         let text =
             str::from_utf8(&bytes).context("save it as UTF-8")?.trim_start_matches('\u{feff}');
         // A first reading finds repeated keys, which the second would pass over.
-        let shape: Value = yaml(text)?;
+        let shape: Value = yaml(text).context("it is not valid YAML")?;
         ensure!(!shape.is_null(), "it is empty; `gpufrac mig export` prints a file to start from");
         let file = match shape["mig-configs"].is_sequence() {
             true => Self::Bare(yaml::<Document<_>>(text)?.configs),
@@ -119,7 +119,11 @@ fn yaml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
     const SHOWN_CHARACTERS: usize = 400;
     serde_norway::from_str(text).map_err(|error| {
         let message = error.to_string().replace(char::is_control, "?");
-        anyhow!(message.chars().take(SHOWN_CHARACTERS).collect::<String>())
+        let message: String = message.chars().take(SHOWN_CHARACTERS).collect();
+        let line = error.location().and_then(|at| text.lines().nth(at.line().checked_sub(1)?));
+        // Escaped, since the usual causes are tabs and pasted spaces that nobody can see.
+        let line: String = line.unwrap_or_default().trim_matches(' ').chars().take(80).collect();
+        if line.is_empty() { anyhow!(message) } else { anyhow!("{message}, in {line:?}") }
     })
 }
 
