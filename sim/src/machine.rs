@@ -38,6 +38,8 @@ pub(crate) struct Shared {
     pub bell: Bell,
     next_patrol_ns: Word,
     patrol_cursor: Word,
+    /// When NVML last looked for dead processes on each GPU.
+    pub swept_at_ns: [Word; MAX_GPUS],
     denies_privileges: Word,
     lost: [Word; MAX_GPUS],
     /// Zero for the default.

@@ -7,6 +7,10 @@ use crate::{Machine, Utilisation};
 
 /// Added to PIDs to make them foreign. No real PID is as large.
 const FOREIGN_PID_OFFSET: u32 = 1 << 22;
+/// Testing for life takes longer the more processes there are, and holds up all of them. So beyond
+/// this many, NVML notices a death up to a period late.
+const CROWD: usize = 300;
+const CROWDED_SWEEP_NS: u64 = 500_000_000;
 
 pub struct GpuView {
     pub used_bytes: u64,
@@ -39,7 +43,12 @@ impl Machine {
                 card.part.zip(other.part).is_none_or(|(own, other)| own.parent == other.parent)
             })
             .collect();
-        self.sweep_devices(&sharers.iter().map(|card| card.device()).collect::<Vec<_>>());
+        let swept_at_ns = &shared.swept_at_ns[card.gpu];
+        let is_crowded = books.living().nth(CROWD).is_some();
+        if !is_crowded || engine.now_ns() >= swept_at_ns.get() + CROWDED_SWEEP_NS {
+            swept_at_ns.set(engine.now_ns());
+            self.sweep_devices(&sharers.iter().map(|card| card.device()).collect::<Vec<_>>());
+        }
         let period_ns = spec.timing.nvml_sample_ns;
         let period = (engine.now_ns() / period_ns).saturating_sub(1);
         let percent = |busy_ns: u64, salt: usize| match utilisation {

@@ -7,6 +7,9 @@ use gpufrac_policy::{Bytes, TenantName};
 use std::ffi::{CStr, CString, c_char, c_uint};
 use std::ptr::null_mut;
 
+/// How a driver answers what it can't tell, or won't tell this user.
+pub(super) const WITHHELD: [nvmlReturn_t; 2] = [NVML_ERROR_NO_PERMISSION, NVML_ERROR_NOT_SUPPORTED];
+
 /// A process with a context on a GPU.
 pub(crate) struct Listed {
     pub pid: u32,
@@ -94,11 +97,12 @@ impl Device<'_> {
         text(|out, size| unsafe { call!(self.driver, nvmlDeviceGetName(self.handle, out, size)) })
     }
 
-    /// The PCI device in the upper half, and its vendor in the lower.
+    /// The PCI device in the upper half, and its vendor in the lower. 0 if the driver won't say.
     pub fn pci_id(self) -> Result<u32> {
         // SAFETY: it fills one structure.
-        fetch(|out| unsafe { call!(self.driver, nvmlDeviceGetPciInfo_v3(self.handle, out)) })
-            .map(|info| info.pciDeviceId)
+        let info =
+            fetch(|out| unsafe { call!(self.driver, nvmlDeviceGetPciInfo_v3(self.handle, out)) });
+        Ok(unless(&WITHHELD, info)?.map_or(0, |info| info.pciDeviceId))
     }
 
     pub(super) fn memory(self) -> Result<nvmlMemory_v2_t> {
@@ -133,8 +137,7 @@ impl Device<'_> {
 
     /// Empty where this user may not know, or the driver can't say.
     pub fn pids(self) -> Result<Vec<u32>> {
-        let listed =
-            unless(&[NVML_ERROR_NO_PERMISSION, NVML_ERROR_NOT_SUPPORTED], self.processes())?;
+        let listed = unless(&WITHHELD, self.processes())?;
         Ok(listed.iter().flatten().map(|process| process.pid).collect())
     }
 

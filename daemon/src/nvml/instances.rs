@@ -110,8 +110,8 @@ impl GpuInstance<'_> {
     fn part_profiles(self) -> Result<Vec<nvmlComputeInstanceProfileInfo_t>> {
         const ENGINES: u32 = NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED;
         let Self { driver, handle, .. } = self;
-        // SAFETY: it fills one structure.
         let profile = |index| {
+            // SAFETY: it fills one structure.
             fetch(|out| unsafe {
                 call!(
                     driver,

@@ -1,8 +1,7 @@
 //! A GPU's power: its draw, its limit, and the limits that it accepts.
 
-use super::device::fetch;
+use super::device::{WITHHELD, fetch};
 use super::{Device, Nvml, Result, unless};
-use gpufrac_driver::nvml::NVML_ERROR_NOT_SUPPORTED;
 use std::fmt;
 use std::ops::RangeInclusive;
 
@@ -44,8 +43,7 @@ impl Nvml {
 impl Device<'_> {
     pub fn power(self) -> Result<Power> {
         let Self { driver, handle } = self;
-        let watts =
-            |read| Ok(unless(&[NVML_ERROR_NOT_SUPPORTED], read)?.map(|milli| Watts { milli }));
+        let watts = |read| Ok(unless(&WITHHELD, read)?.map(|milli| Watts { milli }));
         let mut most = 0;
         // SAFETY: each writes one integer, and the last writes two.
         let [draw, limit, default, least] = unsafe {

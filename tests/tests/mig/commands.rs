@@ -158,7 +158,7 @@ fn a_card_without_mig_says_so() {
     host.write("now", &host.ok("mig export"));
     host.ok("mig assert -f now");
     host.ok("mig apply -f now");
-    host.refused("mig enable", "--profile gives a MIG-sized slice");
+    host.refused("mig enable", "gives a MIG-sized slice");
     host.write_layout("layout", "");
     host.refused("mig apply -f layout", "with no MIG");
 }
