@@ -1,0 +1,130 @@
+//! A GPU or a MIG instance, as the scheduler is to see it.
+
+use crate::claims::UID_LABEL;
+use gpufrac_daemon::api::{GpuView, GrantView, Kind};
+use gpufrac_policy::placement::Amount;
+use gpufrac_policy::{Bytes, Share};
+use serde_json::{Value, json};
+
+pub const MEMORY: &str = "memory";
+pub const COMPUTE: &str = "compute";
+
+/// What claims may have of one device.
+pub struct Offer {
+    pub gpu: GpuView,
+    amount: Amount,
+}
+
+/// A device's name is its UUID in lower case, which outlasts reboots and renumbering.
+pub fn uuid_of(device: &str) -> String {
+    let (prefix, rest) = device.split_once('-').unwrap_or_default();
+    format!("{}-{rest}", prefix.to_uppercase())
+}
+
+impl Offer {
+    /// All of `gpu`, less the grants that Kubernetes doesn't know of.
+    pub fn new(gpu: GpuView, grants: &[GrantView]) -> Self {
+        let is_foreign =
+            |it: &&GrantView| it.kind != Kind::User && !it.labels.contains_key(UID_LABEL);
+        let slices = grants.iter().filter(is_foreign).flat_map(|grant| &grant.gpus);
+        let usable = Bytes(gpu.usable_bytes.unwrap_or_default());
+        let share = |part: Option<f64>| part.and_then(|it| it.to_string().parse::<Share>().ok());
+        let taken = slices.filter(|slice| slice.uuid == gpu.uuid).map(|slice| {
+            let part = share(slice.memory_part).map(|part| part.of(usable.0));
+            let memory = Bytes(slice.memory_bytes.or(part).unwrap_or_default());
+            Amount { memory, compute: share(slice.compute).unwrap_or_default() }
+        });
+        Self { amount: taken.fold(Amount::whole(usable), Amount::less), gpu }
+    }
+
+    pub fn name(&self) -> String {
+        self.gpu.uuid.to_lowercase()
+    }
+
+    /// `None` if other grants leave too little memory for the API server to accept it.
+    pub fn device(&self, default_memory: Bytes) -> Option<Value> {
+        let GpuView { uuid, name, index, usable_bytes, .. } = &self.gpu;
+        let mut attributes = json!({
+            "uuid": { "string": uuid },
+            // The most that an attribute holds.
+            "model": { "string": format!("{name:.64}") },
+            "index": { "int": index },
+            "type": { "string": if uuid.starts_with("MIG-") { "mig" } else { "gpu" } },
+            // Always there, since a selector that names a missing attribute stops the scheduling.
+            "profile": { "string": "" },
+        });
+        if let Some((_, rest)) = name.rsplit_once("MIG ") {
+            attributes["profile"]["string"] = rest.split(' ').next().unwrap_or(rest).into();
+        }
+        // Without a default, a claim takes all of a capacity that it doesn't mention. Without a
+        // minimum, it could take less than nothing.
+        let mut capacity = json!({ COMPUTE: {
+            "value": format!("{}n", self.amount.compute.billionths()),
+            "requestPolicy": { "default": "0", "validRange": { "min": "0" } },
+        }});
+        if usable_bytes.is_some() {
+            let mib = Some(self.amount.memory.0 >> 20).filter(|mib| *mib > 1)?;
+            capacity[MEMORY] = json!({
+                "value": format!("{mib}Mi"),
+                "requestPolicy": {
+                    "default": format!("{}Mi", (default_memory.0 >> 20).clamp(1, mib)),
+                    "validRange": { "min": "1Mi", "step": "1Mi" },
+                },
+            });
+        }
+        Some(json!({
+            "name": self.name(),
+            "allowMultipleAllocations": true,
+            "attributes": attributes,
+            "capacity": capacity,
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const UUID: &str = "MIG-01020304-0506-0708-090a-0b0c0d0e0f10";
+
+    fn device(usable_mib: Option<u64>, grants: &[GrantView]) -> Option<Value> {
+        let gpu = json!({
+            "uuid": UUID, "index": 1, "name": "NVIDIA A30 MIG 1g.6gb", "free_compute": 1.0,
+            "usable_bytes": usable_mib.map(|mib| (mib << 20) + 5), "is_awaited": false,
+        });
+        Offer::new(serde_json::from_value(gpu).unwrap(), grants).device(Bytes::mib(4096))
+    }
+
+    fn grant(labels: Value, mib: u64, compute: f64) -> GrantView {
+        let slice = json!({
+            "uuid": UUID, "memory_bytes": mib << 20, "compute": compute, "is_metered": true,
+            "priority": "normal", "mode": "enforce",
+        });
+        let grant = json!({ "name": "a", "kind": "set", "labels": labels, "gpus": [slice] });
+        serde_json::from_value(grant).unwrap()
+    }
+
+    #[test]
+    fn a_mig_instance_is_named_by_its_uuid_and_shows_its_profile() {
+        let device = device(Some(6000), &[]).unwrap();
+        assert_eq!(uuid_of(device["name"].as_str().unwrap()), UUID);
+        assert_eq!(device["attributes"]["type"]["string"], "mig");
+        assert_eq!(device["attributes"]["profile"]["string"], "1g.6gb");
+    }
+
+    #[test]
+    fn only_grants_from_outside_the_cluster_lessen_the_capacity() {
+        let grants = [grant(json!({}), 3000, 0.3), grant(json!({ UID_LABEL: "x" }), 1000, 0.5)];
+        let capacity = &device(Some(6000), &grants).unwrap()["capacity"];
+        assert_eq!(capacity[MEMORY]["value"], "3000Mi");
+        assert_eq!(capacity[MEMORY]["requestPolicy"]["default"], "3000Mi");
+        assert_eq!(capacity[COMPUTE]["value"], "700000000n");
+        assert_eq!(device(Some(3000), &grants), None);
+    }
+
+    #[test]
+    fn a_gpu_of_unknown_size_offers_only_compute() {
+        let capacity = &device(None, &[]).unwrap()["capacity"];
+        assert_eq!(Vec::from_iter(capacity.as_object().unwrap().keys()), [COMPUTE]);
+    }
+}

@@ -1,0 +1,56 @@
+//! What a claim or its class may set besides the amounts.
+
+use crate::DRIVER;
+use anyhow::{Context, Result, bail};
+use gpufrac_daemon::api::Text;
+use gpufrac_policy::{Priority, Share};
+use k8s_openapi::api::resource::v1::DeviceAllocationConfiguration;
+use serde::Deserialize;
+
+const KEYS: &str = "computeLimit and priority";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Parameters {
+    pub compute_limit: Option<Share>,
+    pub priority: Option<Priority>,
+}
+
+impl Parameters {
+    /// `configs` has the class's entries before the claim's, and a later value wins.
+    pub fn of_request(configs: &[DeviceAllocationConfiguration], request: &str) -> Result<Self> {
+        // One of a request's alternatives is `REQUEST/ALTERNATIVE`, and answers to both names.
+        let is_meant = |name: &String| name == request || request.split('/').next() == Some(name);
+        let mut parameters = Self::default();
+        for config in configs {
+            let names = config.requests.as_deref().unwrap_or_default();
+            let Some(opaque) = config.opaque.as_ref().filter(|it| it.driver == DRIVER) else {
+                continue;
+            };
+            if names.is_empty() || names.iter().any(is_meant) {
+                let owner = if config.source == "FromClass" { "DeviceClass" } else { "claim" };
+                (parameters.read(&opaque.parameters.0))
+                    .with_context(|| format!("bad parameters in the {owner}"))?;
+            }
+        }
+        Ok(parameters)
+    }
+
+    fn read(&mut self, json: &serde_json::Value) -> Result<()> {
+        for (key, value) in json.as_object().with_context(|| format!("expected a map of {KEYS}"))? {
+            let culprit = || format!("{key} is {:.40}", value.to_string());
+            match key.as_str() {
+                "computeLimit" => {
+                    self.compute_limit = Some(Text::deserialize(value).with_context(culprit)?.0);
+                }
+                "priority" => {
+                    self.priority = Some(Text::deserialize(value).with_context(culprit)?.0);
+                }
+                _ => bail!(
+                    "unknown key {key:.40?}; there are {KEYS}, and memory and compute go under \
+                     capacity.requests"
+                ),
+            }
+        }
+        Ok(())
+    }
+}
