@@ -74,10 +74,16 @@ pub fn admit(
         return Ok(None);
     };
     let is_new = tenant.granted_gpus.is_empty();
+    let can_start = has_limit(&settings.environment) && settings.file.tenant.is_none();
+    let start = || start(flags, host, settings, tenant, &client);
     let outcome = if !is_new {
-        join(flags, host, tenant, &client)
-    } else if has_limit(&settings.environment) && settings.file.tenant.is_none() {
-        start(flags, host, settings, tenant, &client)
+        match join(flags, host, tenant, &client) {
+            // The grant was that of a job of the same name, which has just ended.
+            Err(error) if can_start && is_refusal(&error, Code::NotFound) => start(),
+            joined => joined,
+        }
+    } else if can_start {
+        start()
     } else {
         ensure!(!needs_daemon, "--wait and --gpus need an amount, such as --memory 8GiB");
         return Ok(None);
@@ -104,11 +110,8 @@ fn start(
     let (count, wait) = (flags.gpus.map(NonZeroUsize::get), flags.wait);
     let request =
         Request { gpu, among, count, wait, ..Request::for_amounts(&settings.environment) };
-    let is_no_room = |error: &anyhow::Error| {
-        error.downcast_ref().is_some_and(|refusal: &Refusal| refusal.code == Code::NoRoom)
-    };
     let mut job = match persist(wait, || client.start_job(&tenant.name, &request)) {
-        Err(error) if is_no_room(&error) => bail!("{error}. --wait would queue it"),
+        Err(error) if is_refusal(&error, Code::NoRoom) => bail!("{error}. --wait would queue it"),
         job => job?,
     };
     if let Some(position) = job.queue_position {
@@ -148,6 +151,10 @@ fn join(flags: &Flags, host: &Host, tenant: &Tenant, client: &Client) -> Result<
         Some(ids(&grant).into_iter().filter(is_ours).collect::<Vec<_>>().join(","))
     };
     Ok(Admitted { visible, holds_amounts: false })
+}
+
+fn is_refusal(error: &anyhow::Error, code: Code) -> bool {
+    error.downcast_ref().is_some_and(|refusal: &Refusal| refusal.code == code)
 }
 
 fn ids(grant: &GrantView) -> Vec<&str> {

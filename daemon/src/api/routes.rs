@@ -79,7 +79,7 @@ async fn start_job(
     Name(name): Name,
     Body(request): Body<Request>,
 ) -> Result<(StatusCode, Json<GrantView>), Refusal> {
-    let job = ledger.settled().start_job(caller, &name, request)?;
+    let job = ledger.lock().start_job(caller, &name, &request)?;
     let status = if job.queue_position.is_some() { StatusCode::ACCEPTED } else { StatusCode::OK };
     Ok((status, Json(job)))
 }

@@ -5,7 +5,7 @@
 
 use super::place::{Ask, Placement, is_among};
 use super::record::Record;
-use super::{Caller, Ledger, Result, labels};
+use super::{Caller, Ledger, Look, Result, labels};
 use crate::api::{Code, GrantView, Kind, Request};
 use crate::tree::{self, Tree};
 use gpufrac_policy::{GpuUuid, TenantName};
@@ -24,9 +24,23 @@ impl Ledger {
         &mut self,
         caller: Caller,
         name: &TenantName,
+        request: &Request,
+    ) -> Result<GrantView> {
+        self.look_for_new_cards(request);
+        // A thorough look is a large part of a job's start, and only matters if it is refused.
+        self.settle(if self.find(name).is_some() { Look::Thorough } else { Look::Usual });
+        self.try_job(caller, name, request.clone()).or_else(|_| {
+            self.settle(Look::Thorough);
+            self.try_job(caller, name, request.clone())
+        })
+    }
+
+    fn try_job(
+        &mut self,
+        caller: Caller,
+        name: &TenantName,
         request: Request,
     ) -> Result<GrantView> {
-        self.look_for_new_cards(&request);
         let tree = || {
             caller.pid.and_then(|pid| Tree::of(pid, caller.uid)).ok_or_else(|| {
                 Code::Conflict.because(
@@ -45,6 +59,7 @@ impl Ledger {
             }
             Some((Kind::Job, _)) => self.join_job(name, tree()?),
             Some(_) => Ok(()),
+            None if request == Request::default() => self.view(name).map(drop),
             None if name.login().is_some()
                 || request.owner_uid.is_some_and(|it| it != caller.uid) =>
             {

@@ -152,6 +152,16 @@ fn a_named_job_lasts_as_long_as_those_who_join_it() {
 }
 
 #[test]
+fn a_name_can_be_used_again_at_once_with_other_amounts() {
+    let rig = rig();
+    let (_daemon, program) = (start_daemon(&rig, NO_TENANTS), program(&rig));
+    for gib in [4, 30, 8, 40] {
+        let mut command = cli(&rig, &format!("run --tenant again --memory {gib}G"));
+        assert_eq!(Job::start(command.arg(&program)).total_bytes, gib * GIB);
+    }
+}
+
+#[test]
 fn without_the_daemon_a_job_is_still_limited() {
     let rig = rig();
     let queued = Process::run(&mut cli(&rig, "run --wait --memory 4G true"));
