@@ -22,7 +22,7 @@ fn it_shows_each_value_with_its_source_and_a_dead_tenant_disappears() {
         start_daemon(&rig, "tenants.chat = { gpu = 0, fraction = 0.5, priority = 'high' }");
     let mut job = Job::run(&rig, "--tenant chat --memory 4G --compute-limit 0.8");
     assert_eq!([job.process.ask("2048"), job.process.ask("2048")], [GRANTED, OUT_OF_MEMORY]);
-    let other = Job::run(&rig, "--fraction 0.1");
+    let other = Job::start(&mut rig.tenant(program(&rig), "FRACTION=0.1"));
 
     let tenant = status(&rig)["gpus"][0]["tenants"][0].take();
     let settings = json!({
@@ -94,11 +94,13 @@ fn with_a_daemon_it_shows_shares_received_without_waiting() {
     let _load = partly_busy(&rig);
     let received = || status(&rig)["gpus"][0]["tenants"][0]["received_share"].as_f64();
     assert_eq!(received(), None);
-    let daemon = start_daemon(&rig, "");
+    let daemon = start_daemon(&rig, "[tenants]");
     eventually("a share", || received().filter(|share| (0.1..0.6).contains(share)));
     // A stopped daemon's readings age, so the interval shows that `status` took none of its own.
-    daemon.signal(libc::SIGSTOP);
-    std::thread::sleep(std::time::Duration::from_secs(2));
+    rig.machine.frozen(|| {
+        daemon.signal(libc::SIGSTOP);
+        std::thread::sleep(std::time::Duration::from_secs(2));
+    });
     let plain = json(&mut cli(&rig, "status --json"));
     assert!(plain["interval_seconds"].as_f64().unwrap() > 1.9, "{plain}");
     drop(daemon);
