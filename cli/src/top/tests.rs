@@ -47,7 +47,7 @@ fn app(gpus: u32, tenants: &[TenantStatus]) -> App {
 fn drawn(app: &mut App, width: u16, height: u16) -> String {
     let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
     terminal.draw(|frame| screen::draw(frame, app)).unwrap();
-    terminal.backend().to_string()
+    if width == 0 { String::new() } else { terminal.backend().to_string() }
 }
 
 /// The words and figures of the selected row.

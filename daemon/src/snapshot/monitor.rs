@@ -11,9 +11,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-const PERIOD: Duration = Duration::from_secs(1);
+/// A pass over 1,024 processes takes a few milliseconds, and the daemon has 1% of a core.
+const PERIOD: Duration = Duration::from_secs(2);
 
-/// Reads the table once a second, on a thread of its own, until the last clone is dropped.
+/// Reads the table every two seconds, on a thread of its own, until the last clone is dropped.
 #[derive(Clone)]
 pub struct Monitor(Arc<Shared>);
 

@@ -59,7 +59,7 @@ fn measure(trial: &Trial, tenants: usize) -> Result<Costs> {
     let crowd = Crowd::gather(trial.lab, tenants)?;
     let pid = crowd.daemon_pid();
     // Until the daemon has seen every tenant twice.
-    interrupt::sleep(Duration::from_millis(2500))?;
+    interrupt::sleep(Duration::from_millis(4500))?;
     check_status(&crowd)?;
 
     let (began, cpu_before) = (Instant::now(), cpu_time(pid)?);
