@@ -48,7 +48,6 @@ pub struct Meter {
     pub prices: Prices,
     /// A share or a limit depends on this process, so its synchronises and copies matter too.
     pub is_watchful: AtomicBool,
-
     pub polled_at: AtomicU64,
     /// Held across queries, which return at once, but never across a call that can block.
     state: Mutex<State>,
@@ -146,7 +145,6 @@ impl Meter {
             gpu,
             prices: Prices::default(),
             is_watchful: AtomicBool::new(false),
-
             polled_at: AtomicU64::new(0),
             state: Mutex::new(state),
             next: Meters::default(),
@@ -219,6 +217,10 @@ impl Meter {
                 work.left.least_ns = work.left.least_ns.max(progress.runnable.least_ns);
                 work.overdue_ns = work.overdue_ns.max(progress.overdue_ns);
             }
+        }
+        if !self.is_watchful.load(Relaxed) {
+            let done_ns = lanes.iter().map(|lane| lane.probably_done_ns(now)).max();
+            books.scheduler.report_progress(seat, done_ns.unwrap_or(0));
         }
         let role = books.scheduler.role();
         if std::mem::replace(&mut state.logged_role, role) != role {

@@ -6,6 +6,7 @@
 mod hazards;
 mod limits;
 mod shares;
+mod statistics;
 
 use gpufrac_bench::load::{Load, Shape};
 use gpufrac_sim::Spec;

@@ -28,6 +28,8 @@ pub(super) struct Charges {
     carried_ns: u64,
     /// Time already charged by the clock that metered work has yet to account for.
     prepaid_ns: u64,
+    /// Time that the statistics have been given ahead of its bill.
+    reported_ns: u64,
     /// The recent part of our time on the GPU that went to others.
     lost: Share,
     /// Since when spans have said something about our own time, if they do.
@@ -40,10 +42,21 @@ impl Scheduler {
         self.throttle.prepay(board, now, cost);
     }
 
+    /// Work that isn't billed yet has probably run for `done_ns`. Only the statistics take that on
+    /// trust: a deep queue's bill can be seconds away.
+    pub fn report_progress(&mut self, board: &impl Board, done_ns: u64) {
+        if done_ns > self.charges.reported_ns {
+            board.add(Word::GpuTime(board.me().seat), done_ns - self.charges.reported_ns);
+            self.charges.reported_ns = done_ns;
+        }
+    }
+
     /// Launches that were prepaid as `cost` have finished, and took `billed_ns`.
     pub fn bill(&mut self, board: &impl Board, now: u64, cost: Cost, billed_ns: u64) {
         let me = board.me();
-        board.add(Word::GpuTime(me.seat), billed_ns);
+        let reported_ns = billed_ns.min(self.charges.reported_ns);
+        self.charges.reported_ns -= reported_ns;
+        board.add(Word::GpuTime(me.seat), billed_ns - reported_ns);
         self.throttle.settle(board, now, cost, billed_ns);
         // The clock has to catch up first, or the work that just ended would be charged twice.
         self.charge_elapsed(board, now, &Work { is_running: true, ..Work::default() });

@@ -92,6 +92,17 @@ impl Lane {
         };
     }
 
+    /// How much of the oldest work that isn't billed yet has run, if it takes as long as predicted.
+    pub fn probably_done_ns(&self, now: u64) -> u64 {
+        let (cost, since) = match self.marks.front() {
+            Some(head) if head.is_interrupted => return 0,
+            Some(head) => (head.work.cost, head.recorded_at),
+            None => (self.run.cost, self.sighting.since),
+        };
+        let started = self.reached.map_or(since, |mark| mark.at.max(since));
+        cost.likely_ns.min(now.saturating_sub(started))
+    }
+
     fn run_is_unfinished(&mut self, now: u64, may_query: bool) -> bool {
         if self.run.launches == 0 || self.sighting.is_finished {
             return false;
@@ -99,7 +110,7 @@ impl Lane {
         let is_ours = self.thread.is_none_or(|thread| thread == this_thread());
         let is_clear = may_query && is_ours && !self.tally.is_interrupted.load(Relaxed);
         let Some(stream) = self.stream.filter(|_| is_clear) else {
-            return now < self.sighting.since + self.run.cost.likely_ns;
+            return self.probably_done_ns(now) < self.run.cost.likely_ns;
         };
         self.sighting.is_finished = stream.is_idle(self.context) != Ok(false);
         if !self.sighting.is_finished {
