@@ -1,0 +1,1 @@
+"""The part of scripts/test-kubernetes that runs inside the private namespaces."""
