@@ -63,7 +63,7 @@ pub fn claim(
 /// Fails if another job has one of these devices, given as in `CUDA_VISIBLE_DEVICES`, to itself.
 pub fn check_unclaimed(host: &Host, visible: &str) -> Result<()> {
     for id in visible.split(',') {
-        if let Some(pid) = claimant(&host.folder, id.trim()) {
+        if let Some(pid) = claimant(&host.folder, id.trim()).filter(|&pid| !descends_from(pid)) {
             bail!("{} has {id} to itself; choose another with --gpu", describe_process(pid));
         }
     }
@@ -151,4 +151,13 @@ impl Wanted<'_> {
             |name: ProfileName| name.is_whole() && self.profile.is_none_or(|it| it == name);
         Ok(is_large_enough && device.name.is_some_and(is_kind))
     }
+}
+
+/// A `run` inside a hard job is part of that job.
+fn descends_from(ancestor: u32) -> bool {
+    let parent = |pid: &u32| {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+    };
+    std::iter::successors(Some(std::process::id()), parent).any(|pid| pid == ancestor)
 }

@@ -6,7 +6,8 @@ use gpufrac_policy::Bytes;
 use gpufrac_policy::settings::FILE;
 
 pub const MISSING: &str = "-";
-pub const NO_GPUS: &str = "No GPUs and no tenants. For simulated ones, add --simulate.";
+pub const NO_GPUS: &str =
+    "No GPUs or MIG instances, and no tenants. For simulated ones, add --simulate.";
 
 pub fn daemon(snapshot: &Snapshot) -> String {
     match &snapshot.daemon {

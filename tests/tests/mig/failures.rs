@@ -81,3 +81,8 @@ fn changes_made_at_once_all_take_effect() {
     creators.into_iter().for_each(|creator| drop(creator.finish().succeeded()));
     assert_eq!(host.layout(0), ["1g.5gb"; 7].join(" "));
 }
+
+#[test]
+fn a_bad_flag_exits_with_1_like_any_other_failure() {
+    Host::new("H100").refused("mig apply --no-such-flag", "--no-such-flag");
+}

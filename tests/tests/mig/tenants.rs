@@ -98,3 +98,12 @@ fn the_daemon_keeps_other_jobs_off_a_hard_jobs_instance() {
     let _hard = host.job("--isolation hard");
     assert!(host.job("--memory 1GiB").is_on(&host.uuids("1c.2g.20gb")[0]));
 }
+
+#[test]
+fn a_run_inside_a_hard_job_stays_on_its_instance() {
+    let host = Host::with_instances("H100", PROFILES);
+    let mut outer = host.command("run --isolation hard -- timeout 600");
+    let inner = host.job_command("--memory 2GiB");
+    let job = Job::started(Process::start(outer.arg(inner.get_program()).args(inner.get_args())));
+    assert!(job.is_on(&host.uuids("1g.10gb")[0]) && job.total_mib == 2048);
+}
