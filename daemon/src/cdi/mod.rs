@@ -127,7 +127,8 @@ fn mount(outside: &Path, inside: &str, access: &str) -> Result<Value> {
 fn publish(spec: &Path, files_dir: &Path, files: &[(PathBuf, String)]) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o755).create(files_dir)?;
     for (path, text) in files {
-        let mut staged = NamedTempFile::new_in(files_dir)?;
+        // Beside it: containerd 1.7 notices a rename only within the folder that it watches.
+        let mut staged = NamedTempFile::new_in(path.with_file_name(""))?;
         staged.write_all(text.as_bytes())?;
         // Whatever the umask: every user of the container reads them.
         staged.as_file().set_permissions(Permissions::from_mode(0o644))?;
