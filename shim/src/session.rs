@@ -50,7 +50,7 @@ static START: AtomicPtr<Start> = AtomicPtr::new(null_mut());
 
 impl Session {
     /// `None` if the shim is inert. The first call reads the settings.
-    #[inline]
+    #[inline(always)]
     pub fn get() -> Status<Option<&'static Self>> {
         // SAFETY: `START` is null or a leaked `Start`.
         match unsafe { START.load(Acquire).as_ref() }.unwrap_or_else(start) {

@@ -29,7 +29,7 @@ fn is_finished(status: Status) -> Status<bool> {
 
 impl Context {
     /// Null if the thread has none.
-    #[inline]
+    #[inline(always)]
     pub fn current() -> Self {
         let mut context = null_mut();
         // SAFETY: it writes one handle.
@@ -52,7 +52,7 @@ impl Context {
 
 impl Stream {
     /// Whether the handle means another stream in each context.
-    #[inline]
+    #[inline(always)]
     pub fn is_default(self) -> bool {
         self.0 <= CU_STREAM_PER_THREAD
     }

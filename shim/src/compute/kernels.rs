@@ -9,13 +9,13 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 pub struct Kernel(u64);
 
 /// Spreads nearby values over the top bits.
-#[inline]
+#[inline(always)]
 pub fn scatter(value: u64) -> u64 {
     value.wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
 impl Kernel {
-    #[inline]
+    #[inline(always)]
     pub fn new<T>(handle: *mut T, [x, y, z]: [u32; 3], threads: u32) -> Self {
         let shape =
             u64::from(x) ^ u64::from(y) << 24 ^ u64::from(z) << 40 ^ u64::from(threads) << 52;
@@ -43,12 +43,12 @@ impl Default for Prices {
 }
 
 impl Prices {
-    #[inline]
+    #[inline(always)]
     fn pair(&self, kernel: Kernel) -> &[Price; 2] {
         &self.0[(kernel.0 >> (u64::BITS - PRICE_BITS)) as usize]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, kernel: Kernel) -> Option<Cost> {
         let price =
             self.pair(kernel).iter().find(|price| price.kernel.load(Relaxed) == kernel.0)?;

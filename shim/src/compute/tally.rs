@@ -21,7 +21,7 @@ impl StreamKey {
     /// No stream has this key, since hooks never pass on a null handle.
     pub const NONE: Self = Self { handle: 0, scope: 0 };
 
-    #[inline]
+    #[inline(always)]
     pub fn of(stream: Stream) -> Self {
         let context = if stream.is_default() { Context::current().0.addr() as u64 } else { 0 };
         let thread = if stream.0 == CU_STREAM_PER_THREAD { scatter(this_thread()) } else { 0 };
@@ -29,7 +29,7 @@ impl StreamKey {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn this_thread() -> u64 {
     // SAFETY: `pthread_self` takes nothing and can't fail.
     unsafe { libc::pthread_self() }
@@ -76,7 +76,7 @@ impl Tally {
         }))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn key(&self) -> StreamKey {
         StreamKey { handle: self.handle.load(Relaxed), scope: self.scope.load(Relaxed) }
     }
@@ -88,7 +88,7 @@ impl Tally {
     }
 
     /// Counts a launch, unless it has to be a checkpoint.
-    #[inline]
+    #[inline(always)]
     pub fn try_count(&self, kernel: Kernel) -> bool {
         let Some(cost) = self.meter.prices.get(kernel) else { return false };
         let fits = self.launches.load(Relaxed) < self.most_launches.load(Relaxed)
@@ -100,7 +100,7 @@ impl Tally {
         fits
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn count(&self, cost: Cost) {
         self.launches.store(self.launches.load(Relaxed) + 1, Relaxed);
         self.likely_ns.store(self.likely_ns.load(Relaxed) + cost.likely_ns, Relaxed);
@@ -139,12 +139,12 @@ impl Default for Cache {
 }
 
 impl Cache {
-    #[inline]
+    #[inline(always)]
     fn pair(&self, key: StreamKey) -> &[AtomicPtr<Tally>; 2] {
         &self.0[(scatter(key.handle ^ key.scope) >> (u64::BITS - CACHE_BITS)) as usize]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, key: StreamKey) -> Option<&'static Tally> {
         // SAFETY: each entry is null or a tally, and those are never freed.
         let mut tallies =
