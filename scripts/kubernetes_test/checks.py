@@ -209,8 +209,11 @@ def orphans() -> None:
     left = [each for each in gpus.tenants() if "doomed" in each["name"]]
     assert [(each["is_granted"], each["quota_bytes"]) for each in left] == [(False, 15 << 30)]
     assert len(driver.cdi_files()) == 2, driver.cdi_files()
-    offered = sorted(each["capacity"]["compute"]["value"] for each in driver.devices().values())
-    assert offered == ["1", "900m"], offered
+
+    def offered() -> list[str]:
+        return sorted(each["capacity"]["compute"]["value"] for each in driver.devices().values())
+
+    until("the lesser offer", lambda: offered() == ["1", "900m"])
 
     gpus.gpufrac("remove", "outsider")
     cluster.start_kubelet()
@@ -257,7 +260,8 @@ def gate() -> None:
     api.call("DELETE", api.SLICES)
     advice = f"turn on the feature gate {cluster.GATE}"
     until("the driver's log", lambda: advice in driver.log())
-    until("the pod's events", lambda: advice in pods.events(driver.NAMESPACE))
+    until("its probe to say so", lambda: advice in driver.probe())
+    until("the pod to be unready", lambda: not driver.containers()["driver"]["ready"])
     assert not driver.slices()
 
 

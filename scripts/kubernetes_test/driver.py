@@ -1,12 +1,13 @@
 """The chart as installed, and what it shows on the node and in the cluster."""
 
 import json
+import subprocess
 import urllib.request
 from pathlib import Path
 
 from . import api, gpus, images
 from .cluster import NODE
-from .tools import REPOSITORY, Json, run, until
+from .tools import REPOSITORY, TARGET, Json, run, until
 
 NAME = "gpu.gpufrac.io"
 NAMESPACE = "gpufrac"
@@ -55,6 +56,12 @@ def kill(*names: str) -> None:
 
     until(f"{names} to restart", have_restarted)
     await_ready()
+
+
+def probe() -> str:
+    """What the readiness probe prints. A kubelet stops making events of that after 25."""
+    command = (TARGET / "debug/gpufrac-kubernetes", f"--node={NODE}", "--ready")
+    return subprocess.run(command, capture_output=True, text=True, check=False).stderr
 
 
 def log() -> str:

@@ -111,8 +111,8 @@ def is_unplaceable(pod: Json) -> bool:
     )
 
 
-def events(namespace: str = NAMESPACE) -> str:
-    return "\n".join(e["message"] for e in api.items(f"{api.CORE}/namespaces/{namespace}/events"))
+def events() -> str:
+    return "\n".join(e["message"] for e in api.items(f"{api.CORE}/namespaces/{NAMESPACE}/events"))
 
 
 def delete_all() -> None:
