@@ -27,8 +27,12 @@ impl Ledger {
         request: &Request,
     ) -> Result<GrantView> {
         self.look_for_new_cards(request);
-        // A thorough look is a large part of a job's start, and only matters if it is refused.
-        self.settle(if self.find(name).is_some() { Look::Thorough } else { Look::Usual });
+        // Finding that a job has ended takes a walk of `/proc`, which would be most of this one's
+        // start. A newcomer that fits anyway, with nobody ahead of it, can do without.
+        let has_queue = self.made.iter().any(|job| job.waiting.is_some());
+        if request.wait || has_queue || self.find(name).is_some() {
+            self.settle(Look::Thorough);
+        }
         self.try_job(caller, name, request.clone()).or_else(|_| {
             self.settle(Look::Thorough);
             self.try_job(caller, name, request.clone())
@@ -151,7 +155,11 @@ impl Ledger {
 
     /// Drops the jobs that have no process left. Returns whether any record changed.
     pub(super) fn drop_ended(&mut self, is_watched: fn(&Tree) -> bool) -> bool {
-        let trees = self.made.iter().flat_map(|job| &job.trees);
+        // One living tree keeps a job, so the others are looked at only if they pile up.
+        const FEW_TREES: usize = 16;
+        let is_in_doubt =
+            |job: &&Record| job.trees.len() > FEW_TREES || !job.trees.iter().any(is_watched);
+        let trees = self.made.iter().filter(is_in_doubt).flat_map(|job| &job.trees);
         let lost: Vec<_> = trees.filter(|tree| !is_watched(tree)).copied().collect();
         if !lost.is_empty() {
             let found = tree::successors(&lost);
