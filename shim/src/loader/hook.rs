@@ -25,17 +25,17 @@ pub struct Target {
 
 /// The function that one call goes on to.
 #[derive(Clone, Copy)]
-pub struct Route {
+struct Route {
     address: *mut c_void,
     /// Set if `address` is this target's wrapper.
     wrapped: Option<&'static Target>,
     /// The wrapper has come back to us for the driver's function, and the call is counted already.
-    pub is_reentry: bool,
+    is_reentry: bool,
 }
 
 impl Route {
     #[inline(always)]
-    pub fn follow(self, next: impl Fn(*mut c_void) -> u32) -> u32 {
+    fn follow(self, next: impl Fn(*mut c_void) -> u32) -> u32 {
         match self.wrapped {
             None => next(self.address),
             Some(target) => target.within_wrapper(move || next(self.address)),
@@ -57,13 +57,17 @@ impl Target {
         self.wrapper.store(wrapper, Release);
     }
 
+    /// The driver's function, if calls go straight there.
     #[inline(always)]
-    pub fn route(&'static self) -> Status<Route> {
-        match self.real.address() {
-            Ok(address) if self.wrapper.load(Acquire).is_null() => {
-                Ok(Route { address, wrapped: None, is_reentry: false })
-            }
-            _ => self.unusual_route(),
+    pub fn direct(&self) -> Option<*mut c_void> {
+        self.real.address().ok().filter(|_| self.wrapper.load(Acquire).is_null())
+    }
+
+    #[inline(always)]
+    fn route(&'static self) -> Status<Route> {
+        match self.direct() {
+            Some(address) => Ok(Route { address, wrapped: None, is_reentry: false }),
+            None => self.unusual_route(),
         }
     }
 
@@ -77,7 +81,7 @@ impl Target {
         Ok(Route { address: self.real.address()?, wrapped: None, is_reentry })
     }
 
-    /// The whole of an export that isn't a launch. `next` calls an address with its arguments.
+    /// The whole of an export, but for a launch's usual path. `next` calls an address with its arguments.
     #[inline(never)]
     pub fn dispatch(
         &'static self,
@@ -208,13 +212,9 @@ macro_rules! hooks {
         unsafe extern "C" fn $name($($parameter: $type),*) -> u32 {
             use $crate::loader::hook::{Call, guard, is_launch, is_per_thread};
             let per_thread = const { is_per_thread(stringify!($name)) };
-            if const { is_launch(stringify!($name)) } {
-                guard(move || {
-                    let route = $name::TARGET.route()?;
-                    let next = move |address| $first::Group::forward(address, $($parameter),*);
-                    let call = Call { forward: move || route.follow(next), per_thread };
-                    if route.is_reentry { call.pass() } else { $first::Group::hook(call, $($parameter),*) }
-                })
+            if const { is_launch(stringify!($name)) } && let Some(address) = $name::TARGET.direct() {
+                let forward = move || $first::Group::forward(address, $($parameter),*);
+                guard(move || $first::Group::hook(Call { forward, per_thread }, $($parameter),*))
             } else {
                 $first::Group::dispatch($($parameter,)* &$name::TARGET, per_thread)
             }
