@@ -3,6 +3,9 @@
 //! The lock is as many bytes long as the daemon's PID, so the file is never written and can't go
 //! stale.
 
+use crate::api::SOCKET;
+use crate::snapshot::RECENT_FILE;
+use crate::state;
 use anyhow::{Context, Result, bail};
 use gpufrac_table::Folder;
 use std::ffi::c_int;
@@ -34,7 +37,7 @@ fn is_a_daemons(folder: &Folder, found: &Metadata) -> bool {
 }
 
 fn open(folder: &Folder, write: bool) -> io::Result<File> {
-    (File::options().read(true).write(write).create(write).mode(0o644))
+    (File::options().read(true).write(write).create(write).mode(0o600))
         .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
         .open(lock_path(folder))
 }
@@ -60,7 +63,7 @@ pub fn daemon_pid(folder: &Folder) -> Option<u32> {
 /// In a folder that all may write, anyone could have left something under a name of ours. It is
 /// moved rather than removed, since it may be a folder with anything in it.
 pub fn evict_squatters(folder: &Folder) -> Result<()> {
-    for name in [LOCK, "grants", crate::api::SOCKET, crate::state::INSIDE, crate::state::POINTER] {
+    for name in [LOCK, "grants", SOCKET, state::INSIDE, state::POINTER, RECENT_FILE] {
         let path = folder.path().join(name);
         if fs::symlink_metadata(&path).is_ok_and(|found| !may_grant(folder, found.uid())) {
             let aside = format!("{name}.foreign-{:016x}", RandomState::new().hash_one(name));
@@ -85,7 +88,14 @@ impl Presence {
             file.set_permissions(Permissions::from_mode(0o644))?;
             io::Result::Ok(file)
         };
-        match claim().map_err(|error| (error, daemon_pid(folder))) {
+        // Whoever can read the file can put a read lock on it, and must not keep the daemon out.
+        let claimed = claim().or_else(|error| {
+            if error.kind() != io::ErrorKind::WouldBlock || daemon_pid(folder).is_some() {
+                return Err(error);
+            }
+            fs::remove_file(&path).and_then(|()| claim())
+        });
+        match claimed.map_err(|error| (error, daemon_pid(folder))) {
             Ok(file) => Ok(Self { file, path }),
             Err((_, Some(pid))) => bail!(
                 "a daemon (PID {pid}) already serves {:?}; stop it, or set GPUFRAC_DIR to another folder",
@@ -115,5 +125,16 @@ mod tests {
         let presence = Presence::claim(&folder).unwrap();
         assert_eq!(daemon_pid(&folder), Some(std::process::id()));
         assert!(presence.is_current() && !target.exists());
+    }
+
+    #[test]
+    fn a_readers_lock_does_not_keep_the_daemon_out_and_a_daemons_does() {
+        let dir = tempfile::tempdir().unwrap();
+        let folder = Folder::locate(Some(dir.path()));
+        fs::write(lock_path(&folder), "").unwrap();
+        let reader = open(&folder, false).unwrap();
+        lock(&reader, libc::F_OFD_SETLK, libc::F_RDLCK, 0).unwrap();
+        let presence = Presence::claim(&folder).unwrap();
+        assert!(Presence::claim(&folder).is_err() && presence.is_current());
     }
 }

@@ -14,6 +14,7 @@ mod tenant;
 
 pub use monitor::Monitor;
 pub use observer::Observer;
+pub(crate) use recent::FILE_NAME as RECENT_FILE;
 
 use serde::Serialize;
 use std::collections::BTreeMap;

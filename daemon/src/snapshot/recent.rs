@@ -13,7 +13,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::time::Duration;
 use tempfile::NamedTempFile;
 
-const FILE_NAME: &str = "recent.json";
+pub const FILE_NAME: &str = "recent.json";
 const MOST_BYTES: u64 = 64 << 20;
 /// Over less, a few turns more or fewer would show.
 const LEAST_AGE: Duration = Duration::from_millis(500);

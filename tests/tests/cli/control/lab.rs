@@ -170,11 +170,12 @@ fn users_manage_their_own_grants_within_their_allowance() {
 fn what_a_user_left_under_the_daemons_names_is_moved_away() {
     let lab = Lab::open();
     lab.write("/etc/precious", "precious");
-    let plant = "cd /run/gpufrac && mkdir -p grants/inner daemon.lock && \
+    let plant = "cd /run/gpufrac && mkdir -p grants/inner daemon.lock recent.json && \
                  ln -s /etc/precious control.sock && ln -s /etc/precious state-path";
     lab.run(GUEST, plant).succeeded();
     let _daemon = lab.daemon();
     assert_eq!(Job::start(&mut lab.shell(2000, "exec gpufrac run tenant")).total_bytes, 8 * GIB);
+    assert!(lab.root.outside("/run/gpufrac/recent.json").is_file());
     assert_eq!(fs::read_to_string(lab.root.outside("/etc/precious")).unwrap(), "precious");
     for path in ["/run/gpufrac/grants", "/run/gpufrac/control.sock", "/var/lib/gpufrac/grants.json"]
     {
