@@ -49,7 +49,7 @@ pub fn run(args: &Args) -> Result<()> {
     let listen = config.metrics;
     let daemon = Daemon::start(claim, config, nvml, LOG)?;
     let nvml_dir = host.simulator.as_ref().map(|machine| machine.dir().into());
-    let monitor = Monitor::start(host.folder.clone(), nvml_dir, |_| {})?;
+    let monitor = Monitor::start(host.folder.clone(), nvml_dir)?;
     daemon.label(monitor.clone());
     metrics::serve(listen, monitor, LOG)?;
     let _recorder = usage::Recorder::start(host.folder.clone(), daemon.state_dir().into(), LOG);

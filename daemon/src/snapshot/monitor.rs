@@ -29,12 +29,8 @@ struct State {
 }
 
 impl Monitor {
-    /// `nvml_dir` is as for [`Nvml::open`]. `on_sample` gets what the table alone can say.
-    pub fn start(
-        folder: Folder,
-        nvml_dir: Option<PathBuf>,
-        mut on_sample: impl FnMut(&Snapshot) + Send + 'static,
-    ) -> Result<Self> {
+    /// `nvml_dir` is as for [`Nvml::open`].
+    pub fn start(folder: Folder, nvml_dir: Option<PathBuf>) -> Result<Self> {
         let state = State { sampler: Sampler::new(folder), recent: Recent::default() };
         let monitor = Self(Arc::new(Shared { nvml_dir, state: Mutex::new(state) }));
         // This names the cards. A table that can't be read is for the next scrape to report.
@@ -45,7 +41,7 @@ impl Monitor {
             loop {
                 std::thread::sleep(PERIOD);
                 let Some(shared) = shared.upgrade() else { return };
-                Self(shared).sample().inspect(&mut on_sample);
+                Self(shared).sample();
             }
         };
         let thread = std::thread::Builder::new().name("monitor".into());
@@ -60,12 +56,8 @@ impl Monitor {
         state.recent.labels = labels;
     }
 
-    /// What `gpufrac status` would show now, but with totals since the daemon started.
-    pub fn snapshot(&self) -> Result<Snapshot> {
-        self.readings().map(Snapshot::with_commands)
-    }
-
-    /// A snapshot without the processes' commands.
+    /// What `gpufrac status` would show now, but with totals since the daemon started, and without
+    /// the processes' commands.
     pub(crate) fn readings(&self) -> Result<Snapshot> {
         // Not kept open: a handle counts as use of the GPU, and would block a change of MIG mode.
         let nvml = Nvml::open(self.0.nvml_dir.as_deref());
@@ -74,14 +66,13 @@ impl Monitor {
         Ok(sampler.take(Some(&nvml))?.0)
     }
 
-    fn sample(&self) -> Option<Snapshot> {
+    fn sample(&self) {
         let State { sampler, recent } = &mut *self.lock();
         sampler.since = recent.mark().cloned();
-        let (snapshot, mark) = sampler.take(None).ok()?;
+        let Ok((_, mark)) = sampler.take(None) else { return };
         recent.push(mark);
         // Without the file, `status` measures for itself.
         let _ = recent.write(&sampler.folder);
-        Some(snapshot)
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
