@@ -21,7 +21,7 @@ pub use gpu::{Gpu, GpuSelector, GpuUuid, PerGpu};
 pub use grant::{Grant, Grants, is_system_user};
 pub use keywords::{LogLevel, Mode, Priority};
 pub use limits::{Limits, Source, Sourced};
-pub use name::{TenantKey, TenantName};
+pub use name::{TenantKey, TenantName, printable};
 pub use room::Shortage;
 pub use roster::{Declaration, Roster, Tenant};
 pub use units::{Bytes, Compute, Expected, Memory, Share};

@@ -17,7 +17,7 @@ impl TenantName {
     /// For text that nobody chose as a name, such as a host name or bytes from the table.
     pub fn lossy(text: &str) -> Self {
         let mut name = String::new();
-        for character in text.trim().chars().map(|c| if is_plain(c) { c } else { '?' }) {
+        for character in printable(text.trim()).chars() {
             if name.len() + character.len_utf8() > Self::MAX_BYTES {
                 break;
             }
@@ -39,6 +39,11 @@ impl TenantName {
     pub fn as_str(&self) -> &str {
         &self.0
     }
+}
+
+/// `text`, with a question mark for each character that isn't safe to print.
+pub fn printable(text: &str) -> String {
+    text.replace(|character| !is_plain(character), "?")
 }
 
 /// Control characters and direction overrides could redraw a terminal.

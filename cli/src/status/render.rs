@@ -12,7 +12,8 @@ const PROCESSES_SHOWN: usize = 12;
 
 pub fn lines(snapshot: &Snapshot) -> Vec<String> {
     let daemon = words::daemon(snapshot);
-    let mut lines = wrap(&format!("Table {}, {daemon}", snapshot.folder.escape_debug()), "", "  ");
+    let mut lines =
+        wrap(&format!("Table {}, {daemon}", gpufrac_policy::printable(&snapshot.folder)), "", "  ");
     lines.extend(words::nvml_caution(snapshot).iter().flat_map(|text| wrap(text, "", "  ")));
     if snapshot.gpus.is_empty() {
         lines.push(words::NO_GPUS.into());

@@ -81,7 +81,7 @@ pub fn facts(tenant: &TenantStatus, with_defaults: bool) -> Vec<String> {
         (!from_here.is_empty()).then(|| format!("{label}: {}", from_here.join(", ")))
     });
     let labels = tenant.labels.iter().map(|(key, value)| format!("{key}={value}"));
-    let labels = labels.map(|label| label.escape_debug().to_string()).collect::<Vec<_>>();
+    let labels = labels.map(|label| gpufrac_policy::printable(&label)).collect::<Vec<_>>();
     parts.chain((!labels.is_empty()).then(|| format!("labels: {}", labels.join(", ")))).collect()
 }
 

@@ -183,3 +183,12 @@ fn one_damaged_file_does_not_hide_the_other_gpus() {
     assert!(gpus[1]["error"].as_str().unwrap().contains("cut short"));
     assert_eq!(gpus[0]["tenants"][0]["quota_bytes"], 4 * GIB);
 }
+
+#[test]
+fn labels_are_shown_as_typed_but_cannot_redraw_the_terminal() {
+    let rig = rig();
+    let _daemon = start_daemon(&rig, "[tenants]");
+    let set = "set chat --memory 1G --label by=O'Brien\\\"x\u{202e}";
+    Process::run(&mut cli(&rig, set)).succeeded();
+    eventually("the label", || text(&rig).contains("labels: by=O'Brien\\\"x?").then_some(()));
+}
