@@ -2,11 +2,10 @@
 
 use anyhow::{Context, Result};
 use gpufrac_daemon::current_uid;
-use gpufrac_policy::settings::{Settings, TenantSetting};
+use gpufrac_policy::settings::Settings;
 use gpufrac_policy::{Bytes, GpuUuid, Grants, Share, TenantKey, TenantName};
-use gpufrac_table::{AccountTrace, Folder, GpuSnapshot, Traces};
+use gpufrac_table::{AccountTrace, Folder, GpuSnapshot, Traces, declared_tenant};
 use std::collections::{BTreeMap, VecDeque};
-use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -69,14 +68,7 @@ impl Meter {
     /// Call it before the job starts, with the job's settings.
     pub fn new(folder: &Folder, settings: &Settings) -> Result<Self> {
         let grants = folder.grants()?.unwrap_or_default();
-        let (declared, name) = match settings.tenant().context("the job has no tenant")? {
-            TenantSetting::Named(name) => (TenantKey::named(current_uid(), name), name.clone()),
-            TenantSetting::Auto => {
-                let name =
-                    TenantName::lossy(&std::fs::read_to_string("/proc/sys/kernel/hostname")?);
-                (TenantKey::container(std::fs::metadata("/proc/self/ns/mnt")?.ino(), &name), name)
-            }
-        };
+        let (declared, name) = declared_tenant(settings).context("the job has no tenant")?;
         let tenant =
             grants.tenant_for(current_uid(), Some(&name)).map_or(declared, TenantKey::granted);
         let mut gpus = BTreeMap::new();

@@ -5,24 +5,20 @@ mod job;
 mod meter;
 mod render;
 
+use crate::run::tenant::make_up_name;
+use crate::run::{NOT_STARTED, cannot_run};
 use crate::text::say;
 use crate::{host, libraries};
 use anyhow::{Result, ensure};
-use gpufrac_policy::TenantName;
 use gpufrac_policy::settings::{TenantSetting, VARIABLES};
 use job::Job;
 use meter::Meter;
 use std::ffi::OsString;
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind, Write};
 use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 
 const POLL_PERIOD: Duration = Duration::from_millis(50);
-/// As `run` uses them.
-const FAILED: u8 = 125;
-const NOT_EXECUTABLE: u8 = 126;
-const NOT_FOUND: u8 = 127;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,15 +45,14 @@ pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
 pub fn run(args: &Args) -> Result<ExitCode> {
     Ok(ExitCode::from(advise(args).unwrap_or_else(|error| {
         say(format_args!("{error:#}"));
-        FAILED
+        NOT_STARTED
     })))
 }
 
 fn advise(args: &Args) -> Result<u8> {
     let signals = job::hold_signals();
     let mut settings = host::read_settings()?;
-    let unique = RandomState::new().hash_one(std::process::id()) >> 32;
-    let name = TenantName::lossy(&format!("advise-{unique:08x}"));
+    let name = make_up_name("advise".as_ref());
     settings.environment.tenant = Some(TenantSetting::Named(name.clone()));
     let preload = libraries::preload_with(&libraries::working_shim()?)?;
     let host = args.host.open(&settings)?;
@@ -83,11 +78,7 @@ fn advise(args: &Args) -> Result<u8> {
     let mut meter = Meter::new(&host.folder, &settings)?;
     let mut job = match Job::start(&mut command, signals) {
         Ok(job) => job,
-        Err(error) => {
-            say(format_args!("cannot run {:?}: {error}", command.get_program()));
-            let is_missing = error.kind() == ErrorKind::NotFound;
-            return Ok(if is_missing { NOT_FOUND } else { NOT_EXECUTABLE });
-        }
+        Err(error) => return Ok(cannot_run(&command, &error)),
     };
     let began = Instant::now();
     while job.wait(POLL_PERIOD) && args.duration.is_none_or(|most| began.elapsed() < most) {

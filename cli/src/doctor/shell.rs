@@ -5,9 +5,9 @@ use crate::libraries::SHIM;
 use crate::text::percent;
 use anyhow::Result;
 use gpufrac_daemon::current_uid;
-use gpufrac_policy::settings::{Settings, TenantSetting};
+use gpufrac_policy::settings::Settings;
 use gpufrac_policy::{Gpu, GpuUuid, Limits, Mode, TenantName};
-use gpufrac_table::Folder;
+use gpufrac_table::{Folder, declared_tenant};
 
 const PRELOAD: &str =
     "start them with `gpufrac run`, or `export LD_PRELOAD=$(gpufrac library-path)`";
@@ -60,12 +60,7 @@ pub fn check(settings: &Result<Settings>, folder: &Folder, gpus: &[Gpu]) -> Find
 
 /// The tenant that the shell's programs are in, if they share one.
 pub fn tenant(settings: &Settings, folder: &Folder) -> Option<TenantName> {
-    let asked = settings.tenant().map(|tenant| match tenant {
-        TenantSetting::Named(name) => name.clone(),
-        TenantSetting::Auto => TenantName::lossy(
-            &std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default(),
-        ),
-    });
+    let asked = declared_tenant(settings).map(|(_, name)| name);
     let grants = folder.grants().ok().flatten().unwrap_or_default();
     grants.tenant_for(current_uid(), asked.as_ref()).cloned().or(asked)
 }

@@ -4,7 +4,7 @@
 mod admission;
 pub mod gpus;
 pub mod limits;
-mod tenant;
+pub mod tenant;
 
 use crate::mig::hard;
 use crate::text::say;
@@ -12,12 +12,12 @@ use crate::{host, libraries};
 use anyhow::{Context, Result};
 use gpufrac_policy::settings::{Layer, TenantSetting};
 use std::ffi::OsString;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 /// As `env` and `timeout` use them, to tell our failures from the command's.
-const NOT_STARTED: u8 = 125;
+pub const NOT_STARTED: u8 = 125;
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
@@ -47,8 +47,13 @@ pub fn run(args: Args) -> ExitCode {
         }
     };
     let error = command.exec();
+    cannot_run(&command, &error).into()
+}
+
+/// Says why `command` did not start, and returns the exit status for that.
+pub fn cannot_run(command: &Command, error: &io::Error) -> u8 {
     say(format_args!("cannot run {:?}: {error}", command.get_program()));
-    if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_EXECUTABLE }.into()
+    if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_EXECUTABLE }
 }
 
 fn prepare(mut args: Args) -> Result<Command> {

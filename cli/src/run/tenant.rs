@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use gpufrac_daemon::current_uid;
 use gpufrac_policy::settings::{FILE, Settings, TenantSetting};
 use gpufrac_policy::{GpuUuid, TenantName};
-use gpufrac_table::Folder;
+use gpufrac_table::{Folder, declared_tenant};
 use std::ffi::OsStr;
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
@@ -35,12 +35,9 @@ pub fn resolve(settings: &Settings, folder: &Folder, program: &OsStr) -> Result<
         let granted_gpus = theirs.map(|grant| grant.gpu).collect();
         Some(Tenant { name: name.clone(), variable: name.to_string(), granted_gpus })
     };
-    let (name, variable) = match settings.tenant() {
-        Some(TenantSetting::Named(name)) => (name.clone(), name.to_string()),
-        Some(TenantSetting::Auto) => {
-            let host_name = std::fs::read_to_string("/proc/sys/kernel/hostname")?;
-            (TenantName::lossy(&host_name), "auto".into())
-        }
+    let (name, variable) = match declared_tenant(settings) {
+        Some((_, name)) if settings.tenant() == Some(&TenantSetting::Auto) => (name, "auto".into()),
+        Some((_, name)) => (name.clone(), name.to_string()),
         None => {
             if let Some(own) = own_tenant() {
                 return Ok(own);
@@ -72,7 +69,7 @@ pub fn resolve(settings: &Settings, folder: &Folder, program: &OsStr) -> Result<
 }
 
 /// Such as `python3-5f0c9a1e`. A PID would repeat between containers, and merge their budgets.
-fn make_up_name(program: &OsStr) -> TenantName {
+pub fn make_up_name(program: &OsStr) -> TenantName {
     const SHOWN_CHARACTERS: usize = 9;
     let file = Path::new(program).file_stem().unwrap_or_default().to_string_lossy();
     let stem: String = file.chars().take(SHOWN_CHARACTERS).collect();

@@ -149,3 +149,14 @@ fn the_status_is_the_jobs_unless_there_is_nothing_to_size() {
         assert!(format!("{}{}", finished.stdout, finished.stderr).contains(wanted), "{finished:?}");
     }
 }
+
+#[test]
+fn a_job_is_found_in_a_containers_tenant_that_goes_by_hamis_file() {
+    let rig = Rig::default();
+    let Some(root) = gpufrac_tests::PrivateRoot::new(&rig) else { return };
+    std::fs::write(root.outside("/etc/gpufrac/env"), "GPUFRAC_TENANT=auto").unwrap();
+    let mut command = advise(&rig, "--json", "$0 hold 1000");
+    command.env("CUDA_DEVICE_MEMORY_SHARED_CACHE", rig.dir().join("pod.cache"));
+    let advice = json(&Process::run(&mut root.enter(&command)).succeeded());
+    assert_peak(&advice, peaks(&rig).into_iter().max().unwrap());
+}
