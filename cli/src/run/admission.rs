@@ -132,7 +132,7 @@ fn join(flags: &Flags, host: &Host, tenant: &Tenant, client: &Client) -> Result<
         !flags.wait || tenant.name.login().is_none(),
         "--wait needs an amount, such as --memory 8GiB"
     );
-    let grant = client.start_job(&tenant.name, &Request::default())?;
+    let grant = persist(flags.wait, || client.start_job(&tenant.name, &Request::default()))?;
     let count = flags.gpus.map_or(grant.gpus.len(), NonZeroUsize::get);
     ensure!(
         count == grant.gpus.len(),

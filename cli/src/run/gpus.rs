@@ -4,7 +4,7 @@ use super::tenant::Tenant;
 use crate::host::Host;
 use anyhow::{Context, Result, ensure};
 use gpufrac_daemon::api::{Request, Text};
-use gpufrac_daemon::{Card, is_among, list_cards};
+use gpufrac_daemon::{Card, is_named_by, list_cards};
 use gpufrac_policy::settings::Settings;
 use gpufrac_policy::{Expected, Gpu, GpuSelector};
 use std::str::FromStr;
@@ -46,13 +46,20 @@ pub fn visible(
         let mut selectors = settings.file.selectors().chain(settings.environment.selectors());
         let may_leave_out =
             !tenant.granted_gpus.is_empty() || selectors.any(|gpu| gpu != GpuSelector::Any);
-        if !may_leave_out || std::env::var_os(VISIBLE_DEVICES).is_some() {
+        if !may_leave_out {
             return Ok(None);
         }
-        let cards = cards().unwrap_or_default();
+        let (cards, given) = (cards().unwrap_or_default(), given());
+        let seen = seen(&cards, given.as_deref());
         let usable: Vec<_> =
-            cards.iter().filter(|card| may_use(card.gpu())).map(|card| card.id.as_str()).collect();
-        return Ok((1..cards.len()).contains(&usable.len()).then(|| usable.join(",")));
+            seen.iter().filter(|card| may_use(card.gpu())).map(|card| card.id.as_str()).collect();
+        ensure!(
+            given.is_none() || seen.is_empty() || !usable.is_empty(),
+            "tenant {} may use no GPU in {VISIBLE_DEVICES}: its grant or its amounts name other \
+             GPUs only; unset the variable, or name one of those",
+            tenant.name
+        );
+        return Ok((1..seen.len()).contains(&usable.len()).then(|| usable.join(",")));
     }
     let cards = cards().context("--gpu needs NVML to list the GPUs")?;
     let mut ids = Vec::new();
@@ -68,6 +75,19 @@ pub fn visible(
         ids.push(id);
     }
     Ok(Some(ids.join(",")))
+}
+
+/// The entries of the caller's [`VISIBLE_DEVICES`].
+fn given() -> Option<Vec<String>> {
+    Some(
+        std::env::var_os(VISIBLE_DEVICES)?.to_string_lossy().split(',').map(String::from).collect(),
+    )
+}
+
+/// The cards that `given` names, in its order.
+fn seen<'a>(cards: &'a [Card], given: Option<&[String]>) -> Vec<&'a Card> {
+    let Some(given) = given else { return cards.iter().collect() };
+    given.iter().flat_map(|entry| cards.iter().filter(|card| is_named_by(card, entry))).collect()
 }
 
 fn find(flag: &GpuFlag, cards: &[Card]) -> Result<(Gpu, String)> {
@@ -96,17 +116,37 @@ pub fn own_ids(host: &Host) -> Option<Vec<String>> {
 
 /// The part of a request that says which GPUs the daemon may give the job.
 pub fn wanted(flags: &[GpuFlag], host: &Host) -> Result<Request> {
-    let visible = std::env::var_os(VISIBLE_DEVICES);
-    let among = visible.map(|it| it.to_string_lossy().split(',').map(String::from).collect());
+    let among = given();
     let Some(cards) = own_cards(host) else {
         let gpu = flags.iter().map(|flag| Text(flag.selector)).collect();
         return Ok(Request { gpu, among, ..Request::default() });
     };
-    let by_uuid = |flag| Ok(Text(GpuSelector::Uuid(find(flag, &cards)?.0.uuid)));
-    let visible = cards.iter().filter(|card| is_among(card, among.as_ref()));
+    by_uuid(flags, among.as_deref(), &cards)
+}
+
+/// Numbers mean this process's `cards`, so the daemon is told only UUIDs.
+fn by_uuid(flags: &[GpuFlag], given: Option<&[String]>, cards: &[Card]) -> Result<Request> {
+    let uuid = |flag| Ok(Text(GpuSelector::Uuid(find(flag, cards)?.0.uuid)));
     Ok(Request {
-        gpu: flags.iter().map(by_uuid).collect::<Result<_>>()?,
-        among: Some(visible.map(|card| card.id.clone()).collect()),
+        gpu: flags.iter().map(uuid).collect::<Result<_>>()?,
+        among: Some(seen(cards, given).iter().map(|card| card.id.clone()).collect()),
         ..Request::default()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use gpufrac_policy::GpuUuid;
+
+    #[test]
+    fn a_confined_jobs_numbers_mean_its_own_gpus() {
+        let cards = [(0, 7), (1, 5)].map(|(index, byte)| {
+            let (uuid, name) = (GpuUuid([byte; 16]), String::new());
+            Card { index, mig_number: None, uuid, id: uuid.to_string(), name, memory: None }
+        });
+        let request = by_uuid(&["0".parse().unwrap()], Some(&["1".into()]), &cards).unwrap();
+        assert_eq!(request.gpu, [Text(GpuSelector::Uuid(cards[0].uuid))]);
+        assert_eq!(request.among, Some(vec![cards[1].id.clone()]));
+    }
 }

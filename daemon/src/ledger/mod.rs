@@ -14,7 +14,7 @@ mod room;
 mod store;
 
 pub use change::Change;
-pub use place::is_among;
+pub use place::{is_among, is_named_by};
 
 use crate::admission::{self, admit};
 use crate::api::{Code, GrantView, Kind, Refusal, Request};

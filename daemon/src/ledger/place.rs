@@ -36,7 +36,7 @@ struct Candidate<'a> {
 }
 
 /// Whether `entry` of `CUDA_VISIBLE_DEVICES`, an index or the start of a UUID, names `card`.
-fn is_named_by(card: &Card, entry: &str) -> bool {
+pub fn is_named_by(card: &Card, entry: &str) -> bool {
     let entry = entry.trim();
     let start = card.id.get(..entry.len()).filter(|start| start.len() > "GPU-".len());
     entry.parse() == Ok(card.index) || start.is_some_and(|it| it.eq_ignore_ascii_case(entry))

@@ -46,6 +46,8 @@ fn it_chooses_among_the_visible_gpus_and_can_take_several() {
         ("--memory 1=1G,2=2G", None, &[1, 2]),
     ];
     for (flags, visible, gpus) in cases {
+        // Until the daemon notices that the last job has ended, its GPU counts as fuller.
+        eventually("the last job's grant to go", || (granted(&rig).len() == 3).then_some(()));
         let wanted: Vec<_> = gpus.iter().map(|gpu| &*uuids[*gpu]).collect();
         assert_eq!(run(flags, visible).succeeded().stdout.trim(), wanted.join(","), "{flags}");
     }
@@ -57,6 +59,46 @@ fn it_chooses_among_the_visible_gpus_and_can_take_several() {
         "CUDA_VISIBLE_DEVICES leaves it 2",
     );
     assert_refused(&run("--memory 1G", Some("")), 125, "CUDA_VISIBLE_DEVICES leaves it 0");
+}
+
+#[test]
+fn a_job_that_joins_a_grant_sees_only_its_gpus_among_the_visible_ones() {
+    let rig = Rig::new(&Spec { gpus: 4, ..Spec::default() });
+    let daemon = start_daemon(&rig, "tenants.chat = { gpu = [1, 3], memory = '4G' }");
+    let uuids: Vec<_> = rig.machine.record().gpus.into_iter().map(|gpu| gpu.uuid).collect();
+    let run = |visible: &str| {
+        let mut command = cli(&rig, "run --tenant chat printenv CUDA_VISIBLE_DEVICES");
+        Process::run(command.env("CUDA_VISIBLE_DEVICES", visible))
+    };
+    let check = || {
+        let both = format!("{},{}", uuids[3], uuids[1]);
+        for (given, wanted) in [("0,1", &*uuids[1]), ("3,2,1", &both), ("3,1", "3,1"), ("", "")] {
+            assert_eq!(run(given).succeeded().stdout.trim(), wanted);
+        }
+        assert_refused(&run("0,2"), 125, "may use no GPU in CUDA_VISIBLE_DEVICES");
+    };
+    check();
+    drop(daemon);
+    check();
+}
+
+#[test]
+fn a_job_in_a_container_or_under_slurm_gets_only_a_gpu_that_it_can_open() {
+    let rig = Rig::new(&Spec { gpus: 4, memory_bytes: 40 * GIB, ..Spec::default() });
+    let _daemon = start_daemon(&rig, "tenants.chat.memory = { 1 = '9G', 3 = '30G' }");
+    let uuids: Vec<_> = rig.machine.record().gpus.into_iter().map(|gpu| gpu.uuid).collect();
+    // Its driver has the first two of the daemon's GPUs.
+    let confined = super::rig();
+    for variable in ["NVIDIA_VISIBLE_DEVICES", "SLURM_JOB_ID"] {
+        let run = |flags| {
+            let mut command = cli(&confined, &format!("run {flags} printenv CUDA_VISIBLE_DEVICES"));
+            Process::run(command.env("GPUFRAC_DIR", rig.table_dir()).env(variable, "1"))
+        };
+        for flags in ["--memory 8G", "--tenant chat"] {
+            assert_eq!(run(flags).succeeded().stdout.trim(), uuids[1], "{flags}");
+        }
+        assert_refused(&run("--memory 1G --gpu 3"), 125, "there is no GPU 3");
+    }
 }
 
 #[test]
@@ -170,4 +212,14 @@ fn without_the_daemon_a_job_is_still_limited() {
     let job = Job::run(&rig, "--memory 4G");
     assert_eq!(job.total_bytes, 4 * GIB);
     assert!(job.process.stderr().contains("the daemon is down"));
+}
+
+#[test]
+fn a_job_that_waits_to_join_a_grant_waits_for_the_daemon() {
+    let (rig, config) = (rig(), "tenants.chat = { gpu = 1, memory = '4G' }");
+    drop(start_daemon(&rig, config));
+    let mut job = Process::start(cli(&rig, "run --wait --tenant chat").arg(program(&rig)));
+    hear(&job, "waiting for it");
+    let _daemon = start_daemon(&rig, config);
+    assert!(job.line().starts_with(&(4 * GIB).to_string()));
 }
