@@ -2,7 +2,7 @@
 
 use crate::host;
 use crate::mig::{open, print, print_json};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use gpufrac_daemon::hardware::choose;
 use gpufrac_daemon::hardware::power::{self, Limit, PoweredGpu, Setting};
 use gpufrac_daemon::nvml::{Power, Watts};
@@ -34,6 +34,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         let gpus = power::survey(&nvml)?;
         Ok(choose(&gpus, &args.gpu, PoweredGpu::identify)?.into_iter().cloned().collect())
     };
+    for named in args.limit.iter().flat_map(PerGpu::selectors).filter(|_| !args.gpu.is_empty()) {
+        let is_chosen = choose(&survey()?, &[named], PoweredGpu::identify).is_ok();
+        ensure!(is_chosen, "--limit names GPU {named}, which --gpu leaves out");
+    }
     if let Some(setting) =
         args.limit.clone().map(Setting::Limits).or(args.budget.map(Setting::Budget))
     {

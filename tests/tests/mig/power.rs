@@ -19,6 +19,7 @@ fn limits_are_set_in_watts_or_percent_within_the_range() {
     assert_eq!(limits(&host), [300, 490]);
     host.refused("power --limit 0=400,1=701", "GPU 1 takes a limit from 200 W to 700 W, not 701 W");
     host.refused("power --limit 2=400", "there is no GPU 2");
+    host.refused("power --limit 0=400,1=400 --gpu 1", "names GPU 0, which --gpu leaves out");
     assert_eq!(limits(&host), [300, 490]);
     let shown = &host.json("power --limit 0=default")["gpus"][1];
     assert_eq!(limits(&host), [700, 490]);
