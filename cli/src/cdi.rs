@@ -3,6 +3,7 @@
 use crate::text::say;
 use crate::{host, libraries};
 use anyhow::{Context, Result};
+use gpufrac_daemon::Card;
 use gpufrac_daemon::cdi::{Device, NAME_RULE, Spec, is_device_name};
 use gpufrac_policy::{Grant, TenantName};
 use serde_json::json;
@@ -27,7 +28,9 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let folder = args.host.open(&host::read_settings()?)?.folder;
+    let host = args.host.open(&host::read_settings()?)?;
+    let cards = host.nvml().and_then(|nvml| nvml.cards()).unwrap_or_default();
+    let folder = host.folder;
     let table = folder.path().to_owned();
     let grants = folder.grants()?.with_context(|| {
         format!("no daemon has published grants in {table:?}; start `gpufrac daemon` first")
@@ -38,7 +41,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     let (mut devices, mut left_out) = (Vec::new(), BTreeMap::new());
     for (name, grants) in tenants {
-        match device(name, &grants) {
+        match device(name, &grants, &cards) {
             Ok(device) => devices.push(device),
             Err(why) => drop(left_out.insert(name.as_str(), why)),
         }
@@ -70,7 +73,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 }
 
 /// It holds the name and no amount, so that a grant resized later reaches running containers.
-fn device(name: &TenantName, grants: &[&Grant]) -> Result<Device, &'static str> {
+fn device(name: &TenantName, grants: &[&Grant], cards: &[Card]) -> Result<Device, &'static str> {
     if grants.iter().any(|grant| grant.owner_uid.is_some()) {
         return Err("its grant has an owner, so it wouldn't hold a container's other users");
     }
@@ -78,7 +81,12 @@ fn device(name: &TenantName, grants: &[&Grant]) -> Result<Device, &'static str> 
         return Err(NAME_RULE);
     }
     let variables = match grants {
-        [only] => vec![("CUDA_VISIBLE_DEVICES", only.gpu.to_string())],
+        [only] => {
+            // A grant doesn't say whether its UUID starts with `GPU-` or `MIG-`.
+            let card = cards.iter().find(|card| card.uuid == only.gpu);
+            let id = card.map_or_else(|| only.gpu.to_string(), |card| card.id.clone());
+            vec![("CUDA_VISIBLE_DEVICES", id)]
+        }
         // CUDA drops the rest of a list at the first GPU that the container lacks.
         _ => Vec::new(),
     };

@@ -1,7 +1,7 @@
 //! Turning a config into grants that the machine can keep.
 
 use crate::{Card, Config, GroupConfig, TenantConfig};
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use gpufrac_policy::mig::Model;
 use gpufrac_policy::placement::Amount;
 use gpufrac_policy::settings::Layer;
@@ -36,6 +36,9 @@ pub fn admit(config: &Config, cards: &[Card]) -> Result<Grants> {
         let here = || config.tenants.iter().filter_map(|it| Some((it, Request::of(it, card)?)));
         let requests: Vec<_> = here().map(|(_, request)| request).collect();
         check_card(card, config.reserve, &requests)?;
+        check_siblings(card, cards, config.reserve, |card| {
+            config.tenants.iter().filter_map(|tenant| Request::of(tenant, card)).collect()
+        })?;
         check_all_have_memory(card, config.reserve, &requests)?;
         entries.extend(here().map(|(tenant, Request { limits, .. })| Grant {
             name: tenant.name.clone(),
@@ -74,6 +77,20 @@ pub(crate) fn check_card(card: &Card, reserve: Bytes, requests: &[Request]) -> R
         Some(memory) => check_memory(card, memory, reserve, requests),
         None => check_memory_parts(card, requests),
     }
+}
+
+/// The grants on the compute instances of one GPU instance have to fit its memory together.
+pub(crate) fn check_siblings<'a>(
+    card: &Card,
+    cards: &[Card],
+    reserve: Bytes,
+    requests_on: impl Fn(&Card) -> Vec<Request<'a>>,
+) -> Result<()> {
+    let siblings: Vec<_> = cards.iter().filter(|other| other.shares_memory_with(card)).collect();
+    let Some(memory) = card.memory.filter(|_| !siblings.is_empty()) else { return Ok(()) };
+    let requests: Vec<_> = [card].into_iter().chain(siblings).flat_map(requests_on).collect();
+    check_memory(card, memory, reserve, &requests)
+        .context("the compute instances of one GPU instance share its memory")
 }
 
 pub(crate) fn limits_on(tenant: &TenantConfig, card: &Card) -> Option<Limits> {
@@ -209,6 +226,7 @@ mod tests {
             Card {
                 index: index.into(),
                 mig_number: None,
+                gpu_instance: None,
                 uuid,
                 id: uuid.to_string(),
                 name: String::new(),

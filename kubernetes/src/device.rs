@@ -2,6 +2,7 @@
 
 use crate::claims::UID_LABEL;
 use gpufrac_daemon::api::{GpuView, GrantView, Kind};
+use gpufrac_policy::mig::ProfileName;
 use gpufrac_policy::placement::Amount;
 use gpufrac_policy::{Bytes, Share};
 use serde_json::{Value, json};
@@ -21,6 +22,18 @@ pub fn uuid_of(device: &str) -> String {
     format!("{}-{rest}", prefix.to_uppercase())
 }
 
+/// Such as `3g.40gb`, if it is a MIG device.
+fn profile_of(gpu: &GpuView) -> Option<&str> {
+    gpu.name.rsplit_once("MIG ")?.1.split(' ').next()
+}
+
+/// The compute instances of one GPU instance each report all of its memory. The scheduler takes
+/// devices to be apart, so each offers only its slices' part.
+fn own_memory(gpu: &GpuView, usable: Bytes) -> Bytes {
+    let name = profile_of(gpu).and_then(|name| name.parse::<ProfileName>().ok());
+    name.map_or(usable, |name| Bytes(usable.0 * u64::from(name.width) / u64::from(name.slices)))
+}
+
 impl Offer {
     /// All of `gpu`, less the grants that Kubernetes doesn't know of.
     pub fn new(gpu: GpuView, grants: &[GrantView]) -> Self {
@@ -34,7 +47,7 @@ impl Offer {
             let memory = Bytes(slice.memory_bytes.or(part).unwrap_or_default());
             Amount { memory, compute: share(slice.compute).unwrap_or_default() }
         });
-        Self { amount: taken.fold(Amount::whole(usable), Amount::less), gpu }
+        Self { amount: taken.fold(Amount::whole(own_memory(&gpu, usable)), Amount::less), gpu }
     }
 
     pub fn name(&self) -> String {
@@ -44,18 +57,15 @@ impl Offer {
     /// `None` if other grants leave too little memory for the API server to accept it.
     pub fn device(&self, default_memory: Bytes) -> Option<Value> {
         let GpuView { uuid, name, index, usable_bytes, .. } = &self.gpu;
-        let mut attributes = json!({
+        let attributes = json!({
             "uuid": { "string": uuid },
             // The most that an attribute holds.
             "model": { "string": format!("{name:.64}") },
             "index": { "int": index },
             "type": { "string": if uuid.starts_with("MIG-") { "mig" } else { "gpu" } },
             // Always there, since a selector that names a missing attribute stops the scheduling.
-            "profile": { "string": "" },
+            "profile": { "string": profile_of(&self.gpu).unwrap_or_default() },
         });
-        if let Some((_, rest)) = name.rsplit_once("MIG ") {
-            attributes["profile"]["string"] = rest.split(' ').next().unwrap_or(rest).into();
-        }
         // Without a default, a claim takes all of a capacity that it doesn't mention. Without a
         // minimum, it could take less than nothing.
         let mut capacity = json!({ COMPUTE: {
@@ -88,8 +98,12 @@ mod tests {
     const UUID: &str = "MIG-01020304-0506-0708-090a-0b0c0d0e0f10";
 
     fn device(usable_mib: Option<u64>, grants: &[GrantView]) -> Option<Value> {
+        named("NVIDIA A30 MIG 1g.6gb", usable_mib, grants)
+    }
+
+    fn named(name: &str, usable_mib: Option<u64>, grants: &[GrantView]) -> Option<Value> {
         let gpu = json!({
-            "uuid": UUID, "index": 1, "name": "NVIDIA A30 MIG 1g.6gb", "free_compute": 1.0,
+            "uuid": UUID, "index": 1, "name": name, "free_compute": 1.0,
             "usable_bytes": usable_mib.map(|mib| (mib << 20) + 5), "is_awaited": false,
         });
         Offer::new(serde_json::from_value(gpu).unwrap(), grants).device(Bytes::mib(4096))
@@ -120,6 +134,14 @@ mod tests {
         assert_eq!(capacity[MEMORY]["requestPolicy"]["default"], "3000Mi");
         assert_eq!(capacity[COMPUTE]["value"], "700000000n");
         assert_eq!(device(Some(3000), &grants), None);
+    }
+
+    #[test]
+    fn compute_instances_divide_their_memory() {
+        for (name, memory) in [("1c.4g.24gb", "6000Mi"), ("2c.4g.24gb", "12000Mi")] {
+            let device = named(&format!("NVIDIA A30 MIG {name}"), Some(24_000), &[]).unwrap();
+            assert_eq!(device["capacity"][MEMORY]["value"], memory);
+        }
     }
 
     #[test]

@@ -4,7 +4,9 @@ use crate::host::Host;
 use crate::text::say;
 use anyhow::{Context, Result, bail, ensure};
 use gpufrac_daemon::hardware::choose;
-use gpufrac_daemon::hardware::mig::{InstanceClaim, MigGpu, claimant, describe_process, survey};
+use gpufrac_daemon::hardware::mig::{
+    InstanceClaim, MigGpu, claimant, describe_process, survey_working,
+};
 use gpufrac_daemon::nvml::MigDevice;
 use gpufrac_daemon::{Client, is_among};
 use gpufrac_policy::mig::ProfileName;
@@ -74,7 +76,7 @@ impl Wanted<'_> {
     /// The inner error says that all are taken. NVML is closed again, so a waiter blocks no change.
     fn try_claim(&self, host: &Host) -> Result<Result<GpuUuid, String>> {
         let nvml = host.nvml().context("--isolation hard needs NVML")?;
-        let mut gpus = survey(&nvml)?;
+        let mut gpus = survey_working(&nvml)?;
         let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok().filter(|_| self.gpus.is_empty());
         let among = visible.map(|visible| visible.split(',').map(String::from).collect());
         let cards = nvml.cards()?;

@@ -143,7 +143,15 @@ mod tests {
     fn a_confined_jobs_numbers_mean_its_own_gpus() {
         let cards = [(0, 7), (1, 5)].map(|(index, byte)| {
             let (uuid, name) = (GpuUuid([byte; 16]), String::new());
-            Card { index, mig_number: None, uuid, id: uuid.to_string(), name, memory: None }
+            Card {
+                index,
+                mig_number: None,
+                gpu_instance: None,
+                uuid,
+                id: uuid.to_string(),
+                name,
+                memory: None,
+            }
         });
         let request = by_uuid(&["0".parse().unwrap()], Some(&["1".into()]), &cards).unwrap();
         assert_eq!(request.gpu, [Text(GpuSelector::Uuid(cards[0].uuid))]);

@@ -198,7 +198,7 @@ impl Ledger {
 
     /// Fails if the grants that are always set aside come to more than a card has.
     fn check_capacity(&self) -> anyhow::Result<()> {
-        self.cards.iter().try_for_each(|card| {
+        let requests_on = |card: &Card| -> Vec<_> {
             let named = self.records().filter(|record| !record.is_a_users_own());
             let requests = named.filter_map(|record| {
                 let (name, limits) = (&record.name.0, record.on(card.uuid)?.limits());
@@ -206,7 +206,11 @@ impl Ledger {
                 let line = tenant.filter(|_| record.kind == Kind::Config).map(|it| it.line);
                 Some(admission::Request { name, line, limits })
             });
-            admission::check_card(card, self.config.reserve, &requests.collect::<Vec<_>>())
+            requests.collect()
+        };
+        self.cards.iter().try_for_each(|card| {
+            admission::check_card(card, self.config.reserve, &requests_on(card))?;
+            admission::check_siblings(card, &self.cards, self.config.reserve, requests_on)
         })
     }
 

@@ -8,7 +8,7 @@ use crate::admission::{amounts_on, list};
 use crate::api::{Code, Kind, Request};
 use gpufrac_policy::placement::{self, Amount, Offer};
 use gpufrac_policy::settings::Layer;
-use gpufrac_policy::{GpuSelector, GpuUuid};
+use gpufrac_policy::{Bytes, GpuSelector, GpuUuid};
 
 pub struct Ask<'a> {
     /// What is being made, but for its slices.
@@ -54,11 +54,16 @@ impl Ledger {
         }
         let (rooms, count) = self.choices(ask, &amounts, rooms)?;
         let candidates = self.candidates(ask, &amounts, &rooms, count)?;
-        let offers = |free: &dyn Fn(&Room) -> Amount| -> Vec<_> {
-            candidates.iter().map(|it| Offer { need: it.need, free: free(it.room) }).collect()
+        let fit = |free: &dyn Fn(&Room) -> Amount| {
+            let offers: Vec<_> =
+                candidates.iter().map(|it| Offer { need: it.need, free: free(it.room) }).collect();
+            // A user's own grant covers every device, and takes room only where it is in use.
+            placement::best_fit(&offers, count).filter(|chosen| {
+                ask.record.is_a_users_own() || fit_together(&candidates, &offers, chosen)
+            })
         };
         let slices = |chosen: &[usize]| chosen.iter().map(|at| candidates[*at].slice).collect();
-        let Some(if_empty) = placement::best_fit(&offers(&|room| room.whole), count) else {
+        let Some(if_empty) = fit(&|room| room.whole) else {
             let sizes = itemise(&candidates, |room| room.describe(room.whole));
             let error = format!("tenant {} could never fit: {sizes}", ask.record.name.0);
             return Err(Code::Invalid.because(error));
@@ -66,9 +71,8 @@ impl Ledger {
         // A grant is a promise, and is served before those who have none. A job starts now, so
         // the memory has to be there.
         let is_job = ask.record.kind == Kind::Job && ask.old.is_none();
-        let chosen = placement::best_fit(&offers(&|it| self.available(ask, it, it.free)), count);
-        let promised =
-            || placement::best_fit(&offers(&|it| self.available(ask, it, it.ungranted)), count);
+        let chosen = fit(&|it| self.available(ask, it, it.free));
+        let promised = || fit(&|it| self.available(ask, it, it.ungranted));
         let chosen = chosen.or_else(|| promised().filter(|_| !is_job));
         let wanted: Vec<_> = slices(chosen.as_ref().unwrap_or(&if_empty));
         if let Some(why) = self.check_allowance(ask, &wanted)? {
@@ -202,6 +206,17 @@ impl Ledger {
     }
 }
 
+/// Slices on the compute instances of one GPU instance come out of the same memory.
+fn fit_together(candidates: &[Candidate], offers: &[Offer], chosen: &[usize]) -> bool {
+    chosen.iter().all(|&at| {
+        let card = candidates[at].room.card;
+        let siblings =
+            chosen.iter().filter(|it| candidates[**it].room.card.shares_memory_with(card));
+        let needed: Bytes = siblings.chain([&at]).map(|it| offers[*it].need.memory).sum();
+        needed <= offers[at].free.memory
+    })
+}
+
 /// Waiting where lasting grants are in the way would keep others off that GPU for nothing.
 fn awaits(candidates: &[Candidate], count: usize) -> Vec<GpuUuid> {
     let hopeful: Vec<_> = candidates.iter().filter(|it| it.need.fits(it.room.unpinned)).collect();
@@ -212,6 +227,10 @@ fn awaits(candidates: &[Candidate], count: usize) -> Vec<GpuUuid> {
 }
 
 fn itemise(candidates: &[Candidate], has: impl Fn(&Room) -> String) -> String {
-    let item = |it: &Candidate| format!("GPU {} has {}", it.room.card.index, has(it.room));
+    let item = |Candidate { room, .. }: &Candidate| {
+        let part = room.card.mig_profile().filter(|name| !name.is_whole());
+        let note = part.map(|name| format!(" ({name}, whose siblings share the memory)"));
+        format!("GPU {}{} has {}", room.card.index, note.unwrap_or_default(), has(room))
+    };
     candidates.iter().map(item).collect::<Vec<_>>().join("; ")
 }

@@ -57,7 +57,21 @@ impl Ledger {
         self.cards.iter().map(|card| self.room(card, except)).collect()
     }
 
+    /// Memory that is taken on one compute instance is gone from its siblings too.
     pub(super) fn room<'a>(&self, card: &'a Card, except: Option<&TenantName>) -> Room<'a> {
+        let mut room = self.room_alone(card, except);
+        for sibling in self.cards.iter().filter(|other| other.shares_memory_with(card)) {
+            let other = self.room_alone(sibling, except);
+            let taken =
+                |left| Amount { memory: other.whole.less(left).memory, ..Amount::default() };
+            room.unpinned = room.unpinned.less(taken(other.unpinned));
+            room.ungranted = room.ungranted.less(taken(other.ungranted));
+            room.free = room.free.less(taken(other.free));
+        }
+        room
+    }
+
+    fn room_alone<'a>(&self, card: &'a Card, except: Option<&TenantName>) -> Room<'a> {
         let usable = self.usable(card);
         let whole = Amount::whole(usable);
         let (mut unpinned, mut ungranted) = (whole, whole);

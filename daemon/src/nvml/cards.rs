@@ -21,6 +21,8 @@ pub struct Card {
     pub index: u32,
     /// A MIG device's number under its GPU in `nvidia-smi -L`.
     pub mig_number: Option<u32>,
+    /// The id of the GPU instance that holds a MIG device.
+    pub gpu_instance: Option<u32>,
     pub uuid: GpuUuid,
     /// The UUID as `CUDA_VISIBLE_DEVICES` takes it, which may start with `MIG-`.
     pub id: String,
@@ -39,12 +41,21 @@ impl Card {
         profile_in(&self.name)
     }
 
+    /// Whether they are two compute instances of one GPU instance. Each reports all of its memory.
+    pub fn shares_memory_with(&self, other: &Self) -> bool {
+        self.gpu_instance.is_some()
+            && (self.index, self.gpu_instance) == (other.index, other.gpu_instance)
+            && self.uuid != other.uuid
+    }
+
     fn read(index: u32, mig_number: Option<u32>, device: Device) -> super::Result<Result<Self>> {
         let (id, name, memory) = (device.id()?, device.name(), device.cuda_total());
+        let gpu_instance = mig_number.map(|_| device.gpu_instance_id()).transpose()?;
         let uuid = id.parse().map_err(|_| anyhow!("NVML gives {id:?} as a UUID"));
         Ok(uuid.map(|uuid| Self {
             index,
             mig_number,
+            gpu_instance,
             uuid,
             id,
             name: name.unwrap_or_default(),

@@ -1,6 +1,7 @@
 //! Handles of GPUs and MIG devices, and the queries that need no privileges.
 
 use super::{Driver, Result, Session, unless};
+use anyhow::Context;
 use gpufrac_driver::nvml::*;
 use gpufrac_policy::mig::ProfileName;
 use gpufrac_policy::{Bytes, TenantName};
@@ -50,6 +51,15 @@ pub(super) fn fetch<T: Default>(query: impl FnOnce(*mut T) -> Result<()>) -> Res
     query(&raw mut value).map(|()| value)
 }
 
+/// What a query lists that gives its count when it has no buffer.
+pub(super) fn fetch_all<T: Default + Clone>(
+    list: impl Fn(*mut T, *mut c_uint) -> Result<()>,
+) -> Result<Vec<T>> {
+    let mut count = fetch(|count| list(null_mut(), count))?;
+    let mut all = vec![T::default(); count as usize];
+    list(all.as_mut_ptr(), &raw mut count).map(|()| all)
+}
+
 /// The profile at the end of a MIG device's name, such as `NVIDIA A30 MIG 1g.6gb`.
 pub(super) fn profile_in(name: &str) -> Option<ProfileName> {
     name.rsplit_once("MIG ")?.1.parse().ok()
@@ -57,10 +67,12 @@ pub(super) fn profile_in(name: &str) -> Option<ProfileName> {
 
 impl Session<'_> {
     /// With their indices. Leaves out those that this process may not open, as under a cgroup.
-    pub fn gpus(&self) -> Result<Vec<(u32, Device<'_>)>> {
+    pub fn gpus(&self) -> anyhow::Result<Vec<(u32, Device<'_>)>> {
         let gpu = |index| {
             let gpu = self.gpu(index).map(|gpu| (index, gpu));
-            unless(&[NVML_ERROR_NO_PERMISSION], gpu).transpose()
+            unless(&[NVML_ERROR_NO_PERMISSION], gpu)
+                .with_context(|| format!("GPU {index}"))
+                .transpose()
         };
         (0..self.count()?).filter_map(gpu).collect()
     }
@@ -180,21 +192,23 @@ impl Device<'_> {
         (0..most).filter_map(|number| unless(&GONE, described(number)).transpose()).collect()
     }
 
+    /// Of a MIG device.
+    pub(super) fn gpu_instance_id(self) -> Result<u32> {
+        // SAFETY: it writes one integer.
+        fetch(|out| unsafe { call!(self.driver, nvmlDeviceGetGpuInstanceId(self.handle, out)) })
+    }
+
     pub fn mig_devices(self) -> Result<Vec<MigDevice>> {
         self.each_mig_device(|number, device| {
             let Self { driver, handle } = device;
-            // SAFETY: each writes one integer.
-            let (gpu_instance, compute_instance) = unsafe {
-                (
-                    fetch(|out| call!(driver, nvmlDeviceGetGpuInstanceId(handle, out)))?,
-                    fetch(|out| call!(driver, nvmlDeviceGetComputeInstanceId(handle, out)))?,
-                )
-            };
+            // SAFETY: it writes one integer.
+            let compute_instance =
+                fetch(|out| unsafe { call!(driver, nvmlDeviceGetComputeInstanceId(handle, out)) })?;
             Ok(MigDevice {
                 number,
                 id: device.id()?,
                 name: profile_in(&device.name()?),
-                gpu_instance,
+                gpu_instance: device.gpu_instance_id()?,
                 compute_instance,
                 memory: device.cuda_total(),
                 pids: device.pids()?,

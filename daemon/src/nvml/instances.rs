@@ -1,6 +1,6 @@
 //! Reading and changing a GPU's MIG instances, which takes root.
 
-use super::device::fetch;
+use super::device::{fetch, fetch_all};
 use super::profiles::NO_SUCH_PROFILE;
 use super::{Device, Driver, Result, unless};
 use gpufrac_driver::nvml::*;
@@ -154,24 +154,29 @@ impl GpuInstance<'_> {
         else {
             return driver.check(NVML_ERROR_NOT_SUPPORTED);
         };
-        let (id, at, mut made) =
-            (profile.id, nvmlComputeInstancePlacement_t { start, size }, null_mut());
-        // SAFETY: each reads at most one placement, and writes one handle.
-        unsafe {
-            if name.is_whole() {
-                return call!(
-                    driver,
-                    nvmlGpuInstanceCreateComputeInstance(handle, id, &raw mut made)
-                );
-            }
+        let (id, mut made) = (profile.id, null_mut());
+        if name.is_whole() {
+            // SAFETY: it writes one handle.
+            return unsafe {
+                call!(driver, nvmlGpuInstanceCreateComputeInstance(handle, id, &raw mut made))
+            };
+        }
+        // Only the driver knows a placement's size, which need not be the profile's width.
+        // SAFETY: it writes a count, and with a buffer, that many entries.
+        let placements = fetch_all(|out, count| unsafe {
             call!(
                 driver,
-                nvmlGpuInstanceCreateComputeInstanceWithPlacement(
-                    handle,
-                    id,
-                    &raw const at,
-                    &raw mut made
-                )
+                nvmlGpuInstanceGetComputeInstancePossiblePlacements(handle, id, out, count)
+            )
+        })?;
+        let Some(at) = placements.iter().find(|at| at.start == start) else {
+            return driver.check(NVML_ERROR_NOT_SUPPORTED);
+        };
+        // SAFETY: it reads one placement and writes one handle.
+        unsafe {
+            call!(
+                driver,
+                nvmlGpuInstanceCreateComputeInstanceWithPlacement(handle, id, at, &raw mut made)
             )
         }
     }

@@ -1,11 +1,10 @@
 //! The MIG profiles that a GPU offers.
 
-use super::device::fetch;
+use super::device::{fetch, fetch_all};
 use super::{Device, Result, unless};
 use gpufrac_driver::nvml::*;
 use gpufrac_policy::Bytes;
 use gpufrac_policy::mig::{GpuProfile, Model, ProfileName, Variant};
-use std::ptr::null_mut;
 
 /// How a driver answers for a profile that the card lacks, or that is newer than the driver.
 pub(super) const NO_SUCH_PROFILE: [nvmlReturn_t; 2] =
@@ -53,12 +52,9 @@ impl Device<'_> {
     fn placements(self, id: u32) -> Result<Vec<nvmlGpuInstancePlacement_t>> {
         let Self { driver, handle } = self;
         // SAFETY: it writes a count, and with a buffer, that many entries.
-        let list = |out, count| unsafe {
+        fetch_all(|out, count| unsafe {
             call!(driver, nvmlDeviceGetGpuInstancePossiblePlacements_v2(handle, id, out, count))
-        };
-        let mut count = fetch(|count| list(null_mut(), count))?;
-        let mut placements = vec![nvmlGpuInstancePlacement_t::default(); count as usize];
-        list(placements.as_mut_ptr(), &raw mut count).map(|()| placements)
+        })
     }
 }
 

@@ -91,3 +91,25 @@ fn a_lost_gpu_does_not_hide_the_others() {
     let _daemon = host.daemon("");
     assert!(host.job("--fraction 0.5").is_on(&host.rig.machine.record().gpus[1].uuid));
 }
+
+#[test]
+fn grants_on_sibling_compute_instances_fit_their_one_memory() {
+    let host = Host::with_instances("H100", "1c.3g.40gb 2c.3g.40gb 1c.2g.20gb");
+    let [one, two, apart] =
+        ["1c.3g.40gb", "2c.3g.40gb", "1c.2g.20gb"].map(|name| host.uuids(name).remove(0));
+    let a = "tenants.a = { instance = '1c.3g.40gb', fraction = 0.75 }";
+    let b = |part: f64| format!("tenants.b = {{ instance = '2c.3g.40gb', fraction = {part} }}");
+    host.write("over.toml", &format!("{a}\n{}", b(0.5)));
+    host.refused("daemon --check --config over.toml", "share its memory");
+    host.write("full.toml", &format!("{a}\n{}", b(0.25)));
+    host.ok("daemon --check --config full.toml");
+
+    let _daemon = host.daemon(a);
+    host.refused(&format!("set b --gpu {two} --memory 10113MiB"), "siblings share the memory");
+    host.refused(&format!("set b --gpu {one},{two} --memory 5057MiB"), "no room");
+    host.ok(&format!("set c --gpu {apart} --fraction 1"));
+    // Its time is its own.
+    let job = host.job("--memory 10112MiB --compute 1");
+    assert!(job.is_on(&two) && job.total_mib == 10_112);
+    host.refused(&format!("set b --gpu {one} --memory 1GiB"), "no room");
+}

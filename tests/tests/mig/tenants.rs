@@ -107,3 +107,23 @@ fn a_run_inside_a_hard_job_stays_on_its_instance() {
     let job = Job::started(Process::start(outer.arg(inner.get_program()).args(inner.get_args())));
     assert!(job.is_on(&host.uuids("1g.10gb")[0]) && job.total_mib == 2048);
 }
+
+#[test]
+fn a_lost_gpu_is_named_and_keeps_no_hard_job_from_the_others() {
+    let host = Host::with_instances("2xH100", "7g.80gb");
+    let working = host.uuids("7g.80gb").remove(1);
+    host.rig.machine.set_lost(0, true);
+    assert!(host.job("--isolation hard").is_on(&working));
+    host.refused("mig list", "GPU 0");
+    host.refused("power", "GPU 0");
+}
+
+#[test]
+fn a_cdi_device_names_its_instance_as_cuda_takes_it() {
+    let host = Host::with_instances("H100", "3g.40gb");
+    let _daemon = host.daemon("tenants.a.fraction = 0.5");
+    host.ok("cdi --dir cdi");
+    let spec = std::fs::read_to_string(host.rig.dir().join("cdi/gpufrac.json")).unwrap();
+    let visible = format!("CUDA_VISIBLE_DEVICES={}", host.uuids("3g.40gb")[0]);
+    assert!(spec.contains(&visible), "{spec}");
+}

@@ -13,5 +13,5 @@ pub use claim::{InstanceClaim, claimant};
 pub use declared::{LayoutConfig, Mismatch};
 pub use explain::{describe_process, picture};
 pub use file::LayoutFile;
-pub use survey::{MigGpu, survey};
+pub use survey::{MigGpu, survey, survey_working};
 pub use transaction::{AwaitsReset, rearrange};

@@ -31,6 +31,13 @@ pub fn survey(nvml: &Nvml) -> Result<Vec<MigGpu>> {
     session.gpus()?.into_iter().map(read).collect()
 }
 
+/// Leaves out the GPUs that can't be read, so that a failed one keeps no job from the others.
+pub fn survey_working(nvml: &Nvml) -> Result<Vec<MigGpu>> {
+    let session = nvml.session()?;
+    let read = |index| MigGpu::read(index, session.gpu(index).ok()?).ok();
+    Ok((0..session.count()?).filter_map(read).collect())
+}
+
 impl MigGpu {
     /// A card of this model as it leaves the factory.
     pub fn of_model(index: u32, model: &Model) -> Self {
