@@ -5,14 +5,11 @@ use crate::helper::Helper;
 use crate::loader::real::libraries;
 use crate::{Status, compute, memory};
 use gpufrac_driver::cuda::CUDA_ERROR_INVALID_VALUE;
-use gpufrac_policy::settings::{Settings, TenantSetting};
+use gpufrac_policy::settings::Settings;
 use gpufrac_policy::{Declaration, Limits, TenantKey, TenantName};
 use gpufrac_table::Folder;
 use std::ffi::c_uint;
 use std::hash::{BuildHasher, RandomState};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
@@ -111,32 +108,16 @@ fn start() -> &'static Start {
     unsafe { &*first }
 }
 
-/// Tells files apart as HAMi would by opening them: one path is another file in each container.
-fn cache_key(cache: &Path) -> Option<TenantKey> {
-    let folder = std::fs::metadata(cache.parent()?).ok()?;
-    Some(TenantKey::file((folder.dev(), folder.ino()), cache.file_name()?.as_bytes()))
-}
-
 fn identity(settings: &Settings) -> Declaration {
-    let tenant = settings.tenant();
-    let text = |path| std::fs::read_to_string(path).unwrap_or_default();
     // SAFETY: `geteuid` takes nothing and can't fail.
     let (owner_uid, pid) = (unsafe { libc::geteuid() }, std::process::id());
-    let (key, name) = match tenant {
-        Some(TenantSetting::Named(name)) => (TenantKey::named(owner_uid, name), name.clone()),
-        Some(TenantSetting::Auto) => {
-            let name = TenantName::lossy(&text("/proc/sys/kernel/hostname"));
-            let namespace = std::fs::metadata("/proc/self/ns/mnt").map_or(0, |found| found.ino());
-            let cache = settings.shared_cache.as_deref().and_then(cache_key);
-            (cache.unwrap_or(TenantKey::container(namespace, &name)), name)
-        }
+    let (key, name) = gpufrac_table::declared_tenant(settings).unwrap_or_else(|| {
+        let command = std::fs::read_to_string("/proc/self/comm").unwrap_or_default();
         // Random, since PIDs repeat between containers and over time.
-        None => (
-            TenantKey(RandomState::new().hash_one((pid, std::time::Instant::now()))),
-            TenantName::lossy(&format!("{}-{pid}", text("/proc/self/comm").trim())),
-        ),
-    };
-    let (is_named, limits) = (tenant.is_some(), Limits::default());
+        let key = TenantKey(RandomState::new().hash_one((pid, std::time::Instant::now())));
+        (key, TenantName::lossy(&format!("{}-{pid}", command.trim())))
+    });
+    let (is_named, limits) = (settings.tenant().is_some(), Limits::default());
     Declaration {
         key,
         name,
