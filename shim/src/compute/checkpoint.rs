@@ -34,7 +34,9 @@ pub fn launch(stream: Stream, kernel: Kernel, pass: impl Fn() -> Status) -> Stat
         return pass();
     }
     let key = StreamKey::of(stream);
-    if compute.tallies.get(key).is_some_and(|tally| tally.try_count(kernel)) {
+    if let Some(tally) = compute.tallies.get(key)
+        && tally.try_count(kernel)
+    {
         return pass();
     }
     launch_slowly(session, key, stream, kernel, &pass)

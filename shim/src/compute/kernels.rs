@@ -50,9 +50,12 @@ impl Prices {
 
     #[inline(always)]
     pub fn get(&self, kernel: Kernel) -> Option<Cost> {
-        let price =
-            self.pair(kernel).iter().find(|price| price.kernel.load(Relaxed) == kernel.0)?;
-        let cost = price.cost.load(Relaxed);
+        let cost = match self.pair(kernel) {
+            [price, _] | [_, price] if price.kernel.load(Relaxed) == kernel.0 => {
+                price.cost.load(Relaxed)
+            }
+            _ => return None,
+        };
         Some(Cost { likely_ns: cost >> 32, least_ns: cost & u64::from(u32::MAX) })
     }
 

@@ -1,4 +1,6 @@
 //! The launch path between checkpoints: a few loads and adds, with no lock, clock or system call.
+//!
+//! It uses no iterator or closure, which the size-optimised release would leave as calls.
 
 use super::device::{Context, Stream};
 use super::kernels::{Kernel, scatter};
@@ -146,10 +148,12 @@ impl Cache {
 
     #[inline(always)]
     pub fn get(&self, key: StreamKey) -> Option<&'static Tally> {
+        let [newer, older] = self.pair(key);
         // SAFETY: each entry is null or a tally, and those are never freed.
-        let mut tallies =
-            self.pair(key).iter().filter_map(|entry| unsafe { entry.load(Acquire).as_ref() });
-        tallies.find(|tally| tally.key() == key)
+        match unsafe { (newer.load(Acquire).as_ref(), older.load(Acquire).as_ref()) } {
+            (Some(tally), _) | (_, Some(tally)) if tally.key() == key => Some(tally),
+            _ => None,
+        }
     }
 
     pub fn insert(&self, tally: &'static Tally) {
