@@ -30,6 +30,7 @@ pub use serve::{Claim, Daemon};
 pub use signals::Signals;
 pub use snapshot::Observer;
 pub use state::state_dir;
+pub use tree::status_field;
 pub use users::{current_uid, parse_user};
 
 /// Takes one line for the operator.

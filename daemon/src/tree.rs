@@ -53,6 +53,13 @@ fn mark_of(pid: u32) -> Option<u64> {
     if status == 0 { Some(limit.rlim_cur) } else { from_file() }.filter(|it| MARKS.contains(it))
 }
 
+/// The value of a line of `/proc/PID/status`, such as `PPid`.
+pub fn status_field(pid: u32, name: &str) -> Option<String> {
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    status.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().into()))
+}
+
 /// `None` once it has ended, even if nobody has reaped it.
 fn start_time(pid: u32) -> Option<u64> {
     const STATE: usize = 0;

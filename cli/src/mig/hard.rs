@@ -8,7 +8,7 @@ use gpufrac_daemon::hardware::mig::{
     InstanceClaim, MigGpu, claimant, describe_process, survey_working,
 };
 use gpufrac_daemon::nvml::MigDevice;
-use gpufrac_daemon::{Client, is_among};
+use gpufrac_daemon::{Client, is_among, status_field};
 use gpufrac_policy::mig::ProfileName;
 use gpufrac_policy::settings::Layer;
 use gpufrac_policy::{Gpu, GpuSelector, GpuUuid, Memory, PerGpu, TenantName};
@@ -157,9 +157,6 @@ impl Wanted<'_> {
 
 /// A `run` inside a hard job is part of that job.
 fn descends_from(ancestor: u32) -> bool {
-    let parent = |pid: &u32| {
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
-    };
+    let parent = |&pid: &u32| status_field(pid, "PPid")?.parse().ok();
     std::iter::successors(Some(std::process::id()), parent).any(|pid| pid == ancestor)
 }

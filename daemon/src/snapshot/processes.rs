@@ -2,6 +2,7 @@
 
 use super::{GpuStatus, UnmanagedProcess};
 use crate::nvml::Listed;
+use crate::tree::status_field;
 use gpufrac_policy::TenantName;
 use std::collections::HashMap;
 use std::fs;
@@ -35,10 +36,7 @@ fn command(pid: u32) -> Option<String> {
 
 /// The PID that a process in a container knows itself by. `None` for one in our own namespace.
 fn inner_pid(pid: u32) -> Option<u32> {
-    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    let pids = status.lines().find_map(|line| line.strip_prefix("NSpid:"))?;
-    pids.split_whitespace().skip(1).last()?.parse().ok()
+    status_field(pid, "NSpid")?.split_whitespace().skip(1).last()?.parse().ok()
 }
 
 /// Gives tenants' processes in containers their local PIDs, and lists the rest as unmanaged.
