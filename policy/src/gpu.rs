@@ -4,6 +4,9 @@ use crate::Expected;
 use std::fmt;
 use std::str::FromStr;
 
+/// The most GPUs of one machine or process, where each MIG device counts as one.
+pub const MAX_GPUS: usize = 128;
+
 /// The one name of a GPU that is the same in every process and container.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct GpuUuid(pub [u8; 16]);

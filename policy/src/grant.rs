@@ -65,7 +65,75 @@ impl Grants {
         covering.peek().is_some() && covering.all(|grant| grant.gpu != gpu)
     }
 
+    pub fn on(&self, gpu: GpuUuid) -> GpuGrants<'_> {
+        GpuGrants { all: self, here: self.entries.iter().filter(|it| it.gpu == gpu).collect() }
+    }
+
     pub fn has_users(&self) -> bool {
         self.entries.iter().any(|grant| grant.user().is_some())
+    }
+}
+
+/// The grants on one GPU. Finding its tenants among these costs the same on any size of machine.
+pub struct GpuGrants<'a> {
+    all: &'a Grants,
+    here: Vec<&'a Grant>,
+}
+
+impl<'a> GpuGrants<'a> {
+    pub fn iter(&self) -> impl Iterator<Item = &'a Grant> {
+        self.here.iter().copied()
+    }
+
+    /// The one of [`Grants::covering`] that is on this GPU.
+    pub fn holding(&self, process: &Declaration) -> Option<&'a Grant> {
+        let uid = process.owner_uid;
+        let is_named = |grant: &Grant| process.is_named && grant.answers(&process.name, uid);
+        self.iter().find(|grant| is_named(grant)).or_else(|| {
+            let own = self.iter().find(|grant| grant.user() == Some(uid))?;
+            // A named grant on another GPU takes the process out of its user's tenant.
+            (!process.is_named || !self.all.entries.iter().any(is_named)).then_some(own)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::TenantKey;
+    use proptest::prelude::*;
+
+    /// Names 0 and 1 are those users' own.
+    fn name(number: u32) -> TenantName {
+        TenantName::lossy(&format!("{}{number}", if number < 2 { "user:" } else { "" }))
+    }
+
+    proptest! {
+        #[test]
+        fn one_gpus_grants_hold_a_process_as_all_of_them_do(
+            grants in prop::collection::vec((0u32..4, 0u8..2, prop::option::of(0u32..2)), 0..6),
+            (owner_uid, named, is_named) in (0u32..3, 0u32..5, any::<bool>()),
+        ) {
+            let grant = |(number, gpu, owner)| Grant {
+                name: name(number),
+                gpu: GpuUuid([gpu; 16]),
+                owner_uid: if number < 2 { Some(number) } else { owner },
+                limits: Limits::default(),
+            };
+            let entries = grants.into_iter().map(grant).collect();
+            let (grants, gpu) = (Grants { reserve: Bytes(0), entries }, GpuUuid([0; 16]));
+            let process = Declaration {
+                key: TenantKey(0),
+                name: name(named),
+                is_named,
+                owner_uid,
+                pid: 7,
+                limits: Limits::default(),
+                is_present: true,
+                is_under_mps: false,
+            };
+            let wanted = grants.covering(&process).find(|grant| grant.gpu == gpu);
+            prop_assert_eq!(grants.on(gpu).holding(&process), wanted);
+        }
     }
 }

@@ -17,8 +17,8 @@ mod roster;
 pub mod settings;
 mod units;
 
-pub use gpu::{Gpu, GpuSelector, GpuUuid, PerGpu};
-pub use grant::{Grant, Grants, is_system_user};
+pub use gpu::{Gpu, GpuSelector, GpuUuid, MAX_GPUS, PerGpu};
+pub use grant::{GpuGrants, Grant, Grants, is_system_user};
 pub use keywords::{LogLevel, Mode, Priority};
 pub use limits::{Limits, Source, Sourced};
 pub use name::{TenantKey, TenantName, printable};
