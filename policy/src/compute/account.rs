@@ -19,7 +19,11 @@ const LIMIT_BURST_NS: u64 = 50 * MILLISECOND;
 const MOST_LIMIT_DEBT_NS: u64 = 30 * SECOND;
 
 fn lead(virtual_time: u64, clock: u64) -> i64 {
-    virtual_time.wrapping_sub(clock).cast_signed().clamp(-MOST_CREDIT_NS, MOST_LEAD_NS)
+    match virtual_time.wrapping_sub(clock).cast_signed() {
+        // No charge leads this far. The clock would never catch up, so the wait would have no end.
+        garbage if garbage > 2 * MOST_LEAD_NS => 0,
+        lead_ns => lead_ns.clamp(-MOST_CREDIT_NS, MOST_LEAD_NS),
+    }
 }
 
 impl Peer {

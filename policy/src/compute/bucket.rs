@@ -3,7 +3,20 @@
 //! Time passing is the refill, so nobody has to perform one, and a tenant's processes can share the
 //! bucket with one atomic update.
 
+use super::SECOND;
 use crate::Share;
+
+/// Twice the longest debt of any bucket. An instant further off than this is nobody's doing.
+const HORIZON_NS: u64 = 60 * SECOND;
+
+fn checked(spent_until: u64, now: u64) -> u64 {
+    if spent_until.saturating_sub(now) > HORIZON_NS { now } else { spent_until }
+}
+
+/// Whether a bucket's word says that its tenant owes time.
+pub fn is_in_debt(spent_until: u64, now: u64) -> bool {
+    checked(spent_until, now) > now
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Bucket {
@@ -17,7 +30,7 @@ pub(super) struct Bucket {
 impl Bucket {
     /// How long until the bucket is out of debt.
     pub fn debt_ns(self, spent_until: u64, now: u64) -> u64 {
-        spent_until.saturating_sub(now).min(self.most_debt_ns)
+        checked(spent_until, now).saturating_sub(now).min(self.most_debt_ns)
     }
 
     /// Takes `gpu_ns` out. What the bucket lacks becomes debt.
@@ -27,7 +40,7 @@ impl Bucket {
 
     /// Replaces an earlier charge, as if the right amount had been taken at the time.
     pub fn correct(self, spent_until: u64, now: u64, charged_ns: u64, true_ns: u64) -> u64 {
-        (spent_until.saturating_add(self.rate.whole_of(true_ns)))
+        (checked(spent_until, now).saturating_add(self.rate.whole_of(true_ns)))
             .saturating_sub(self.rate.whole_of(charged_ns))
             .min(now.saturating_add(self.most_debt_ns))
     }
@@ -36,7 +49,6 @@ impl Bucket {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::compute::SECOND;
 
     const BURST_NS: u64 = SECOND / 20;
     const QUARTER: Bucket = Bucket {
@@ -61,8 +73,10 @@ mod tests {
     }
 
     #[test]
-    fn debt_is_capped_whatever_the_word_holds() {
+    fn debt_is_capped_and_garbage_is_no_debt() {
         assert_eq!(QUARTER.spend(NOW, NOW, u64::MAX), NOW + SECOND);
-        assert_eq!(QUARTER.debt_ns(u64::MAX, NOW), SECOND);
+        assert_eq!(QUARTER.debt_ns(NOW + 10 * SECOND, NOW), SECOND);
+        assert_eq!(QUARTER.debt_ns(u64::MAX, NOW), 0);
+        assert_eq!(QUARTER.spend(u64::MAX, NOW, 1000), NOW + 4000);
     }
 }

@@ -51,11 +51,11 @@ impl Echoes {
             let has_risen = self.rises > 0 && surprise_ns > self.last_ns + self.last_ns / 16;
             (self.rises, self.last_ns) = (if has_risen { self.rises + 1 } else { 1 }, surprise_ns);
             if self.rises > RISES {
-                let settles_at = now + SECOND + 2 * repayment_ns;
+                let settles_at = (now + SECOND).saturating_add(repayment_ns.saturating_mul(2));
                 self.rises = 0;
                 self.truce = Some(Truce {
                     settles_at,
-                    ends_at: settles_at + TRUCE_NS,
+                    ends_at: settles_at.saturating_add(TRUCE_NS),
                     set_aside_ns: surprise_ns,
                 });
                 return 0;

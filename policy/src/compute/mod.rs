@@ -37,6 +37,7 @@ mod throttle;
 
 pub use billing::{Coverage, Exposure, Span};
 pub use board::{Board, Peer, Terms, Word};
+pub use bucket::is_in_debt;
 pub use estimate::{Cost, Estimate};
 pub use scheduler::{Depth, Launch, Role, Scheduler, Verdict, Work};
 

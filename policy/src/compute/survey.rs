@@ -44,7 +44,9 @@ impl Contender {
             (Priority::Low, false) => Class::Last,
             _ => Class::Ordinary,
         };
-        let served_at = board.load(Word::ServedAt(peer.seat));
+        // A time well in the future is garbage, and would keep it behind its siblings for ever.
+        let served_at = Some(board.load(Word::ServedAt(peer.seat))).filter(|&at| at < now + SECOND);
+        let served_at = served_at.unwrap_or(0);
         Self { peer, want, rank: Rank { class, lead_ns: peer.lead_ns(board), served_at } }
     }
 }

@@ -108,7 +108,7 @@ impl Throttle {
             }
             _ => delay_ns.clamp(
                 SHORTEST_PAUSE_NS,
-                LONGEST_PAUSE_NS + me.terms.share.whole_of(launch.cost.likely_ns),
+                LONGEST_PAUSE_NS.saturating_add(me.terms.share.whole_of(launch.cost.likely_ns)),
             ),
         }
     }

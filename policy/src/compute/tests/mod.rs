@@ -1,12 +1,13 @@
 //! The scheduler's promises, on a virtual clock.
 
+mod garbage;
 mod world;
 
 use super::{MICROSECOND, MILLISECOND, SECOND, Terms};
 use crate::{Priority, Share};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use world::{Driver, Load, World, next_random};
+use world::{Driver, Load, World};
 
 const H100: Driver = Driver { slice_ns: 2090 * MICROSECOND, switch_ns: 150 * MICROSECOND };
 const HOG: Load = hog(1000);
@@ -227,15 +228,5 @@ proptest! {
             prop_assert!(part > due - 0.015, "a guarantee was missed: {parts:?}, {switching} switching");
         }
         prop_assert!(world.longest_idle_ns < MILLISECOND, "idle for {} ns", world.longest_idle_ns);
-    }
-}
-
-#[test]
-fn shares_return_after_the_board_is_overwritten() {
-    for mut seed in 0..8u64 {
-        let mut world = world(H100, &[(share(20), HOG), (share(80), HOG)]);
-        world.scribble(|| next_random(&mut seed));
-        world.run(11 * SECOND);
-        assert_near(&split(&world.run(2 * SECOND)), &[0.2, 0.8], 1.0);
     }
 }

@@ -286,9 +286,11 @@ impl World {
         self.processes.iter().map(|process| process.busy_ns as f64 / length_ns as f64).collect()
     }
 
-    /// Overwrites every shared word.
-    pub fn scribble(&mut self, mut random: impl FnMut() -> u64) {
-        self.shared.words.get_mut().values_mut().for_each(|word| *word = random());
+    /// Overwrites the shared words for which `garbage` has a value.
+    pub fn scribble(&mut self, mut garbage: impl FnMut(Word) -> Option<u64>) {
+        for (&word, value) in self.shared.words.get_mut() {
+            *value = garbage(word).unwrap_or(*value);
+        }
     }
 
     fn step_gpu(&mut self) {
