@@ -21,6 +21,11 @@ pub fn now_ns() -> u64 {
     (time.tv_sec * NANOS_PER_SECOND + time.tv_nsec - offset_ns).cast_unsigned()
 }
 
+/// Lets another process get on, in a loop that waits for it.
+pub(crate) fn pause() {
+    std::thread::sleep(std::time::Duration::from_micros(20));
+}
+
 fn monotonic_offset_ns(offsets: &str) -> Option<i64> {
     let line = offsets.lines().find_map(|line| line.strip_prefix("monotonic"))?;
     let mut numbers = line.split_whitespace().map(|number| number.parse::<i64>().ok());

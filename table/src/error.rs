@@ -35,6 +35,12 @@ impl Error {
     pub(crate) fn is_in_contents(&self) -> bool {
         matches!(self.cause, Cause::Damaged | Cause::Newer)
     }
+
+    /// There was no room, or the file was deleted as it was being made.
+    pub(crate) fn may_pass(&self) -> bool {
+        use io::ErrorKind::{NotFound, StorageFull};
+        matches!(&self.cause, Cause::Io(error) if matches!(error.kind(), NotFound | StorageFull))
+    }
 }
 
 impl fmt::Display for Error {

@@ -1,14 +1,10 @@
-//! The folder that holds the table, and how files get into it.
+//! The folder that holds the table.
 
 use crate::error::{Cause, Error};
-use crate::live::Live;
 use gpufrac_policy::GpuUuid;
-use std::ffi::CString;
-use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions};
-use std::hash::{BuildHasher, RandomState};
-use std::io::{self, Write};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::fs::{self, DirBuilder, File, Metadata, OpenOptions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 const LIVE_SUFFIX: &str = ".live";
@@ -62,18 +58,6 @@ impl Folder {
         self.check()
     }
 
-    /// Finds, without taking a slot, what would stop this process from joining any of `gpus`.
-    pub fn check_joinable(&self, gpus: impl IntoIterator<Item = GpuUuid>) -> Result<(), Error> {
-        self.create()?;
-        self.grants()?;
-        for gpu in gpus {
-            if Live::open(self, gpu, true)?.is_none() {
-                check_writable(&self.path).map_err(|error| Cause::Io(error).at(&self.path))?;
-            }
-        }
-        Ok(())
-    }
-
     /// Refuses a per-user folder that someone else could have prepared.
     pub(crate) fn check(&self) -> Result<(), Error> {
         let is_open =
@@ -100,50 +84,15 @@ impl Folder {
         gpus.sort();
         Ok(gpus)
     }
-
-    /// Writes `contents` under a passing name, for `publish` to give it its real one whole.
-    ///
-    /// Whoever may read or write the folder may do so to the file, within `most_mode`. Writing
-    /// every byte makes a full file system an error now instead of a SIGBUS later.
-    pub(crate) fn stage(
-        &self,
-        contents: &mut dyn io::Read,
-        most_mode: u32,
-        publish: impl FnOnce(&Path) -> io::Result<()>,
-    ) -> io::Result<()> {
-        let folder = fs::metadata(&self.path)?;
-        let mode = folder.mode() & most_mode;
-        // Forked children inherit the hasher's keys, so the PID goes in too.
-        let unique = RandomState::new().hash_one(std::process::id());
-        let staged = self.path.join(format!(".staged-{unique:016x}"));
-        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&staged)?;
-        // The mode means the folder's owner and group. Only root can give the file to that owner.
-        let _ = fchown(&file, Some(folder.uid()), Some(folder.gid()))
-            .or_else(|_| fchown(&file, None, Some(folder.gid())));
-        let result = io::copy(contents, &mut file)
-            .and_then(|_| file.flush())
-            .and_then(|()| file.set_permissions(Permissions::from_mode(mode)))
-            .and_then(|()| publish(&staged));
-        // After a rename it is already gone.
-        let _ = fs::remove_file(&staged);
-        result
-    }
-}
-
-fn check_writable(folder: &Path) -> io::Result<()> {
-    let path = CString::new(folder.as_os_str().as_bytes())?;
-    // SAFETY: the path is a C string.
-    match unsafe { libc::faccessat(libc::AT_FDCWD, path.as_ptr(), libc::W_OK, libc::AT_EACCESS) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
 }
 
 /// Opens a file of the table, without following a link or waiting on a pipe left in its place.
+///
+/// It appends: in a program that has closed its output, the descriptor may be the one printed to.
 pub(crate) fn open(path: &Path, write: bool) -> io::Result<File> {
     OpenOptions::new()
         .read(true)
-        .write(write)
+        .append(write)
         .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
         .open(path)
 }

@@ -6,9 +6,9 @@ use crate::encoding::{
 use crate::error::{Cause, Error};
 use crate::folder::{Folder, open};
 use crate::live::Live;
-use gpufrac_policy::{Bytes, GpuUuid, Grant, Grants};
+use gpufrac_policy::{Bytes, Declaration, GpuUuid, Grant, Grants};
 use std::fs::{self, File};
-use std::io::{ErrorKind, Read};
+use std::io::{BufReader, ErrorKind, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
@@ -45,11 +45,22 @@ fn encode(grant: &Grant) -> Record {
     record
 }
 
+fn gpu_of(record: &Record) -> GpuUuid {
+    GpuUuid((u128::from(record[GPU_AT]) | u128::from(record[GPU_AT + 1]) << 64).to_le_bytes())
+}
+
+fn read_record(file: &mut impl Read) -> Result<Record, Cause> {
+    let mut bytes = [[0; 8]; RECORD_WORDS];
+    match file.read_exact(bytes.as_flattened_mut()) {
+        Err(error) if error.kind() == ErrorKind::UnexpectedEof => Err(Cause::Damaged),
+        read => Ok(read.map(|()| bytes.map(u64::from_le_bytes))?),
+    }
+}
+
 fn decode(record: &Record) -> Grant {
-    let gpu = u128::from(record[GPU_AT]) | u128::from(record[GPU_AT + 1]) << 64;
     Grant {
         name: decode_name(words_at(record, NAME_AT)),
-        gpu: GpuUuid(gpu.to_le_bytes()),
+        gpu: gpu_of(record),
         owner_uid: record[OWNER_AT].try_into().ok(),
         limits: decode_limits(words_at(record, LIMITS_AT)),
     }
@@ -89,11 +100,34 @@ impl Folder {
     /// `None` if no daemon has published here. Only root and the folder's owner can grant, so a
     /// file that anyone else wrote, or could write, is passed over.
     pub fn grants(&self) -> Result<Option<Grants>, Error> {
-        self.check()?;
-        self.read_grants().map_err(|cause| cause.at(&self.grants_path()))
+        self.grants_where(&|_| true)
     }
 
-    fn read_grants(&self) -> Result<Option<Grants>, Cause> {
+    /// The same, less those on other GPUs that can't be `process`'s: a machine may have thousands.
+    pub fn grants_concerning(
+        &self,
+        gpu: GpuUuid,
+        process: &Declaration,
+    ) -> Result<Option<Grants>, Error> {
+        let (name, owner) = (encode_name(&process.name), u64::from(process.owner_uid));
+        self.grants_where(&|record| {
+            gpu_of(record) == gpu
+                || words_at(record, NAME_AT) == name
+                || (record[OWNER_AT] == owner && decode(record).user().is_some())
+        })
+    }
+
+    /// Fails if reading the grants would.
+    pub(crate) fn check_grants(&self) -> Result<(), Error> {
+        self.grants_where(&|_| false).map(drop)
+    }
+
+    fn grants_where(&self, keeps: &dyn Fn(&Record) -> bool) -> Result<Option<Grants>, Error> {
+        self.check()?;
+        self.read_grants(keeps).map_err(|cause| cause.at(&self.grants_path()))
+    }
+
+    fn read_grants(&self, keeps: &dyn Fn(&Record) -> bool) -> Result<Option<Grants>, Cause> {
         let path = self.grants_path();
         let file = open(&path, false);
         // A forgery that can't be opened is passed over too, or anyone could stop every tenant.
@@ -105,19 +139,20 @@ impl Folder {
         if !is_trusted || found.mode() & 0o022 != 0 {
             return Ok(None);
         }
-        let mut bytes = Vec::new();
         // The first grants may have been published just after we tried to open them.
         let file = match file {
-            Err(error) if error.kind() == ErrorKind::NotFound => return self.read_grants(),
+            Err(error) if error.kind() == ErrorKind::NotFound => return self.read_grants(keeps),
             file => file?,
         };
-        file.take(((MAX_GRANTS + 1) * RECORD_BYTES) as u64).read_to_end(&mut bytes)?;
-        let mut records = bytes.as_chunks::<RECORD_BYTES>().0.iter().map(|bytes| -> Record {
-            std::array::from_fn(|index| u64::from_le_bytes(bytes.as_chunks().0[index]))
-        });
-        match words_at(&records.next().ok_or(Cause::Damaged)?, 0) {
-            [MAGIC, VERSION, count, reserve] if count == records.len() as u64 => {
-                let entries = records.map(|record| decode(&record)).collect();
+        let records = (found.len() / RECORD_BYTES as u64).min(MAX_GRANTS as u64 + 1);
+        let mut file = BufReader::with_capacity(64 * RECORD_BYTES, file);
+        match words_at(&read_record(&mut file)?, 0) {
+            [MAGIC, VERSION, count, reserve] if Some(count) == records.checked_sub(1) => {
+                let mut entries = Vec::new();
+                for _ in 0..count {
+                    let record = read_record(&mut file)?;
+                    entries.extend(keeps(&record).then(|| decode(&record)));
+                }
                 Ok(Some(Grants { reserve: Bytes(reserve), entries }))
             }
             [MAGIC, version, ..] if version > VERSION => Err(Cause::Newer),

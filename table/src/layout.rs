@@ -1,8 +1,11 @@
 //! The bytes of one GPU's live file. Shims of different ages map it together, so a field never
 //! moves or changes meaning; new ones take spare words. All zeros is the empty state.
+//!
+//! Whoever takes over a slot or an account zeroes its spare words, so a later version can tell that
+//! its owner doesn't know them. A file's versions never change: members put them back if they do.
 
+use crate::atomic::{AtomicU32, AtomicU64};
 use crate::encoding::{LIMITS_WORDS, NAME_WORDS};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 /// The most processes that can share one GPU.
 pub const MAX_PROCESSES: usize = 1024;
@@ -33,7 +36,9 @@ pub(crate) struct Header {
     pub slots_used: AtomicU64,
     /// The same for accounts.
     pub accounts_used: AtomicU64,
-    _spare: [AtomicU64; 25],
+    /// What the last context that was measured on this GPU cost, or 0.
+    pub context_bytes: AtomicU64,
+    _spare: [AtomicU64; 24],
 }
 
 /// One process on this GPU. Only its owner writes it, except that anyone may mark it dead.
@@ -57,7 +62,7 @@ pub(crate) struct Slot {
     pub peak_bytes: AtomicU64,
     pub former_peak_bytes: AtomicU64,
     pub is_under_mps: AtomicU64,
-    _spare: [AtomicU64; 12],
+    pub spare: [AtomicU64; 12],
 }
 
 /// The scheduler's words. `gpufrac_policy::compute::Word` says what each means.
@@ -103,5 +108,5 @@ pub(crate) struct Account {
     /// Its grant's share and limit when it last took a seat, in billionths.
     pub granted_share: AtomicU64,
     pub granted_limit: AtomicU64,
-    _spare: [AtomicU64; 7],
+    pub spare: [AtomicU64; 7],
 }

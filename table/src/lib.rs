@@ -3,6 +3,9 @@
 //! A [`Folder`] holds the grants, which only the daemon writes, and one file of live state per GPU,
 //! which shims write. Nothing in it is a lock: a process that is stopped or killed at any step holds
 //! nobody up. Whatever is read from it is checked, since any tenant may have written it.
+//!
+//! The protocols reach shared memory and the kernel only through `atomic`, `clock`, `futex` and
+//! `mapping`. `tests/model` puts loom behind those four names, and checks the rest as it is.
 
 mod account;
 mod clock;
@@ -10,20 +13,30 @@ mod elsewhere;
 mod encoding;
 mod error;
 mod folder;
+mod futex;
 mod grants;
 mod identity;
 mod layout;
 mod live;
 mod liveness;
+mod mapping;
 mod member;
 mod reservation;
 mod seat;
 mod settings;
+mod slot;
 mod snapshot;
+mod staging;
+mod standing;
 #[cfg(test)]
 mod tests;
 mod trace;
+mod upkeep;
+mod verdict;
 
+use std::sync::atomic;
+
+pub use account::{Totals, Totals as AccountTrace};
 pub use clock::now_ns;
 pub use elsewhere::Elsewhere;
 pub use error::Error;
@@ -31,9 +44,10 @@ pub use folder::Folder;
 pub use grants::MAX_GRANTS;
 pub use identity::declared_tenant;
 pub use layout::MAX_PROCESSES;
-pub use member::{Member, Standing};
-pub use reservation::Refusal;
+pub use member::Member;
 pub use seat::{Bell, Seat};
 pub use settings::{read_settings, settings_in_force};
-pub use snapshot::{GpuSnapshot, ProcessSnapshot, TenantSnapshot, Totals};
-pub use trace::{AccountTrace, SlotTrace, Traces};
+pub use snapshot::{GpuSnapshot, ProcessSnapshot, TenantSnapshot};
+pub use standing::Standing;
+pub use trace::{SlotTrace, Traces};
+pub use verdict::Refusal;

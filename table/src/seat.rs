@@ -1,14 +1,16 @@
 //! A member's access to the scheduler's words, and its means of sleeping until it is wanted.
 
+use crate::atomic::{AtomicU32, AtomicU64};
+use crate::clock::now_ns;
+use crate::futex;
 use crate::layout::{MAX_PROCESSES, Schedule, SeatWords};
 use crate::live::Live;
-use crate::member::{Member, Standing};
-use crate::now_ns;
+use crate::member::Member;
+use crate::standing::Standing;
 use gpufrac_policy::compute::{Board, Peer, Terms, Word};
 use gpufrac_policy::{Mode, Tenant};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
 /// Good for as long as the roster that it was made from.
@@ -68,6 +70,7 @@ impl Member {
             );
         }
         schedule.seats[me.seat].account.store(account as u64, SeqCst);
+        self.lock().account = is_shared.then_some((account, key));
         Seat { standing, schedule, is_shared, account, me, peers }
     }
 }
@@ -159,8 +162,7 @@ impl Board for Seat {
 impl SeatWords {
     fn ring(&self) {
         self.bell.fetch_add(1, SeqCst);
-        // SAFETY: the futex is a mapped, aligned 32-bit word, and a wake takes no other pointer.
-        unsafe { libc::syscall(libc::SYS_futex, self.bell.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+        futex::wake(&self.bell);
     }
 }
 
@@ -182,19 +184,6 @@ pub struct Bell {
 impl Bell {
     /// Sleeps until the seat is rung or `timeout` has passed. A signal can end it sooner.
     pub fn wait(self, timeout: Duration) {
-        let timeout = libc::timespec {
-            tv_sec: timeout.as_secs().try_into().unwrap_or(libc::time_t::MAX),
-            tv_nsec: timeout.subsec_nanos().into(),
-        };
-        // SAFETY: the futex is a mapped, aligned 32-bit word, and the time-out outlives the call.
-        unsafe {
-            libc::syscall(
-                libc::SYS_futex,
-                self.futex.as_ptr(),
-                libc::FUTEX_WAIT,
-                self.seen,
-                &raw const timeout,
-            )
-        };
+        futex::wait(self.futex, self.seen, timeout);
     }
 }

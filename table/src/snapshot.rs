@@ -1,9 +1,10 @@
 //! What the table says about a GPU, for those who only watch. Takes no slot and writes nothing.
 
+use crate::account::Totals;
 use crate::error::Error;
 use crate::folder::Folder;
-use crate::live::{Live, pid_namespace};
-use crate::liveness;
+use crate::live::Live;
+use crate::mapping::pid_namespace;
 use gpufrac_policy::{Bytes, Declaration, GpuUuid, Grants, Roster, Tenant, TenantKey};
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,28 +20,6 @@ pub struct GpuSnapshot {
     pub tenants: Vec<TenantSnapshot>,
     /// Every account, those of tenants that have left too, until a newcomer takes them.
     pub accounts: BTreeMap<TenantKey, Totals>,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Totals {
-    pub gpu_time_ns: u64,
-    pub throttled_ns: u64,
-    pub refusals: u64,
-}
-
-impl Live {
-    fn totals(&self) -> BTreeMap<TenantKey, Totals> {
-        // Of two accounts with one key, the first counts.
-        let totals = self.accounts().iter().rev().map(|account| {
-            let totals = Totals {
-                gpu_time_ns: account.gpu_time_ns.load(Relaxed),
-                throttled_ns: account.throttled_ns.load(Relaxed),
-                refusals: account.refusals.load(Relaxed),
-            };
-            (TenantKey(account.key.load(Relaxed)), totals)
-        });
-        totals.filter(|(key, _)| key.0 != 0).collect()
-    }
 }
 
 #[derive(Clone, Debug)]
@@ -82,8 +61,8 @@ impl Folder {
         let live = Live::open(self, gpu, false)?;
         let live = live.as_ref();
         let mut living = live.map(Live::declarations).unwrap_or_default();
-        if let Some(file) = live.and_then(|live| live.reopen(false).ok()) {
-            living.retain(|(slot, _)| liveness::is_locked(&file, *slot));
+        if let Some(is_alive) = live.and_then(|live| live.mapping.life_test()) {
+            living.retain(|(slot, _)| is_alive(*slot));
         }
         let recorded = live.map(|live| Bytes(live.layout().header.card_bytes.load(Relaxed)));
         let card = card.or(recorded).unwrap_or_default();

@@ -3,9 +3,10 @@
 //! A peak is noted by the process that makes it, so none is too short to be seen. It stays in the
 //! slot, and GPU time in the account, until a later process takes that over.
 
+use crate::account::Totals;
 use crate::error::Error;
 use crate::folder::Folder;
-use crate::layout::{Account, Slot};
+use crate::layout::Slot;
 use crate::live::Live;
 use crate::member::{Member, State};
 use gpufrac_policy::{Bytes, GpuUuid, TenantKey};
@@ -17,7 +18,7 @@ use std::sync::atomic::Ordering::Relaxed;
 pub struct Traces {
     /// By the numbers in [`gpufrac_policy::Tenant::members`].
     pub slots: Vec<SlotTrace>,
-    pub accounts: BTreeMap<TenantKey, AccountTrace>,
+    pub accounts: BTreeMap<TenantKey, Totals>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -31,12 +32,6 @@ pub struct SlotTrace {
     pub former_peak: Bytes,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-pub struct AccountTrace {
-    pub gpu_time_ns: u64,
-    pub throttled_ns: u64,
-}
-
 impl Folder {
     /// Takes no slot, writes nothing and tests no lock.
     pub fn traces(&self, gpu: GpuUuid) -> Result<Traces, Error> {
@@ -48,18 +43,7 @@ impl Folder {
             peak: Bytes(slot.peak_bytes.load(Relaxed)),
             former_peak: Bytes(slot.former_peak_bytes.load(Relaxed)),
         };
-        let account = |account: &Account| {
-            let trace = AccountTrace {
-                gpu_time_ns: account.gpu_time_ns.load(Relaxed),
-                throttled_ns: account.throttled_ns.load(Relaxed),
-            };
-            (TenantKey(account.key.load(Relaxed)), trace)
-        };
-        Ok(Traces {
-            slots: live.slots().iter().map(slot).collect(),
-            // Of two accounts with one key, the first counts.
-            accounts: live.accounts().iter().rev().map(account).collect(),
-        })
+        Ok(Traces { slots: live.slots().iter().map(slot).collect(), accounts: live.totals() })
     }
 }
 

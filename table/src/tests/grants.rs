@@ -21,6 +21,22 @@ fn grants_read_back_as_they_were_published() {
 }
 
 #[test]
+fn a_process_keeps_only_the_grants_of_its_gpu_its_name_and_its_user() {
+    let (table, other) = (Table::new(), GpuUuid([8; 16]));
+    let mut entries = vec![
+        grant("b", ""),
+        Grant { gpu: other, ..grant("a", "") },
+        Grant::for_user("us", 1000, other, Limits::default()),
+        Grant::for_user("them", 1001, other, Limits::default()),
+        Grant { gpu: other, owner_uid: Some(1000), ..grant("c", "") },
+    ];
+    table.folder.publish_grants(&Grants { reserve: Bytes(0), entries: entries.clone() }).unwrap();
+    entries.truncate(3);
+    let kept = table.folder.grants_concerning(GPU, &process("a", "")).unwrap().unwrap();
+    assert_eq!(kept.entries, entries);
+}
+
+#[test]
 fn too_many_grants_leave_the_old_ones_in_force() {
     let table = Table::new();
     let grants = |count| Grants { reserve: Bytes(0), entries: vec![grant("a", ""); count] };

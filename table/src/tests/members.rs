@@ -1,22 +1,7 @@
 use super::*;
 use crate::MAX_PROCESSES;
-use crate::layout::{Header, Slot};
 use std::sync::Barrier;
-use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
-
-/// What a killed process leaves: a slot that is in use, with no lock on it.
-fn leave_corpse(table: &Table, index: usize, name: &str, held: Bytes) {
-    let live = table.live();
-    live.layout().header.slots_used.fetch_max(index as u64 + 1, SeqCst);
-    live.layout().slots[index].occupy(&process(name, ""), held);
-    live.announce_change();
-}
-
-#[test]
-fn the_parts_that_old_shims_map_keep_their_size() {
-    assert_eq!((size_of::<Header>(), size_of::<Slot>()), (256, 384));
-}
 
 #[test]
 fn one_name_is_one_budget_and_another_name_is_another() {
@@ -88,12 +73,44 @@ fn of_two_claims_that_collide_exactly_one_wins() {
 }
 
 #[test]
-fn a_rival_stopped_in_mid_claim_causes_no_endless_wait() {
+fn a_rival_stopped_in_mid_claim_is_waited_for_once_and_costs_only_its_claim() {
     let table = Table::new();
     let [stopped, member] = ["a", "a"].map(|name| table.join(name, "MEMORY=1000M"));
-    stopped.standing().own_slot().pending_bytes.store(600 << 20, SeqCst);
-    assert!(member.reserve(Bytes::mib(600)).is_err());
-    member.reserve(Bytes::mib(400)).unwrap();
+    let claim = &stopped.standing().own_slot().pending_bytes;
+    claim.store(600 << 20, SeqCst);
+    // A wait for each of these would take half an hour.
+    let since = std::time::Instant::now();
+    for _ in 0..10_000 {
+        assert!(member.reserve(Bytes::mib(401)).is_err());
+        member.reserve(Bytes::mib(400)).unwrap();
+        member.release(Bytes::mib(400));
+        member.upkeep().unwrap();
+        assert!(since.elapsed().as_secs() < 100);
+    }
+    claim.store(0, SeqCst);
+    member.upkeep().unwrap();
+    assert_eq!(member.lock().stalled_claims, None);
+    member.reserve(Bytes::mib(1000)).unwrap();
+}
+
+#[test]
+fn the_dead_are_found_behind_a_member_that_is_stopped() {
+    let table = Table::new();
+    let [member, _stopped, _too] = ["a", "b", "c"].map(|name| table.join(name, ""));
+    leave_corpse(&table, 3, "dead", Bytes(0));
+    (0..3).for_each(|_| member.upkeep().unwrap());
+    assert_eq!(member.standing().roster().tenants.len(), 3);
+}
+
+#[test]
+fn a_departure_is_noticed_though_whoever_found_it_died_before_saying_so() {
+    let table = Table::new();
+    let member = table.join("a", "");
+    leave_corpse(&table, 1, "dead", Bytes(0));
+    assert_eq!(member.standing().roster().tenants.len(), 2);
+    table.live().layout().slots[1].state.fetch_add(1, SeqCst);
+    member.upkeep().unwrap();
+    assert_eq!(member.standing().roster().tenants.len(), 1);
 }
 
 #[test]
@@ -126,7 +143,7 @@ fn a_table_full_of_the_dead_has_room() {
 #[test]
 fn a_table_full_of_the_living_says_so() {
     let table = Table::new();
-    let holder = table.live().reopen(true).unwrap();
+    let holder = table.file();
     assert!((0..MAX_PROCESSES).all(|index| crate::liveness::try_lock(&holder, index).unwrap()));
     let error = table.try_join("a", "").err().unwrap();
     assert!(error.contains("already has 1024 processes"), "{error}");
@@ -166,23 +183,6 @@ fn a_damaged_or_newer_table_is_refused_and_left_alone() {
         assert!(error.contains(cause) && error.contains(path.to_str().unwrap()), "{error}");
         assert_eq!(table.folder.check_joinable([GPU]).unwrap_err().to_string(), error);
         assert!(before == fs::read(&path).unwrap());
-    }
-}
-
-#[test]
-fn nonsense_in_the_mapping_never_lifts_a_members_own_quota() {
-    use std::os::unix::fs::FileExt;
-    for filler in [0xff, 0x01, 0x55, 0x00] {
-        let table = Table::new();
-        let member = table.join("a", "MEMORY=1000M");
-        member.reserve(Bytes::mib(600)).unwrap();
-        let file = table.live().reopen(true).unwrap();
-        let rest = vec![filler; usize::try_from(file.metadata().unwrap().len()).unwrap() - 24];
-        file.write_all_at(&rest, 24).unwrap();
-        assert!(member.reserve(Bytes::mib(600)).is_err());
-        member.upkeep().unwrap();
-        table.snapshot();
-        assert_eq!((member.held(), quota_mib(&member)), (Bytes::mib(600), 1000));
     }
 }
 

@@ -1,16 +1,19 @@
 //! Several members in one process behave as several processes do, since each has its own locks.
 
 mod folder;
+mod garbage;
 mod grants;
 mod members;
 
 use crate::live::Live;
+use crate::slot::Occupant;
 use crate::{Folder, GpuSnapshot, Member};
 use gpufrac_policy::settings::Layer;
 use gpufrac_policy::*;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::atomic::Ordering::SeqCst;
 use tempfile::TempDir;
 
 const GPU: GpuUuid = GpuUuid([7; 16]);
@@ -39,6 +42,11 @@ impl Table {
 
     fn live(&self) -> Live {
         Live::open_or_create(&self.folder, GPU).unwrap()
+    }
+
+    fn file(&self) -> fs::File {
+        drop(self.live());
+        fs::File::options().write(true).open(self.folder.live_path(GPU)).unwrap()
     }
 
     fn snapshot(&self) -> GpuSnapshot {
@@ -76,6 +84,16 @@ fn process(name: &str, settings: &str) -> Declaration {
 fn grant(name: &str, settings: &str) -> Grant {
     let limits = limits(settings, Source::Grant);
     Grant { name: TenantName::lossy(name), gpu: GPU, owner_uid: None, limits }
+}
+
+/// What a killed process leaves: a slot that is in use, with no lock on it.
+fn leave_corpse(table: &Table, index: usize, name: &str, held: Bytes) {
+    let live = table.live();
+    live.layout().header.slots_used.fetch_max(index as u64 + 1, SeqCst);
+    let occupant =
+        Occupant { gpu: GPU, card: CARD, declaration: process(name, ""), pid_namespace: 0 };
+    live.layout().slots[index].occupy(&occupant, held);
+    live.announce_change();
 }
 
 fn quota_mib(member: &Member) -> u64 {

@@ -1,0 +1,109 @@
+//! Whether a claim fits beside what the other slots hold and are claiming.
+
+use crate::member::State;
+use crate::standing::Standing;
+use gpufrac_policy::{Bytes, Shortage, Source, Tenant};
+use std::sync::atomic::Ordering::SeqCst;
+
+/// Why a claim did not fit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    pub used: Bytes,
+    pub quota: Bytes,
+    /// Where the quota was set. `None` if it is just what the card, or its grants, leave.
+    pub source: Option<Source>,
+    /// Set if the claim is a user's first here, and the GPU has no room for their grant.
+    pub shortage: Option<Shortage>,
+}
+
+/// What a set of slots holds, and what other processes among them are claiming.
+#[derive(Default)]
+pub(crate) struct Tally {
+    pub held: Bytes,
+    pending: Bytes,
+    has_lower_rival: bool,
+}
+
+pub(crate) enum Verdict {
+    Fits,
+    Collides { must_withdraw: bool, otherwise: Refusal },
+    Over(Refusal),
+}
+
+impl State {
+    pub(crate) fn tally(&self, slots: &[usize]) -> Tally {
+        let Standing { live, slot: own, .. } = *self.standing;
+        let mut tally = Tally { held: self.held, ..Tally::default() };
+        for &index in slots.iter().filter(|&&index| index != own) {
+            let slot = &live.layout().slots[index];
+            if slot.is_in_use() {
+                // The owner raises `held` before it clears `pending`, so this order misses nothing.
+                let pending = Bytes(slot.pending_bytes.load(SeqCst));
+                tally.held = tally.held.saturating_add(Bytes(slot.held_bytes.load(SeqCst)));
+                tally.pending = tally.pending.saturating_add(pending);
+                tally.has_lower_rival |= pending.0 > 0 && index < own;
+            }
+        }
+        tally
+    }
+
+    /// The tenant's quota, then the pool that tenants without a grant share, if that applies.
+    pub(crate) fn budgets(&self) -> impl Iterator<Item = (Tally, Bytes)> {
+        let (standing, tenant) = (&self.standing, self.standing.tenant());
+        let pool =
+            standing.roster().ungranted_memory.filter(|_| !standing.ungranted_slots.is_empty());
+        [(self.tally(&tenant.members), tenant.quota)]
+            .into_iter()
+            .chain(pool.map(|pool| (self.tally(&standing.ungranted_slots), pool)))
+    }
+
+    pub(crate) fn judge(&self, claim: Bytes) -> Verdict {
+        let is_first = self.held.0 == 0 && claim.0 > 0;
+        let mut verdict = if is_first { self.judge_arrival() } else { Verdict::Fits };
+        if matches!(verdict, Verdict::Over(_)) {
+            return verdict;
+        }
+        for (tally, quota) in self.budgets() {
+            let needed = tally.held.saturating_add(claim);
+            if needed > quota {
+                return Verdict::Over(self.refusal(tally.held, quota));
+            } else if needed.saturating_add(tally.pending) > quota {
+                let otherwise = self.refusal(tally.held, quota);
+                let must_withdraw = tally.has_lower_rival
+                    || matches!(verdict, Verdict::Collides { must_withdraw: true, .. });
+                verdict = Verdict::Collides { must_withdraw, otherwise };
+            }
+        }
+        verdict
+    }
+
+    /// A user's first claim on a GPU is also a claim for their whole grant.
+    #[cold]
+    fn judge_arrival(&self) -> Verdict {
+        let (roster, ours) = (self.standing.roster(), self.standing.tenant());
+        // From the slots, since the roster can't know who is arriving.
+        let tally = |tenant: &Tenant| self.tally(&tenant.members);
+        if ours.user.is_none() || tally(ours).held.0 > 0 {
+            return Verdict::Fits;
+        }
+        let refusal = |shortage| Refusal { shortage, ..self.refusal(Bytes(0), ours.quota) };
+        let is_due = |tally: Tally| tally.held.0 > 0 || tally.pending.0 > 0;
+        let with_arrivals = roster.shortage(ours, |user| is_due(tally(user)));
+        match roster.shortage(ours, |user| tally(user).held.0 > 0) {
+            _ if with_arrivals.is_none() => Verdict::Fits,
+            None => {
+                let must_withdraw = (roster.tenants.iter())
+                    .any(|other| other.user.is_some() && tally(other).has_lower_rival);
+                Verdict::Collides { must_withdraw, otherwise: refusal(with_arrivals) }
+            }
+            shortage => Verdict::Over(refusal(shortage)),
+        }
+    }
+
+    #[cold]
+    fn refusal(&self, used: Bytes, quota: Bytes) -> Refusal {
+        let set = self.standing.tenant().limits.quota(self.standing.roster().usable);
+        let source = set.filter(|set| set.value == quota).map(|set| set.source);
+        Refusal { used, quota, source, shortage: None }
+    }
+}
