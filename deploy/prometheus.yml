@@ -1,4 +1,4 @@
-# Scrapes the daemon on this machine. See docs/monitoring.md.
+# Scrapes the daemon on this machine. See docs/daemon.md.
 scrape_configs:
   - job_name: gpufrac
     scrape_interval: 15s
