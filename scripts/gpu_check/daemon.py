@@ -8,8 +8,8 @@ import time
 from typing import Any
 
 from .child import Child, ChildError
-from .operating import command, is_granted, output, share
 from .session import GIB, MIB, Case, Session
+from .steps import command, is_granted, output, share
 
 # Port 0 has the kernel choose a free one, which the daemon then logs.
 CONFIG = '[metrics]\nlisten = "127.0.0.1:0"\n'
@@ -69,11 +69,11 @@ def _run(case: Case) -> None:
     granted = [tenant["is_granted"] for tenant in daemon.tenants(0) if tenant["processes"]]
     found = f"sees {total_bytes // MIB} MiB; tenants on the card are granted: {granted}"
     case.judge(total_bytes == 4 * GIB and granted == [True], found, "admitted and placed")
-    whole = ("run", "--fraction", "1", "--")
-    status, _ = command(case, *whole, "true")
+    whole = ("--fraction", "1", "--", "true")
+    status, _ = command(case, "run", *whole)
     case.judge(status == NOT_STARTED, f"status {status} for the whole card", "refused")
     job.finish()
-    status, _ = command(case, "run", "--wait", *whole[1:], "true")
+    status, _ = command(case, "run", "--wait", *whole)
     case.judge(status == 0, f"status {status} once the first job had ended", "waited for")
 
 

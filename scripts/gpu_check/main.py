@@ -17,7 +17,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from . import commands, daemon, frameworks, memory, operating, product
+from . import bench, daemon, frameworks, memory, operating, product
 from .card import Card
 from .product import Product, SetupError
 from .report import Report, Result, Verdict
@@ -31,8 +31,8 @@ SPARE_CORES = 8
 
 # The benchmark comes last, because it can stop after any row when time runs out.
 SECTIONS: dict[str, Callable[[Session], None]] = {
-    "timings": commands.timings,
-    "demo": commands.demo,
+    "timings": bench.timings,
+    "demo": operating.demo,
     "memory": memory.quotas,
     "nvidia-smi": memory.nvidia_smi,
     "doctor": operating.doctor,
@@ -41,7 +41,7 @@ SECTIONS: dict[str, Callable[[Session], None]] = {
     "profile": operating.profile,
     "hardware": operating.hardware,
     **{name: partial(frameworks.check, it) for name, it in frameworks.BY_SECTION.items()},
-    "bench": commands.bench,
+    "bench": bench.check,
 }
 
 

@@ -5,9 +5,9 @@ from functools import partial
 from pathlib import Path
 
 from .child import Child
-from .operating import is_granted
 from .report import Verdict
 from .session import GIB, MIB, Case, Session
+from .steps import is_granted
 
 QUOTA_BYTES = 4 * GIB
 # Awkward for each kind of rounding: a little over whole pages, and a third of one.

@@ -2,12 +2,11 @@
 
 import json
 import time
-from collections.abc import Mapping
 from functools import partial
 
-from .child import Child, ChildError
 from .report import Verdict
 from .session import GIB, MIB, Case, Session
+from .steps import command, is_granted, output, share
 
 # The most that a context is known to cost.
 CONTEXT_BYTES = 700 * MIB
@@ -20,36 +19,16 @@ ADVISED_SHAPE = {
 }
 
 
-def command(case: Case, *words: str, env: Mapping[str, str] | None = None) -> tuple[int, str]:
-    """Runs gpufrac to its end in the case's table, and puts its output in the report."""
-    child = case.start(case.gpufrac, *words, env=env or case.table)
-    lines: list[str] = []
-    try:
-        lines.extend(child.lines())
-        return child.wait(), "\n".join(lines)
-    finally:
-        case.detail(f"output of gpufrac {' '.join(words)}", "\n".join(lines))
+def demo(session: Session) -> None:
+    def play(case: Case) -> None:
+        began = time.monotonic()
+        output = case.start(case.gpufrac, "demo", *session.simulate_flag).finish()
+        case.detail("output", output)
+        received = [line.strip() for line in output.splitlines() if "received:" in line]
+        found = "; ".join([f"took {time.monotonic() - began:.0f} s", *received])
+        case.judge(("SIMULATED" in output) == session.simulated, found)
 
-
-def output(case: Case, *words: str, env: Mapping[str, str] | None = None) -> str:
-    """The same, for a command that has to succeed."""
-    status, text = command(case, *words, env=env)
-    if status != 0:
-        raise ChildError(f"gpufrac {' '.join(words)} ended with status {status}")
-    return text
-
-
-def is_granted(load: Child, size_bytes: int) -> bool:
-    return not load.ask({"fill": {"block_bytes": size_bytes, "max_blocks": 1}})["refused"]
-
-
-def share(load: Child) -> float:
-    """The part of the GPU's time that it gets, by its kernels' own count."""
-    load.ask("go")
-    time.sleep(0.2)
-    before_ns, began = load.ask("progress")["work_ns"], time.monotonic()
-    time.sleep(1)
-    return float(load.ask("progress")["work_ns"] - before_ns) / 1e9 / (time.monotonic() - began)
+    session.run("gpufrac demo", 40, play)
 
 
 def doctor(session: Session) -> None:

@@ -3,10 +3,9 @@
 import json
 import os
 import subprocess
-from pathlib import Path
 
 from . import api
-from .tools import LOGS, WORK, run, until
+from .tools import LOGS, WORK, run, until, write
 
 NODE = "gpu-node"
 GATE = "DRAConsumableCapacity"
@@ -62,12 +61,6 @@ KUBELET_CONFIG = {
 }
 
 servers: dict[str, subprocess.Popen[bytes]] = {}
-
-
-def write(path: Path, text: str) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
-    return path
 
 
 def start(program: str, *flags: str) -> None:

@@ -5,8 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from .cluster import write
-from .tools import TARGET, Json, run
+from .tools import TARGET, Json, run, write
 
 # Where the daemon's container sees it too.
 MACHINE = Path("/var/lib/gpufrac/simulator")

@@ -1,4 +1,4 @@
-"""Where things are, running commands, and waiting."""
+"""Where things are, running commands, writing files, and waiting."""
 
 import os
 import subprocess
@@ -24,6 +24,12 @@ def run(*command: str | Path, stdin: str = "") -> str:
     if done.returncode:
         raise OSError(f"{' '.join(map(str, command))} failed: {done.stderr}")
     return done.stdout
+
+
+def write(path: Path, text: str) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
 
 
 def until(what: str, probe: Callable[[], T | None], pause: float = 0.3) -> T:

@@ -1,4 +1,4 @@
-"""Sections that run one of gpufrac's own commands."""
+"""The sections that run `gpufrac bench`."""
 
 import json
 import signal
@@ -34,19 +34,7 @@ def timings(session: Session) -> None:
     session.run("the driver's figures", 30, measure)
 
 
-def demo(session: Session) -> None:
-    def play(case: Case) -> None:
-        began = time.monotonic()
-        output = case.start(case.gpufrac, "demo", *session.simulate_flag).finish()
-        case.detail("output", output)
-        received = [line.strip() for line in output.splitlines() if "received:" in line]
-        found = "; ".join([f"took {time.monotonic() - began:.0f} s", *received])
-        case.judge(("SIMULATED" in output) == session.simulated, found)
-
-    session.run("gpufrac demo", 40, play)
-
-
-def bench(session: Session) -> None:
+def check(session: Session) -> None:
     names: list[str] = []
 
     def list_rows(case: Case) -> None:
