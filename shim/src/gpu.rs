@@ -1,20 +1,21 @@
 //! The GPUs that this process has joined. It joins one when it first uses it.
 
+use crate::driver::{answered, current_device, or_if_absent};
 use crate::session::Session;
 use crate::{Status, memory, nvml};
 use gpufrac_driver::cuda::*;
 use gpufrac_policy::mig::Model;
-use gpufrac_policy::{Bytes, Declaration, GpuUuid, Grants};
+use gpufrac_policy::{Bytes, Declaration, GpuUuid, Grants, MAX_GPUS};
 use gpufrac_table::Member;
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-const MAX_DEVICES: usize = 64;
-
 pub struct Gpu {
     pub device: CUdevice,
     pub uuid: GpuUuid,
+    /// As `nvidia-smi -L` prints it.
+    pub id: String,
     /// Its memory, as the driver reports it.
     pub card: Bytes,
     /// MPS runs its clients' kernels side by side, so no event can time one tenant's. Launches are
@@ -26,7 +27,7 @@ pub struct Gpu {
 
 /// By CUDA ordinal, which is fixed for the life of a process.
 pub struct Gpus {
-    joined: [OnceLock<&'static Gpu>; MAX_DEVICES],
+    joined: [OnceLock<&'static Gpu>; MAX_GPUS],
     joining: Mutex<()>,
     is_table_checked: AtomicBool,
 }
@@ -34,7 +35,7 @@ pub struct Gpus {
 impl Default for Gpus {
     fn default() -> Self {
         Self {
-            joined: [const { OnceLock::new() }; MAX_DEVICES],
+            joined: [const { OnceLock::new() }; MAX_GPUS],
             joining: Mutex::new(()),
             is_table_checked: AtomicBool::new(false),
         }
@@ -44,6 +45,21 @@ impl Default for Gpus {
 impl Gpus {
     pub fn iter(&self) -> impl Iterator<Item = &'static Gpu> {
         self.joined.iter().filter_map(|gpu| gpu.get().copied())
+    }
+
+    fn place(&self, device: CUdevice) -> Option<&OnceLock<&'static Gpu>> {
+        self.joined.get(usize::try_from(device).ok()?)
+    }
+
+    /// Only if this process has joined it.
+    #[inline]
+    pub fn get(&self, device: CUdevice) -> Option<&'static Gpu> {
+        self.place(device)?.get().copied()
+    }
+
+    /// If not, the driver has its own answer for a call that names `device`.
+    pub fn is_known_to_driver(&self, device: CUdevice) -> Status<bool> {
+        Ok(self.get(device).is_some() || answered(uuid_of(device))?.is_some())
     }
 }
 
@@ -63,21 +79,36 @@ impl Handle {
         }
     }
 
-    fn model(self) -> Option<&'static Model> {
+    fn name(self) -> Option<String> {
         const NAME_BYTES: u8 = 96;
         let mut name = [0_u8; NAME_BYTES as usize];
         let buffer = name.as_mut_ptr().cast();
         // SAFETY: the buffer is as long as we say.
         let named = unsafe {
             match self {
-                Self::Cuda(it) => real!(cuda::cuDeviceGetName(buffer, NAME_BYTES.into(), it)),
+                Self::Cuda(it) => ask!(cuDeviceGetName(buffer, NAME_BYTES.into(), it)),
                 Self::Nvml(it) => real!(nvml::nvmlDeviceGetName(it.0, buffer, NAME_BYTES.into())),
             }
         };
-        let name = named.ok().and(CStr::from_bytes_until_nul(&name).ok())?.to_str().ok()?;
-        // Half of an A100-80 has the name and size of an A100-40, and no profiles of its own.
-        Model::of_card(name, self.card()?).filter(|_| !name.contains("MIG"))
+        Some(named.ok().and(CStr::from_bytes_until_nul(&name).ok())?.to_str().ok()?.into())
     }
+
+    fn model(self) -> Option<&'static Model> {
+        // Half of an A100-80 has the name and size of an A100-40, and no profiles of its own.
+        Model::of_card(&self.name().filter(|name| !is_mig(name))?, self.card()?)
+    }
+
+    fn id(self, uuid: GpuUuid) -> String {
+        let mut id = uuid.to_string();
+        if self.name().is_some_and(|name| is_mig(&name)) {
+            id.replace_range(.."GPU".len(), "MIG");
+        }
+        id
+    }
+}
+
+fn is_mig(name: &str) -> bool {
+    name.contains("MIG")
 }
 
 /// A MIG instance's own UUID, where the driver can tell it from its parent's.
@@ -85,8 +116,9 @@ pub fn uuid_of(device: CUdevice) -> Status<GpuUuid> {
     let mut uuid = CUuuid::default();
     // SAFETY: both write one `CUuuid`.
     unsafe {
-        real!(cuda::cuDeviceGetUuid_v2(&raw mut uuid, device))
-            .or_else(|_| real!(cuda::cuDeviceGetUuid(&raw mut uuid, device)))?;
+        or_if_absent(ask!(cuDeviceGetUuid_v2(&raw mut uuid, device)), || {
+            ask!(cuDeviceGetUuid(&raw mut uuid, device))
+        })?;
     }
     Ok(GpuUuid(uuid.bytes.map(|byte| byte.to_ne_bytes()[0])))
 }
@@ -95,7 +127,7 @@ pub fn uuid_of(device: CUdevice) -> Status<GpuUuid> {
 pub fn card_bytes(device: CUdevice) -> Status<Bytes> {
     let mut bytes = 0;
     // SAFETY: it writes one `usize`.
-    unsafe { real!(cuda::cuDeviceTotalMem_v2(&raw mut bytes, device)) }?;
+    unsafe { ask!(cuDeviceTotalMem_v2(&raw mut bytes, device)) }?;
     Ok(Bytes(bytes as u64))
 }
 
@@ -103,20 +135,20 @@ pub fn is_under_mps(device: CUdevice) -> bool {
     let mut is_enabled = 0;
     // SAFETY: it writes one integer.
     let asked = unsafe {
-        real!(cuda::cuDeviceGetAttribute(
-            &raw mut is_enabled,
-            CU_DEVICE_ATTRIBUTE_MPS_ENABLED,
-            device
-        ))
+        ask!(cuDeviceGetAttribute(&raw mut is_enabled, CU_DEVICE_ATTRIBUTE_MPS_ENABLED, device))
     };
     asked.is_ok() && is_enabled != 0
 }
 
-fn visible_gpus() -> impl Iterator<Item = GpuUuid> {
+pub fn device_count() -> CUdevice {
     let mut count = 0;
     // SAFETY: it writes one integer.
-    let _ = unsafe { real!(cuda::cuDeviceGetCount(&raw mut count)) };
-    (0..count).filter_map(|device| uuid_of(device).ok())
+    let _ = unsafe { ask!(cuDeviceGetCount(&raw mut count)) };
+    count
+}
+
+fn visible_gpus() -> impl Iterator<Item = GpuUuid> {
+    (0..device_count()).filter_map(|device| uuid_of(device).ok())
 }
 
 fn unusable(error: gpufrac_table::Error) -> CUresult {
@@ -150,18 +182,13 @@ impl Session {
     /// The GPU of the calling thread's context.
     #[inline]
     pub fn current_gpu(&'static self) -> Status<&'static Gpu> {
-        let mut device = 0;
-        // SAFETY: it writes one `CUdevice`.
-        unsafe { real!(cuda::cuCtxGetDevice(&raw mut device)) }?;
-        self.gpu(device)
+        self.gpu(current_device()?)
     }
 
     /// Joins the GPU's table if need be. Fails if this tenant may not use it.
     #[inline]
     pub fn gpu(&'static self, device: CUdevice) -> Status<&'static Gpu> {
-        let place = usize::try_from(device).ok().and_then(|index| self.gpus.joined.get(index));
-        let place = place.ok_or(CUDA_ERROR_INVALID_DEVICE)?;
-        place.get().copied().map_or_else(|| self.join(device, place), Ok)
+        self.gpus.get(device).map_or_else(|| self.join(device), Ok)
     }
 
     /// What this process declares on `uuid`. `None` if one of its lists leaves that GPU out.
@@ -174,12 +201,18 @@ impl Session {
     }
 
     #[cold]
-    fn join(
-        &'static self,
-        device: CUdevice,
-        place: &OnceLock<&'static Gpu>,
-    ) -> Status<&'static Gpu> {
+    #[inline(never)]
+    fn join(&'static self, device: CUdevice) -> Status<&'static Gpu> {
         let (uuid, card) = (uuid_of(device)?, card_bytes(device)?);
+        let Some(place) = self.gpus.place(device) else {
+            log_once!(
+                Error,
+                "a process can use {MAX_GPUS} GPUs at most; \
+                 choose among them with CUDA_VISIBLE_DEVICES"
+            );
+            return Err(CUDA_ERROR_INVALID_DEVICE);
+        };
+        let id = Handle::Cuda(device).id(uuid);
         let grants = self.folder.grants().map_err(unusable)?;
         let is_left_out =
             |ours: &Declaration| grants.as_ref().is_some_and(|grants| grants.leave_out(ours, uuid));
@@ -190,7 +223,7 @@ impl Session {
             let granted = grants.as_ref().and_then(|it| it.tenant_for(*owner_uid, Some(name)));
             log_once!(
                 Error,
-                "tenant {} may not use {uuid}: its settings or its grant name other GPUs only",
+                "tenant {} may not use {id}: its settings or its grant name other GPUs only",
                 granted.unwrap_or(name)
             );
             return Err(CUDA_ERROR_DEVICE_UNAVAILABLE);
@@ -217,13 +250,13 @@ impl Session {
         let tenant = standing.tenant();
         log!(
             Info,
-            "tenant {} has {} and {} of the time on {uuid}",
+            "tenant {} has {} and {} of the time on {id}",
             tenant.name,
             tenant.quota,
             tenant.entitled
         );
-        let gpu =
-            Gpu { device, uuid, card, is_under_mps, member, ledger: memory::Ledger::default() };
+        let ledger = memory::Ledger::default();
+        let gpu = Gpu { device, uuid, id, card, is_under_mps, member, ledger };
         let gpu = *place.get_or_init(|| Box::leak(Box::new(gpu)));
         self.start_helper();
         Ok(gpu)

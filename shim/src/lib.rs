@@ -13,6 +13,8 @@ compile_error!(
 mod log;
 #[macro_use]
 mod loader;
+#[macro_use]
+mod driver;
 
 mod api;
 mod compute;

@@ -60,7 +60,7 @@ fn choose_next(hook: &Hook, caller: *const c_void) -> Dlsym {
     let real = &hook.target.real;
     real.library.search();
     let later = objects::paths_after(caller);
-    let (ours, mut next) = ((hook.ours)(), None);
+    let (ours, mut next) = (hook.ours, None);
     let mut precedes_us = false;
     for (_, address) in later.iter().filter_map(|path| objects::definition(path, real.name)) {
         precedes_us |= address == ours;
@@ -79,7 +79,7 @@ unsafe extern "C" fn give_hook(_: *mut c_void, name: *const c_char) -> *mut c_vo
     // SAFETY: the name is that of a call to `dlsym`. One that succeeds leaves no error behind.
     unsafe {
         libc::dlerror();
-        hook_named(name).map_or(null_mut(), |hook| (hook.ours)())
+        hook_named(name).map_or(null_mut(), |hook| hook.ours)
     }
 }
 
@@ -95,7 +95,7 @@ unsafe extern "C" fn find_hooked(handle: *mut c_void, name: *const c_char) -> *m
     // SAFETY: the arguments are those of a call to `dlsym`, and only an open handle gives an answer.
     unsafe {
         let Some(hook) = hook_named(name) else { return null_mut() };
-        let (real, ours) = (&hook.target.real, (hook.ours)());
+        let (real, ours) = (&hook.target.real, hook.ours);
         let answer = real_dlsym()(handle, name);
         if answer.is_null() {
             return answer;

@@ -13,34 +13,18 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 pub struct Hook {
     pub target: &'static Target,
     /// The address of our export of the same name.
-    pub ours: fn() -> *mut c_void,
+    pub ours: *mut c_void,
 }
+
+// SAFETY: the address is a function's.
+unsafe impl Sync for Hook {}
 
 /// Where a hook sends the program's call.
 pub struct Target {
     pub real: Real,
     /// What `cuGetProcAddress` gave in place of the export, as it does under a profiler.
     wrapper: AtomicPtr<c_void>,
-}
-
-/// The function that one call goes on to.
-#[derive(Clone, Copy)]
-struct Route {
-    address: *mut c_void,
-    /// Set if `address` is this target's wrapper.
-    wrapped: Option<&'static Target>,
-    /// The wrapper has come back to us for the driver's function, and the call is counted already.
-    is_reentry: bool,
-}
-
-impl Route {
-    #[inline(always)]
-    fn follow(self, next: impl Fn(*mut c_void) -> u32) -> u32 {
-        match self.wrapped {
-            None => next(self.address),
-            Some(target) => target.within_wrapper(move || next(self.address)),
-        }
-    }
+    per_thread: bool,
 }
 
 thread_local! {
@@ -50,7 +34,8 @@ thread_local! {
 
 impl Target {
     pub const fn new(real: Real) -> Self {
-        Self { real, wrapper: AtomicPtr::new(null_mut()) }
+        let per_thread = is_per_thread(real.name.to_bytes());
+        Self { real, wrapper: AtomicPtr::new(null_mut()), per_thread }
     }
 
     pub(super) fn set_wrapper(&self, wrapper: *mut c_void) {
@@ -63,87 +48,116 @@ impl Target {
         self.real.address().ok().filter(|_| self.wrapper.load(Acquire).is_null())
     }
 
-    #[inline(always)]
-    fn route(&'static self) -> Status<Route> {
-        match self.direct() {
-            Some(address) => Ok(Route { address, wrapped: None, is_reentry: false }),
-            None => self.unusual_route(),
-        }
-    }
-
-    #[cold]
-    fn unusual_route(&'static self) -> Status<Route> {
-        let (wrapper, is_reentry) = (self.wrapper.load(Acquire), WRAPPING.get() == self);
-        if !wrapper.is_null() && !is_reentry {
-            return Ok(Route { address: wrapper, wrapped: Some(self), is_reentry });
-        }
-        self.real.library.search();
-        Ok(Route { address: self.real.address()?, wrapped: None, is_reentry })
-    }
-
-    /// The whole of an export, but for a launch's usual path. `next` calls an address with its arguments.
+    /// The whole of an export, but for a launch's usual path.
     #[inline(never)]
-    pub fn dispatch(
-        &'static self,
-        per_thread: bool,
-        next: &dyn Fn(*mut c_void) -> u32,
-        hook: &dyn Fn(SharedCall) -> Status,
-    ) -> u32 {
-        guard(|| {
-            let route = self.route()?;
-            let call = Call { forward: &(|| route.follow(next)) as &dyn Fn() -> u32, per_thread };
-            if route.is_reentry { call.pass() } else { hook(call) }
+    pub fn dispatch(&'static self, arguments: &dyn Arguments) -> u32 {
+        guard(|| match self.direct() {
+            Some(address) => Call { arguments, target: self, address, is_wrapper: false }.hook(),
+            None => self.dispatch_unusually(arguments),
         })
     }
 
     #[cold]
     #[inline(never)]
-    fn within_wrapper(&'static self, call: impl FnOnce() -> u32) -> u32 {
-        let outer = WRAPPING.replace(self);
-        let code = call();
-        WRAPPING.set(outer);
-        code
+    fn dispatch_unusually(&'static self, arguments: &dyn Arguments) -> Status {
+        // A wrapper comes back to us for the driver's function, and that call is counted already.
+        let (wrapper, is_reentry) = (self.wrapper.load(Acquire), WRAPPING.get() == self);
+        if !wrapper.is_null() && !is_reentry {
+            return Call { arguments, target: self, address: wrapper, is_wrapper: true }.hook();
+        }
+        self.real.library.search();
+        let address = self.real.address()?;
+        let call = Call { arguments, target: self, address, is_wrapper: false };
+        if is_reentry { call.pass() } else { call.hook() }
     }
 }
 
-/// The call that the program made, ready to be passed on.
+/// What the program passed to one of a group of exports that share a signature and a hook.
+pub trait Arguments {
+    /// # Safety
+    /// `address` is a function with the group's signature.
+    unsafe fn forward(&self, address: *mut c_void) -> u32;
+
+    /// # Safety
+    /// `call` holds these arguments.
+    unsafe fn hook(&self, call: &Call) -> Status;
+}
+
+/// The call that the program made, ready to be passed on. It is one type whatever the export, so
+/// that a function which takes it is compiled once.
+pub struct Call<'a> {
+    arguments: &'a dyn Arguments,
+    target: &'static Target,
+    /// The target's function, or its wrapper.
+    address: *mut c_void,
+    is_wrapper: bool,
+}
+
+impl Call<'_> {
+    #[inline(always)]
+    fn hook(&self) -> Status {
+        // SAFETY: they are this call's.
+        unsafe { self.arguments.hook(self) }
+    }
+
+    /// Calls the driver with the program's own arguments.
+    #[inline]
+    pub fn pass(&self) -> Status {
+        if self.is_wrapper { self.pass_to_wrapper() } else { self.forward() }
+    }
+
+    #[inline(always)]
+    fn forward(&self) -> Status {
+        // SAFETY: the address was found for the export that took these arguments.
+        status(unsafe { self.arguments.forward(self.address) })
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn pass_to_wrapper(&self) -> Status {
+        let outer = WRAPPING.replace(self.target);
+        let status = self.forward();
+        WRAPPING.set(outer);
+        status
+    }
+
+    #[inline(always)]
+    pub fn stream(&self, stream: CUstream) -> CUstream {
+        meant_by(stream, self.target.per_thread)
+    }
+}
+
+/// A [`Call`] on the usual path of an `#[inline]` hook, where its arguments stay in registers.
 #[derive(Clone, Copy)]
-pub struct Call<Forward> {
+pub struct DirectCall<Forward> {
     pub forward: Forward,
     pub per_thread: bool,
 }
 
-type SharedCall<'a> = Call<&'a dyn Fn() -> u32>;
-
-impl<Forward: Fn() -> u32> Call<Forward> {
-    /// Calls the driver with the program's own arguments.
+impl<Forward: Fn() -> u32> DirectCall<Forward> {
     #[inline(always)]
     pub fn pass(&self) -> Status {
         status((self.forward)())
     }
 
-    /// `stream` as any export would read it: 0 means something else to the per-thread twins.
     #[inline(always)]
     pub fn stream(&self, stream: CUstream) -> CUstream {
-        match (stream.is_null(), self.per_thread) {
-            (false, _) => stream,
-            (true, false) => CU_STREAM_LEGACY,
-            (true, true) => CU_STREAM_PER_THREAD,
-        }
+        meant_by(stream, self.per_thread)
     }
 }
 
-pub const fn is_per_thread(export: &str) -> bool {
-    matches!(
-        export.as_bytes(),
-        [.., b'_', b'p', b't', b's', b'z'] | [.., b'_', b'p', b't', b'd', b's']
-    )
+/// `stream` as any export would read it: 0 means something else to the per-thread twins.
+#[inline(always)]
+fn meant_by(stream: CUstream, per_thread: bool) -> CUstream {
+    match (stream.is_null(), per_thread) {
+        (false, _) => stream,
+        (true, false) => CU_STREAM_LEGACY,
+        (true, true) => CU_STREAM_PER_THREAD,
+    }
 }
 
-/// The hook of `cuLaunchKernel` and its kin is compiled into the export. The others share their
-/// code, which costs each call a few nanoseconds and keeps the library small.
-pub const fn is_launch(export: &str) -> bool {
-    matches!(export.as_bytes(), [b'c', b'u', b'L', b'a', b'u', b'n', b'c', b'h', b'K', ..])
+pub const fn is_per_thread(export: &[u8]) -> bool {
+    matches!(export, [.., b'_', b'p', b't', b's', b'z'] | [.., b'_', b'p', b't', b'd', b's'])
 }
 
 /// Turns a hook's result, or its panic, into a status code. CUDA and NVML agree on "unknown".
@@ -156,52 +170,53 @@ pub fn guard(hook: impl FnOnce() -> Status) -> u32 {
 ///
 /// ```text
 /// hooks! {
-///     cuda::[cuMemFreeAsync, cuMemFreeAsync_ptsz](pointer: CUdeviceptr, stream: CUstream)
-///         => |call| free(pointer, call.stream(stream), || call.pass());
+///     cuda::[cuStreamQuery, cuStreamQuery_ptsz](stream: CUstream)
+///         => |call| query(call, call.stream(stream));
 /// }
 /// ```
 ///
 /// Each signature is checked against NVIDIA's header. The expression gives a [`Status`]. It may call
 /// unsafe functions whose only demand is that the program kept the driver's contract.
+///
+/// A hook marked `#[inline]` is also compiled into each of its exports, with a [`DirectCall`]. That
+/// saves a few nanoseconds a call, and makes the library larger.
 macro_rules! hooks {
-    ($($library:ident::[$($name:ident),+ $(,)?] $parameters:tt => |$call:ident| $body:expr;)+) => {
-        $(hooks!(@group $library [$($name)+] [$($name)+] $parameters $parameters $call $body);)+
+    ($(
+        $(#[$inline:ident])? $library:ident::[$($name:ident),+ $(,)?] $parameters:tt
+            => |$call:ident| $body:expr;
+    )+) => {
+        $(hooks!(@group [$($inline)?] $library [$($name)+] [$($name)+] $parameters $parameters $call $body);)+
 
         pub static HOOKS: &[$crate::loader::hook::Hook] = &[$($($crate::loader::hook::Hook {
             target: &$name::TARGET,
-            ours: || ($name as gpufrac_driver::$library::functions::$name) as *mut std::ffi::c_void,
+            ours: ($name as gpufrac_driver::$library::functions::$name) as *mut std::ffi::c_void,
         },)+)+];
     };
-    (@group $library:ident [$first:ident $($_rest:ident)*] [$($name:ident)+]
+    (@group $inline:tt $library:ident [$first:ident $($_rest:ident)*] [$($name:ident)+]
         ($($parameter:ident: $type:ty),* $(,)?) $parameters:tt $call:ident $body:expr) => {
-        #[allow(unsafe_op_in_unsafe_fn, unused_variables, clippy::too_many_arguments)]
-        impl $first::Group {
+        #[allow(unsafe_op_in_unsafe_fn, unused_variables)]
+        impl $crate::loader::hook::Arguments for $first::Group<($($type,)*)> {
             #[inline(always)]
-            unsafe fn hook($call: $crate::loader::hook::Call<impl Fn() -> u32 + Copy>, $($parameter: $type),*) -> $crate::Status {
-                $body
-            }
-
-            #[inline(always)]
-            unsafe fn forward(address: *mut std::ffi::c_void, $($parameter: $type),*) -> u32 {
+            unsafe fn forward(&self, address: *mut std::ffi::c_void) -> u32 {
                 type Function = gpufrac_driver::$library::functions::$first;
+                let Self(($($parameter,)*)) = *self;
                 std::mem::transmute::<*mut std::ffi::c_void, Function>(address)($($parameter),*)
             }
 
-            /// One copy for all the group's exports.
-            #[inline(never)]
-            unsafe fn dispatch($($parameter: $type,)* target: &'static $crate::loader::hook::Target, per_thread: bool) -> u32 {
-                let next = |address| Self::forward(address, $($parameter),*);
-                target.dispatch(per_thread, &next, &|call| Self::hook(call, $($parameter),*))
+            unsafe fn hook(&self, $call: &$crate::loader::hook::Call) -> $crate::Status {
+                let Self(($($parameter,)*)) = *self;
+                $body
             }
         }
 
-        $(hooks!(@export $library $first $name $parameters);)+
+        $(hooks!(@export $inline $library $first $name $parameters $call $body);)+
     };
-    (@export $library:ident $first:ident $name:ident ($($parameter:ident: $type:ty),* $(,)?)) => {
+    (@export $inline:tt $library:ident $first:ident $name:ident
+        ($($parameter:ident: $type:ty),* $(,)?) $call:ident $body:expr) => {
         #[allow(non_snake_case, dead_code)]
         mod $name {
             use $crate::loader::real::{Real, libraries};
-            pub struct Group;
+            pub struct Group<Tuple>(pub Tuple);
             pub static TARGET: $crate::loader::hook::Target = $crate::loader::hook::Target::new(
                 Real::new(&libraries::$library, concat!(stringify!($name), "\0")),
             );
@@ -210,14 +225,17 @@ macro_rules! hooks {
         #[unsafe(no_mangle)]
         #[allow(unsafe_op_in_unsafe_fn)]
         unsafe extern "C" fn $name($($parameter: $type),*) -> u32 {
-            use $crate::loader::hook::{Call, guard, is_launch, is_per_thread};
-            let per_thread = const { is_per_thread(stringify!($name)) };
-            if const { is_launch(stringify!($name)) } && let Some(address) = $name::TARGET.direct() {
-                let forward = move || $first::Group::forward(address, $($parameter),*);
-                guard(move || $first::Group::hook(Call { forward, per_thread }, $($parameter),*))
-            } else {
-                $first::Group::dispatch($($parameter,)* &$name::TARGET, per_thread)
-            }
+            hooks!(@direct $inline $name ($first::Group(($($parameter,)*))) $call $body);
+            $name::TARGET.dispatch(&$first::Group(($($parameter,)*)))
+        }
+    };
+    (@direct [] $($_unused:tt)*) => {};
+    (@direct [inline] $name:ident ($arguments:expr) $call:ident $body:expr) => {
+        if let Some(address) = $name::TARGET.direct() {
+            use $crate::loader::hook::{Arguments, DirectCall, guard, is_per_thread};
+            let per_thread = const { is_per_thread(stringify!($name).as_bytes()) };
+            let $call = DirectCall { forward: move || $arguments.forward(address), per_thread };
+            return guard(move || $body);
         }
     };
 }

@@ -29,7 +29,7 @@ unsafe fn swap(name: *const c_char, found: *mut *mut c_void, version: c_int, fla
             && let Ok(name) = CStr::from_ptr(name).to_str()
             && let Some(hook) = hook_for(name, *found, version, flags)
         {
-            *found = (hook.ours)();
+            *found = hook.ours;
         }
     }
     Ok(())
@@ -45,8 +45,7 @@ fn hook_for(name: &str, answer: *mut c_void, version: c_int, flags: u64) -> Opti
     let family = || super::hooks().filter(is_version_of_name);
     family().next()?;
     let per_thread = flags & u64::from(CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) != 0;
-    let is_answer =
-        |hook: &&Hook| hook.target.real.address() == Ok(answer) || (hook.ours)() == answer;
+    let is_answer = |hook: &&Hook| hook.target.real.address() == Ok(answer) || hook.ours == answer;
     let listed = |version| Some(resolve_among(FAMILIES, name, version, per_thread).ok()?.export);
     let hook_of = |listed: &str| family().find(|hook| export(hook) == listed.as_bytes());
     // The listed export is tried first, since a linker may fold twins into one address.

@@ -1,7 +1,7 @@
 //! Saying yes or no to a request, and what is tried before saying no.
 
 use super::ledger::Charge;
-use super::{graphs, hidden, pools, vmm};
+use super::{calls, graphs, hidden, pools, vmm};
 use crate::Status;
 use crate::gpu::Gpu;
 use crate::session::Session;
@@ -88,8 +88,12 @@ fn with_room_made(
 /// Counts and reports a refusal. In `observe` mode that is all it does.
 #[cold]
 pub fn refuse(gpu: &Gpu, request_bytes: u64, refusal: Refusal) -> Status {
-    gpu.member.count_refusal();
     let is_enforced = is_enforced(gpu);
+    if is_enforced {
+        // After a fault, "out of memory" would have a framework free its cache and try again.
+        calls::check_health()?;
+    }
+    gpu.member.count_refusal();
     let earlier = gpu.ledger.refusals.fetch_add(1, Relaxed);
     if earlier <= MOST_LOGGED {
         let line = format!(
@@ -108,13 +112,13 @@ fn explain(
     request: Bytes,
     Refusal { used, quota, source, shortage }: Refusal,
 ) -> String {
-    let uuid = gpu.uuid;
+    let id = &gpu.id;
     if let Some(shortage) = shortage {
-        return format!("a place on {uuid}: {shortage}; `gpufrac pick` names a GPU with room");
+        return format!("a place on {id}: {shortage}; `gpufrac pick` names a GPU with room");
     }
     let source = source
         .map_or("which is all that the card and its grants leave".into(), |source| {
             format!("set by {source}")
         });
-    format!("{request} on {uuid}: it uses {used} of its quota of {quota}, {source}")
+    format!("{request} on {id}: it uses {used} of its quota of {quota}, {source}")
 }

@@ -2,11 +2,15 @@
 //! is asked first. Whatever the card loses beyond that answer is caught as hidden memory.
 
 use super::ledger::{Charge, Listing};
+use super::making::{Making, making};
 use super::map::Map;
 use super::records::ContextId;
 use super::vmm::Tiles;
-use super::{PAGE_BYTES, SMALL_BYTES, admission, calls, contexts, hidden, limited, lock, round_up};
+use super::{
+    PAGE_BYTES, Pass, SMALL_BYTES, admission, calls, contexts, hidden, limited, lock, round_up,
+};
 use crate::Status;
+use crate::driver::answered;
 use crate::gpu::Gpu;
 use crate::session::Session;
 use gpufrac_driver::cuda::*;
@@ -15,41 +19,37 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
 
 hooks! {
-    cuda::[cuArrayCreate_v2](found: *mut CUarray, shape: *const CUDA_ARRAY_DESCRIPTOR)
-        => |call| limited(&call, |session| {
-            let shape = shape.as_ref().map(|it| Shape::new([it.Width, it.Height, 0], it.Format, it.NumChannels, 0));
-            create(session, shape, || call.pass().map(|()| *found as u64))
+    cuda::[cuArrayCreate_v2](found: *mut CUarray, shape: *const CUDA_ARRAY_DESCRIPTOR) => |call| {
+        let shape = shape.as_ref().map(|it| Shape::new([it.Width, it.Height, 0], it.Format, it.NumChannels, 0));
+        making(call, found, |session, it| create(session, it, shape))
+    };
+    cuda::[cuArrayCreate](found: *mut CUarray, shape: *const CUDA_ARRAY_DESCRIPTOR_v1) => |call| {
+        let shape = shape.as_ref().map(|it| {
+            Shape::new([it.Width as usize, it.Height as usize, 0], it.Format, it.NumChannels, 0)
         });
-    cuda::[cuArrayCreate](found: *mut CUarray, shape: *const CUDA_ARRAY_DESCRIPTOR_v1)
-        => |call| limited(&call, |session| {
-            let shape = shape.as_ref().map(|it| {
-                Shape::new([it.Width, it.Height, 0].map(|side| side as usize), it.Format, it.NumChannels, 0)
-            });
-            create(session, shape, || call.pass().map(|()| *found as u64))
+        making(call, found, |session, it| create(session, it, shape))
+    };
+    cuda::[cuArray3DCreate_v2](found: *mut CUarray, shape: *const CUDA_ARRAY3D_DESCRIPTOR) => |call| {
+        let shape = shape.as_ref().map(|&descriptor| Shape { descriptor, levels: None });
+        making(call, found, |session, it| create(session, it, shape))
+    };
+    cuda::[cuArray3DCreate](found: *mut CUarray, shape: *const CUDA_ARRAY3D_DESCRIPTOR_v1) => |call| {
+        let shape = shape.as_ref().map(|it| {
+            let sides = [it.Width as usize, it.Height as usize, it.Depth as usize];
+            Shape::new(sides, it.Format, it.NumChannels, it.Flags)
         });
-    cuda::[cuArray3DCreate_v2](found: *mut CUarray, shape: *const CUDA_ARRAY3D_DESCRIPTOR)
-        => |call| limited(&call, |session| {
-            let shape = shape.as_ref().map(|&descriptor| Shape { descriptor, levels: None });
-            create(session, shape, || call.pass().map(|()| *found as u64))
-        });
-    cuda::[cuArray3DCreate](found: *mut CUarray, shape: *const CUDA_ARRAY3D_DESCRIPTOR_v1)
-        => |call| limited(&call, |session| {
-            let shape = shape.as_ref().map(|it| {
-                let sides = [it.Width, it.Height, it.Depth].map(|side| side as usize);
-                Shape::new(sides, it.Format, it.NumChannels, it.Flags)
-            });
-            create(session, shape, || call.pass().map(|()| *found as u64))
-        });
+        making(call, found, |session, it| create(session, it, shape))
+    };
     cuda::[cuMipmappedArrayCreate](
         found: *mut CUmipmappedArray, shape: *const CUDA_ARRAY3D_DESCRIPTOR, levels: c_uint,
-    ) => |call| limited(&call, |session| {
+    ) => |call| {
         let shape = shape.as_ref().map(|&descriptor| Shape { descriptor, levels: Some(levels) });
-        create(session, shape, || call.pass().map(|()| *found as u64))
-    });
+        making(call, found, |session, it| create(session, it, shape))
+    };
     cuda::[cuArrayDestroy](array: CUarray)
-        => |call| limited(&call, |session| destroy(session, array as u64, || call.pass()));
+        => |call| limited(call, |session| destroy(session, array as u64, &|| call.pass()));
     cuda::[cuMipmappedArrayDestroy](mipmap: CUmipmappedArray)
-        => |call| limited(&call, |session| destroy(session, mipmap as u64, || call.pass()));
+        => |call| limited(call, |session| destroy(session, mipmap as u64, &|| call.pass()));
 }
 
 struct Shape {
@@ -72,31 +72,30 @@ impl Shape {
     }
 
     /// Zero if its memory is mapped in later, or if the driver won't say.
-    fn bytes(&self, device: CUdevice) -> u64 {
+    fn bytes(&self, device: CUdevice) -> Status<u64> {
         if self.descriptor.Flags & (CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING) != 0 {
-            return 0;
+            return Ok(0);
         }
         let flags = self.descriptor.Flags | CUDA_ARRAY3D_DEFERRED_MAPPING;
         let twin = CUDA_ARRAY3D_DESCRIPTOR { Flags: flags, ..self.descriptor };
         let mut needs = CUDA_ARRAY_MEMORY_REQUIREMENTS::default();
         let (mut array, mut mipmap) = (null_mut(), null_mut());
         // SAFETY: each call gets pointers to locals, or the handle that the one before it made.
-        _ = calls::relaxed(|| unsafe {
+        answered(calls::relaxed(|| unsafe {
             if let Some(levels) = self.levels {
-                real!(cuda::cuMipmappedArrayCreate(&raw mut mipmap, &raw const twin, levels))?;
-                _ = real!(cuda::cuMipmappedArrayGetMemoryRequirements(
-                    &raw mut needs,
-                    mipmap,
-                    device
-                ));
-                real!(cuda::cuMipmappedArrayDestroy(mipmap))
+                ask!(cuMipmappedArrayCreate(&raw mut mipmap, &raw const twin, levels))?;
+                let asked =
+                    ask!(cuMipmappedArrayGetMemoryRequirements(&raw mut needs, mipmap, device));
+                _ = self.destroy(mipmap as u64);
+                asked
             } else {
-                real!(cuda::cuArray3DCreate_v2(&raw mut array, &raw const twin))?;
-                _ = real!(cuda::cuArrayGetMemoryRequirements(&raw mut needs, array, device));
-                real!(cuda::cuArrayDestroy(array))
+                ask!(cuArray3DCreate_v2(&raw mut array, &raw const twin))?;
+                let asked = ask!(cuArrayGetMemoryRequirements(&raw mut needs, array, device));
+                _ = self.destroy(array as u64);
+                asked
             }
-        });
-        round_up(needs.size as u64, needs.alignment.max(1) as u64)
+        }))?;
+        Ok(round_up(needs.size as u64, needs.alignment.max(1) as u64))
     }
 
     /// # Safety
@@ -187,22 +186,18 @@ fn find_place(
     Ok(Some((lock(arrays).add_extent(context, charge, filled_bytes), filled_bytes)))
 }
 
-fn create(
-    session: &'static Session,
-    shape: Option<Shape>,
-    pass: impl FnOnce() -> Status<u64>,
-) -> Status {
-    let (Some(shape), Some(device)) = (shape, calls::current_device()) else {
-        return pass().map(drop);
+fn create(session: &'static Session, making: &Making, shape: Option<Shape>) -> Status {
+    let (Some(shape), Some(gpu)) = (shape, calls::current_gpu(session)?) else {
+        return making.call.pass();
     };
-    let (gpu, arrays) = (session.gpu(device)?, &session.memory.arrays);
+    let arrays = &session.memory.arrays;
     let context = contexts::current(session, gpu).0;
     let is_sparse = shape.descriptor.Flags & CUDA_ARRAY3D_SPARSE != 0;
-    let (bytes, mut handle) = (shape.bytes(device), 0);
+    let (bytes, mut handle) = (shape.bytes(gpu.device)?, 0);
     let growth = hidden::watch(session, gpu, || {
         let place = find_place(session, gpu, context, bytes)?;
         let _busy = session.memory.activity.begin();
-        handle = pass().inspect_err(|_| drop(lock(arrays).vacate(place)))?;
+        handle = making.pass().inspect_err(|_| drop(lock(arrays).vacate(place)))?;
         let mut arrays = lock(arrays);
         let array = Array { gpu, context, is_sparse, place, has_surplus: false };
         let stale = arrays.arrays.insert(handle, array);
@@ -215,10 +210,10 @@ fn create(
     let verdict = growth.ratify(session, gpu);
     contexts::keep_estimate(session, handle, growth.estimate);
     // SAFETY: the array is ours, since the program is told that it got none.
-    verdict.inspect_err(|_| _ = destroy(session, handle, || unsafe { shape.destroy(handle) }))
+    verdict.inspect_err(|_| _ = destroy(session, handle, &|| unsafe { shape.destroy(handle) }))
 }
 
-fn destroy(session: &'static Session, handle: u64, pass: impl FnOnce() -> Status) -> Status {
+fn destroy(session: &'static Session, handle: u64, pass: Pass) -> Status {
     let arrays = &session.memory.arrays;
     let Some(array) = lock(arrays).arrays.remove(&handle) else { return pass() };
     let busy = session.memory.activity.begin();

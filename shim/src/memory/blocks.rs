@@ -1,6 +1,7 @@
 //! Plain, pitched and managed memory: the hot path.
 
 use super::ledger::{Charge, Listing};
+use super::making::{Making, Output, making};
 use super::map::Units;
 use super::records::Block;
 use super::{
@@ -8,6 +9,7 @@ use super::{
 };
 use crate::Status;
 use crate::gpu::Gpu;
+use crate::loader::hook::Call;
 use crate::session::Session;
 use gpufrac_driver::cuda::*;
 use std::ffi::c_uint;
@@ -17,75 +19,86 @@ use std::sync::atomic::Ordering::Relaxed;
 const LEAST_PITCH_BYTES: u64 = 256;
 
 hooks! {
-    cuda::[cuMemAlloc_v2](found: *mut CUdeviceptr, bytes: usize) => |call| limited(&call, |session| {
-        plain(session, bytes as u64, || call.pass(), || (*found, bytes as u64))
-    });
-    cuda::[cuMemAlloc](found: *mut CUdeviceptr_v1, bytes: c_uint) => |call| limited(&call, |session| {
-        plain(session, bytes.into(), || call.pass(), || ((*found).into(), bytes.into()))
-    });
+    cuda::[cuMemAlloc_v2](found: *mut CUdeviceptr, bytes: usize)
+        => |call| making(call, found, |session, it| plain(session, it, &Request::of(bytes as u64)));
+    cuda::[cuMemAlloc](found: *mut CUdeviceptr_v1, bytes: c_uint)
+        => |call| making(call, found, |session, it| plain(session, it, &Request::of(bytes.into())));
     cuda::[cuMemAllocPitch_v2](
         found: *mut CUdeviceptr, pitch: *mut usize, width: usize, height: usize, element: c_uint,
-    ) => |call| limited(&call, |session| {
-        let granted = || (*found, (*pitch as u64).saturating_mul(height as u64));
-        plain(session, least_pitched(width as u64, height as u64), || call.pass(), granted)
+    ) => |call| making(call, found, |session, it| {
+        pitched(session, it, Output::new(pitch), [width as u64, height as u64], element)
     });
     cuda::[cuMemAllocPitch](
         found: *mut CUdeviceptr_v1, pitch: *mut c_uint, width: c_uint, height: c_uint, element: c_uint,
-    ) => |call| limited(&call, |session| {
-        let granted = || ((*found).into(), u64::from(*pitch) * u64::from(height));
-        plain(session, least_pitched(width.into(), height.into()), || call.pass(), granted)
+    ) => |call| making(call, found, |session, it| {
+        pitched(session, it, Output::new(pitch), [width.into(), height.into()], element)
     });
     cuda::[cuMemAllocManaged](found: *mut CUdeviceptr, bytes: usize, flags: c_uint)
-        => |call| limited(&call, |session| {
-            managed(session, bytes as u64, || call.pass(), || (*found, bytes as u64))
-        });
-    cuda::[cuMemFree_v2](address: CUdeviceptr) => |call| limited(&call, |session| {
-        free(session, address, || call.pass())
-            .or_else(|| pools::free(session, address, || call.pass()))
-            .unwrap_or_else(|| call.pass())
-    });
-    cuda::[cuMemFree](address: CUdeviceptr_v1) => |call| limited(&call, |session| {
-        free(session, address.into(), || call.pass()).unwrap_or_else(|| call.pass())
-    });
+        => |call| making(call, found, |session, it| managed(session, it, bytes as u64, flags));
+    cuda::[cuMemFree_v2](address: CUdeviceptr)
+        => |call| limited(call, |session| free_any(session, call, address));
+    cuda::[cuMemFree](address: CUdeviceptr_v1)
+        => |call| limited(call, |session| free_any(session, call, address.into()));
 }
 
-fn least_pitched(width_bytes: u64, height: u64) -> u64 {
-    round_up(width_bytes, LEAST_PITCH_BYTES).saturating_mul(height)
-}
-
-/// `granted` gives the block's address and size, once `pass` has succeeded.
-#[inline]
-fn plain(
-    session: &'static Session,
+struct Request {
+    /// The least that the block can take.
     bytes: u64,
-    pass: impl FnOnce() -> Status,
-    granted: impl FnOnce() -> (u64, u64),
+    /// Where the driver puts the pitch, and how many rows have it.
+    rows: Option<(Output, u64)>,
+    /// The header forbids it, so the driver is asked first. It is charged if granted after all.
+    is_malformed: bool,
+}
+
+impl Request {
+    #[inline]
+    fn of(bytes: u64) -> Self {
+        Self { bytes, rows: None, is_malformed: false }
+    }
+
+    /// The GPU to charge. With no context or no size, the driver has its own answer.
+    #[inline]
+    fn gpu(&self, session: &'static Session) -> Status<Option<&'static Gpu>> {
+        let gpu = calls::current_gpu(session)?.filter(|_| self.bytes > 0);
+        Ok(gpu.inspect(|gpu| hidden::settle(session, gpu)))
+    }
+}
+
+#[inline]
+fn plain(session: &'static Session, making: &Making, request: &Request) -> Status {
+    match request.gpu(session)? {
+        Some(gpu) => allocate(session, making, gpu, Listing::Listed, request).map(drop),
+        None => making.call.pass(),
+    }
+}
+
+fn pitched(
+    session: &'static Session,
+    making: &Making,
+    pitch: Option<Output>,
+    [width_bytes, height]: [u64; 2],
+    element_bytes: c_uint,
 ) -> Status {
-    // With no context or no size, the driver has its own answer.
-    let Some(device) = calls::current_device().filter(|_| bytes > 0) else { return pass() };
-    let gpu = session.gpu(device)?;
-    hidden::settle(session, gpu);
-    allocate(session, gpu, Listing::Listed, bytes, pass, granted)
+    let Some(pitch) = pitch else { return making.call.pass() };
+    let request = Request {
+        bytes: round_up(width_bytes, LEAST_PITCH_BYTES).saturating_mul(height),
+        rows: Some((pitch, height)),
+        is_malformed: !matches!(element_bytes, 4 | 8 | 16),
+    };
+    plain(session, making, &request)
 }
 
 /// Charged in full, since any of it may move to the GPU at any time.
-fn managed(
-    session: &'static Session,
-    bytes: u64,
-    pass: impl FnOnce() -> Status,
-    granted: impl FnOnce() -> (u64, u64),
-) -> Status {
-    let Some(device) = calls::current_device().filter(|_| bytes > 0) else { return pass() };
-    let gpu = session.gpu(device)?;
-    hidden::settle(session, gpu);
+fn managed(session: &'static Session, making: &Making, bytes: u64, flags: c_uint) -> Status {
+    let is_malformed = !matches!(flags, CU_MEM_ATTACH_GLOBAL | CU_MEM_ATTACH_HOST);
+    let request = Request { is_malformed, ..Request::of(bytes) };
+    let Some(gpu) = request.gpu(session)? else { return making.call.pass() };
     if let Some(&listing) = gpu.ledger.managed.get() {
-        return allocate(session, gpu, listing, bytes, pass, granted);
+        return allocate(session, making, gpu, listing, &request).map(drop);
     }
     // Whether NVML counts it differs between platforms, and a wrong guess would charge it twice.
     let before = hidden::listed_bytes(gpu);
-    let mut address = 0;
-    let granted = || Some(granted()).inspect(|found| address = found.0).unwrap_or_default();
-    allocate(session, gpu, Listing::Unlisted, bytes, pass, granted)?;
+    let address = allocate(session, making, gpu, Listing::Unlisted, &request)?;
     let grown = before.zip(hidden::listed_bytes(gpu)).map(|(old, new)| new.saturating_sub(old));
     let is_listed = grown == Some(round_up(bytes, PAGE_BYTES));
     let listing = if is_listed { Listing::Listed } else { Listing::Unlisted };
@@ -99,32 +112,36 @@ fn managed(
     Ok(())
 }
 
-#[inline]
+/// Returns the block's address.
+#[inline(never)]
 fn allocate(
     session: &'static Session,
+    making: &Making,
     gpu: &'static Gpu,
     listing: Listing,
-    bytes: u64,
-    pass: impl FnOnce() -> Status,
-    granted: impl FnOnce() -> (u64, u64),
-) -> Status {
+    &Request { bytes, rows, is_malformed }: &Request,
+) -> Status<u64> {
     let mut claim = Charge::empty(gpu, listing);
     let most_bytes = round_up(bytes, PAGE_BYTES);
     if let Err(refusal) = claim.try_add(most_bytes)
+        && !is_malformed
         && !(refusal.used <= refusal.quota && may_share_a_page(session, gpu, bytes))
     {
         admission::admit_at_last(session, &mut claim, most_bytes, bytes)?;
     }
     let busy = session.memory.activity.begin();
-    pass()?;
-    let (address, bytes) = granted();
+    let address = making.pass()?;
+    let bytes = rows.map_or(bytes, |(pitch, height)| pitch.read().saturating_mul(height));
     let (context, mut records) = contexts::current(session, gpu);
     let cost = records.insert(address, Block { size: Units::holding(bytes), context, listing });
     drop(records);
     let is_covered = cost <= claim.bytes();
     claim.leave(cost);
     drop(busy);
-    if is_covered { Ok(()) } else { ratify(session, gpu, address, cost) }
+    if !is_covered {
+        ratify(session, gpu, address, cost)?;
+    }
+    Ok(address)
 }
 
 #[cold]
@@ -139,11 +156,22 @@ fn ratify(session: &'static Session, gpu: &'static Gpu, address: u64, cost: u64)
     admission::ratify(session, gpu, cost).inspect_err(|_| {
         // SAFETY: the block is ours, since the program is told that it got none.
         let undo = || unsafe {
-            real!(cuda::cuMemFree_v2(address))
-                .or_else(|error| real!(cuda::cuMemFree(address.try_into().map_err(|_| error)?)))
+            match (ask!(cuMemFree_v2(address)), address.try_into()) {
+                // A context of the first version takes only that version's calls.
+                (Err(CUDA_ERROR_INVALID_CONTEXT), Ok(narrow)) => ask!(cuMemFree(narrow)),
+                (status, _) => status,
+            }
         };
         free(session, address, || calls::relaxed(undo));
     })
+}
+
+/// `cuMemFree` takes a pool's blocks too.
+#[inline]
+fn free_any(session: &'static Session, call: &Call, address: u64) -> Status {
+    free(session, address, || call.pass())
+        .or_else(|| pools::free(session, address, &|| call.pass()))
+        .unwrap_or_else(|| call.pass())
 }
 
 /// `None`, without calling `pass`, if `address` is not a block's.
@@ -162,7 +190,7 @@ pub fn free(
     }
     if result.is_err() {
         let mut records = lock(&session.memory.records);
-        if records.contexts.iter().any(|context| context.id == block.context) {
+        if records.by_id(block.context).is_some() {
             charge.leave(records.insert(address, block));
         }
     }

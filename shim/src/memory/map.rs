@@ -1,9 +1,10 @@
 //! A hash map for addresses and handles. The driver chooses them, so one multiplication will do.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasherDefault, Hasher};
 
-pub type Map<Value> = HashMap<u64, Value, BuildHasherDefault<AddressHasher>>;
+pub type Map<Value, Key = u64> = HashMap<Key, Value, BuildHasherDefault<AddressHasher>>;
+pub type Set = HashSet<u64, BuildHasherDefault<AddressHasher>>;
 
 /// Spreads aligned numbers over all 64 bits.
 #[inline]

@@ -13,6 +13,7 @@ mod contexts;
 mod graphs;
 mod hidden;
 mod ledger;
+mod making;
 mod map;
 mod modules;
 mod outsiders;
@@ -49,6 +50,9 @@ const PAGE_BYTES: u64 = 2 << 20;
 const SMALL_BYTES: u64 = 1 << 20;
 /// A pool shrinks with no call of ours. This is how long siblings may wait to hear of it.
 const POOL_PERIOD: Duration = Duration::from_millis(100);
+
+/// The program's call, or one of ours that stands in for it.
+type Pass<'a, T = ()> = &'a dyn Fn() -> Status<T>;
 
 #[derive(Default)]
 pub struct Memory {
@@ -89,7 +93,7 @@ pub fn note_synchronised(session: &'static Session) {
 
 /// Runs `hook`, or just the program's call if the shim is inert.
 #[inline(always)]
-fn limited(call: &Call<impl Fn() -> u32>, hook: impl FnOnce(&'static Session) -> Status) -> Status {
+fn limited(call: &Call, hook: impl FnOnce(&'static Session) -> Status) -> Status {
     match Session::get()? {
         Some(session) => hook(session),
         None => call.pass(),

@@ -59,7 +59,7 @@ pub fn look(gpu: &Gpu, listed: &[Listed]) {
             "tenant {}'s compute share can't be guaranteed on {}: {count} {} there outside \
              gpufrac, or with another GPUFRAC_DIR",
             tenant.name,
-            gpu.uuid,
+            gpu.id,
             if count == 1 { "process runs" } else { "processes run" },
         );
     }

@@ -1,8 +1,11 @@
 //! The size of the GPU that a tenant sees.
 
+use super::making::Output;
 use super::{admission, calls, hidden, limited};
 use crate::Status;
-use crate::gpu::{Gpu, Handle, uuid_of};
+use crate::driver::answered;
+use crate::gpu::{Gpu, Handle, card_bytes, uuid_of};
+use crate::loader::hook::Call;
 use crate::nvml::View;
 use crate::session::Session;
 use gpufrac_driver::cuda::*;
@@ -10,20 +13,14 @@ use gpufrac_policy::Bytes;
 use std::ffi::c_uint;
 
 hooks! {
-    cuda::[cuMemGetInfo_v2](free: *mut usize, total: *mut usize) => |call| limited(&call, |session| {
-        call.pass().and_then(|()| shrink_info(session, free.as_mut(), total.as_mut()))
-    });
-    cuda::[cuMemGetInfo](free: *mut c_uint, total: *mut c_uint) => |call| limited(&call, |session| {
-        call.pass().and_then(|()| shrink_info(session, free.as_mut(), total.as_mut()))
-    });
+    cuda::[cuMemGetInfo_v2](free: *mut usize, total: *mut usize)
+        => |call| limited(call, |session| get_info(session, call, Output::new(free), Output::new(total)));
+    cuda::[cuMemGetInfo](free: *mut c_uint, total: *mut c_uint)
+        => |call| limited(call, |session| get_info(session, call, Output::new(free), Output::new(total)));
     cuda::[cuDeviceTotalMem_v2](total: *mut usize, device: CUdevice)
-        => |call| limited(&call, |session| {
-            call.pass().map(|()| shrink_total(session, device, total.as_mut()))
-        });
+        => |call| limited(call, |session| get_total(session, call, Output::new(total), device));
     cuda::[cuDeviceTotalMem](total: *mut c_uint, device: CUdevice)
-        => |call| limited(&call, |session| {
-            call.pass().map(|()| shrink_total(session, device, total.as_mut()))
-        });
+        => |call| limited(call, |session| get_total(session, call, Output::new(total), device));
 }
 
 /// A tenant's memory on one GPU, before it is capped by what the card really has free.
@@ -48,42 +45,41 @@ pub fn figures(session: &'static Session, gpu: &'static Gpu) -> Option<Figures> 
 }
 
 /// Lowers one of the driver's answers to `most`.
-fn cap<Size: Copy + Ord + TryFrom<u64>>(answer: Option<&mut Size>, most: Bytes) {
-    if let (Some(answer), Ok(most)) = (answer, Size::try_from(most.0)) {
-        *answer = most.min(*answer);
-    }
+fn cap(answer: Option<Output>, most: Bytes) {
+    answer.inspect(|answer| answer.write(answer.read().min(most.0)));
 }
 
-fn shrink_info<Size: Copy + Ord + TryFrom<u64>>(
+fn get_info(
     session: &'static Session,
-    free: Option<&mut Size>,
-    total: Option<&mut Size>,
+    call: &Call,
+    free: Option<Output>,
+    total: Option<Output>,
 ) -> Status {
-    let Some(device) = calls::current_device() else { return Ok(()) };
-    if let Some(figures) = figures(session, session.gpu(device)?) {
+    call.pass()?;
+    if let Some(figures) = calls::current_gpu(session)?.and_then(|gpu| figures(session, gpu)) {
         cap(free, figures.free);
         cap(total, figures.total);
     }
     Ok(())
 }
 
-/// Frameworks ask this of every GPU, so it joins none and fails for none.
-fn shrink_total<Size: Copy + Ord + TryFrom<u64>>(
+/// Frameworks ask this of every GPU, so it joins none, and answers for those that it may not use.
+fn get_total(
     session: &'static Session,
+    call: &Call,
+    total: Option<Output>,
     device: CUdevice,
-    total: Option<&mut Size>,
-) {
-    let quota = match session.gpus.iter().find(|gpu| gpu.device == device) {
+) -> Status {
+    call.pass()?;
+    let quota = match session.gpus.get(device) {
         Some(gpu) => admission::is_enforced(gpu).then(|| gpu.member.standing().tenant().quota),
-        None => quota_from_outside(session, device),
+        None => answered(quota_from_outside(session, device))?.flatten(),
     };
-    if let Some(quota) = quota {
-        cap(total, quota);
-    }
+    quota.inspect(|&quota| cap(total, quota));
+    Ok(())
 }
 
-fn quota_from_outside(session: &'static Session, device: CUdevice) -> Option<Bytes> {
-    let handle = Handle::Cuda(device);
-    let view = View::new(session, uuid_of(device).ok()?, Some(handle.card()?), handle)?;
-    Some(view.figures.total)
+fn quota_from_outside(session: &'static Session, device: CUdevice) -> Status<Option<Bytes>> {
+    let (uuid, card) = (uuid_of(device)?, card_bytes(device)?);
+    Ok(View::new(session, uuid, Some(card), Handle::Cuda(device)).map(|view| view.figures.total))
 }

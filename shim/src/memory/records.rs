@@ -1,10 +1,9 @@
 //! The record of live contexts, and of the blocks and shared pages that go when each does.
 
 use super::ledger::{Charge, Listing};
-use super::map::{Map, Units};
+use super::map::{Map, Set, Units};
 use super::{PAGE_BYTES, SMALL_BYTES, round_up};
 use crate::gpu::Gpu;
-use std::collections::HashSet;
 use std::collections::hash_map::Entry;
 
 /// Names a context in our records. Unlike its handle, it isn't given to another context while
@@ -28,7 +27,7 @@ pub struct Context {
     /// Each thread's stack when the context was new, where NVML has no figure.
     pub first_stack_bytes: Option<usize>,
     /// Modules, libraries and kernels whose lazy loading has been measured.
-    pub loaded: HashSet<u64>,
+    pub loaded: Set,
 }
 
 #[derive(Clone, Copy)]
@@ -59,6 +58,10 @@ impl Records {
         self.contexts.iter_mut().find(is_it)
     }
 
+    pub fn by_id(&mut self, id: ContextId) -> Option<&mut Context> {
+        self.contexts.iter_mut().find(|known| known.id == id)
+    }
+
     pub fn primary(&mut self, gpu: &Gpu) -> Option<&mut Context> {
         self.contexts.iter_mut().find(|known| known.is_primary && known.gpu.device == gpu.device)
     }
@@ -87,7 +90,7 @@ impl Records {
             overhead: None,
             estimates: Vec::new(),
             first_stack_bytes: None,
-            loaded: HashSet::new(),
+            loaded: Set::default(),
         });
         &mut self.contexts[index]
     }

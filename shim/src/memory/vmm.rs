@@ -2,9 +2,11 @@
 //! mapping or exported descriptor refers to it. Imported memory is its exporter's.
 
 use super::ledger::{Charge, Listing};
+use super::making::{Making, making};
 use super::map::Map;
 use super::{admission, calls, hidden, limited, lock};
 use crate::Status;
+use crate::loader::hook::Call;
 use crate::session::Session;
 use gpufrac_driver::cuda::*;
 use std::collections::BTreeMap;
@@ -18,30 +20,29 @@ type Handle = CUmemGenericAllocationHandle;
 hooks! {
     cuda::[cuMemCreate](
         found: *mut Handle, bytes: usize, properties: *const CUmemAllocationProp, flags: c_ulonglong,
-    ) => |call| limited(&call, |session| {
+    ) => |call| making(call, found, |session, it| {
         let device = properties.as_ref().and_then(|properties| calls::device_at(&properties.location));
-        create(session, device, bytes as u64, || call.pass().map(|()| *found))
+        create(session, it, device, bytes as u64)
     });
-    cuda::[cuMemRelease](handle: Handle)
-        => |call| limited(&call, |session| release(session, handle, || call.pass()));
+    cuda::[cuMemRelease](handle: Handle) => |call| limited(call, |session| release(session, call, handle));
     cuda::[cuMemMap](address: CUdeviceptr, bytes: usize, offset: usize, handle: Handle, flags: c_ulonglong)
-        => |call| limited(&call, |session| map(session, address, bytes as u64, handle, || call.pass()));
+        => |call| limited(call, |session| map(session, call, address, bytes as u64, handle));
     cuda::[cuMemUnmap](address: CUdeviceptr, bytes: usize)
-        => |call| limited(&call, |session| unmap(session, address, bytes as u64, || call.pass()));
+        => |call| limited(call, |session| unmap(session, call, address, bytes as u64));
     cuda::[cuMemRetainAllocationHandle](found: *mut Handle, address: *mut c_void)
-        => |call| limited(&call, |session| call.pass().map(|()| retain(session, *found, address as u64)));
+        => |call| making(call, found, |session, it| it.pass().map(|handle| retain(session, handle, address as u64)));
     cuda::[cuMemExportToShareableHandle](
         found: *mut c_void, handle: Handle, kind: CUmemAllocationHandleType, flags: c_ulonglong,
-    ) => |call| limited(&call, |session| call.pass().map(|()| {
-        let is_file = kind == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-        export(session, handle, is_file.then(|| *found.cast::<c_int>()));
+    ) => |call| limited(call, |session| call.pass().map(|()| {
+        let is_file = kind == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && !found.is_null();
+        export(session, handle, is_file.then(|| found.cast::<c_int>().read_unaligned()));
     }));
     cuda::[cuMemImportFromShareableHandle](
         found: *mut Handle, shared: *mut c_void, kind: CUmemAllocationHandleType,
-    ) => |call| limited(&call, |session| call.pass().map(|()| import(session, *found)));
+    ) => |call| making(call, found, |session, it| it.pass().map(|handle| import(session, handle)));
     cuda::[cuMemMapArrayAsync, cuMemMapArrayAsync_ptsz](
         changes: *mut CUarrayMapInfo, count: c_uint, stream: CUstream,
-    ) => |call| limited(&call, |session| call.pass().map(|()| {
+    ) => |call| limited(call, |session| call.pass().map(|()| {
         (0..count as usize).for_each(|index| map_array(session, &*changes.add(index)));
     }));
 }
@@ -75,7 +76,7 @@ pub struct Vmm {
     handles: Map<Vec<Arc<Physical>>>,
     /// By first address, with their length.
     mappings: BTreeMap<u64, (u64, Arc<Physical>)>,
-    arrays: Map<BTreeMap<Region, Arc<Physical>>>,
+    arrays: Map<Map<Arc<Physical>, Region>>,
     exports: Vec<Export>,
 }
 
@@ -93,27 +94,28 @@ impl Vmm {
 
 fn create(
     session: &'static Session,
+    making: &Making,
     device: Option<CUdevice>,
     bytes: u64,
-    pass: impl FnOnce() -> Status<Handle>,
 ) -> Status {
-    let Some(device) = device.filter(|_| bytes > 0) else { return pass().map(drop) };
-    let gpu = match session.gpu(device) {
-        Err(CUDA_ERROR_INVALID_DEVICE) => return pass().map(drop),
-        gpu => gpu?,
+    let gpu = match device {
+        Some(device) if bytes > 0 && session.gpus.is_known_to_driver(device)? => {
+            session.gpu(device)?
+        }
+        _ => return making.call.pass(),
     };
     hidden::settle(session, gpu);
     let mut charge = Charge::empty(gpu, Listing::Listed);
     // The driver takes only sizes that need no rounding.
     admission::admit(session, &mut charge, bytes, bytes)?;
     let _busy = session.memory.activity.begin();
-    let handle = pass()?;
+    let handle = making.pass()?;
     let memory = Arc::new(Physical { charge, may_linger: AtomicBool::new(false) });
     lock(&session.memory.vmm).refer(handle, Some(memory));
     Ok(())
 }
 
-fn release(session: &'static Session, handle: Handle, pass: impl FnOnce() -> Status) -> Status {
+fn release(session: &'static Session, call: &Call, handle: Handle) -> Status {
     let _busy = session.memory.activity.begin();
     let memory = {
         let handles = &mut lock(&session.memory.vmm).handles;
@@ -123,7 +125,7 @@ fn release(session: &'static Session, handle: Handle, pass: impl FnOnce() -> Sta
         }
         memory
     };
-    let result = pass();
+    let result = call.pass();
     match result {
         Ok(()) => let_go(session, memory),
         Err(_) => lock(&session.memory.vmm).refer(handle, memory),
@@ -138,25 +140,14 @@ fn let_go(session: &'static Session, references: impl IntoIterator<Item = Arc<Ph
     }
 }
 
-fn map(
-    session: &'static Session,
-    address: u64,
-    bytes: u64,
-    handle: Handle,
-    pass: impl FnOnce() -> Status,
-) -> Status {
+fn map(session: &'static Session, call: &Call, address: u64, bytes: u64, handle: Handle) -> Status {
     let memory = lock(&session.memory.vmm).memory_of(handle);
-    pass()?;
+    call.pass()?;
     lock(&session.memory.vmm).mappings.extend(memory.map(|memory| (address, (bytes, memory))));
     Ok(())
 }
 
-fn unmap(
-    session: &'static Session,
-    address: u64,
-    bytes: u64,
-    pass: impl FnOnce() -> Status,
-) -> Status {
+fn unmap(session: &'static Session, call: &Call, address: u64, bytes: u64) -> Status {
     let _busy = session.memory.activity.begin();
     let taken: Vec<_> = {
         let mappings = &mut lock(&session.memory.vmm).mappings;
@@ -164,7 +155,7 @@ fn unmap(
         let starts: Vec<_> = covered.map(|(&start, _)| start).collect();
         starts.iter().filter_map(|start| mappings.remove_entry(start)).collect()
     };
-    let result = pass();
+    let result = call.pass();
     match result {
         Ok(()) => let_go(session, taken.into_iter().map(|(_, (_, memory))| memory)),
         Err(_) => lock(&session.memory.vmm).mappings.extend(taken),
@@ -243,7 +234,7 @@ fn map_array(session: &'static Session, change: &CUarrayMapInfo) {
 }
 
 /// What is mapped into an array. Dropping it lets go of that memory.
-pub struct Tiles(Option<BTreeMap<Region, Arc<Physical>>>);
+pub struct Tiles(Option<Map<Arc<Physical>, Region>>);
 
 impl Tiles {
     pub fn take(session: &'static Session, array: u64) -> Self {

@@ -1,7 +1,9 @@
 //! `cuCtxSetLimit`, with which a program sizes its threads' stacks and the device's heap.
 
 use crate::Status;
+use crate::driver::{current_context, current_device};
 use crate::gpu::Gpu;
+use crate::loader::hook::Call;
 use crate::memory::ledger::{Charge, Listing};
 use crate::memory::{admission, calls, hidden, lock};
 use crate::session::Session;
@@ -12,28 +14,33 @@ fn key(which: CUlimit) -> u64 {
     u64::MAX - u64::from(which)
 }
 
-pub fn set(
-    session: &'static Session,
-    which: CUlimit,
-    value: usize,
-    pass: impl FnOnce() -> Status,
-) -> Status {
-    let (Some(device), Some(old_value)) = (calls::current_device(), calls::limit(which)) else {
-        return pass();
+pub fn set(session: &'static Session, call: &Call, which: CUlimit, value: usize) -> Status {
+    let (Some(gpu), Some(old_value)) = (calls::current_gpu(session)?, calls::limit(which)) else {
+        return call.pass();
     };
-    let gpu = session.gpu(device)?;
     let bytes_each = match which {
-        CU_LIMIT_STACK_SIZE => calls::resident_threads(device),
+        CU_LIMIT_STACK_SIZE => calls::resident_threads(gpu.device),
         CU_LIMIT_MALLOC_HEAP_SIZE | CU_LIMIT_PRINTF_FIFO_SIZE => 1,
         _ => 0,
     };
-    let expected_bytes = (value.saturating_sub(old_value) as u64).saturating_mul(bytes_each);
-    let mut growth = hidden::watch(session, gpu, || {
+    let cost = |value: usize| (value.saturating_sub(old_value) as u64).saturating_mul(bytes_each);
+    let claim = |value| {
         let mut claim = Charge::empty(gpu, Listing::Unlisted);
-        if expected_bytes > 0 && admission::is_enforced(gpu) {
-            admission::admit(session, &mut claim, expected_bytes, expected_bytes)?;
+        if cost(value) > 0 && admission::is_enforced(gpu) {
+            admission::admit(session, &mut claim, cost(value), cost(value))?;
         }
-        pass()
+        Status::Ok(claim)
+    };
+    // SAFETY: it takes integers.
+    let restore = || _ = calls::relaxed(|| unsafe { ask!(cuCtxSetLimit(which, old_value)) });
+    let mut growth = hidden::watch(session, gpu, || {
+        if cost(value) <= gpu.card.0 {
+            let _claim = claim(value)?;
+            return call.pass();
+        }
+        // No card could give that. The driver rejects it, or clamps it to what may well fit.
+        call.pass()?;
+        claim(calls::limit(which).unwrap_or(value)).map(drop).inspect_err(|_| restore())
     })?;
     if which == CU_LIMIT_STACK_SIZE && gpu.ledger.hidden.is_blind() {
         growth.estimate = None;
@@ -43,8 +50,7 @@ pub fn set(
     if verdict.is_ok() {
         super::keep_estimate(session, key(which), growth.estimate);
     } else {
-        // SAFETY: it takes integers.
-        _ = calls::relaxed(|| unsafe { real!(cuda::cuCtxSetLimit(which, old_value)) });
+        restore();
         estimate_stacks(session, gpu);
     }
     if verdict.is_err() || value < old_value {
@@ -56,14 +62,11 @@ pub fn set(
 /// Where NVML has no figure, charges for the current context's local memory. The driver raises the
 /// stack limit when a launch needs more, so the limit tells how much it has.
 pub fn estimate_stacks(session: &'static Session, gpu: &'static Gpu) {
-    if !gpu.ledger.hidden.is_blind() || calls::current_device() != Some(gpu.device) {
+    if !gpu.ledger.hidden.is_blind() || current_device() != Ok(gpu.device) {
         return;
     }
-    let (Some(handle), Some(stack_bytes)) =
-        (calls::current_context(), calls::limit(CU_LIMIT_STACK_SIZE))
-    else {
-        return;
-    };
+    let Some(stack_bytes) = calls::limit(CU_LIMIT_STACK_SIZE) else { return };
+    let handle = current_context();
     let threads = calls::resident_threads(gpu.device);
     let mut records = lock(&session.memory.records);
     let Some(context) = records.context(handle as u64) else { return };

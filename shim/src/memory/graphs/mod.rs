@@ -6,10 +6,13 @@
 mod demand;
 
 use super::ledger::{Charge, Listing};
+use super::making::{Making, making};
 use super::map::{Map, scatter};
-use super::{admission, calls, contexts, hidden, limited, lock, modules, round_up};
+use super::{Pass, admission, calls, contexts, hidden, limited, lock, modules, round_up};
 use crate::Status;
+use crate::driver::answered;
 use crate::gpu::Gpu;
+use crate::loader::hook::Call;
 use crate::session::Session;
 use demand::Demand;
 use gpufrac_driver::cuda::*;
@@ -24,38 +27,22 @@ hooks! {
     cuda::[cuGraphInstantiate, cuGraphInstantiate_v2](
         found: *mut CUgraphExec, graph: CUgraph, bad_node: *mut CUgraphNode, log: *mut c_char,
         log_bytes: usize,
-    ) => |call| limited(&call, |session| {
-        instantiate(session, graph, None, || call.pass().map(|()| *found))
-    });
+    ) => |call| making(call, found, |session, it| instantiate(session, it, graph, None));
     cuda::[cuGraphInstantiateWithFlags](found: *mut CUgraphExec, graph: CUgraph, flags: c_ulonglong)
-        => |call| limited(&call, |session| {
-            instantiate(session, graph, None, || call.pass().map(|()| *found))
-        });
+        => |call| making(call, found, |session, it| instantiate(session, it, graph, None));
     cuda::[cuGraphInstantiateWithParams, cuGraphInstantiateWithParams_ptsz](
         found: *mut CUgraphExec, graph: CUgraph, parameters: *mut CUDA_GRAPH_INSTANTIATE_PARAMS,
-    ) => |call| limited(&call, |session| {
-        let upload = parameters.as_ref().filter(|it| it.flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD) != 0);
-        let upload = upload.map(|it| call.stream(it.hUploadStream));
-        instantiate(session, graph, upload, || call.pass().map(|()| *found)).inspect_err(|_| {
-            if let Some(it) = parameters.as_mut().filter(|it| it.result_out == CUDA_GRAPH_INSTANTIATE_SUCCESS) {
-                it.result_out = CUDA_GRAPH_INSTANTIATE_ERROR;
-            }
-        })
-    });
+    ) => |call| making(call, found, |session, it| instantiate_with(session, it, graph, parameters));
     cuda::[cuGraphExecUpdate](
         exec: CUgraphExec, graph: CUgraph, bad_node: *mut CUgraphNode, result: *mut CUgraphExecUpdateResult,
-    ) => |call| limited(&call, |session| call.pass().map(|()| update(session, exec, graph)));
+    ) => |call| limited(call, |session| update(session, call, exec, graph));
     cuda::[cuGraphExecUpdate_v2](exec: CUgraphExec, graph: CUgraph, result: *mut CUgraphExecUpdateResultInfo)
-        => |call| limited(&call, |session| call.pass().map(|()| update(session, exec, graph)));
+        => |call| limited(call, |session| update(session, call, exec, graph));
     cuda::[cuGraphUpload, cuGraphUpload_ptsz](exec: CUgraphExec, stream: CUstream)
-        => |call| limited(&call, |session| {
-            with_graph_memory(session, exec, call.stream(stream), || call.pass())
-        });
-    cuda::[cuGraphExecDestroy](exec: CUgraphExec)
-        => |call| limited(&call, |session| destroy(session, exec, || call.pass()));
-    cuda::[cuDeviceGraphMemTrim](device: CUdevice) => |call| limited(&call, |session| {
-        call.pass().map(|()| _ = measure(session, device, None))
-    });
+        => |call| limited(call, |session| with_graph_memory(session, call, exec, call.stream(stream)));
+    cuda::[cuGraphExecDestroy](exec: CUgraphExec) => |call| limited(call, |session| destroy(session, call, exec));
+    cuda::[cuDeviceGraphMemTrim](device: CUdevice)
+        => |call| limited(call, |session| call.pass().map(|()| _ = measure(session, device, None)));
 }
 
 #[derive(Default)]
@@ -112,11 +99,7 @@ fn measure(session: &'static Session, device: CUdevice, claim: Option<Charge>) -
     let value = (&raw mut reserved_bytes).cast();
     // SAFETY: this attribute is one 64-bit integer.
     let read = calls::relaxed(|| unsafe {
-        real!(cuda::cuDeviceGetGraphMemAttribute(
-            device,
-            CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT,
-            value
-        ))
+        ask!(cuDeviceGetGraphMemAttribute(device, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, value))
     });
     // With no reading the cache counts as hidden memory.
     cache.set(read.map_or(before_bytes, |()| reserved_bytes));
@@ -153,7 +136,8 @@ impl Claims {
                 let beyond_cache =
                     demand.least_bytes.saturating_sub(measure(session, gpu.device, None).1);
                 if beyond_cache > 0 {
-                    admission::admit(session, &mut claim, beyond_cache, demand.least_bytes)?;
+                    let least_bytes = round_up(beyond_cache, STEP_BYTES);
+                    admission::admit(session, &mut claim, least_bytes, demand.least_bytes)?;
                 }
             }
             all.claims.push(claim);
@@ -163,12 +147,7 @@ impl Claims {
 
     /// Runs `map`, and charges what it added to the caches. If that passed the quota, `unmap` runs
     /// and the caches are trimmed.
-    fn ratify(
-        self,
-        session: &'static Session,
-        map: impl FnOnce() -> Status,
-        unmap: impl FnOnce(),
-    ) -> Status {
+    fn ratify(self, session: &'static Session, map: Pass, unmap: &dyn Fn()) -> Status {
         let busy = session.memory.activity.begin();
         let result = map();
         let settle = |claim: Charge| {
@@ -190,7 +169,7 @@ impl Claims {
             unmap();
             for (gpu, _) in growths {
                 // SAFETY: it takes an integer.
-                _ = calls::relaxed(|| unsafe { real!(cuda::cuDeviceGraphMemTrim(gpu.device)) });
+                _ = calls::relaxed(|| unsafe { ask!(cuDeviceGraphMemTrim(gpu.device)) });
                 reread(session, gpu);
             }
         })
@@ -201,29 +180,30 @@ impl Claims {
 #[inline]
 pub fn with_graph_memory(
     session: &'static Session,
+    call: &Call,
     graph: CUgraphExec,
     stream: CUstream,
-    launch: impl FnOnce() -> Status,
 ) -> Status {
     if session.memory.graphs.filter.load(Relaxed) & filter_bit(graph as u64) == 0 {
-        return launch();
+        return call.pass();
     }
-    launch_allocating(session, graph, stream, launch)
+    launch_allocating(session, call, graph, stream)
 }
 
 #[cold]
 fn launch_allocating(
     session: &'static Session,
+    call: &Call,
     exec: CUgraphExec,
     stream: CUstream,
-    launch: impl FnOnce() -> Status,
 ) -> Status {
     let state = &session.memory.graphs.state;
     let demands = lock(state).demands.get(&(exec as u64)).cloned();
+    let Some(demands) = demands else { return call.pass() };
     // SAFETY: the program has just passed the stream to the driver.
-    let Some(demands) = demands.filter(|_| !unsafe { calls::is_capturing(stream) }) else {
-        return launch();
-    };
+    if !unsafe { calls::will_run(stream) }? {
+        return call.pass();
+    }
     let this_launch = Some((exec as u64, stream as u64));
     let mut claims = Vec::new();
     if lock(state).last_launch != this_launch {
@@ -231,18 +211,17 @@ fn launch_allocating(
         if all.cover_the_most {
             claims = all.claims;
         } else {
-            // If it fails, so will the launch, which reports why.
+            // If the driver objects, it will to the launch too, which then reports why.
             let upload = || {
                 // SAFETY: the program has just passed both handles to the driver.
-                _ = calls::relaxed(|| unsafe { real!(cuda::cuGraphUpload(exec, stream)) });
-                Ok(())
+                answered(calls::relaxed(|| unsafe { ask!(cuGraphUpload(exec, stream)) })).map(drop)
             };
             // SAFETY: likewise, and the stream is not capturing.
-            all.ratify(session, upload, || unsafe { calls::let_drain(stream) })?;
+            all.ratify(session, &upload, &|| unsafe { calls::let_drain(stream) })?;
         }
     }
     let _busy = session.memory.activity.begin();
-    let result = launch();
+    let result = call.pass();
     let mut claims = claims.into_iter();
     demands.iter().for_each(|demand| _ = measure(session, demand.device, claims.next()));
     lock(state).last_launch = this_launch.filter(|_| result.is_ok());
@@ -255,12 +234,12 @@ fn launch_allocating(
 /// The program has just passed `graph` and `upload` to the driver.
 unsafe fn instantiate(
     session: &'static Session,
+    making: &Making,
     graph: CUgraph,
     upload: Option<CUstream>,
-    pass: impl FnOnce() -> Status<CUgraphExec>,
 ) -> Status {
     // SAFETY: the caller's promise.
-    let demands: Arc<[Demand]> = unsafe { demand::of(graph) }.into();
+    let demands = unsafe { demand::of(graph) }?;
     let discard = |exec: u64| {
         session.memory.graphs.set_demands(exec, None);
         // SAFETY: the graph is ours, since the program is told that it got none.
@@ -269,38 +248,64 @@ unsafe fn instantiate(
     let make = || {
         let exec = std::cell::Cell::new(0);
         let claims = Claims::new(session, if upload.is_some() { &demands } else { &[] })?;
-        claims.ratify(
-            session,
-            || pass().map(|made| exec.set(made as u64)),
-            || {
-                _ = discard(exec.get());
-                // SAFETY: the caller's promise, and the driver has just uploaded in that stream.
-                upload.inspect(|&stream| unsafe { calls::let_drain(stream) });
-            },
-        )?;
+        claims.ratify(session, &|| making.pass().map(|made| exec.set(made)), &|| {
+            _ = discard(exec.get());
+            // SAFETY: the caller's promise, and the driver has just uploaded in that stream.
+            upload.inspect(|&stream| unsafe { calls::let_drain(stream) });
+        })?;
         session.memory.graphs.set_demands(exec.get(), Some(Arc::clone(&demands)));
         Ok(exec.get())
     };
     // An executable graph holds device memory of its own, as a module does.
-    modules::load(session, make, discard)
+    modules::load(session, &make, &discard)
+}
+
+/// # Safety
+/// The program has just passed `graph` and `parameters` to the driver.
+unsafe fn instantiate_with(
+    session: &'static Session,
+    making: &Making,
+    graph: CUgraph,
+    parameters: *mut CUDA_GRAPH_INSTANTIATE_PARAMS,
+) -> Status {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let Some(&asked) = parameters.as_ref() else { return making.call.pass() };
+        let is_uploading = asked.flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD) != 0;
+        let upload = is_uploading.then(|| making.call.stream(asked.hUploadStream));
+        let status = instantiate(session, making, graph, upload);
+        // Any error has to be described there, and the driver has described its own.
+        if status.is_err() && !making.has_driver_failed() {
+            (*parameters).result_out = CUDA_GRAPH_INSTANTIATE_ERROR;
+            (*parameters).hErrNode_out = std::ptr::null_mut();
+        }
+        status
+    }
 }
 
 /// An update keeps a graph's shape, so one that had no allocation node gains none.
 ///
 /// # Safety
 /// The program has just passed `graph` to the driver.
-unsafe fn update(session: &'static Session, exec: CUgraphExec, graph: CUgraph) {
+unsafe fn update(
+    session: &'static Session,
+    call: &Call,
+    exec: CUgraphExec,
+    graph: CUgraph,
+) -> Status {
     let graphs = &session.memory.graphs;
-    if graphs.filter.load(Relaxed) & filter_bit(exec as u64) != 0 {
-        // SAFETY: the caller's promise.
-        graphs.set_demands(exec as u64, Some(unsafe { demand::of(graph) }.into()));
+    if graphs.filter.load(Relaxed) & filter_bit(exec as u64) == 0 {
+        return call.pass();
     }
+    // SAFETY: the caller's promise.
+    let demands = unsafe { demand::of(graph) }?;
+    call.pass().map(|()| _ = graphs.set_demands(exec as u64, Some(demands)))
 }
 
-fn destroy(session: &'static Session, exec: CUgraphExec, pass: impl FnOnce() -> Status) -> Status {
+fn destroy(session: &'static Session, call: &Call, exec: CUgraphExec) -> Status {
     let (graphs, exec) = (&session.memory.graphs, exec as u64);
     let demands = graphs.set_demands(exec, None);
-    contexts::drop_estimates(session, exec, pass)
+    contexts::drop_estimates(session, exec, &|| call.pass())
         .inspect_err(|_| _ = graphs.set_demands(exec, demands))?;
     session.gpus.iter().for_each(|gpu| gpu.ledger.hidden.mark_shrunk());
     Ok(())

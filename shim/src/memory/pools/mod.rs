@@ -4,10 +4,13 @@
 mod state;
 
 use super::ledger::{Charge, Listing};
+use super::making::{Making, making};
 use super::map::Units;
-use super::{PAGE_BYTES, admission, blocks, calls, hidden, limited, lock, round_up};
+use super::{Pass, admission, blocks, calls, hidden, limited, lock, round_up};
 use crate::Status;
+use crate::driver::{answered, or_if_absent};
 use crate::gpu::Gpu;
+use crate::loader::hook::Call;
 use crate::session::Session;
 use gpufrac_driver::cuda::*;
 use state::{Block, Home, MOST_STEP_BYTES, Pool, State};
@@ -17,38 +20,31 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 hooks! {
     cuda::[cuMemAllocAsync, cuMemAllocAsync_ptsz](found: *mut CUdeviceptr, bytes: usize, stream: CUstream)
-        => |call| limited(&call, |session| {
-            allocate(session, None, bytes as u64, call.stream(stream), || call.pass().map(|()| *found))
-        });
+        => |call| making(call, found, |session, it| allocate(session, it, None, bytes as u64, call.stream(stream)));
     cuda::[cuMemAllocFromPoolAsync, cuMemAllocFromPoolAsync_ptsz](
         found: *mut CUdeviceptr, bytes: usize, pool: CUmemoryPool, stream: CUstream,
-    ) => |call| limited(&call, |session| {
-        let pass = || call.pass().map(|()| *found);
-        allocate(session, Some(pool), bytes as u64, call.stream(stream), pass)
-    });
+    ) => |call| making(call, found, |session, it| allocate(session, it, Some(pool), bytes as u64, call.stream(stream)));
     cuda::[cuMemFreeAsync, cuMemFreeAsync_ptsz](address: CUdeviceptr, stream: CUstream)
-        => |call| limited(&call, |session| {
-            free(session, address, || call.pass())
-                .or_else(|| free_plain(session, address, || call.pass()))
+        => |call| limited(call, |session| {
+            free(session, address, &|| call.pass())
+                .or_else(|| free_plain(session, call, address))
                 .unwrap_or_else(|| call.pass())
         });
     cuda::[cuMemPoolCreate](found: *mut CUmemoryPool, properties: *const CUmemPoolProps)
-        => |call| limited(&call, |session| call.pass().map(|()| {
-            register(session, *found, Home::at(&(*properties).location, (*properties).allocType));
-        }));
-    cuda::[cuDeviceGetDefaultMemPool, cuDeviceGetMemPool](found: *mut CUmemoryPool, device: CUdevice)
-        => |call| limited(&call, |session| {
-            call.pass().map(|()| register(session, *found, Some(Home::pinned(device))))
+        => |call| making(call, found, |session, it| {
+            register(session, it, properties.as_ref().and_then(|of| Home::at(&of.location, of.allocType)))
         });
+    cuda::[cuDeviceGetDefaultMemPool, cuDeviceGetMemPool](found: *mut CUmemoryPool, device: CUdevice)
+        => |call| making(call, found, |session, it| register(session, it, Some(Home::pinned(device))));
     cuda::[cuMemGetDefaultMemPool, cuMemGetMemPool](
         found: *mut CUmemoryPool, location: *mut CUmemLocation, kind: CUmemAllocationType,
-    ) => |call| limited(&call, |session| {
-        call.pass().map(|()| register(session, *found, Home::at(&*location, kind)))
+    ) => |call| making(call, found, |session, it| {
+        register(session, it, location.as_ref().and_then(|location| Home::at(location, kind)))
     });
     cuda::[cuMemPoolTrimTo](pool: CUmemoryPool, keep_bytes: usize)
-        => |call| limited(&call, |session| call.pass().map(|()| reread_one(session, pool as u64)));
+        => |call| limited(call, |session| call.pass().map(|()| reread_one(session, pool as u64)));
     cuda::[cuMemPoolDestroy](pool: CUmemoryPool)
-        => |call| limited(&call, |session| destroy(session, pool as u64, || call.pass()));
+        => |call| limited(call, |session| destroy(session, call, pool as u64));
 }
 
 #[derive(Default)]
@@ -64,41 +60,37 @@ impl Pools {
     }
 }
 
-fn register(session: &Session, pool: CUmemoryPool, home: Option<Home>) {
-    lock(&session.memory.pools.state).register(pool as u64, home);
+fn register(session: &Session, making: &Making, home: Option<Home>) -> Status {
+    making.pass().map(|pool| lock(&session.memory.pools.state).register(pool, home))
 }
 
 /// `pool` is `None` for the current pool of the stream's device.
 ///
 /// # Safety
 /// The program has just passed `stream` to the driver.
-#[inline]
 unsafe fn allocate(
     session: &'static Session,
+    making: &Making,
     pool: Option<CUmemoryPool>,
     bytes: u64,
     stream: CUstream,
-    pass: impl FnOnce() -> Status<CUdeviceptr>,
 ) -> Status {
     // In a capture it becomes a node, which takes memory when its graph is launched.
     // SAFETY: the caller's promise.
-    if bytes == 0 || unsafe { calls::is_capturing(stream) } {
-        return pass().map(drop);
+    if bytes == 0 || !unsafe { calls::will_run(stream) }? {
+        return making.call.pass();
     }
     // SAFETY: the caller's promise.
-    let Some((handle, home)) =
-        pool.map(|pool| (pool, None)).or_else(|| unsafe { current_pool(stream) })
-    else {
-        return pass().map(drop);
-    };
+    let chosen = pool.map_or_else(|| unsafe { current_pool(stream) }, |pool| Ok((pool, None)));
+    let Some((handle, home)) = answered(chosen)? else { return making.call.pass() };
     let pools = &session.memory.pools;
     let mut state = lock(&pools.state);
     state.register(handle as u64, home);
-    let step_bytes = state.step_bytes.max(PAGE_BYTES);
+    let step_bytes = state.step_bytes();
     let Some(pool) = state.find(handle as u64) else {
         // It is on the host, or imported.
         drop(state);
-        return pass().map(drop);
+        return making.call.pass();
     };
     let (id, home, spare_bytes, was_overdrawn) =
         (pool.id, pool.home, pool.spare_bytes(), pool.is_overdrawn);
@@ -106,7 +98,8 @@ unsafe fn allocate(
     drop(state);
     let mut claim = match known {
         Some(claim) => claim,
-        None => first_claim(session, id, home)?,
+        // SAFETY: the caller's promise.
+        None => unsafe { first_claim(session, id, home, stream) }?,
     };
     let gpu = claim.gpu();
     hidden::settle(session, gpu);
@@ -120,7 +113,7 @@ unsafe fn allocate(
     }
 
     let busy = session.memory.activity.begin();
-    let address = pass()?;
+    let address = making.pass()?;
     let mut state = lock(&pools.state);
     state.insert(address, Block { size: Units::holding(bytes), pool: id });
     let Some(pool) = state.by_id(id) else { return Ok(()) };
@@ -132,9 +125,7 @@ unsafe fn allocate(
     pool.reread();
     pool.admitted_bytes = pool.charged_bytes();
     let grown_bytes = pool.admitted_bytes.saturating_sub(before_bytes);
-    if grown_bytes > 0 {
-        state.learn_step(bytes, grown_bytes);
-    }
+    state.note_growth(grown_bytes);
     drop((state, busy));
     if grown_bytes <= claimed_bytes {
         return Ok(());
@@ -147,22 +138,31 @@ unsafe fn allocate(
 /// # Safety
 /// The program has just passed `stream` to the driver.
 #[inline]
-unsafe fn current_pool(stream: CUstream) -> Option<(CUmemoryPool, Option<Home>)> {
+unsafe fn current_pool(stream: CUstream) -> Status<(CUmemoryPool, Option<Home>)> {
     let mut pool = null_mut();
     // SAFETY: the caller's promise; the second call writes one handle.
     unsafe {
         let device = calls::stream_device(stream)?;
-        real!(cuda::cuDeviceGetMemPool(&raw mut pool, device))
-            .or_else(|_| real!(cuda::cuDeviceGetDefaultMemPool(&raw mut pool, device)))
-            .ok()?;
-        Some((pool, Some(Home::pinned(device))))
+        or_if_absent(ask!(cuDeviceGetMemPool(&raw mut pool, device)), || {
+            ask!(cuDeviceGetDefaultMemPool(&raw mut pool, device))
+        })?;
+        Ok((pool, Some(Home::pinned(device))))
     }
 }
 
 /// Gives a pool its GPU, and returns an empty claim there.
+///
+/// # Safety
+/// The program has just passed `stream` to the driver.
 #[cold]
-fn first_claim(session: &'static Session, id: u32, home: Home) -> Status<Charge> {
-    let device = home.device.or_else(calls::current_device).ok_or(CUDA_ERROR_INVALID_CONTEXT)?;
+unsafe fn first_claim(
+    session: &'static Session,
+    id: u32,
+    home: Home,
+    stream: CUstream,
+) -> Status<Charge> {
+    // SAFETY: the caller's promise.
+    let device = home.device.map_or_else(|| unsafe { calls::stream_device(stream) }, Ok)?;
     let gpu = session.gpu(device)?;
     let listing = if home.is_managed { gpu.ledger.managed_listing() } else { Listing::Listed };
     session.memory.pools.are_used.store(true, Relaxed);
@@ -188,7 +188,7 @@ unsafe fn undo(
 ) {
     // SAFETY: the caller's promise, and the program is told that it got no block.
     unsafe {
-        free(session, address, || calls::relaxed(|| real!(cuda::cuMemFreeAsync(address, stream))));
+        free(session, address, &|| calls::relaxed(|| ask!(cuMemFreeAsync(address, stream))));
         calls::let_drain(stream);
     }
     if let Some(pool) = lock(&session.memory.pools.state).find(pool as u64) {
@@ -198,12 +198,7 @@ unsafe fn undo(
 }
 
 /// `None`, without calling `pass`, if `address` is not a pool's.
-#[inline]
-pub fn free(
-    session: &'static Session,
-    address: u64,
-    pass: impl FnOnce() -> Status,
-) -> Option<Status> {
+pub fn free(session: &'static Session, address: u64, pass: Pass) -> Option<Status> {
     let state = &session.memory.pools.state;
     let (block, was_last) = {
         let mut state = lock(state);
@@ -222,25 +217,21 @@ pub fn free(
 
 /// A plain block freed in a stream stays until the stream gets there, which NVML will show.
 #[cold]
-fn free_plain(
-    session: &'static Session,
-    address: u64,
-    pass: impl FnOnce() -> Status,
-) -> Option<Status> {
-    blocks::free(session, address, pass)
+fn free_plain(session: &'static Session, call: &Call, address: u64) -> Option<Status> {
+    blocks::free(session, address, || call.pass())
         .inspect(|_| session.gpus.iter().for_each(|gpu| gpu.ledger.hidden.mark_stale()))
 }
 
-fn destroy(session: &'static Session, handle: u64, pass: impl FnOnce() -> Status) -> Status {
+fn destroy(session: &'static Session, call: &Call, handle: u64) -> Status {
     let state = &session.memory.pools.state;
     let id = lock(state).find(handle).map(|pool| {
         pool.reread();
         pool.handle = None;
         pool.id
     });
-    let Some(id) = id else { return pass() };
+    let Some(id) = id else { return call.pass() };
     let _busy = session.memory.activity.begin();
-    let result = pass();
+    let result = call.pass();
     if result.is_ok() {
         bury(session, id);
     } else if let Some(pool) = lock(state).by_id(id) {

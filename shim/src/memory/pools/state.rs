@@ -6,7 +6,7 @@ use crate::memory::map::{Map, Units};
 use crate::memory::{PAGE_BYTES, calls, round_up};
 use gpufrac_driver::cuda::*;
 
-/// The largest step of growth that is believed. Two threads' growth can look like one larger step.
+/// Pools grow in steps of this on an H100. It is assumed until a smaller step has been seen.
 pub const MOST_STEP_BYTES: u64 = 32 << 20;
 
 /// Where a pool's memory lives, if that can be a GPU.
@@ -61,7 +61,7 @@ impl Pool {
         if let (Some(handle), Ok(keep_bytes)) = (self.handle, keep_bytes.try_into()) {
             // SAFETY: the pool is alive while the lock that `self` came from is held.
             _ = calls::relaxed(|| unsafe {
-                real!(cuda::cuMemPoolTrimTo(handle as CUmemoryPool, keep_bytes))
+                ask!(cuMemPoolTrimTo(handle as CUmemoryPool, keep_bytes))
             });
             self.reread();
         }
@@ -76,7 +76,7 @@ impl Pool {
         let (handle, value) = (handle as CUmemoryPool, (&raw mut reserved_bytes).cast());
         // SAFETY: the pool is alive, and this attribute is one 64-bit integer.
         let read = calls::relaxed(|| unsafe {
-            real!(cuda::cuMemPoolGetAttribute(handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, value))
+            ask!(cuMemPoolGetAttribute(handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, value))
         });
         let least_bytes = || round_up(self.live_bytes, PAGE_BYTES).max(charge.bytes());
         charge.set(read.map_or_else(|_| least_bytes(), |()| reserved_bytes));
@@ -95,8 +95,8 @@ pub struct State {
     pub pools: Vec<Pool>,
     last_id: u32,
     pub blocks: Map<Block>,
-    /// Pools have been seen to grow in multiples of at least this.
-    pub step_bytes: u64,
+    /// Every growth so far, or-ed together.
+    growths: u64,
 }
 
 impl State {
@@ -146,10 +146,13 @@ impl State {
         })
     }
 
-    /// Growth that exceeds its request by some slack shows that the step is larger than the slack.
-    pub fn learn_step(&mut self, request_bytes: u64, grown_bytes: u64) {
-        let shown = (grown_bytes.saturating_sub(request_bytes) + 1).next_power_of_two();
-        let divisor = 1 << grown_bytes.trailing_zeros();
-        self.step_bytes = self.step_bytes.max(shown).min(divisor).min(MOST_STEP_BYTES);
+    pub fn note_growth(&mut self, bytes: u64) {
+        self.growths |= bytes;
+    }
+
+    /// The largest power of two that every growth has been a multiple of.
+    #[inline]
+    pub fn step_bytes(&self) -> u64 {
+        PAGE_BYTES.max(1 << (self.growths | MOST_STEP_BYTES).trailing_zeros())
     }
 }
