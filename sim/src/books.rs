@@ -1,9 +1,35 @@
 //! Which processes exist, and how much of each card they hold.
+//!
+//! There is an account for every process on every device, and even reading one takes a page of the
+//! sparse file. So the accounts in use are listed both ways, and no other is touched.
 
 use crate::sync::Word;
-use crate::{DEVICES, MAX_PROCESSES, PROCESS_SLOTS};
+use crate::{DEVICES, PROCESS_SLOTS, Spec};
 
 const EXPORTS: usize = 8192;
+
+/// A set of numbers below `64 * WORDS`.
+#[repr(C)]
+struct Set<const WORDS: usize>([Word; WORDS]);
+
+impl<const WORDS: usize> Set<WORDS> {
+    fn has(&self, number: usize) -> bool {
+        self.0[number / 64].get() >> (number % 64) & 1 == 1
+    }
+
+    fn put(&self, number: usize, is_member: bool) {
+        let (word, bit) = (&self.0[number / 64], 1 << (number % 64));
+        word.set(if is_member { word.get() | bit } else { word.get() & !bit });
+    }
+
+    fn iter(&self) -> impl Iterator<Item = usize> {
+        self.0.iter().enumerate().flat_map(|(nth, word)| {
+            let without_lowest = |bits: &u64| Some(bits & (bits - 1)).filter(|rest| *rest != 0);
+            std::iter::successors(Some(word.get()).filter(|bits| *bits != 0), without_lowest)
+                .map(move |bits| 64 * nth + bits.trailing_zeros() as usize)
+        })
+    }
+}
 
 /// What one process holds on one GPU.
 #[repr(C)]
@@ -44,7 +70,19 @@ pub struct Process {
     /// Counts from 1 in the order of joining.
     pub serial: Word,
     pub misuses: Word,
+    /// Those that it has used.
+    devices: Set<{ DEVICES.div_ceil(64) }>,
     pub accounts: [Account; DEVICES],
+}
+
+impl Process {
+    pub fn has_used(&self, device: usize) -> bool {
+        self.devices.has(device)
+    }
+
+    pub fn devices(&self) -> impl Iterator<Item = usize> {
+        self.devices.iter()
+    }
 }
 
 /// Physical memory with a shareable handle, which can outlive the process that made it.
@@ -65,9 +103,12 @@ pub struct Books {
     joins: Word,
     /// The slot after the one last given out. Going round keeps old records longest.
     next_slot: Word,
+    slot_count: Word,
     export_count: Word,
     used_bytes: [Word; DEVICES],
     alive: [Word; PROCESS_SLOTS],
+    /// For each device, the slots that have used it.
+    users: [Set<{ PROCESS_SLOTS / 64 }>; DEVICES],
     pub processes: [Process; PROCESS_SLOTS],
     pub exports: [Export; EXPORTS],
 }
@@ -75,7 +116,7 @@ pub struct Books {
 impl Books {
     /// Every slot that has been given out.
     pub fn slots(&self) -> std::ops::Range<usize> {
-        0..self.joins.index().min(PROCESS_SLOTS)
+        0..self.slot_count.index()
     }
 
     pub fn is_alive(&self, slot: usize) -> bool {
@@ -86,37 +127,56 @@ impl Books {
         self.slots().filter(|&slot| self.is_alive(slot))
     }
 
+    /// The living that have used `device`.
+    pub fn living_on(&self, device: usize) -> impl Iterator<Item = usize> {
+        self.users[device].iter().filter(|&slot| self.is_alive(slot))
+    }
+
+    /// An account that is about to be used.
+    pub fn open_account(&self, slot: usize, device: usize) -> &Account {
+        self.processes[slot].devices.put(device, true);
+        self.users[device].put(slot, true);
+        &self.processes[slot].accounts[device]
+    }
+
     pub fn used_bytes(&self, gpu: usize) -> u64 {
         self.used_bytes[gpu].get()
     }
 
-    pub fn free_slot(&self) -> Option<usize> {
-        let from = self.next_slot.index();
-        let mut slots = (from..from + PROCESS_SLOTS).map(|slot| slot % PROCESS_SLOTS);
-        slots.find(|&slot| !self.is_alive(slot)).filter(|_| self.living().count() < MAX_PROCESSES)
+    pub fn free_slot(&self, spec: &Spec) -> Option<usize> {
+        let (from, count) = (self.next_slot.index(), spec.process_slots());
+        let mut slots = (from..from + count).map(|slot| slot % count);
+        let has_room = self.living().count() < spec.most_processes();
+        slots.find(|&slot| !self.is_alive(slot)).filter(|_| has_room)
     }
 
     pub fn join(&self, slot: usize, pid: u32) {
         let process = &self.processes[slot];
         self.joins.add(1);
         self.next_slot.set_index(slot + 1);
+        self.slot_count.set_index(self.slot_count.index().max(slot + 1));
         process.pid.set(pid.into());
         process.serial.set(self.joins.get());
         process.misuses.set(0);
-        process.accounts.iter().for_each(|account| account.peak_bytes.set(0));
+        for device in process.devices() {
+            process.accounts[device].peak_bytes.set(0);
+            self.users[device].put(slot, false);
+            process.devices.put(device, false);
+        }
         self.alive[slot].set(1);
     }
 
     pub fn leave(&self, slot: usize) {
-        for (account, used_bytes) in self.processes[slot].accounts.iter().zip(&self.used_bytes) {
-            used_bytes.sub(account.private_bytes.get());
+        for device in self.processes[slot].devices() {
+            let account = &self.processes[slot].accounts[device];
+            self.used_bytes[device].sub(account.private_bytes.get());
             account.empty();
         }
         self.alive[slot].set(0);
     }
 
     pub fn take(&self, slot: usize, gpu: usize, bytes: u64, listed: bool) {
-        let account = &self.processes[slot].accounts[gpu];
+        let account = self.open_account(slot, gpu);
         self.used_bytes[gpu].add(bytes);
         account.private_bytes.add(bytes);
         account.unlisted_bytes.add(if listed { 0 } else { bytes });
@@ -167,13 +227,16 @@ impl Books {
 
     /// Adds up each card's total again, after a process died while changing it.
     pub fn rebuild(&self) {
-        for (gpu, used_bytes) in self.used_bytes.iter().enumerate() {
-            let private =
-                self.living().map(|slot| &self.processes[slot].accounts[gpu].private_bytes);
-            let exports = self.live_exports().map(|id| &self.exports[id]);
-            let exported = exports.filter(|export| export.gpu.link() == Some(gpu));
-            used_bytes
-                .set(private.chain(exported.map(|export| &export.bytes)).map(Word::get).sum());
+        self.used_bytes.iter().for_each(|used_bytes| used_bytes.set(0));
+        for process in self.living().map(|slot| &self.processes[slot]) {
+            for device in process.devices() {
+                self.used_bytes[device].add(process.accounts[device].private_bytes.get());
+            }
+        }
+        for export in self.live_exports().map(|id| &self.exports[id]) {
+            if let Some(gpu) = export.gpu.link() {
+                self.used_bytes[gpu].add(export.bytes.get());
+            }
         }
     }
 }

@@ -73,8 +73,9 @@ fn ordinal(gpu: usize) -> u8 {
     u8::try_from(gpu).unwrap_or(u8::MAX)
 }
 
+/// Spaced out as on a real board, and different for each of 256 GPUs.
 pub fn pci_bus(gpu: usize) -> u8 {
-    0x18 + 0x10 * ordinal(gpu)
+    ordinal(gpu).rotate_left(4).wrapping_add(0x18)
 }
 
 /// The GPU at `[domain:]bus:device[.function]`.

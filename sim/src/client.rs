@@ -38,16 +38,19 @@ pub struct Import {
 
 impl Client {
     pub fn join(machine: Arc<Machine>) -> io::Result<Self> {
-        let file = machine.reopen()?;
         let shared = machine.shared();
         let guard = machine.lock();
-        let slot = shared.books.free_slot().or_else(|| {
+        let slot = shared.books.free_slot(machine.spec()).or_else(|| {
             machine.sweep(None);
-            shared.books.free_slot()
+            shared.books.free_slot(machine.spec())
         });
-        let slot = slot.ok_or_else(|| io::Error::other("too many processes"))?;
+        let most = machine.spec().most_processes();
+        let full = || io::Error::other(format!("the machine holds {most} processes at most"));
+        let slot = slot.ok_or_else(full)?;
+        let file = machine.open_alive(slot)?;
         liveness::lock(&file, slot)?;
-        shared.engine.meters[slot].iter().for_each(|meter| meter.clear());
+        let meters = &shared.engine.meters[slot];
+        shared.books.processes[slot].devices().for_each(|device| meters[device].clear());
         shared.books.join(slot, std::process::id());
         let names = AtomicU64::new(shared.books.processes[slot].serial.get() << 32);
         drop(guard);
@@ -104,7 +107,7 @@ impl Client {
 
     pub fn free_bytes(&self, gpu: usize) -> u64 {
         let _guard = self.lock();
-        self.machine.sweep(Some(self.slot));
+        self.machine.sweep_memory_of(gpu, self.slot);
         self.unswept_free_bytes(gpu)
     }
 
@@ -163,7 +166,7 @@ impl Client {
     pub fn open_context(&self, gpu: usize) -> Option<usize> {
         let _guard = self.lock();
         let context = self.or_after_sweep(|| self.engine().open_context(self.slot, gpu))?;
-        self.books().processes[self.slot].accounts[gpu].contexts.add(1);
+        self.books().open_account(self.slot, gpu).contexts.add(1);
         Some(context)
     }
 

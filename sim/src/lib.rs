@@ -28,13 +28,13 @@ pub use model::{Model, Profile};
 pub use record::{GpuRecord, InstanceRecord, ProcessRecord, Record, Usage};
 pub use spec::{Spec, Timing, Utilisation};
 
-/// The most GPUs that a machine can have.
-pub const MAX_GPUS: usize = 8;
+/// The most GPUs that a machine can have: a few more than gpufrac manages.
+pub const MAX_GPUS: usize = 136;
 /// The most MIG devices on one GPU.
 const MAX_PARTS: usize = 7;
 /// What has time and memory of its own: first the whole GPUs, then each one's MIG devices.
 const DEVICES: usize = MAX_GPUS * (1 + MAX_PARTS);
-/// The most processes that can use a machine at once.
-pub const MAX_PROCESSES: usize = 1024;
-/// Process slots. Those beyond [`MAX_PROCESSES`] keep the record of processes that have exited.
-const PROCESS_SLOTS: usize = 4 * MAX_PROCESSES;
+/// The most process slots. [`Spec::most_processes`] says how many a machine fills at once.
+const PROCESS_SLOTS: usize = 16_384;
+/// Slots beyond those, which keep the record of processes that have exited.
+const SPARE_SLOTS: usize = 3072;

@@ -1,9 +1,11 @@
 //! Who is still there, decided by the kernel through locks on bytes of the machine's file.
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 fn fcntl(file: &File, command: i32, kind: i32, byte: usize) -> io::Result<libc::flock> {
     let mut lock = libc::flock {
@@ -29,6 +31,13 @@ pub fn lock(file: &File, byte: usize) -> io::Result<()> {
 pub fn is_held(file: &File, byte: usize) -> bool {
     fcntl(file, libc::F_OFD_GETLK, libc::F_WRLCK, byte)
         .map_or(true, |lock| i32::from(lock.l_type) != libc::F_UNLCK)
+}
+
+/// Whether nobody holds `byte` of `file`, which was opened from `path`. Another thread of the program
+/// may have closed the descriptor and opened something else, where nothing is ever held.
+pub fn is_released(file: &File, path: &Path, byte: usize) -> bool {
+    let id = |found: io::Result<Metadata>| found.ok().map(|found| (found.dev(), found.ino()));
+    !is_held(file, byte) && id(file.metadata()) == id(path.metadata())
 }
 
 /// Keeps a file's locks until it is dropped or the process ends, reaped or not.

@@ -7,10 +7,6 @@ use crate::{Machine, Utilisation};
 
 /// Added to PIDs to make them foreign. No real PID is as large.
 const FOREIGN_PID_OFFSET: u32 = 1 << 22;
-/// Testing for life takes longer the more processes there are, and holds up all of them. So beyond
-/// this many, NVML notices a death up to a period late.
-const CROWD: usize = 300;
-const CROWDED_SWEEP_NS: u64 = 500_000_000;
 
 pub struct GpuView {
     pub used_bytes: u64,
@@ -43,12 +39,7 @@ impl Machine {
                 card.part.zip(other.part).is_none_or(|(own, other)| own.parent == other.parent)
             })
             .collect();
-        let swept_at_ns = &shared.swept_at_ns[card.gpu];
-        let is_crowded = books.living().nth(CROWD).is_some();
-        if !is_crowded || engine.now_ns() >= swept_at_ns.get() + CROWDED_SWEEP_NS {
-            swept_at_ns.set(engine.now_ns());
-            self.sweep_devices(&sharers.iter().map(|card| card.device()).collect::<Vec<_>>());
-        }
+        self.sweep_devices(&sharers.iter().map(|card| card.device()).collect::<Vec<_>>());
         let period_ns = spec.timing.nvml_sample_ns;
         let period = (engine.now_ns() / period_ns).saturating_sub(1);
         let percent = |busy_ns: u64, salt: usize| match utilisation {
@@ -68,7 +59,8 @@ impl Machine {
             })
         };
         let shown = sharers.iter().filter(|other| card.part.is_none() || **other == card);
-        let processes = shown.flat_map(|on| books.living().filter_map(|slot| process(slot, *on)));
+        let processes =
+            shown.flat_map(|on| books.living_on(on.device()).filter_map(|slot| process(slot, *on)));
         GpuView {
             used_bytes: sharers.iter().map(|card| books.used_bytes(card.device())).sum(),
             sampled_at_ns: (period + 1) * period_ns,

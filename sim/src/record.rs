@@ -122,7 +122,11 @@ impl Machine {
     }
 
     fn usage(&self, slot: usize, gpu: usize) -> Usage {
-        let account = &self.shared().books.processes[slot].accounts[gpu];
+        let process = &self.shared().books.processes[slot];
+        if !process.has_used(gpu) {
+            return Usage::default();
+        }
+        let account = &process.accounts[gpu];
         let meter = &self.shared().engine.meters[slot][gpu];
         Usage {
             busy_ns: meter.busy.total_ns.get(),

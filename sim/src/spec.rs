@@ -2,7 +2,7 @@
 
 use crate::engine::MAX_QUEUE_DEPTH;
 use crate::sync::Word;
-use crate::{MAX_GPUS, Model};
+use crate::{MAX_GPUS, Model, PROCESS_SLOTS, SPARE_SLOTS};
 use std::str::FromStr;
 
 const MIB: u64 = 1 << 20;
@@ -173,6 +173,15 @@ impl Spec {
 
     pub fn has_mig(&self) -> bool {
         !self.unmanaged && !self.mig_uuid
+    }
+
+    /// How many can use the machine at once. It grows with the GPUs, so a small machine stays cheap.
+    pub fn most_processes(&self) -> usize {
+        (1024 + 128 * self.gpus).min(PROCESS_SLOTS - SPARE_SLOTS)
+    }
+
+    pub(crate) fn process_slots(&self) -> usize {
+        self.most_processes() + SPARE_SLOTS
     }
 
     pub(crate) fn check(&self) -> Result<(), String> {

@@ -30,7 +30,10 @@ fn a_machine_is_created_once_and_keeps_its_spec() {
         ..Spec::default()
     };
     let refusal = |spec: &Spec| Machine::create(dir.path(), spec).unwrap_err().kind();
-    assert_eq!(refusal(&Spec { gpus: 9, ..Spec::default() }), ErrorKind::InvalidInput);
+    assert_eq!(
+        refusal(&Spec { gpus: gpufrac_sim::MAX_GPUS + 1, ..Spec::default() }),
+        ErrorKind::InvalidInput
+    );
     Machine::create(dir.path(), &spec).unwrap();
     assert_eq!(refusal(&spec), ErrorKind::AlreadyExists);
     assert_eq!(Machine::open(dir.path()).unwrap().spec(), &spec);
@@ -122,4 +125,39 @@ fn random_faults_repeat_with_their_seed_and_spare_frees() {
     assert_eq!(failures("cuMemCreate"), failures("cuMemAllocAsync_ptsz"));
     assert!((200..300).contains(&failures("cuMemCreate").len()));
     assert!(failures("cuMemFree_v2").is_empty());
+}
+
+#[test]
+fn the_largest_machine_tells_its_gpus_apart_and_takes_pages_only_for_what_is_used() {
+    use std::collections::HashSet;
+    use std::os::unix::fs::MetadataExt;
+    let (dir, gpus) = (tempfile::tempdir().unwrap(), gpufrac_sim::MAX_GPUS);
+    let machine = Arc::new(Machine::create(dir.path(), &Spec { gpus, ..Spec::default() }).unwrap());
+    let start = |gpu| {
+        let client = Client::join(Arc::clone(&machine)).unwrap();
+        assert!(client.open_context(gpu).is_some() && client.take(gpu, GIB, true));
+        client
+    };
+    // More than one file of locks holds, and then the first to have come dies.
+    let mut clients: Vec<_> = (0..3 * gpus).map(|nth| start(nth % gpus)).collect();
+    clients.remove(0);
+    assert_eq!(machine.view(Card::whole(0)).processes.len(), 2);
+    let record = machine.record();
+    let used = Vec::from_iter(record.gpus.iter().map(|gpu| gpu.used_bytes / GIB));
+    assert_eq!(used, [vec![2], vec![3; gpus - 1]].concat());
+    assert_eq!(HashSet::<_>::from_iter(record.gpus.iter().map(|gpu| &gpu.uuid)).len(), gpus);
+    assert_eq!(HashSet::<_>::from_iter((0..gpus).map(gpufrac_sim::card::pci_bus)).len(), gpus);
+    let taken_bytes = dir.path().join("machine").metadata().unwrap().blocks() * 512;
+    assert!(taken_bytes < 16 << 20, "{taken_bytes}");
+}
+
+#[test]
+fn a_full_machine_says_how_many_it_holds_and_takes_another_when_one_dies() {
+    let dir = tempfile::tempdir().unwrap();
+    let machine = Arc::new(Machine::create(dir.path(), &Spec::default()).unwrap());
+    let join = || Client::join(Arc::clone(&machine));
+    let mut clients: Vec<_> = (0..1152).map(|_| join().unwrap()).collect();
+    assert_eq!(join().err().unwrap().to_string(), "the machine holds 1152 processes at most");
+    clients.pop();
+    assert!(join().is_ok());
 }

@@ -22,8 +22,8 @@ use crate::sync::{Word, index};
 use crate::{DEVICES, PROCESS_SLOTS, Timing};
 use state::{Context, Gpu, Meter, Queue, Slot, Stage};
 
-const CONTEXTS: usize = 8192;
-const QUEUES: usize = 8192;
+const CONTEXTS: usize = 16_384;
+const QUEUES: usize = 16_384;
 const RING: usize = 2048;
 pub const MAX_QUEUE_DEPTH: usize = RING - 1;
 /// Three days. Longer kernels are cut to this, so that a queue's sums can't overflow.
@@ -192,7 +192,8 @@ impl Engine {
                 self.activate(id);
             }
         }
-        self.gpus.iter().flat_map(|gpu| &gpu.copies_end_ns).for_each(|end_ns| end_ns.set(0));
+        let gpus = &self.gpus[..self.gpu_count.index()];
+        gpus.iter().flat_map(|gpu| &gpu.copies_end_ns).for_each(|end_ns| end_ns.set(0));
         for head in self.heads() {
             if let Stage::Copying { engine, end_ns } = head.stage {
                 let copies_end_ns = &self.gpus[head.gpu].copies_end_ns[engine];

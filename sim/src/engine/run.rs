@@ -3,6 +3,9 @@
 use super::{Engine, Head, NEVER, Stage, places_after};
 use crate::{DEVICES, Timing};
 
+/// Scratch space for every device would cost a small machine more than all the rest of a launch.
+const FEW_DEVICES: usize = 16;
+
 /// Who wants one GPU at this instant.
 #[derive(Clone, Copy, Default)]
 struct Demand {
@@ -28,12 +31,14 @@ impl Engine {
             return;
         }
         self.now_ns.set(to_ns);
-        let mut counted = [false; DEVICES];
+        let mut counted = [0_u64; DEVICES.div_ceil(64)];
         for head in self.heads().filter(|head| self.is_running(head, from_ns)) {
             if !matches!(head.stage, Stage::Spinning { .. }) {
                 head.queue.worked_ns.add(to_ns - from_ns);
             }
-            if head.stage.is_kernel() && !std::mem::replace(&mut counted[head.gpu], true) {
+            let (word, bit) = (&mut counted[head.gpu / 64], 1 << (head.gpu % 64));
+            if head.stage.is_kernel() && *word & bit == 0 {
+                *word |= bit;
                 self.gpus[head.gpu].busy.add(from_ns, to_ns, timing.nvml_sample_ns);
                 self.meter(&head).busy.add(from_ns, to_ns, timing.nvml_sample_ns);
             }
@@ -42,11 +47,19 @@ impl Engine {
 
     /// Makes every change that is due at this instant, and finds the time of the next.
     pub(super) fn settle(&self, timing: &Timing) {
+        match self.gpu_count.index() {
+            count @ ..=FEW_DEVICES => {
+                self.settle_with(&mut [Demand::default(); FEW_DEVICES][..count], timing);
+            }
+            count => self.settle_with(&mut vec![Demand::default(); count], timing),
+        }
+    }
+
+    fn settle_with(&self, demand: &mut [Demand], timing: &Timing) {
         loop {
             // A context mustn't lose its GPU while one of its queues is about to be unblocked.
             while self.step_queues() {}
-            let mut demand = [Demand::default(); DEVICES];
-            let demand = &mut demand[..self.gpu_count.index()];
+            demand.fill(Demand::default());
             self.add_up(demand);
             let mut handed_over = false;
             for (gpu, demand) in demand.iter().enumerate() {

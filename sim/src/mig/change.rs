@@ -55,7 +55,9 @@ impl Machine {
     fn is_idle(&self, device: usize) -> bool {
         let books = &self.shared().books;
         books.used_bytes(device) == 0
-            && books.living().all(|slot| !books.processes[slot].accounts[device].holds_any())
+            && books
+                .living_on(device)
+                .all(|slot| !books.processes[slot].accounts[device].holds_any())
     }
 
     /// The mode becomes pending in any case. The error says why it didn't become current.

@@ -173,5 +173,5 @@ fn simulate_takes_a_model_and_a_count() {
     assert_eq!(list("--simulate=3xb200").succeeded().stdout.matches("B200").count(), 3);
     assert_eq!(list("--simulate").succeeded().stdout.lines().count(), 3);
     assert!(list("--simulate=H200").stderr.contains("is 3xB200"));
-    assert!(list("--simulate=9xH200").stderr.contains("up to 8"));
+    assert!(list("--simulate=137xH200").stderr.contains("up to 136"));
 }
