@@ -125,6 +125,10 @@ impl<T: FromStr<Err = Expected>> FromStr for PerGpu<T> {
                 return Err(LIST);
             }
             entries.push((selector, amount.parse()?));
+            let has_rest = entries.iter().any(|(selector, _)| *selector == GpuSelector::Any);
+            if entries.len() > MAX_GPUS + usize::from(has_rest) {
+                return Err(Expected("a list that names 128 GPUs at most"));
+            }
         }
         Ok(Self(entries))
     }
@@ -172,6 +176,16 @@ mod tests {
     fn broken_lists_are_refused() {
         for list in ["0=0.2,0.5", "0=0.2,0=0.3", "x=0.2", "0=", "=0.2"] {
             assert!(list.parse::<PerGpu<Share>>().is_err(), "{list}");
+        }
+    }
+
+    #[test]
+    fn a_list_names_no_more_gpus_than_a_machine_may_have() {
+        let list = |count| String::from_iter((0..count).map(|index| format!("{index}=1,")));
+        assert_eq!(on(&(list(MAX_GPUS) + "*=0.5"), 127).as_deref(), Some("1"));
+        for count in [MAX_GPUS + 1, 100_000] {
+            let error = list(count).parse::<PerGpu<Share>>().unwrap_err().to_string();
+            assert_eq!(error, format!("expected a list that names {MAX_GPUS} GPUs at most"));
         }
     }
 }

@@ -16,13 +16,16 @@ impl TenantName {
 
     /// For text that nobody chose as a name, such as a host name or bytes from the table.
     pub fn lossy(text: &str) -> Self {
-        let mut name = String::new();
-        for character in printable(text.trim()).chars() {
+        let text = text.trim();
+        let mut name = String::with_capacity(text.len().min(Self::MAX_BYTES));
+        for character in text.chars().map(|it| if is_plain(it) { it } else { '?' }) {
             if name.len() + character.len_utf8() > Self::MAX_BYTES {
                 break;
             }
             name.push(character);
         }
+        // The cut may fall after a space, which the next reading would drop.
+        name.truncate(name.trim_end().len());
         Self(if name.is_empty() { "?".into() } else { name })
     }
 
@@ -118,5 +121,11 @@ mod tests {
             assert!(text.parse::<TenantName>().is_err(), "{text:?}");
         }
         assert_eq!(TenantName::lossy("a\x1b[2J").as_str(), "a?[2J");
+    }
+
+    #[test]
+    fn a_name_that_is_cut_after_a_space_reads_back_the_same() {
+        let name = TenantName::lossy(&format!("{} yz", "x".repeat(127)));
+        assert_eq!(name.as_str().parse(), Ok(name));
     }
 }

@@ -149,15 +149,15 @@ fn group<'a>(
         is_under_mps: false,
     };
     let granted = |grant: &Grant| tenant(TenantKey::granted(&grant.name), &grant.name, Some(grant));
-    let named = grants.entries.iter().filter(|grant| grant.gpu == gpu && grant.user().is_none());
+    let here = grants.on(gpu);
+    let named = here.iter().filter(|grant| grant.user().is_none());
     let mut tenants: Vec<_> = named.map(granted).collect();
     let mut indices: BTreeMap<_, _> = tenants.iter().map(|tenant| tenant.key).zip(0..).collect();
-    // Searching every grant is done once for each tenant, rather than for each process.
+    // Searching the grants is done once for each tenant, rather than for each process.
     let mut found = BTreeMap::new();
     for (member, process) in processes {
         let who = (process.owner_uid, process.is_named.then_some(&process.name));
-        let search = || grants.covering(process).find(|grant| grant.gpu == gpu);
-        let grant = *found.entry(who).or_insert_with(search);
+        let grant = *found.entry(who).or_insert_with(|| here.holding(process));
         let key = grant.map_or(process.key, |grant| TenantKey::granted(&grant.name));
         let index = *indices.entry(key).or_insert_with(|| {
             tenants.push(grant.map_or_else(|| tenant(key, &process.name, None), granted));

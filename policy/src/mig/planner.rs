@@ -141,7 +141,8 @@ impl Planner<'_> {
     }
 
     fn refusal(&self, wanted: &Counts, names: &[ProfileName]) -> Refusal {
-        let (fitted, closest) = self.most_of(names.iter().copied());
+        let is_offered = |name: &ProfileName| self.profile(*name).is_some();
+        let (fitted, closest) = self.most_of(names.iter().copied().filter(is_offered));
         let mut left_out = wanted.clone();
         fitted.iter().for_each(|name| *left_out.entry(*name).or_default() -= 1);
         left_out.retain(|_, count| *count > 0);

@@ -75,12 +75,12 @@ impl Foreign {
     }
 
     fn fill_compute(&self, ours: &mut Layer) -> Result<(), BadSetting> {
-        let policy = self.0.get(POLICY).map(|policy| policy.to_ascii_lowercase());
-        if policy.as_deref() == Some("disable") {
+        let policy = self.get(POLICY, policy)?;
+        if policy == Some(Policy::Disable) {
             ours.compute = Some(PerGpu::by_index([], Compute::Off));
         } else if let Some(amounts) = self.amounts(COMPUTE, percent)? {
             ours.compute = Some(amounts.map(|share| share.map_or(Compute::Off, Compute::Share)));
-            if policy.as_deref() == Some("force") {
+            if policy == Some(Policy::Force) {
                 ours.compute_limit.get_or_insert(amounts.map(|it| it.unwrap_or(Share::WHOLE)));
             }
         }
@@ -128,10 +128,28 @@ impl<T: Copy> Amounts<T> {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Policy {
+    Default,
+    Force,
+    Disable,
+}
+
+fn policy(text: &str) -> Result<Policy, Expected> {
+    match text.to_ascii_lowercase().as_str() {
+        "default" => Ok(Policy::Default),
+        "force" => Ok(Policy::Force),
+        "disable" => Ok(Policy::Disable),
+        _ => Err(Expected("default, force or disable")),
+    }
+}
+
 fn bytes(text: &str) -> Result<Option<Bytes>, Expected> {
+    let number = text.strip_suffix(['k', 'm', 'g', 'K', 'M', 'G']).unwrap_or(text);
+    let is_zero = !number.is_empty() && number.bytes().all(|digit| digit == b'0');
     match text.parse() {
         Ok(Memory::Bytes(bytes)) => Ok(Some(bytes)),
-        _ if text.trim_end_matches(['k', 'm', 'g', 'K', 'M', 'G']).parse() == Ok(0) => Ok(None),
+        _ if is_zero => Ok(None),
         _ => Err(Expected("a size such as 4g or 4096m, at least 1048576 bytes, or 0 for no limit")),
     }
 }

@@ -88,3 +88,23 @@ fn a_misspelt_name_in_the_file_is_an_error_with_its_line() {
     let error = Layer::from_file("\r\nGPUFRAC_MEMROY=4G").unwrap_err().to_string();
     assert!(error.starts_with("/etc/gpufrac/env line 2: GPUFRAC_MEMROY=4G"), "{error}");
 }
+
+#[test]
+fn a_slip_in_one_of_hamis_variables_lifts_no_limit() {
+    let fill = |name: &str, value: &str| {
+        let set = [(name, value), ("CUDA_DEVICE_SM_LIMIT", "30")];
+        let lookup = |name: &str| set.iter().find(|it| it.0 == name).map(|it| it.1.to_owned());
+        let filled = Foreign::from_variables(lookup).unwrap().fill(&mut Layer::default());
+        filled.map_err(|bad| bad.to_string())
+    };
+    assert_eq!(
+        fill("GPU_CORE_UTILIZATION_POLICY", "forse").unwrap_err(),
+        "GPU_CORE_UTILIZATION_POLICY=forse is not valid: expected default, force or disable"
+    );
+    assert_eq!(fill("GPU_CORE_UTILIZATION_POLICY", "Default"), Ok(()));
+    for (value, is_read) in
+        [("0", true), ("00m", true), ("-0", false), ("0mg", false), ("m", false)]
+    {
+        assert_eq!(fill("CUDA_DEVICE_MEMORY_LIMIT", value).is_ok(), is_read, "{value}");
+    }
+}
