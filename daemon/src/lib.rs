@@ -24,7 +24,7 @@ mod users;
 pub use admission::{admit, list as list_cards};
 pub use api::Client;
 pub use config::{Config, GroupConfig, Members, TenantConfig};
-pub use ledger::{is_among, is_named_by, preview, stored_names};
+pub use ledger::{is_among, is_named_by, preview, stored_grants, stored_names};
 pub use nvml::{Card, Nvml};
 pub use serve::{Claim, Daemon};
 pub use signals::Signals;

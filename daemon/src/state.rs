@@ -11,6 +11,8 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+/// Starts the name of whatever the daemon is about to rename into place.
+pub(crate) const STAGED: &str = ".daemon-";
 const SYSTEM: &str = "/var/lib/gpufrac";
 /// In the table's folder: the state folder by default, and a file that says where it is.
 pub(crate) const INSIDE: &str = "state";
@@ -77,7 +79,7 @@ pub(crate) enum Outlives {
 /// Readers see the old file or the new one, and a link at `path` is replaced rather than followed.
 pub(crate) fn replace(path: &Path, contents: &[u8], outlives: Outlives) -> io::Result<()> {
     let dir = path.parent().unwrap_or(path);
-    let mut staged = tempfile::NamedTempFile::new_in(dir)?;
+    let mut staged = tempfile::NamedTempFile::with_prefix_in(STAGED, dir)?;
     staged.write_all(contents)?;
     staged.as_file().set_permissions(Permissions::from_mode(0o644))?;
     if outlives == Outlives::Daemon {
@@ -86,4 +88,14 @@ pub(crate) fn replace(path: &Path, contents: &[u8], outlives: Outlives) -> io::R
     staged.as_file().sync_all()?;
     staged.persist(path)?;
     File::open(dir)?.sync_all()
+}
+
+/// Clears away what a daemon that was killed left half made. The caller is the folder's one daemon.
+pub(crate) fn remove_staged(dir: &Path) {
+    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+        if entry.file_name().as_bytes().starts_with(STAGED.as_bytes()) {
+            // One that stays does no harm.
+            let _ = fs::remove_file(entry.path());
+        }
+    }
 }

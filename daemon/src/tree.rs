@@ -19,7 +19,7 @@ const MARKS: Range<u64> = 1 << 52..1 << 53;
 /// Each lists only the processes that are new since the last, so two are usually enough.
 const MAX_SEARCH_ROUNDS: usize = 16;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Tree {
     pub uid: u32,
     /// The process that is watched.
@@ -62,11 +62,15 @@ pub fn status_field(pid: u32, name: &str) -> Option<String> {
 
 /// `None` once it has ended, even if nobody has reaped it.
 fn start_time(pid: u32) -> Option<u64> {
+    start_time_in(&fs::read(format!("/proc/{pid}/stat")).ok()?)
+}
+
+/// The command, in brackets, may hold any bytes.
+fn start_time_in(stat: &[u8]) -> Option<u64> {
     const STATE: usize = 0;
     const THREADS: usize = 17;
     const STARTED: usize = 19;
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
+    let stat = String::from_utf8_lossy(stat);
     let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().take(STARTED + 1).collect();
     let started = fields.get(STARTED)?.parse().ok()?;
     // A process whose first thread has exited looks like a zombie too.
@@ -119,4 +123,24 @@ pub fn successors(trees: &[Tree]) -> HashMap<u64, Tree> {
         }
     }
     found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    proptest::proptest! {
+        #[test]
+        fn no_command_name_moves_the_start_time(
+            command in proptest::string::bytes_regex(r"(?-u)[() \nZ1\xff]{0,15}").unwrap(),
+            cut in 0usize..80,
+        ) {
+            let rest = b") S 1 7 7 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 4321 8192 9";
+            let stat = [b"7 (", &command[..], rest].concat();
+            assert_eq!(start_time_in(&stat), Some(4321));
+            if cut < stat.len() - "4321 8192 9".len() {
+                assert_eq!(start_time_in(&stat[..cut]), None);
+            }
+        }
+    }
 }

@@ -3,7 +3,6 @@
 use gpufrac_policy::Expected;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char};
-use std::mem::MaybeUninit;
 use std::sync::Mutex;
 use std::time::SystemTime;
 
@@ -13,16 +12,7 @@ pub fn current_uid() -> u32 {
 }
 
 pub(crate) fn uid_of(name: &str) -> Option<u32> {
-    let name = CString::new(name).ok()?;
-    let (mut entry, mut found) = (MaybeUninit::uninit(), std::ptr::null_mut());
-    let mut strings = vec![0; 64 * 1024];
-    // SAFETY: every pointer is to a live buffer of the size given. Afterwards `found` is null or
-    // points to `entry`, filled in.
-    unsafe {
-        let (buffer, length) = (strings.as_mut_ptr(), strings.len());
-        libc::getpwnam_r(name.as_ptr(), entry.as_mut_ptr(), buffer, length, &raw mut found);
-        Some(found.as_ref()?.pw_uid)
-    }
+    uzers::get_user_by_name(name).map(|user| user.uid())
 }
 
 fn text(pointer: *const c_char) -> String {

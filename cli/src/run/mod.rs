@@ -66,6 +66,7 @@ fn prepare(mut args: Args) -> Result<Command> {
     let preload = libraries::preload_with(&libraries::working_shim()?)?;
     let host = args.host.open(&settings)?;
     host.folder.create()?;
+    host.folder.check_room()?;
     args.place.isolate(&host, &mut settings)?;
     let tenant = tenant::resolve(&settings, &host.folder, program)?;
 

@@ -7,7 +7,9 @@ mod text;
 mod types;
 
 pub use client::{Client, Unreachable};
+pub use routes::read_body;
 pub use text::Text;
+pub(crate) use text::quoting;
 pub use types::{Code, GpuView, GrantView, Kind, Pick, Refusal, Request, SliceView};
 
 use gpufrac_table::Folder;
@@ -17,7 +19,8 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 
 pub const SOCKET: &str = "control.sock";
-pub const MAX_BODY_BYTES: usize = 16 << 10;
+/// Room to name the most GPUs by UUID in every list of a request.
+const MAX_BODY_BYTES: usize = 64 << 10;
 
 /// Calls `action` with a path to the socket that fits an address, which holds only 107 bytes.
 fn at_socket<T>(folder: &Folder, action: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {

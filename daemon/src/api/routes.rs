@@ -1,6 +1,6 @@
 //! Paths and methods, and the ledger's answers as HTTP.
 
-use super::{Code, GpuView, GrantView, MAX_BODY_BYTES, Pick, Refusal, Request};
+use super::{Code, GpuView, GrantView, MAX_BODY_BYTES, Pick, Refusal, Request, quoting};
 use crate::ledger::{Caller, Change, Shared};
 use axum::extract::{FromRequest, FromRequestParts, Path, State};
 use axum::http::{StatusCode, Uri, request::Parts};
@@ -43,6 +43,8 @@ async fn grant(State(ledger): State<Shared>, Name(name): Name, uri: Uri) -> Answ
         let is_waiting = || ledger.lock().is_waiting(&name);
         let turn = async { while is_waiting() && changes.changed().await.is_ok() {} };
         let _ = tokio::time::timeout(LONGEST_WAIT, turn).await;
+        // Upkeep serves the queue. Doing so for each who waits would take quadratic time.
+        return ledger.lock().view(&name).map(Json);
     }
     ledger.settled().view(&name).map(Json)
 }
@@ -116,17 +118,22 @@ impl<T: DeserializeOwned> FromRequest<Shared> for Body<T> {
     type Rejection = Refusal;
 
     async fn from_request(request: axum::extract::Request, _: &Shared) -> Result<Self, Refusal> {
-        let too_large = || Code::TooLarge.because("a request may be 16 KiB at most");
+        let too_large = || Code::TooLarge.because("a request may be 64 KiB at most");
         let body = request.into_body();
         if hyper::body::Body::size_hint(&body).lower() > MAX_BODY_BYTES as u64 {
             return Err(too_large());
         }
         let bytes = axum::body::to_bytes(body, MAX_BODY_BYTES).await.map_err(|_| too_large())?;
-        let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        match Json::from_bytes(if json.is_empty() { b"{}" } else { json }) {
-            Ok(Json(value)) => Ok(Self(value)),
-            Err(rejection) => Err(Code::Invalid.because(rejection.body_text())),
-        }
+        read_body(&bytes).map(Self)
+    }
+}
+
+/// An empty body asks for nothing.
+pub fn read_body<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Refusal> {
+    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    match Json::from_bytes(if json.is_empty() { b"{}" } else { json }) {
+        Ok(Json(value)) => Ok(value),
+        Err(rejection) => Err(Code::Invalid.because(quoting(rejection.body_text()))),
     }
 }
 

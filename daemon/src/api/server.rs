@@ -50,15 +50,18 @@ impl Drop for Server {
 /// Open to whoever can reach the folder. It is made under another name, so that a restart never
 /// leaves the real one free for someone else to take.
 fn bind(path: &std::path::Path) -> io::Result<UnixListener> {
-    let bound = tempfile::Builder::new().make_in(path.with_file_name(""), |staged| {
-        // A later `chmod` would follow a link put in the socket's place.
-        // SAFETY: `umask` takes an integer and can't fail.
-        let umask = |mask| unsafe { libc::umask(mask) };
-        let usual = umask(0);
-        let listener = UnixListener::bind(staged);
-        umask(usual);
-        listener
-    })?;
+    let bound = tempfile::Builder::new().prefix(crate::state::STAGED).make_in(
+        path.with_file_name(""),
+        |staged| {
+            // A later `chmod` would follow a link put in the socket's place.
+            // SAFETY: `umask` takes an integer and can't fail.
+            let umask = |mask| unsafe { libc::umask(mask) };
+            let usual = umask(0);
+            let listener = UnixListener::bind(staged);
+            umask(usual);
+            listener
+        },
+    )?;
     let (listener, staged) = bound.into_parts();
     fs::rename(&staged, path)?;
     Ok(listener)

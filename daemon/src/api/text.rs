@@ -1,6 +1,6 @@
 //! Values in JSON, written as they are on the command line.
 
-use gpufrac_policy::Expected;
+use gpufrac_policy::{Expected, printable};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
@@ -27,4 +27,14 @@ impl<'de, T: FromStr<Err = Expected>> Deserialize<'de> for Text<T> {
         };
         text.parse().map(Self).map_err(D::Error::custom)
     }
+}
+
+/// A parser's message, which may quote any of its input, as one short line. Its end says where.
+pub fn quoting(message: impl Display) -> String {
+    const KEPT_AT_EACH_END: usize = 200;
+    let mut characters: Vec<_> = printable(&message.to_string()).chars().collect();
+    if characters.len() > 2 * KEPT_AT_EACH_END {
+        characters.splice(KEPT_AT_EACH_END..characters.len() - KEPT_AT_EACH_END, ['…']);
+    }
+    characters.into_iter().collect()
 }

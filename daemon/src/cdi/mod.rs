@@ -6,16 +6,15 @@
 #[cfg(test)]
 mod tests;
 
+use crate::state::{self, Outlives};
 use anyhow::{Context, Result, ensure};
 use gpufrac_policy::settings::{FILE, Layer};
 use gpufrac_table::Folder;
 use serde_json::{Value, json};
 use std::collections::HashSet;
-use std::fs::{self, Permissions};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use tempfile::NamedTempFile;
+use std::{fs, io};
 
 /// The latest that podman 4.3 and containerd 1.7 both accept.
 const VERSION: &str = "0.5.0";
@@ -127,12 +126,8 @@ fn mount(outside: &Path, inside: &str, access: &str) -> Result<Value> {
 fn publish(spec: &Path, files_dir: &Path, files: &[(PathBuf, String)]) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o755).create(files_dir)?;
     for (path, text) in files {
-        // Beside it: containerd 1.7 notices a rename only within the folder that it watches.
-        let mut staged = NamedTempFile::new_in(path.with_file_name(""))?;
-        staged.write_all(text.as_bytes())?;
-        // Whatever the umask: every user of the container reads them.
-        staged.as_file().set_permissions(Permissions::from_mode(0o644))?;
-        staged.persist(path)?;
+        // Staged beside it: containerd 1.7 notices a rename only within the folder that it watches.
+        state::replace(path, text.as_bytes(), Outlives::Daemon)?;
     }
     let mut found = Vec::from_iter(spec.exists().then(|| spec.to_owned()));
     for entry in fs::read_dir(files_dir)? {

@@ -108,8 +108,9 @@ impl Entry<'_> {
 
     /// One amount, a list in a string, or a table from GPU to amount.
     pub fn per_gpu<T: FromStr<Err = Expected>>(&self) -> Result<PerGpu<T>> {
-        let Some(entries) = self.entries("").ok().filter(|entries| !entries.is_empty()) else {
-            return self.parse_with(str::parse);
+        let entries = match self.value {
+            DeValue::Table(table) if !table.is_empty() => self.source.entries(table),
+            _ => return self.parse_with(str::parse),
         };
         let mut list = Vec::new();
         for entry in entries {

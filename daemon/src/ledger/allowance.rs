@@ -58,7 +58,7 @@ impl Ledger {
         let quota = theirs.quota(usable).map(|quota| quota.value);
         let memory = group.max_memory.map(|memory| memory.of(usable)).or(quota);
         let in_proportion = memory.map(|memory| {
-            let scaled = u128::from(memory.0 + 1) * u128::from(Share::WHOLE.billionths());
+            let scaled = (u128::from(memory.0) + 1) * u128::from(Share::WHOLE.billionths());
             u64::try_from(scaled / u128::from(usable.0.max(1))).unwrap_or(u64::MAX)
         });
         let share = theirs.share().map(|share| share.billionths().into());

@@ -3,6 +3,7 @@
 use super::place::{Ask, Placement};
 use super::record::Record;
 use super::{Caller, Ledger, MAX_GRANTS_PER_USER, MAX_RECORDS, Result, labels};
+use crate::admission::check_count;
 use crate::api::{Code, GrantView, Kind, Request};
 use crate::users;
 use gpufrac_policy::TenantName;
@@ -158,6 +159,8 @@ impl Ledger {
                 Some(made) => made.clone_from(&record),
                 None => ledger.made.push(record.clone()),
             }
+            let count = ledger.records().map(|record| record.gpus.len()).sum();
+            check_count(count).map_err(|error| Code::Conflict.because(error))?;
             ledger.publish().map_err(|error| Code::Failed.because(error))?;
             ledger.confirm(&record, ask)
         })
@@ -166,11 +169,13 @@ impl Ledger {
     /// Users take their places without asking the daemon. Each side announces its claim before it
     /// checks, so at least one of them sees the other.
     fn confirm(&self, record: &Record, ask: &Ask) -> Result<()> {
-        let cards = self.cards.iter().filter(|_| self.published.has_users());
-        for (card, slice) in cards.filter_map(|card| Some((card, record.on(card.uuid)?))) {
-            let room = self.room(card, Some(&record.name.0));
-            if !room.need(&slice.limits()).fits(self.available(ask, &room, room.ungranted)) {
-                let error = format!("a user has just taken the room on GPU {}", card.index);
+        if !self.published.has_users() {
+            return Ok(());
+        }
+        let rooms = self.rooms_of(|card| record.on(card.uuid).is_some(), Some(&record.name.0));
+        for (room, slice) in rooms.iter().filter_map(|it| Some((it, record.on(it.card.uuid)?))) {
+            if !room.need(&slice.limits()).fits(self.available(ask, room, room.ungranted)) {
+                let error = format!("a user has just taken the room on GPU {}", room.card.index);
                 return Err(Code::NoRoom.because(error));
             }
         }

@@ -5,11 +5,13 @@
 
 use super::place::{Ask, Placement, is_among};
 use super::record::Record;
+use super::room::Room;
 use super::{Caller, Ledger, Look, Result, labels};
+use crate::Card;
 use crate::api::{Code, GrantView, Kind, Request};
 use crate::tree::{self, Tree};
-use gpufrac_policy::{GpuUuid, TenantName};
-use std::collections::HashMap;
+use gpufrac_policy::{GpuSelector, GpuUuid, TenantName};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 /// As of the last look at the waiting jobs.
 #[derive(Default)]
@@ -28,9 +30,12 @@ impl Ledger {
     ) -> Result<GrantView> {
         self.look_for_new_cards(request);
         // Finding that a job has ended takes a walk of `/proc`, which would be most of this one's
-        // start. A newcomer that fits anyway, with nobody ahead of it, can do without.
+        // start. A newcomer that fits anyway with nobody ahead of it can do without, and so can
+        // one that joins a living job.
         let has_queue = self.made.iter().any(|job| job.waiting.is_some());
-        if request.wait || has_queue || self.find(name).is_some() {
+        let may_have_ended =
+            |job: &Record| job.kind == Kind::Job && !job.trees.iter().any(Tree::is_watched);
+        if request.wait || has_queue || self.find(name).is_some_and(may_have_ended) {
             self.settle(Look::Thorough);
         }
         self.try_job(caller, name, request.clone()).or_else(|_| {
@@ -96,7 +101,7 @@ impl Ledger {
         let job = Record { labels, trees: vec![tree], ..self.new_record(caller, name, Kind::Job)? };
         let awaited = self.queue.awaited.clone();
         let ask = ask(&job, &request, &awaited);
-        let outcome = match self.place(&ask, &self.rooms(None))? {
+        let outcome = match self.place(&ask, &self.rooms_for(&request))? {
             Placement::Fits(gpus) => self.commit(Record { gpus, ..job.clone() }, &ask),
             Placement::Later { why, .. } => Err(Code::NoRoom.because(why)),
         };
@@ -116,6 +121,14 @@ impl Ledger {
         Ok(())
     }
 
+    /// Reading a GPU's table takes a system call for each process, so a job that names its GPUs
+    /// is spared the others.
+    fn rooms_for(&self, request: &Request) -> Vec<Room<'_>> {
+        let has_list = request.amounts().selectors().any(|gpu| gpu != GpuSelector::Any);
+        let is_named = |card: &Card| request.gpu.iter().any(|gpu| gpu.0.matches(card.gpu()));
+        self.rooms_of(|card| request.gpu.is_empty() || has_list || is_named(card), None)
+    }
+
     pub fn is_waiting(&self, name: &TenantName) -> bool {
         self.made.iter().any(|job| job.waiting.is_some() && job.name.0 == *name)
     }
@@ -124,7 +137,7 @@ impl Ledger {
     pub(super) fn advance_queue(&mut self) {
         let mut queue = Queue::default();
         let waiting = self.made.iter().filter(|job| job.waiting.is_some());
-        let mut waiting: std::collections::VecDeque<_> = waiting.cloned().collect();
+        let mut waiting: VecDeque<_> = waiting.cloned().collect();
         while !waiting.is_empty() {
             let rooms = self.rooms(None);
             let mut fitting = None;
@@ -163,6 +176,7 @@ impl Ledger {
         let lost: Vec<_> = trees.filter(|tree| !is_watched(tree)).copied().collect();
         if !lost.is_empty() {
             let found = tree::successors(&lost);
+            let lost: HashSet<_> = lost.iter().collect();
             let follow = |tree: Tree| {
                 if lost.contains(&tree) { found.get(&tree.mark?).copied() } else { Some(tree) }
             };
@@ -170,19 +184,23 @@ impl Ledger {
                 job.trees = job.trees.drain(..).filter_map(follow).collect();
             }
         }
-        let ended = self.made.iter().filter(|job| job.kind == Kind::Job && job.trees.is_empty());
-        let ended: Vec<_> =
-            ended.filter(|it| !self.is_on_a_gpu(it)).map(|it| it.name.clone()).collect();
-        self.made.retain(|job| !ended.contains(&job.name));
+        let ended = self.ended_jobs();
+        self.made.retain(|job| !ended.contains(&job.name.0));
         !lost.is_empty() || !ended.is_empty()
     }
 
     /// A process outside the tree may have joined by name, and must not lose its limits.
-    fn is_on_a_gpu(&self, job: &Record) -> bool {
-        let cards = job.gpus.iter().filter_map(|slice| self.card(slice.gpu.0));
-        cards.flat_map(|card| self.tenants_on(card)).any(|it| {
-            it.tenant.grant.is_some() && it.tenant.name == job.name.0 && !it.processes.is_empty()
-        })
+    fn ended_jobs(&self) -> HashSet<TenantName> {
+        let jobs = self.made.iter().filter(|job| job.kind == Kind::Job && job.trees.is_empty());
+        let gpus: HashSet<_> = jobs.clone().flat_map(|job| &job.gpus).map(|it| it.gpu.0).collect();
+        let mut ended: HashSet<_> = jobs.map(|job| job.name.0.clone()).collect();
+        let cards = self.cards.iter().filter(|card| gpus.contains(&card.uuid));
+        for entry in cards.flat_map(|card| self.tenants_on(card)) {
+            if entry.tenant.grant.is_some() && !entry.processes.is_empty() {
+                ended.remove(&entry.tenant.name);
+            }
+        }
+        ended
     }
 }
 

@@ -5,6 +5,8 @@
 
 mod allowance;
 mod change;
+mod configure;
+mod files;
 mod jobs;
 mod labels;
 mod pick;
@@ -12,17 +14,18 @@ mod place;
 mod record;
 mod room;
 mod store;
+mod views;
 
 pub use change::Change;
 pub use place::{is_among, is_named_by};
+pub use views::{preview, stored_grants, stored_names};
 
-use crate::admission::{self, admit};
-use crate::api::{Code, GrantView, Kind, Refusal, Request};
+use crate::api::{Kind, Refusal};
 use crate::snapshot::Monitor;
 use crate::tree::Tree;
-use crate::{Card, Config, Log, Nvml};
+use crate::{Card, Config, Log, Nvml, state};
 use anyhow::Context;
-use gpufrac_policy::{GpuSelector, GpuUuid, Grants, TenantName};
+use gpufrac_policy::{GpuUuid, Grants, TenantName};
 use gpufrac_table::Folder;
 use record::Record;
 use std::collections::HashSet;
@@ -91,18 +94,6 @@ impl Shared {
     }
 }
 
-/// The grants that `config` would make on its own.
-pub fn preview(config: &Config, cards: &[Card]) -> anyhow::Result<Vec<GrantView>> {
-    let declared = Record::declared(&admit(config, cards)?.entries);
-    Ok(declared.iter().map(|record| record.view(cards, config.reserve)).collect())
-}
-
-/// The tenants whose grants a daemon would take up from `state_dir`.
-pub fn stored_names(state_dir: &Path) -> HashSet<TenantName> {
-    let records = store::Store { dir: state_dir.into() }.load(|_| {}).unwrap_or_default();
-    records.into_iter().map(|record| record.name.0).collect()
-}
-
 impl Ledger {
     /// Takes up the grants in `state_dir`, and publishes them with the config's.
     pub fn open(
@@ -112,6 +103,7 @@ impl Ledger {
         state_dir: &Path,
         log: Log,
     ) -> anyhow::Result<Shared> {
+        [state_dir, folder.path()].into_iter().for_each(state::remove_staged);
         let store = store::Store { dir: state_dir.into() };
         let mut ledger = Self {
             published: folder.grants().ok().flatten().unwrap_or_default(),
@@ -136,86 +128,12 @@ impl Ledger {
         Ok(Shared(Arc::new(Mutex::new(ledger))))
     }
 
-    /// Puts `config` in force, or changes nothing.
-    pub fn configure(&mut self, config: Config) -> anyhow::Result<()> {
-        let cards = self.nvml.cards()?;
-        let declared = Record::declared(&admit(&config, &cards)?.entries);
-        // Only an administrator's `set` stands in for a tenant of the config.
-        let (displaced, made): (Vec<_>, _) = self.made.iter().cloned().partition(|record| {
-            let is_by_admin = record.creator_uid.is_some_and(|uid| config.is_admin(uid));
-            !(record.kind == Kind::Set && is_by_admin)
-                && declared.iter().any(|other| other.name == record.name)
-        });
-        let mut other = (config, cards, declared, made);
-        let mut swap = |ledger: &mut Self| {
-            std::mem::swap(&mut ledger.config, &mut other.0);
-            std::mem::swap(&mut ledger.cards, &mut other.1);
-            std::mem::swap(&mut ledger.declared, &mut other.2);
-            std::mem::swap(&mut ledger.made, &mut other.3);
-        };
-        swap(self);
-        self.check_capacity().and_then(|()| self.publish()).inspect_err(|_| swap(self))?;
-        for record in &displaced {
-            (self.log)(&format!("the config's tenant {} replaces a user's grant", record.name.0));
-            self.is_stale = true;
-        }
-        Ok(())
-    }
-
-    /// Follows MIG devices as they come and go. Listing them also lets go of a GPU whose mode is
-    /// waiting to change.
-    pub fn refresh_cards(&mut self) {
-        let Some(cards) = self.nvml.cards().ok().filter(|cards| *cards != self.cards) else {
-            return;
-        };
-        (self.log)(&format!("the GPUs are now {}", admission::list(&cards)));
-        self.cards = cards;
-        if let Err(error) = self.configure(self.config.clone()) {
-            (self.log)(&format!(
-                "the config does not fit them, so its grants stay as they were: {error:#}"
-            ));
-        }
-    }
-
-    /// A request may name a MIG device that was made a moment ago.
-    fn look_for_new_cards(&mut self, request: &Request) {
-        let is_known = |gpu: GpuSelector| self.cards.iter().any(|card| gpu.matches(card.gpu()));
-        if !request.gpu.iter().all(|gpu| is_known(gpu.0)) {
-            self.refresh_cards();
-        }
-    }
-
-    pub fn config(&self) -> &Config {
-        &self.config
-    }
-
-    /// Follows people joining and leaving the config's groups.
-    pub fn refresh_members(&mut self) -> anyhow::Result<()> {
-        let mut config = self.config.clone();
-        config.refresh_members();
-        if config == self.config { Ok(()) } else { self.configure(config) }
-    }
-
-    /// Fails if the grants that are always set aside come to more than a card has.
-    fn check_capacity(&self) -> anyhow::Result<()> {
-        let requests_on = |card: &Card| -> Vec<_> {
-            let named = self.records().filter(|record| !record.is_a_users_own());
-            let requests = named.filter_map(|record| {
-                let (name, limits) = (&record.name.0, record.on(card.uuid)?.limits());
-                let tenant = self.config.tenants.iter().find(|tenant| tenant.name == *name);
-                let line = tenant.filter(|_| record.kind == Kind::Config).map(|it| it.line);
-                Some(admission::Request { name, line, limits })
-            });
-            requests.collect()
-        };
-        self.cards.iter().try_for_each(|card| {
-            admission::check_card(card, self.config.reserve, &requests_on(card))?;
-            admission::check_siblings(card, &self.cards, self.config.reserve, requests_on)
-        })
+    fn made_names(&self) -> HashSet<&TenantName> {
+        self.made.iter().map(|record| &record.name.0).collect()
     }
 
     fn records(&self) -> impl Iterator<Item = &Record> {
-        let made: HashSet<_> = self.made.iter().map(|record| &record.name.0).collect();
+        let made = if self.declared.is_empty() { HashSet::new() } else { self.made_names() };
         self.declared.iter().filter(move |it| !made.contains(&it.name.0)).chain(&self.made)
     }
 
@@ -225,34 +143,6 @@ impl Ledger {
 
     fn card(&self, uuid: GpuUuid) -> Option<&Card> {
         self.cards.iter().find(|card| card.uuid == uuid)
-    }
-
-    pub fn views(&self) -> Vec<GrantView> {
-        self.records().map(|record| self.view_of(record)).collect()
-    }
-
-    pub fn view(&self, name: &TenantName) -> Result<GrantView> {
-        let missing = || Code::NotFound.because(format!("tenant {name} has no grant"));
-        self.find(name).map(|record| self.view_of(record)).ok_or_else(missing)
-    }
-
-    fn view_of(&self, record: &Record) -> GrantView {
-        let view = record.view(&self.cards, self.config.reserve);
-        if record.waiting.is_none() {
-            return view;
-        }
-        let mut waiting = self.made.iter().filter(|job| job.waiting.is_some());
-        GrantView {
-            queue_position: waiting.position(|job| job.name == record.name).map(|at| at + 1),
-            waiting_because: self.queue.reasons.get(&record.name.0).cloned(),
-            ..view
-        }
-    }
-
-    /// The config's tenants whose amounts there are not the ones in force.
-    pub fn overridden(&self) -> impl Iterator<Item = &TenantName> {
-        let is_made = |name: &&TenantName| self.made.iter().any(|record| record.name.0 == **name);
-        self.declared.iter().map(|record| &record.name.0).filter(is_made)
     }
 
     /// Changes whenever the grants are published.
@@ -271,33 +161,5 @@ impl Ledger {
         if has_changed || look != Look::Glance {
             self.advance_queue();
         }
-    }
-
-    fn publish(&mut self) -> anyhow::Result<()> {
-        let entries = self.records().flat_map(Record::grants).collect();
-        let grants = Grants { reserve: self.config.reserve, entries };
-        self.folder.publish_grants(&grants)?;
-        self.published = grants;
-        self.share_labels();
-        self.changes.send_replace(());
-        Ok(())
-    }
-
-    pub fn is_published(&self) -> bool {
-        self.folder.grants().is_ok_and(|found| found.as_ref() == Some(&self.published))
-    }
-
-    pub fn is_stale(&self) -> bool {
-        self.is_stale
-    }
-
-    /// Writes every file again.
-    pub fn rewrite(&mut self) -> anyhow::Result<()> {
-        self.is_stale = true;
-        self.publish()?;
-        crate::state::prepare(&self.store.dir, &self.folder)?;
-        [Kind::Set, Kind::Job].into_iter().try_for_each(|it| self.store.save(&self.made, it))?;
-        self.is_stale = false;
-        Ok(())
     }
 }

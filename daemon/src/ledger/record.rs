@@ -14,6 +14,7 @@ use std::collections::BTreeMap;
 pub struct Record {
     pub name: Text<TenantName>,
     pub kind: Kind,
+    #[serde(deserialize_with = "Option::deserialize")]
     pub owner_uid: Option<u32>,
     /// `None` if the config made it.
     pub creator_uid: Option<u32>,
@@ -27,13 +28,19 @@ pub struct Record {
     pub waiting: Option<Box<Request>>,
 }
 
+/// Every key has to be there, if only as null, or a misspelt one would lift its limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Slice {
     pub gpu: Text<GpuUuid>,
+    #[serde(deserialize_with = "Option::deserialize")]
     pub memory: Option<Text<Memory>>,
+    #[serde(deserialize_with = "Option::deserialize")]
     pub compute: Option<Text<Compute>>,
+    #[serde(deserialize_with = "Option::deserialize")]
     pub compute_limit: Option<Text<Share>>,
+    #[serde(deserialize_with = "Option::deserialize")]
     pub priority: Option<Text<Priority>>,
+    #[serde(deserialize_with = "Option::deserialize")]
     pub mode: Option<Text<Mode>>,
 }
 

@@ -1,16 +1,19 @@
 //! What each GPU has left.
 
 use super::Ledger;
+use super::record::Slice;
 use crate::Card;
 use crate::api::{GpuView, Kind};
 use gpufrac_policy::placement::Amount;
 use gpufrac_policy::{Bytes, Limits, TenantName};
 use gpufrac_table::TenantSnapshot;
+use std::collections::{HashMap, HashSet};
 
 /// Stands for the size of a card that NVML can't report, where only parts are granted.
 const UNKNOWN_SIZE: Bytes = Bytes(1 << 50);
 
 /// Each amount is no more than the one before it.
+#[derive(Clone)]
 pub struct Room<'a> {
     pub card: &'a Card,
     pub whole: Amount,
@@ -54,33 +57,61 @@ impl Ledger {
 
     /// As if the tenant `except` held nothing.
     pub(super) fn rooms(&self, except: Option<&TenantName>) -> Vec<Room<'_>> {
-        self.cards.iter().map(|card| self.room(card, except)).collect()
+        self.rooms_of(|_| true, except)
     }
 
-    /// Memory that is taken on one compute instance is gone from its siblings too.
-    pub(super) fn room<'a>(&self, card: &'a Card, except: Option<&TenantName>) -> Room<'a> {
-        let mut room = self.room_alone(card, except);
-        for sibling in self.cards.iter().filter(|other| other.shares_memory_with(card)) {
-            let other = self.room_alone(sibling, except);
-            let taken =
-                |left| Amount { memory: other.whole.less(left).memory, ..Amount::default() };
-            room.unpinned = room.unpinned.less(taken(other.unpinned));
-            room.ungranted = room.ungranted.less(taken(other.ungranted));
-            room.free = room.free.less(taken(other.free));
+    /// Memory that is taken on one compute instance is gone from its siblings too, so each of
+    /// those comes along with a card that `is_wanted`.
+    pub(super) fn rooms_of(
+        &self,
+        is_wanted: impl Fn(&Card) -> bool,
+        except: Option<&TenantName>,
+    ) -> Vec<Room<'_>> {
+        let mut slices = HashMap::<_, Vec<_>>::new();
+        for record in self.records().filter(|it| !it.is_a_users_own() && Some(&it.name.0) != except)
+        {
+            record
+                .gpus
+                .iter()
+                .for_each(|it| slices.entry(it.gpu.0).or_default().push((record.kind, it)));
         }
-        room
+        let is_needed = |card: &&Card| {
+            is_wanted(card)
+                || self.cards.iter().any(|it| it.shares_memory_with(card) && is_wanted(it))
+        };
+        let alone: Vec<_> = (self.cards.iter().filter(is_needed))
+            .map(|card| {
+                self.room_alone(card, slices.remove(&card.uuid).unwrap_or_default(), except)
+            })
+            .collect();
+        let mut rooms = alone.clone();
+        for room in &mut rooms {
+            for other in alone.iter().filter(|other| other.card.shares_memory_with(room.card)) {
+                let taken =
+                    |left| Amount { memory: other.whole.less(left).memory, ..Amount::default() };
+                room.unpinned = room.unpinned.less(taken(other.unpinned));
+                room.ungranted = room.ungranted.less(taken(other.ungranted));
+                room.free = room.free.less(taken(other.free));
+            }
+        }
+        rooms
     }
 
-    fn room_alone<'a>(&self, card: &'a Card, except: Option<&TenantName>) -> Room<'a> {
+    fn room_alone<'a>(
+        &self,
+        card: &'a Card,
+        slices: Vec<(Kind, &Slice)>,
+        except: Option<&TenantName>,
+    ) -> Room<'a> {
         let usable = self.usable(card);
         let whole = Amount::whole(usable);
         let (mut unpinned, mut ungranted) = (whole, whole);
-        for record in self.records().filter(|it| !it.is_a_users_own() && Some(&it.name.0) != except)
-        {
-            let taken = record.on(card.uuid).map(|slice| Amount::of(&slice.limits(), usable));
-            ungranted = ungranted.less(taken.unwrap_or_default());
-            unpinned =
-                unpinned.less(taken.filter(|_| record.kind != Kind::Job).unwrap_or_default());
+        for (kind, slice) in slices {
+            let taken = Amount::of(&slice.limits(), usable);
+            ungranted = ungranted.less(taken);
+            if kind != Kind::Job {
+                unpinned = unpinned.less(taken);
+            }
         }
         let tenants = self.tenants_on(card);
         let (mut squatted, mut is_in_use) = (self.unmanaged(card, &tenants), false);
@@ -105,9 +136,10 @@ impl Ledger {
     fn unmanaged(&self, card: &Card, tenants: &[TenantSnapshot]) -> Bytes {
         let listed = self.nvml.processes(card).unwrap_or_default();
         let ours: Vec<_> = tenants.iter().flat_map(|tenant| &tenant.processes).collect();
-        let is_ours = |pid| ours.iter().any(|it| it.shares_pid_namespace && it.pid == pid);
+        let pids: HashSet<_> =
+            ours.iter().filter(|it| it.shares_pid_namespace).map(|it| it.pid).collect();
         let strangers: Bytes =
-            listed.iter().filter(|it| !is_ours(it.pid)).filter_map(|it| it.used).sum();
+            listed.iter().filter(|it| !pids.contains(&it.pid)).filter_map(|it| it.used).sum();
         // NVML knows a tenant in a container by another PID.
         let all: Bytes = listed.iter().filter_map(|process| process.used).sum();
         let unexplained = all.saturating_sub(ours.iter().map(|process| process.held).sum());

@@ -4,10 +4,11 @@
 
 use super::record::Record;
 use crate::Log;
-use crate::api::Kind;
+use crate::api::{Kind, quoting};
 use crate::state::{self, Outlives};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -60,9 +61,27 @@ fn read(path: &Path) -> Result<Vec<Record>> {
         text => text?,
     };
     let text = text.trim_start_matches('\u{feff}');
-    let Contents::<Option<serde::de::IgnoredAny>> { version, .. } = serde_json::from_str(text)?;
+    let unreadable = |error| anyhow!(quoting(error));
+    let Contents::<Option<serde::de::IgnoredAny>> { version, .. } =
+        serde_json::from_str(text).map_err(unreadable)?;
     ensure!(version == VERSION, "it is of version {version}, and this gpufrac reads {VERSION}");
-    Ok(serde_json::from_str::<Contents<_>>(text)?.grants)
+    let Contents::<Vec<_>> { grants, .. } = serde_json::from_str(text).map_err(unreadable)?;
+    check(&grants).map(|()| grants)
+}
+
+/// People repair the file by hand.
+fn check(records: &[Record]) -> Result<()> {
+    let mut names = BTreeSet::new();
+    for Record { name, gpus, .. } in records {
+        let (name, mut uuids) = (&name.0, BTreeSet::new());
+        ensure!(names.insert(name), "tenant {name} is there twice");
+        for slice in gpus {
+            let gpu = slice.gpu.0;
+            ensure!(uuids.insert(gpu), "tenant {name} has {gpu} twice");
+            ensure!(slice.limits().has_amount(), "tenant {name} has no amount on {gpu}");
+        }
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -128,5 +147,18 @@ mod tests {
         let error = |text| format!("{:#}", store_with(GRANTS, text).0.load(|_| {}).unwrap_err());
         assert!(error(r#"{"version":2,"other":[]}"#).contains("of version 2"));
         assert!(error(&VERSION_1[..90]).contains("repair it"));
+    }
+
+    #[test]
+    fn a_slip_in_a_repair_lifts_no_limit() {
+        let error =
+            |text: String| format!("{:#}", store_with(GRANTS, &text).0.load(|_| {}).unwrap_err());
+        assert!(error(VERSION_1.replace("memory", "memroy")).contains("missing field `memory`"));
+        assert!(
+            error(VERSION_1.replace("owner_uid", "owner")).contains("missing field `owner_uid`")
+        );
+        let nulled = ["\"4294967296\"", "\"0.333333333\"", "\"0.5\""];
+        let nulled = nulled.iter().fold(VERSION_1.to_owned(), |text, it| text.replace(it, "null"));
+        assert!(error(nulled).contains("tenant chat has no amount on GPU-0101"));
     }
 }

@@ -94,3 +94,13 @@ fn a_restart_with_a_changed_file_reaches_running_jobs() {
     let _second = start_daemon(&rig, "tenants.chat.memory = '10G'");
     assert_eq!([job.process.ask("9000"), job.process.ask("1000")], [GRANTED, OUT_OF_MEMORY]);
 }
+
+#[test]
+fn what_a_killed_daemon_had_half_written_is_cleared_away() {
+    let rig = rig();
+    drop(start_daemon(&rig, "[tenants]"));
+    let left = [".daemon-a1", "state/.daemon-b2"].map(|name| rig.table_dir().join(name));
+    left.iter().for_each(|path| std::fs::write(path, "{").unwrap());
+    let _daemon = start_daemon(&rig, "[tenants]");
+    assert_eq!(left.map(|path| path.exists()), [false; 2]);
+}

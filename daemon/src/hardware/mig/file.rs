@@ -1,15 +1,15 @@
 //! Layout files, in nvidia-mig-parted's format.
 
-use super::LayoutConfig;
 use super::explain::join;
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use super::{LayoutConfig, yaml};
+use anyhow::{Context, Result, bail, ensure};
 use gpufrac_policy::mig::{Counts, ProfileName};
 use serde::{Deserialize, Serialize};
 use serde_norway::Value;
 use std::collections::BTreeMap;
 use std::io::Read;
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
+const MAX_FILE_BYTES: usize = 1 << 20;
 
 /// Named configs, or one without a name.
 #[derive(Clone, Debug)]
@@ -62,16 +62,17 @@ struct Name(ProfileName, String);
 impl LayoutFile {
     pub fn read(file: impl Read) -> Result<Self> {
         let mut bytes = Vec::new();
-        file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "a layout file may be 1 MiB at most");
+        file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() <= MAX_FILE_BYTES, "a layout file may be 1 MiB at most");
         let text =
             str::from_utf8(&bytes).context("save it as UTF-8")?.trim_start_matches('\u{feff}');
+        yaml::check_cost(text, MAX_FILE_BYTES)?;
         // A first reading finds repeated keys, which the second would pass over.
-        let shape: Value = yaml(text).context("it is not valid YAML")?;
+        let shape: Value = yaml::read(text).context("it is not valid YAML")?;
         ensure!(!shape.is_null(), "it is empty; `gpufrac mig export` prints a file to start from");
         let file = match shape["mig-configs"].is_sequence() {
-            true => Self::Bare(yaml::<Document<_>>(text)?.configs),
-            false => Self::Named(yaml::<Document<_>>(text)?.configs),
+            true => Self::Bare(yaml::read::<Document<_>>(text)?.configs),
+            false => Self::Named(yaml::read::<Document<_>>(text)?.configs),
         };
         match &file {
             Self::Bare(config) => check(config).context("mig-configs")?,
@@ -112,19 +113,6 @@ impl LayoutConfig {
             false => serde_norway::to_string(&document)?,
         })
     }
-}
-
-fn yaml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
-    /// The parser's messages quote the file.
-    const SHOWN_CHARACTERS: usize = 400;
-    serde_norway::from_str(text).map_err(|error| {
-        let message = error.to_string().replace(char::is_control, "?");
-        let message: String = message.chars().take(SHOWN_CHARACTERS).collect();
-        let line = error.location().and_then(|at| text.lines().nth(at.line().checked_sub(1)?));
-        // Escaped, since the usual causes are tabs and pasted spaces that nobody can see.
-        let line: String = line.unwrap_or_default().trim_matches(' ').chars().take(80).collect();
-        if line.is_empty() { anyhow!(message) } else { anyhow!("{message}, in {line:?}") }
-    })
 }
 
 fn check(config: &LayoutConfig) -> Result<()> {

@@ -7,6 +7,7 @@ mod explain;
 mod file;
 mod survey;
 mod transaction;
+mod yaml;
 
 pub use change::Change;
 pub use claim::{InstanceClaim, claimant};

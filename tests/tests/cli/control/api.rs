@@ -44,6 +44,7 @@ fn a_bad_request_is_told_what_is_wrong_and_changes_nothing() {
     let _daemon = start_daemon(&rig, NO_TENANTS);
     let cases = [
         ("a", r#"{"fracton": 0.2}"#, "unknown field `fracton`"),
+        ("a", r#"{"\u001b[2J": 0.2}"#, "unknown field `?[2J`"),
         ("a", r#"{"fraction": 20}"#, "fraction: expected a fraction above 0"),
         ("a", r#"{"memory": true}"#, "memory: expected a size"),
         ("a", r#"{"fraction": 0.2"#, "EOF"),
@@ -72,7 +73,7 @@ fn a_huge_request_is_refused_unread_and_a_silent_one_holds_nobody_up() {
     let _daemon = start_daemon(&rig, NO_TENANTS);
     let _silent = UnixStream::connect(rig.table_dir().join("control.sock")).unwrap();
     let start = "PUT /v1/grants/a HTTP/1.1\r\n";
-    let chunk = format!("4001\r\n{}\r\n", " ".repeat(0x4001));
+    let chunk = format!("10001\r\n{}\r\n", " ".repeat(0x10001));
     let cases = [
         (format!("{start}content-length: 1000000000\r\n\r\n"), 413),
         (format!("{start}transfer-encoding: chunked\r\n\r\n{chunk}"), 413),

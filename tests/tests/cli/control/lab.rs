@@ -182,3 +182,15 @@ fn what_a_user_left_under_the_daemons_names_is_moved_away() {
         assert!(!lab.run(GUEST, &format!("rm -f {path} && echo >{path}")).status.success());
     }
 }
+
+#[test]
+#[ignore = "needs root, to be several users"]
+fn one_user_cannot_fill_the_ledger() {
+    let lab = Lab::open();
+    let _daemon = lab.daemon();
+    lab.run(2000, "for n in $(seq 256); do gpufrac set t$n --memory 1m || exit; done").succeeded();
+    let refused = lab.run(2000, "gpufrac set more --memory 1m");
+    assert_refused(&refused, 1, "a user may have 256 grants and jobs at most");
+    lab.run(2000, "gpufrac set t1 --memory 2m").succeeded();
+    lab.run(2001, "gpufrac set more --memory 1m").succeeded();
+}

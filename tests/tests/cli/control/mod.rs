@@ -4,6 +4,7 @@ mod api;
 mod grants;
 mod jobs;
 mod lab;
+mod limits;
 
 use super::*;
 use serde_json::json;

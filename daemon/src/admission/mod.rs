@@ -1,0 +1,124 @@
+//! Turning a config into grants that the machine can keep.
+
+mod capacity;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use capacity::{Request, check_card, check_siblings};
+
+use crate::{Card, Config, GroupConfig, TenantConfig};
+use anyhow::{Result, ensure};
+use capacity::check_all_have_memory;
+use gpufrac_policy::mig::Model;
+use gpufrac_policy::settings::Layer;
+use gpufrac_policy::{GpuSelector, Grant, Grants, Limits, MAX_GPUS, Source, is_system_user};
+use gpufrac_table::MAX_GRANTS;
+
+impl<'a> Request<'a> {
+    fn of(tenant: &'a TenantConfig, card: &Card) -> Option<Self> {
+        Some(Self { name: &tenant.name, line: Some(tenant.line), limits: limits_on(tenant, card)? })
+    }
+}
+
+/// The grants that `config` asks for, if every card can keep all of its own.
+pub fn admit(config: &Config, cards: &[Card]) -> Result<Grants> {
+    ensure!(
+        cards.len() <= MAX_GPUS,
+        "this machine has {} GPUs and MIG devices, and gpufrac manages {MAX_GPUS} at most",
+        cards.len()
+    );
+    let groups = config.groups.iter().map(|group| &group.tenant);
+    config.tenants.iter().chain(groups).try_for_each(|tenant| check_gpus(tenant, cards))?;
+    let mut entries = Vec::new();
+    for card in cards {
+        let here = || config.tenants.iter().filter_map(|it| Some((it, Request::of(it, card)?)));
+        let requests: Vec<_> = here().map(|(_, request)| request).collect();
+        check_card(card, config.reserve, &requests)?;
+        check_siblings(card, cards, config.reserve, |card| {
+            config.tenants.iter().filter_map(|tenant| Request::of(tenant, card)).collect()
+        })?;
+        check_all_have_memory(card, config.reserve, &requests)?;
+        entries.extend(here().map(|(tenant, Request { limits, .. })| Grant {
+            name: tenant.name.clone(),
+            gpu: card.uuid,
+            owner_uid: tenant.owner_uid,
+            limits,
+        }));
+        check_count(entries.len())?;
+    }
+    for group in config.groups.iter().filter(|group| group.tenant.has_amount()) {
+        entries.extend(members_grants(config, group, cards)?);
+        check_count(entries.len())?;
+    }
+    Ok(Grants { reserve: config.reserve, entries })
+}
+
+/// The shims' file holds no more.
+pub(crate) fn check_count(grants: usize) -> Result<()> {
+    ensure!(
+        grants <= MAX_GRANTS,
+        "there may be {MAX_GRANTS} grants at most, where a tenant or user counts once for each of \
+         its GPUs; give some of them fewer GPUs"
+    );
+    Ok(())
+}
+
+/// They are set aside only while in use, so each need only fit an empty card.
+fn members_grants(config: &Config, group: &GroupConfig, cards: &[Card]) -> Result<Vec<Grant>> {
+    let members = group.members.iter().flat_map(|members| &members.users);
+    let is_ours = |uid| config.group_of(uid).is_some_and(|first| std::ptr::eq(first, group));
+    let members: Vec<_> =
+        members.filter(|(uid, _)| !is_system_user(**uid) && is_ours(**uid)).collect();
+    let mut grants = Vec::new();
+    for card in cards {
+        let Some(request) = Request::of(&group.tenant, card) else { continue };
+        let limits = request.limits;
+        check_card(card, config.reserve, &[request])?;
+        let grant =
+            |(uid, login): &(&u32, &String)| Grant::for_user(login, **uid, card.uuid, limits);
+        grants.extend(members.iter().map(grant));
+    }
+    Ok(grants)
+}
+
+pub(crate) fn limits_on(tenant: &TenantConfig, card: &Card) -> Option<Limits> {
+    tenant.gpus.iter().find(|selector| selector.matches(card.gpu()))?;
+    tenant.instance.is_none_or(|instance| instance.matches(card)).then_some(())?;
+    amounts_on(&tenant.amounts, card)
+}
+
+/// `None` if a list leaves the card out.
+pub(crate) fn amounts_on(amounts: &Layer, card: &Card) -> Option<Limits> {
+    let size = card.memory.filter(|_| card.mig_profile().is_none());
+    let model = size.and_then(|size| Model::of_card(&card.name, size));
+    amounts.limits_on_model(card.gpu(), model, Source::Grant).ok()
+}
+
+/// The cards by index and UUID.
+pub fn list(cards: &[Card]) -> String {
+    let present: Vec<_> = cards.iter().map(|it| format!("{} ({})", it.index, it.id)).collect();
+    if present.is_empty() { "none".into() } else { present.join(", ") }
+}
+
+/// A GPU that a tenant names is granted, or the config is refused: nothing is dropped in silence.
+fn check_gpus(tenant: &TenantConfig, cards: &[Card]) -> Result<()> {
+    let TenantConfig { name, line, .. } = tenant;
+    ensure!(
+        tenant.instance.is_none() || cards.iter().any(|card| limits_on(tenant, card).is_some()),
+        "line {line}: no MIG device is the instance of tenant {name}; `gpufrac mig list` shows them"
+    );
+    let named = tenant.gpus.iter().copied().chain(tenant.amounts.selectors());
+    for gpu in named.filter(|gpu| *gpu != GpuSelector::Any) {
+        let named = || cards.iter().filter(|card| gpu.matches(card.gpu()));
+        ensure!(
+            named().next().is_some(),
+            "line {line}: tenant {name} names GPU {gpu}, but this machine has {}",
+            list(cards)
+        );
+        ensure!(
+            named().any(|card| limits_on(tenant, card).is_some()),
+            "line {line}: tenant {name} names GPU {gpu} in one key and leaves it out of another"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,97 @@
+//! Following the config, the machine's cards and its groups as they change.
+
+use super::Ledger;
+use super::record::Record;
+use crate::admission::{self, admit};
+use crate::api::{Kind, Request};
+use crate::{Card, Config};
+use gpufrac_policy::{GpuSelector, TenantName};
+use std::collections::{HashMap, HashSet};
+
+impl Ledger {
+    /// Puts `config` in force, or changes nothing.
+    pub fn configure(&mut self, config: Config) -> anyhow::Result<()> {
+        let cards = self.nvml.cards()?;
+        let declared = Record::declared(&admit(&config, &cards)?.entries);
+        let names: HashSet<_> = declared.iter().map(|record| &record.name.0).collect();
+        // Only an administrator's `set` stands in for a tenant of the config.
+        let (displaced, made): (Vec<_>, _) = self.made.iter().cloned().partition(|record| {
+            let is_by_admin = record.creator_uid.is_some_and(|uid| config.is_admin(uid));
+            !(record.kind == Kind::Set && is_by_admin) && names.contains(&record.name.0)
+        });
+        let mut other = (config, cards, declared, made);
+        let mut swap = |ledger: &mut Self| {
+            std::mem::swap(&mut ledger.config, &mut other.0);
+            std::mem::swap(&mut ledger.cards, &mut other.1);
+            std::mem::swap(&mut ledger.declared, &mut other.2);
+            std::mem::swap(&mut ledger.made, &mut other.3);
+        };
+        swap(self);
+        self.check_capacity().and_then(|()| self.publish()).inspect_err(|_| swap(self))?;
+        for record in &displaced {
+            (self.log)(&format!("the config's tenant {} replaces a user's grant", record.name.0));
+            self.is_stale = true;
+        }
+        Ok(())
+    }
+
+    /// Follows MIG devices as they come and go. Listing them also lets go of a GPU whose mode is
+    /// waiting to change.
+    pub fn refresh_cards(&mut self) {
+        let Some(cards) = self.nvml.cards().ok().filter(|cards| *cards != self.cards) else {
+            return;
+        };
+        (self.log)(&format!("the GPUs are now {}", admission::list(&cards)));
+        self.cards = cards;
+        if let Err(error) = self.configure(self.config.clone()) {
+            (self.log)(&format!(
+                "the config does not fit them, so its grants stay as they were: {error:#}"
+            ));
+        }
+    }
+
+    /// A request may name a MIG device that was made a moment ago.
+    pub(super) fn look_for_new_cards(&mut self, request: &Request) {
+        let is_known = |gpu: GpuSelector| self.cards.iter().any(|card| gpu.matches(card.gpu()));
+        if !request.gpu.iter().all(|gpu| is_known(gpu.0)) {
+            self.refresh_cards();
+        }
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Follows people joining and leaving the config's groups.
+    pub fn refresh_members(&mut self) -> anyhow::Result<()> {
+        let mut config = self.config.clone();
+        config.refresh_members();
+        if config == self.config { Ok(()) } else { self.configure(config) }
+    }
+
+    /// Fails if the grants that are always set aside come to more than a card has.
+    pub(super) fn check_capacity(&self) -> anyhow::Result<()> {
+        let lines: HashMap<_, _> =
+            self.config.tenants.iter().map(|it| (&it.name, it.line)).collect();
+        let mut requests = HashMap::<_, Vec<_>>::new();
+        for record in self.records().filter(|record| !record.is_a_users_own()) {
+            let name = &record.name.0;
+            let line = lines.get(name).copied().filter(|_| record.kind == Kind::Config);
+            for slice in &record.gpus {
+                let request = admission::Request { name, line, limits: slice.limits() };
+                requests.entry(slice.gpu.0).or_default().push(request);
+            }
+        }
+        let requests_on = |card: &Card| requests.get(&card.uuid).cloned().unwrap_or_default();
+        self.cards.iter().try_for_each(|card| {
+            admission::check_card(card, self.config.reserve, &requests_on(card))?;
+            admission::check_siblings(card, &self.cards, self.config.reserve, requests_on)
+        })
+    }
+
+    /// The config's tenants whose amounts there are not the ones in force.
+    pub fn overridden(&self) -> impl Iterator<Item = &TenantName> {
+        let made = self.made_names();
+        self.declared.iter().map(|record| &record.name.0).filter(move |name| made.contains(name))
+    }
+}
