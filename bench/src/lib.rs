@@ -1,5 +1,6 @@
 //! A load generator for any CUDA driver, and the benchmark built on it.
 
+mod interrupt;
 pub mod load;
 mod stats;
 mod suite;

@@ -8,6 +8,7 @@ mod driver;
 
 mod device;
 mod handle;
+mod idler;
 mod launcher;
 mod probe;
 mod protocol;
@@ -16,6 +17,7 @@ mod shape;
 mod worker;
 
 pub use handle::Load;
+pub(crate) use idler::{Idler, Idlers};
 pub use protocol::{Filled, Memory, Probe, Progress, Ready};
 pub use serve::serve;
 pub use shape::{Collective, Launch, Length, Rest, Shape, Synchronise, Wait};

@@ -1,11 +1,11 @@
 //! The load's main thread: sets up, then answers requests until stdin closes.
 
-use super::Shape;
 use super::device::{self, Block, Device};
 use super::launcher::Launcher;
 use super::probe::Prober;
 use super::protocol::{Filled, Progress, Ready, Request};
 use super::worker::{Board, Worker};
+use super::{Idler, Shape};
 use anyhow::{Context, Result};
 use gpufrac_driver::cuda::CUDA_ERROR_OUT_OF_MEMORY;
 use serde_json::{Value, to_value};
@@ -13,9 +13,12 @@ use std::io::{self, Write};
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, Thread};
 
-/// Runs a load whose [`Shape`] is given as JSON.
+/// Runs a load whose [`Shape`], or kind of idler, is given as JSON.
 pub fn serve(shape_json: &str) -> ! {
-    let served = Server::start(shape_json).and_then(Server::run);
+    let served = match serde_json::from_str::<Idler>(shape_json) {
+        Ok(idler) => idler.run(),
+        Err(_) => Server::start(shape_json).and_then(Server::run),
+    };
     leave(served.err())
 }
 

@@ -1,29 +1,37 @@
 //! A large simulated machine, full of tenants that a daemon has admitted.
 
-use super::interrupt;
 use super::lab::Lab;
 use super::stage::{Member, Stage};
 use super::tenant::{Contender, Tenant};
-use crate::load::{Load, Shape};
+use crate::interrupt;
+use crate::load::{Idler, Idlers, Load, Shape};
 use anyhow::{Context, Result, bail, ensure};
 use gpufrac_sim::Spec;
 use std::fs::{self, File};
-use std::io;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 pub const GPUS: usize = 8;
-/// The simulator holds 1,024 processes.
 pub const MOST_TENANTS: usize = 256;
 pub const PROCESSES_EACH: usize = 4;
 /// Room for four contexts. 32 of them leave some of each card for one more job.
 const LIMITS: &str = "--memory 2304MiB --compute 1/40";
-const BUSY_KERNEL_NS: u64 = 20_000_000;
+/// What the host loses to one process, its page tables and its place in the simulator, and a margin.
+const KIB_EACH: usize = 1536;
+
+#[derive(Clone, Copy)]
+pub struct Size {
+    pub gpus: usize,
+    pub tenants: usize,
+    /// Of the tenant that keeps each GPU busy.
+    pub kernel_ns: u64,
+}
 
 pub struct Crowd<'a> {
-    // Before the stage, so that it ends before its folder goes.
+    // Before the stage, so that they end before their folder goes.
     daemon: Daemon,
+    idlers: Idlers,
     stage: Stage<'a>,
     program: &'a Path,
     pub metrics_url: String,
@@ -47,30 +55,51 @@ fn gpufrac(stage: &Stage, program: &Path, words: &str) -> Command {
 
 impl<'a> Crowd<'a> {
     /// Every process has a context, and one tenant keeps each GPU busy.
-    pub fn gather(lab: &Lab<'a>, tenants: usize) -> Result<Self> {
-        allow_many_files()?;
-        let spec = Spec { gpus: GPUS, timing: lab.timing, ..Spec::default() };
-        let mut stage = Stage::new(lab.product, &Contender::NoShim, Some(&spec))?;
-        stage.cast.resize_with(tenants, || Member::new(Vec::new(), true));
+    pub fn gather(lab: &Lab<'a>, Size { gpus, tenants, kernel_ns }: Size) -> Result<Self> {
+        check_room(tenants * PROCESSES_EACH)?;
+        let spec = Spec { gpus, timing: lab.timing, ..Spec::default() };
+        let stage = Stage::new(lab.product, &Contender::NoShim, Some(&spec))?;
         let program = lab.product.program.as_path();
         let (daemon, metrics_url) = start_daemon(&stage, program)?;
-        let mut crowd = Self { daemon, stage, program, metrics_url, tenants };
+        let mut crowd =
+            Self { daemon, idlers: Idlers::new()?, stage, program, metrics_url, tenants };
         for process in 0..PROCESSES_EACH {
-            // One for each GPU at a time. The first process of a tenant gets it its grant.
+            // A few at a time. The first process of a tenant gets it its grant.
             for batch in Vec::from_iter(0..tenants).chunks(GPUS) {
                 interrupt::check()?;
                 for &tenant in batch {
-                    let asks = format!("{LIMITS} --gpu {}", tenant % GPUS);
+                    let asks = format!("{LIMITS} --gpu {}", tenant % gpus);
                     let asks = if process == 0 { &asks } else { "" };
                     let mut command = crowd.gpufrac(&format!("run --tenant t{tenant} {asks} --"));
-                    let shape = Shape::saturating(BUSY_KERNEL_NS);
-                    crowd.stage.cast[tenant].loads.push(Load::spawn(command.arg(program), &shape)?);
+                    command.arg(program);
+                    if process == 0 && tenant < gpus {
+                        let load = Load::spawn(&mut command, &Shape::saturating(kernel_ns))?;
+                        crowd.stage.cast.push(Member::new(vec![load], false));
+                    } else {
+                        crowd.idlers.spawn(&mut command, Idler::HoldsAContext)?;
+                    }
                 }
                 crowd.stage.loads().try_for_each(|load| load.ready().map(drop))?;
+                crowd.idlers.wait_until_ready()?;
             }
         }
-        (0..GPUS).try_for_each(|tenant| crowd.stage.load(tenant).go())?;
+        crowd.stage.go()?;
         Ok(crowd)
+    }
+
+    /// The process that keeps GPU 0 busy, as tenant `t0`.
+    pub fn busy_load(&mut self) -> &mut Load {
+        self.stage.load(0)
+    }
+
+    /// The GPU time that it has had.
+    pub fn busy_ns(&self) -> u64 {
+        self.stage.usages().map_or(0, |(_, usages)| usages[0][0].busy_ns)
+    }
+
+    /// The process that came last, and so met all the others.
+    pub fn newest_pid(&self) -> u32 {
+        self.idlers.last_pid().unwrap_or_default()
     }
 
     /// The command with these arguments, on this machine.
@@ -101,20 +130,27 @@ fn start_daemon(stage: &Stage, program: &Path) -> Result<(Daemon, String)> {
     }
 }
 
-/// Each load takes three descriptors, and the usual soft limit is 1,024.
-fn allow_many_files() -> Result<()> {
-    const NEEDED: libc::rlim_t = (4 * MOST_TENANTS * PROCESSES_EACH) as _;
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: each call takes one `rlimit`.
-    let status = unsafe {
-        libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit);
-        limit.rlim_cur = limit.rlim_cur.max(NEEDED);
-        libc::setrlimit(libc::RLIMIT_NOFILE, &raw const limit)
-    };
+pub fn output(command: &mut Command) -> Result<String> {
+    let output = command.output()?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// A line such as `VmHWM: 12 kB` of a file in `/proc`.
+pub fn proc_kib(file: &str, name: &str) -> Result<usize> {
+    let text = fs::read_to_string(format!("/proc/{file}"))?;
+    let kib = text.lines().find_map(|line| line.strip_prefix(name)?.strip_suffix("kB"));
+    Ok(kib.with_context(|| format!("/proc/{file} has no {name}"))?.trim().parse()?)
+}
+
+/// Running out of memory would harm whatever else the machine is doing.
+fn check_room(processes: usize) -> Result<()> {
+    let (needed, free) = (processes * KIB_EACH, proc_kib("meminfo", "MemAvailable:")?);
+    let [needed_mib, free_mib] = [needed >> 10, free >> 10];
     ensure!(
-        status == 0,
-        "this needs {NEEDED} open files ({}); raise `ulimit -Hn`",
-        io::Error::last_os_error()
+        needed <= free,
+        "{processes} processes need {needed_mib} MiB of memory, and {free_mib} MiB are free; \
+         --tenants starts fewer"
     );
     Ok(())
 }

@@ -1,9 +1,10 @@
 //! Runs tenants for the rows, and remembers each run so that rows can share it.
 
+use super::Product;
 use super::outcome::Outcome;
 use super::stage::Stage;
 use super::tenant::{Contender, Tenant};
-use super::{Product, interrupt};
+use crate::interrupt;
 use crate::load::{Launch, Length, Shape};
 use anyhow::{Result, ensure};
 use gpufrac_sim::{Spec, Timing};

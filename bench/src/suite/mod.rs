@@ -3,7 +3,6 @@
 mod chart;
 mod crowd;
 mod finding;
-mod interrupt;
 mod lab;
 mod options;
 mod outcome;
@@ -15,6 +14,7 @@ mod timings;
 
 pub use options::Options;
 
+use crate::interrupt;
 use anyhow::{Context, Result, bail, ensure};
 use chart::Chart;
 use gpufrac_sim::DIR_VARIABLE;
@@ -37,7 +37,10 @@ pub struct Product {
 
 /// A target that is missed, or a row that can't run, is a result and not an error.
 pub fn bench(options: &Options, product: &Product) -> Result<()> {
-    let rows = rows::select(&options.only, options.tenants)?;
+    let mut rows = rows::select(&options.only, options.tenants)?;
+    // Scripts run what the JSON lists.
+    let is_for_people = options.list && !options.json;
+    rows.retain(|row| !row.is_on_request || !options.only.is_empty() || is_for_people);
     if options.list {
         return list(&rows, options.json);
     }
@@ -117,9 +120,10 @@ fn list(rows: &[Row], json: bool) -> Result<()> {
             rows.iter().map(entry).collect::<serde_json::Value>()
         )?);
     }
-    for Row { name, about, needs_simulator, .. } in rows {
+    for Row { name, about, needs_simulator, is_on_request, .. } in rows {
         let place = if *needs_simulator { " (always simulated)" } else { "" };
-        writeln!(stdout, "{name:26} {about}{place}")?;
+        let when = if *is_on_request { " (only with --only)" } else { "" };
+        writeln!(stdout, "{name:26} {about}{place}{when}")?;
     }
     Ok(())
 }

@@ -17,7 +17,7 @@ pub struct Options {
     /// How long a run is measured for; some rows take a multiple
     #[arg(long, default_value = "1.5", value_parser = seconds)]
     pub(super) seconds: Duration,
-    /// How many tenants, of four processes each, the scale rows start
+    /// How many tenants, of four processes each, the scale rows start; tenfold rows start ten times N
     #[arg(long, value_name = "N", default_value_t = MOST_TENANTS)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::from(GPUS as u64..=MOST_TENANTS as u64))]
     pub(super) tenants: usize,

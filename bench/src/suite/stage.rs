@@ -1,7 +1,8 @@
 //! One run's processes, on the real GPU or on a simulated machine of their own.
 
+use super::Product;
 use super::tenant::{Contender, Tenant, is_setting};
-use super::{Product, interrupt};
+use crate::interrupt;
 use crate::load::Load;
 use anyhow::{Context, Result};
 use gpufrac_sim::{Machine, Spec, Usage};

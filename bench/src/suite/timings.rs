@@ -1,8 +1,8 @@
 //! Measures the driver's own timing and memory figures, which the simulator takes as parameters.
 
-use super::interrupt;
 use super::lab::Trial;
 use super::tenant::Tenant;
+use crate::interrupt;
 use crate::load::{Load, Probe};
 use crate::percentile;
 use anyhow::{Context, Result};

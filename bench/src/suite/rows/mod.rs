@@ -4,13 +4,15 @@ mod faults;
 mod limits;
 mod mixes;
 mod overhead;
+mod promptness;
 mod scale;
 mod shares;
 
 pub use shares::{UNLIKE_LEGEND, unlike_tenants};
 
-use super::finding::Finding;
+use super::finding::{Figure, Finding};
 use super::lab::Trial;
+use crate::percentile;
 use anyhow::{Result, ensure};
 
 const US: u64 = 1_000;
@@ -27,6 +29,8 @@ pub struct Row {
     pub needs_simulator: bool,
     /// It measures gpufrac's commands, which no other contender has.
     pub is_ours_only: bool,
+    /// It takes so much of a machine that it runs only when it is named.
+    pub is_on_request: bool,
     /// How long it is measured for, relative to other rows.
     pub stretch: f64,
     pub measure: Box<Measure>,
@@ -39,7 +43,15 @@ impl Row {
         measure: impl Fn(&Trial) -> Result<Finding> + 'static,
     ) -> Self {
         let (name, about, measure) = (name.into(), about.into(), Box::new(measure));
-        Self { name, about, needs_simulator: false, is_ours_only: false, stretch: 1.0, measure }
+        Self {
+            name,
+            about,
+            needs_simulator: false,
+            is_ours_only: false,
+            is_on_request: false,
+            stretch: 1.0,
+            measure,
+        }
     }
 
     fn simulated(self) -> Self {
@@ -48,6 +60,10 @@ impl Row {
 
     fn ours_only(self) -> Self {
         Self { is_ours_only: true, ..self }
+    }
+
+    fn on_request(self) -> Self {
+        Self { is_on_request: true, ..self }
     }
 
     fn stretched(self, stretch: f64) -> Self {
@@ -59,6 +75,12 @@ impl Row {
     }
 }
 
+/// The median, which has a target, and the worst.
+fn times(all_ms: &[f64], most_ms: f64) -> Vec<Figure> {
+    let at = |percent| percentile(all_ms, percent).unwrap_or(f64::NAN);
+    vec![Figure::new("ms", at(50)).at_most(most_ms), Figure::new("ms at worst", at(100))]
+}
+
 /// The rows with these names, or all of them. `crowd` is the tenants of the scale rows.
 pub fn select(names: &[String], crowd: usize) -> Result<Vec<Row>> {
     let groups = [
@@ -67,6 +89,7 @@ pub fn select(names: &[String], crowd: usize) -> Result<Vec<Row>> {
         mixes::rows(),
         faults::rows(),
         overhead::rows(),
+        promptness::rows(),
         scale::rows(crowd),
     ];
     let mut rows: Vec<Row> = groups.into_iter().flatten().collect();

@@ -4,10 +4,10 @@
 //! charges nothing for them. "No shim" is then compared with itself, which shows the noise.
 
 use super::{MS, Row, US};
+use crate::interrupt;
 use crate::load::{Probe, Rest, Shape, Wait};
 use crate::percentile;
 use crate::suite::finding::{Figure, Finding};
-use crate::suite::interrupt;
 use crate::suite::lab::Trial;
 use crate::suite::stage::Stage;
 use crate::suite::tenant::{Contender, Settings, Tenant};

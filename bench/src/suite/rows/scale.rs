@@ -1,12 +1,11 @@
 //! What the daemon and the commands cost on a full machine.
 
-use super::Row;
-use crate::percentile;
-use crate::suite::crowd::{Crowd, GPUS, PROCESSES_EACH};
+use super::{MS, Row, times};
+use crate::interrupt;
+use crate::suite::crowd::{Crowd, GPUS, PROCESSES_EACH, Size, output, proc_kib};
 use crate::suite::finding::{Figure, Finding};
-use crate::suite::interrupt;
 use crate::suite::lab::Trial;
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use std::cell::OnceCell;
 use std::process::Command;
 use std::rc::Rc;
@@ -19,44 +18,52 @@ const STRETCH: f64 = 10.0;
 struct Costs {
     daemon_mib: f64,
     daemon_cores: f64,
+    process_mib: f64,
     status_ms: Vec<f64>,
     scrape_ms: Vec<f64>,
     run_ms: Vec<f64>,
 }
 
+/// The usual size, and on request ten times that.
 pub fn rows(tenants: usize) -> Vec<Row> {
+    let tenfold = group("tenfold", 10, tenants).into_iter().map(Row::on_request);
+    group("scale", 1, tenants).into_iter().chain(tenfold).collect()
+}
+
+/// Costs may grow in step with the machine, and no faster.
+fn group(prefix: &str, factor: u8, tenants: usize) -> Vec<Row> {
+    let (gpus, tenants) = (GPUS * usize::from(factor), tenants * usize::from(factor));
+    let size = Size { gpus, tenants, kernel_ns: 20 * MS };
     // Gathering the crowd takes longest, so the rows share one.
     let costs = Rc::new(OnceCell::new());
-    let row = |name, about: &str, figures: fn(&Costs) -> Vec<Figure>| {
+    let row = |name, about: &str, figures: fn(&Costs, f64) -> Vec<Figure>| {
         let costs = Rc::clone(&costs);
         let processes = tenants * PROCESSES_EACH;
-        let about = format!("{about}, with {GPUS} GPUs, {tenants} tenants, {processes} processes");
-        let find = move |trial: &Trial| match costs.get_or_init(|| measure(trial, tenants)) {
-            Ok(costs) => Ok(Finding::new(vec![], figures(costs))),
+        let about = format!("{about}, with {gpus} GPUs, {tenants} tenants, {processes} processes");
+        let find = move |trial: &Trial| match costs.get_or_init(|| measure(trial, size)) {
+            Ok(costs) => Ok(Finding::new(vec![], figures(costs, factor.into()))),
             Err(error) => Err(anyhow!("{error:#}")),
         };
-        Row::new(name, about, find).simulated().ours_only().stretched(STRETCH)
+        Row::new(format!("{prefix}-{name}"), about, find).simulated().ours_only().stretched(STRETCH)
     };
     vec![
-        row("scale-daemon", "the daemon's memory and CPU", |costs| {
+        row("daemon", "the daemon's memory and CPU", |costs, factor| {
             vec![
-                Figure::new("MiB at peak", costs.daemon_mib).at_most(20.0),
-                Figure::new("% of a core", 100.0 * costs.daemon_cores).at_most(1.0),
+                Figure::new("MiB at peak", costs.daemon_mib).at_most(20.0 * factor),
+                Figure::new("% of a core", 100.0 * costs.daemon_cores).at_most(factor),
             ]
         }),
-        row("scale-status", "the time of `status`", |costs| times(&costs.status_ms, 50.0)),
-        row("scale-scrape", "the time of a scrape", |costs| times(&costs.scrape_ms, 50.0)),
-        row("scale-run", "the time that `run` adds", |costs| times(&costs.run_ms, 20.0)),
+        row("process", "an idle process's own memory, the simulator's included", |costs, _| {
+            vec![Figure::new("MiB", costs.process_mib)]
+        }),
+        row("status", "the time of `status`", |it, factor| times(&it.status_ms, 50.0 * factor)),
+        row("scrape", "the time of a scrape", |it, factor| times(&it.scrape_ms, 50.0 * factor)),
+        row("run", "the time that `run` adds", |it, factor| times(&it.run_ms, 20.0 * factor)),
     ]
 }
 
-fn times(all_ms: &[f64], most_ms: f64) -> Vec<Figure> {
-    let at = |percent| percentile(all_ms, percent).unwrap_or(f64::NAN);
-    vec![Figure::new("ms", at(50)).at_most(most_ms), Figure::new("ms at worst", at(100))]
-}
-
-fn measure(trial: &Trial, tenants: usize) -> Result<Costs> {
-    let crowd = Crowd::gather(trial.lab, tenants)?;
+fn measure(trial: &Trial, size: Size) -> Result<Costs> {
+    let crowd = Crowd::gather(trial.lab, size)?;
     let pid = crowd.daemon_pid();
     // Until the daemon has seen every tenant twice.
     interrupt::sleep(Duration::from_millis(4500))?;
@@ -73,7 +80,9 @@ fn measure(trial: &Trial, tenants: usize) -> Result<Costs> {
         let mut admitted = crowd.gpufrac("run --memory 256MiB --compute 1/200 -- true");
         Ok(time_ms(|| output(&mut admitted))? - time_ms(|| output(&mut Command::new("true")))?)
     })?;
-    Ok(Costs { daemon_mib: peak_mib(pid)?, daemon_cores, status_ms, scrape_ms, run_ms })
+    let mib = |pid, name| anyhow::Ok(proc_kib(&format!("{pid}/status"), name)? as f64 / 1024.0);
+    let (daemon_mib, process_mib) = (mib(pid, "VmHWM:")?, mib(crowd.newest_pid(), "RssAnon:")?);
+    Ok(Costs { daemon_mib, daemon_cores, process_mib, status_ms, scrape_ms, run_ms })
 }
 
 fn rounds(mut round: impl FnMut() -> Result<f64>) -> Result<Vec<f64>> {
@@ -86,12 +95,6 @@ fn time_ms(action: impl FnOnce() -> Result<String>) -> Result<f64> {
     let began = Instant::now();
     action()?;
     Ok(began.elapsed().as_secs_f64() * 1e3)
-}
-
-fn output(command: &mut Command) -> Result<String> {
-    let output = command.output()?;
-    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
-    Ok(String::from_utf8(output.stdout)?)
 }
 
 /// A quick answer that left something out would not count.
@@ -126,10 +129,4 @@ fn cpu_time(pid: u32) -> Result<Duration> {
     };
     ensure!(is_read, "can't read the daemon's CPU time");
     Ok(Duration::new(time.tv_sec.try_into()?, time.tv_nsec.try_into()?))
-}
-
-fn peak_mib(pid: u32) -> Result<f64> {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
-    Ok(kib.context("the daemon has ended")?.trim().parse::<f64>()? / 1024.0)
 }

@@ -1,9 +1,9 @@
 //! Tenants that always have work: does each get its share?
 
 use super::{MS, Row, US};
+use crate::interrupt;
 use crate::load::Shape;
 use crate::suite::finding::{Figure, Finding};
-use crate::suite::interrupt;
 use crate::suite::lab::Trial;
 use crate::suite::outcome::Outcome;
 use crate::suite::tenant::Tenant;
