@@ -3,7 +3,7 @@
 use crate::DRIVER;
 use anyhow::{Context, Result, bail};
 use gpufrac_daemon::api::Text;
-use gpufrac_policy::{Priority, Share};
+use gpufrac_policy::{Priority, Share, printable};
 use k8s_openapi::api::resource::v1::DeviceAllocationConfiguration;
 use serde::Deserialize;
 
@@ -37,7 +37,7 @@ impl Parameters {
 
     fn read(&mut self, json: &serde_json::Value) -> Result<()> {
         for (key, value) in json.as_object().with_context(|| format!("expected a map of {KEYS}"))? {
-            let culprit = || format!("{key} is {:.40}", value.to_string());
+            let culprit = || format!("{key} is {:.40}", printable(&value.to_string()));
             match key.as_str() {
                 "computeLimit" => {
                     self.compute_limit = Some(Text::deserialize(value).with_context(culprit)?.0);
@@ -46,11 +46,32 @@ impl Parameters {
                     self.priority = Some(Text::deserialize(value).with_context(culprit)?.0);
                 }
                 _ => bail!(
-                    "unknown key {key:.40?}; there are {KEYS}, and memory and compute go under \
-                     capacity.requests"
+                    "unknown key {:.40}; there are {KEYS}, and memory and compute go under \
+                     capacity.requests",
+                    format!("{key:?}")
                 ),
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    proptest::proptest! {
+        #[test]
+        fn a_parameter_is_in_force_or_refused_in_one_short_line(
+            key in proptest::string::string_regex("computeLimit|priority|(?s).{0,300}").unwrap(),
+            value in proptest::string::string_regex("[0-9.%/]{0,4}|high|(?s).{0,300}").unwrap(),
+        ) {
+            let mut parameters = Parameters::default();
+            match parameters.read(&json!({ key: value })).map_err(|error| format!("{error:#}")) {
+                Ok(()) => assert_ne!(parameters, Parameters::default()),
+                Err(error) => assert!(error.chars().count() < 200 && printable(&error) == error, "{error:?}"),
+            }
+        }
     }
 }

@@ -55,4 +55,19 @@ mod tests {
         assert_eq!(read("333333333n"), Some(333_333_333));
         assert_eq!((read("0"), read("1"), read("1001m")), (Some(0), Some(1_000_000_000), None));
     }
+
+    proptest::proptest! {
+        #[test]
+        fn any_quantity_is_read_as_floating_point_would_or_refused(
+            number in proptest::string::string_regex("[0-9]{1,42}").unwrap(),
+            suffix in proptest::string::string_regex("|[numkMGTPE]|[KMGTPE]i|e[-+]?[0-9]{1,11}|.{1,2}").unwrap(),
+        ) {
+            let quantity = Quantity(format!("{number}{suffix}"));
+            let (bytes, share) = (bytes(&quantity), share(&quantity));
+            if let Ok(wanted) = quantity.0.parse::<f64>() {
+                assert!(bytes.is_err() || (bytes.unwrap().0 as f64 - wanted).abs() <= 1.0 + wanted / 1e9);
+                assert!(share.is_err() || (share.unwrap().as_f64() - wanted).abs() < 1e-9);
+            }
+        }
+    }
 }

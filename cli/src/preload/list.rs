@@ -124,4 +124,26 @@ mod tests {
             assert_eq!(with(Some(Path::new("/lib/libgpufrac.so"))), wanted);
         }
     }
+
+    proptest::proptest! {
+        #[test]
+        fn others_entries_stay_in_order_and_ours_is_there_once_or_not_at_all(
+            text in proptest::string::string_regex(r"(/a\.so|/x/|libgpufrac\.so|[ \t\n\r:#é]){0,16}").unwrap(),
+        ) {
+            // As the loader reads them.
+            let others = |list: &List| {
+                let text = String::from_utf8(list.0.clone()).unwrap();
+                let lines = text.split('\n').filter_map(|line| line.split('#').next());
+                let entries = lines.flat_map(|line| line.split(|it| SEPARATORS.contains(it)));
+                let is_others = |it: &&str| !it.trim().is_empty() && shim_in(it.as_bytes()).is_none();
+                Vec::from_iter(entries.filter(is_others).map(String::from))
+            };
+            let before = List(text.into());
+            for shim in [None, Some(Path::new("/lib/libgpufrac.so"))] {
+                let after = before.with(shim);
+                assert_eq!(after.shims(), shim.as_slice());
+                assert_eq!(others(&after), others(&before));
+            }
+        }
+    }
 }

@@ -108,4 +108,20 @@ mod tests {
             assert_eq!(overwrite_authority(&mut found[..cut]), None);
         }
     }
+
+    proptest::proptest! {
+        #[test]
+        fn any_block_is_left_alone_or_has_one_value_overwritten(
+            block in proptest::string::bytes_regex(r"(?s-u)([\x00-\x04\x0f\x3f\x41\x7f\x82\xff]|.){0,40}").unwrap(),
+        ) {
+            let mut found = block.clone();
+            let outcome = overwrite_authority(&mut found);
+            let changed = block.iter().zip(&found).filter(|(old, new)| old != new);
+            // The one that is no filler is the value's length.
+            assert!(changed.filter(|(_, new)| **new != b'x').count() <= 1);
+            assert!(outcome.is_some() || found == block);
+            let once = found.clone();
+            assert_eq!((overwrite_authority(&mut found), found), (outcome, once));
+        }
+    }
 }

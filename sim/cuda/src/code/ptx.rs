@@ -127,4 +127,15 @@ mod tests {
         assert_eq!(parse("hello").err(), Some(INVALID_IMAGE));
         assert_eq!(parse(".version 7.0 .entry open() { ret;").err(), Some(INVALID_PTX));
     }
+
+    proptest::proptest! {
+        #[test]
+        fn any_run_of_ptxs_words_is_read_or_refused(
+            text in proptest::string::string_regex(r"\.version (\.entry k|\.global|\.local|\.param|\.align|\.ptr|\.[bv][0-9]{1,20}|[0-9]{1,20}|\[[0-9]{0,20}\]|[ (){};,=é\n]| |/\*|\*/|//){0,60}").unwrap(),
+        ) {
+            for entry in parse(&text).iter().flat_map(|image| &image.entries) {
+                assert!(entry.parameters.is_sorted_by(|one, next| one.end <= next.start));
+            }
+        }
+    }
 }
