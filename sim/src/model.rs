@@ -60,6 +60,12 @@ impl Profile {
         }
     }
 
+    /// The size of its placement. As `nvidia-smi` shows them, one that fills its GPU instance is as
+    /// large as that: 4 for a `3g.40gb`.
+    pub fn part_span(&self, width: u32) -> u32 {
+        if width == self.compute_slices { self.memory_slices } else { width }
+    }
+
     /// The name of a compute instance of `width` slices.
     pub fn part_name(&self, width: u32) -> String {
         if width == self.compute_slices {

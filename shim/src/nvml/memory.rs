@@ -1,7 +1,7 @@
 //! NVML's memory queries, which give the same total and free bytes as CUDA's.
 
 use super::View;
-use super::client::if_started;
+use super::lifetime::if_started;
 use gpufrac_driver::nvml::*;
 
 hooks! {

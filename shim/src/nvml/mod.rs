@@ -1,12 +1,15 @@
 //! NVML: the hooks that show a monitor only its tenant's GPU, and the shim's own use of it.
 
+mod buffers;
 mod client;
+mod lifetime;
 mod memory;
 mod processes;
 mod utilisation;
 mod view;
 
-pub use client::{Device, Listed, load, nvidia_smi_index};
+pub use client::{Device, Listed, nvidia_smi_index};
+pub use lifetime::load;
 pub use view::View;
 
 use crate::loader::hook::Hook;
@@ -15,7 +18,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 pub static HOOKS: [&[Hook]; 4] =
-    [client::HOOKS, memory::HOOKS, processes::HOOKS, utilisation::HOOKS];
+    [lifetime::HOOKS, memory::HOOKS, processes::HOOKS, utilisation::HOOKS];
 
 #[derive(Default)]
 pub struct State {

@@ -1,31 +1,26 @@
 //! NVML's process lists, cut down to the tenant's processes, each with what it is charged.
 
 use super::View;
-use super::client::{fetch, if_started};
+use super::buffers::{Query, deliver, fetch, read_v1};
+use super::lifetime::if_started;
 use crate::Status;
 use gpufrac_driver::nvml::*;
 use std::ffi::c_uint;
 
 /// NVML's instance id for a process on a GPU without MIG.
 const NO_INSTANCE: c_uint = c_uint::MAX;
-/// The `mode` of a detail list that asks for compute processes.
-const COMPUTE_MODE: c_uint = 0;
 
 /// The hooks share one shape, but each must ask its own export with a buffer of ours.
 macro_rules! list_hooks {
     ($($kind:ident $entry:ty: $($name:ident),+;)+) => {
         hooks! {
-            $($(nvml::[$name](device: nvmlDevice_t, count: *mut c_uint, entries: *mut $entry) => |call| if_started(|| {
-                let Some(view) = View::of(device).filter(|_| !count.is_null()) else { return call.pass() };
-                let all = fetch(|count, entries| real!(nvml::$name(device, count, entries)))?;
-                deliver(&of_tenant(&view, Kind::$kind, all), &mut *count, entries)
-            });)+)+
+            $($(nvml::[$name](device: nvmlDevice_t, count: *mut c_uint, entries: *mut $entry) => |call| {
+                let query = |count, entries| real!(nvml::$name(device, count, entries));
+                answer(Kind::$kind, device, count, entries, &|| call.pass(), &query)
+            };)+)+
             nvml::[nvmlDeviceGetRunningProcessDetailList](
                 device: nvmlDevice_t, list: *mut nvmlProcessDetailList_t,
-            ) => |call| if_started(|| match (View::of(device), list.as_mut()) {
-                (Some(view), Some(list)) => details(&view, device, list),
-                _ => call.pass(),
-            });
+            ) => |call| details(device, list, &|| call.pass());
         }
     };
 }
@@ -47,8 +42,9 @@ enum Kind {
     Other,
 }
 
-trait Entry: Copy {
-    fn unlisted(pid: u32) -> Self;
+trait Entry: Copy + Default {
+    /// In the same MIG instance as `neighbour`, if any.
+    fn unlisted(pid: u32, neighbour: Option<&Self>) -> Self;
     fn pid(&self) -> u32;
     fn with_bytes(self, bytes: u64) -> Self;
 }
@@ -56,8 +52,13 @@ trait Entry: Copy {
 macro_rules! entries {
     ($($entry:ident { $($instance:ident),* })+) => {$(
         impl Entry for $entry {
-            fn unlisted(pid: u32) -> Self {
-                Self { pid, $($instance: NO_INSTANCE,)* ..Self::default() }
+            #[allow(unused_variables, reason = "the first version names no instance")]
+            fn unlisted(pid: u32, neighbour: Option<&Self>) -> Self {
+                Self {
+                    pid,
+                    $($instance: neighbour.map_or(NO_INSTANCE, |it| it.$instance),)*
+                    ..Self::default()
+                }
             }
             fn pid(&self) -> u32 {
                 self.pid
@@ -80,40 +81,57 @@ fn of_tenant<E: Entry>(view: &View, kind: Kind, all: Vec<E>) -> Vec<E> {
     let entries = view.processes.iter().filter_map(|process| {
         let listed = all.iter().copied().find(|entry| entry.pid() == process.pid);
         let computes = kind == Kind::Compute && process.held.0 > 0;
-        Some(listed.or(computes.then(|| E::unlisted(process.pid)))?.with_bytes(process.held.0))
+        let unlisted = computes.then(|| E::unlisted(process.pid, all.first()));
+        Some(listed.or(unlisted)?.with_bytes(process.held.0))
     });
     entries.collect()
 }
 
-/// Answers a list query as NVML does: with the count, and the entries if there is room for all.
-///
 /// # Safety
-/// `entries` is null or has room for `count`.
-pub(super) unsafe fn deliver<E: Copy>(found: &[E], count: &mut c_uint, entries: *mut E) -> Status {
-    let room = std::mem::replace(count, found.len().try_into().unwrap_or(c_uint::MAX));
-    match found.len() {
-        0 => Ok(()),
-        needed if needed > room as usize || entries.is_null() => Err(NVML_ERROR_INSUFFICIENT_SIZE),
-        needed => {
-            // SAFETY: the caller's promise.
-            unsafe { entries.copy_from_nonoverlapping(found.as_ptr(), needed) };
-            Ok(())
+/// `count` and `entries` are as NVML demands.
+unsafe fn answer<E: Entry>(
+    kind: Kind,
+    device: nvmlDevice_t,
+    count: *mut c_uint,
+    entries: *mut E,
+    pass: &dyn Fn() -> Status,
+    query: Query<E>,
+) -> Status {
+    // SAFETY: the caller's promise.
+    if_started(|| unsafe {
+        let Some(view) = View::of(device).filter(|_| !count.is_null()) else { return pass() };
+        // Room without a buffer is for NVML to refuse. It has nowhere to write the others' entries.
+        if entries.is_null() && *count > 0 && pass() == Err(NVML_ERROR_INVALID_ARGUMENT) {
+            return Err(NVML_ERROR_INVALID_ARGUMENT);
         }
-    }
+        deliver(&of_tenant(&view, kind, fetch(query)?), &mut *count, entries)
+    })
 }
 
 /// # Safety
 /// `list` is as NVML demands.
-unsafe fn details(view: &View, device: nvmlDevice_t, list: &mut nvmlProcessDetailList_t) -> Status {
-    // SAFETY: `fetch` passes a count and room for that many entries.
-    let all = fetch(|count, entries| unsafe {
-        let mut ours =
-            nvmlProcessDetailList_t { numProcArrayEntries: *count, procArray: entries, ..*list };
-        let result = real!(nvml::nvmlDeviceGetRunningProcessDetailList(device, &raw mut ours));
-        *count = ours.numProcArrayEntries;
-        result
-    })?;
-    let kind = if list.mode == COMPUTE_MODE { Kind::Compute } else { Kind::Other };
-    // SAFETY: the caller's promise.
-    unsafe { deliver(&of_tenant(view, kind, all), &mut list.numProcArrayEntries, list.procArray) }
+unsafe fn details(
+    device: nvmlDevice_t,
+    list: *mut nvmlProcessDetailList_t,
+    pass: &dyn Fn() -> Status,
+) -> Status {
+    // SAFETY: the caller's promise, and a query gets a count with room for that many entries.
+    unsafe {
+        let Some(asked) = read_v1(list) else { return if_started(pass) };
+        let query = |count: *mut c_uint, entries| {
+            let mut ours = nvmlProcessDetailList_t {
+                numProcArrayEntries: *count,
+                procArray: entries,
+                ..asked
+            };
+            let result = real!(nvml::nvmlDeviceGetRunningProcessDetailList(device, &raw mut ours));
+            *count = ours.numProcArrayEntries;
+            result
+        };
+        let kind = match asked.mode {
+            NVML_PROCESS_MODE_COMPUTE | NVML_PROCESS_MODE_ALL => Kind::Compute,
+            _ => Kind::Other,
+        };
+        answer(kind, device, &raw mut (*list).numProcArrayEntries, asked.procArray, pass, &query)
+    }
 }

@@ -1,8 +1,8 @@
 //! NVML's utilisation figures, cut down to the tenant's part. They stay percentages of the card.
 
 use super::View;
-use super::client::{fetch, if_started};
-use super::processes::deliver;
+use super::buffers::{Query, deliver, fetch, read_v1};
+use super::lifetime::if_started;
 use crate::Status;
 use crate::memory::lock;
 use crate::session::Session;
@@ -21,65 +21,72 @@ hooks! {
     nvml::[nvmlDeviceGetProcessUtilization](
         device: nvmlDevice_t, samples: *mut nvmlProcessUtilizationSample_t, count: *mut c_uint,
         since_us: c_ulonglong,
-    ) => |call| if_started(|| match (View::of(device), count.as_mut()) {
-        (Some(view), Some(count)) => deliver_samples(&samples_of(&view, device, since_us)?, count, samples),
-        _ => call.pass(),
-    });
+    ) => |call| {
+        let query = sample_query(device, since_us);
+        answer(device, count, samples, |sample| sample.pid, &|| call.pass(), &query)
+    };
     nvml::[nvmlDeviceGetProcessesUtilizationInfo](
         device: nvmlDevice_t, list: *mut nvmlProcessesUtilizationInfo_t,
-    ) => |call| if_started(|| match (View::of(device), list.as_mut()) {
-        (Some(view), Some(list)) => details(&view, device, list),
-        _ => call.pass(),
-    });
+    ) => |call| details(device, list, &|| call.pass());
 }
 
-fn samples_of(
-    view: &View,
+fn sample_query(
     device: nvmlDevice_t,
     since_us: u64,
-) -> Status<Vec<nvmlProcessUtilizationSample_t>> {
-    // SAFETY: `fetch` passes a count and room for that many entries.
-    let mut samples = fetch(|count, samples| unsafe {
+) -> impl Fn(*mut c_uint, *mut nvmlProcessUtilizationSample_t) -> Status {
+    // SAFETY: a query gets a count with room for that many entries.
+    move |count, samples| unsafe {
         real!(nvml::nvmlDeviceGetProcessUtilization(device, samples, count, since_us))
-    })?;
-    samples.retain(|sample| view.has(sample.pid));
-    Ok(samples)
+    }
 }
 
 /// # Safety
-/// `samples` is null or has room for `count`.
-unsafe fn deliver_samples<Sample: Copy>(
-    found: &[Sample],
-    count: &mut c_uint,
+/// `count` and `samples` are as NVML demands.
+unsafe fn answer<Sample: Copy + Default>(
+    device: nvmlDevice_t,
+    count: *mut c_uint,
     samples: *mut Sample,
+    pid_of: fn(&Sample) -> u32,
+    pass: &dyn Fn() -> Status,
+    query: Query<Sample>,
 ) -> Status {
     // SAFETY: the caller's promise.
-    unsafe { deliver(found, count, samples) }?;
-    // As on an idle card.
-    if found.is_empty() { Err(NVML_ERROR_NOT_FOUND) } else { Ok(()) }
+    if_started(|| unsafe {
+        // NVML says how large a buffer has to be. Its answer leaves room for processes that get busy
+        // before the next call, and callers count on that: they don't try a third time.
+        let has_room = !samples.is_null() && count.as_ref().is_some_and(|room| *room > 0);
+        let Some(view) = has_room.then(|| View::of(device)).flatten() else { return pass() };
+        let mut found = fetch(query)?;
+        found.retain(|sample| view.has(pid_of(sample)));
+        deliver(&found, &mut *count, samples)?;
+        // As on an idle card.
+        if found.is_empty() { Err(NVML_ERROR_NOT_FOUND) } else { Ok(()) }
+    })
 }
 
 /// # Safety
 /// `list` is as NVML demands.
 unsafe fn details(
-    view: &View,
     device: nvmlDevice_t,
-    list: &mut nvmlProcessesUtilizationInfo_t,
+    list: *mut nvmlProcessesUtilizationInfo_t,
+    pass: &dyn Fn() -> Status,
 ) -> Status {
-    // SAFETY: `fetch` passes a count and room for that many entries.
-    let mut samples = fetch(|count, samples| unsafe {
-        let mut ours = nvmlProcessesUtilizationInfo_t {
-            processSamplesCount: *count,
-            procUtilArray: samples,
-            ..*list
+    // SAFETY: the caller's promise, and a query gets a count with room for that many entries.
+    unsafe {
+        let Some(asked) = read_v1(list) else { return if_started(pass) };
+        let query = |count: *mut c_uint, samples| {
+            let mut ours = nvmlProcessesUtilizationInfo_t {
+                processSamplesCount: *count,
+                procUtilArray: samples,
+                ..asked
+            };
+            let result = real!(nvml::nvmlDeviceGetProcessesUtilizationInfo(device, &raw mut ours));
+            *count = ours.processSamplesCount;
+            result
         };
-        let result = real!(nvml::nvmlDeviceGetProcessesUtilizationInfo(device, &raw mut ours));
-        *count = ours.processSamplesCount;
-        result
-    })?;
-    samples.retain(|sample| view.has(sample.pid));
-    // SAFETY: the caller's promise.
-    unsafe { deliver_samples(&samples, &mut list.processSamplesCount, list.procUtilArray) }
+        let count = &raw mut (*list).processSamplesCount;
+        answer(device, count, asked.procUtilArray, |sample| sample.pid, pass, &query)
+    }
 }
 
 /// The rate of a tenant's metered GPU time, from one query to the next.
@@ -107,8 +114,8 @@ fn metered_percent(view: &View) -> Option<c_uint> {
 fn shrink_rates(device: nvmlDevice_t, rates: &mut nvmlUtilization_t) {
     let Some(view) = View::of(device) else { return };
     let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(RECENT);
-    let samples =
-        samples_of(&view, device, since.as_micros().try_into().unwrap_or(0)).unwrap_or_default();
+    let query = sample_query(device, since.as_micros().try_into().unwrap_or(0));
+    let samples = fetch(&query).unwrap_or_default();
     let latest = view.processes.iter().filter_map(|process| {
         samples
             .iter()

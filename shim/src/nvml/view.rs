@@ -22,6 +22,10 @@ impl View {
         let (session, device) = (Session::get().ok()??, Device(device));
         let uuid = device.uuid()?;
         let joined = session.gpus.iter().find(|gpu| gpu.uuid == uuid);
+        // No tenant has a quota on it. NVML gives the sum over its MIG devices, to root only.
+        if joined.is_none() && device.is_divided() {
+            return None;
+        }
         let own_figures = joined.and_then(|gpu| memory::figures(session, gpu));
         let view = Self::new(session, uuid, joined.map(|gpu| gpu.card), Handle::Nvml(device))?;
         Some(Self { figures: own_figures.unwrap_or(view.figures), ..view })

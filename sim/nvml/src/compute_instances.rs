@@ -45,8 +45,8 @@ fn get_placements(
     out: Ptr<nvmlComputeInstancePlacement_t>,
     count: Ptr<u32>,
 ) -> Result {
-    let (parent, size) = parent_and_width(of, id)?;
-    let starts = parent.profile.part_starts(size);
+    let (GpuInstance { profile, .. }, width) = parent_and_width(of, id)?;
+    let (starts, size) = (profile.part_starts(width), profile.part_span(width));
     if out.is_null() {
         return Ok(count.write(starts.len().try_into()?)?);
     }
@@ -60,7 +60,7 @@ fn create(
     at: Option<nvmlComputeInstancePlacement_t>,
 ) -> Result<nvmlComputeInstance_t> {
     let (parent, width) = parent_and_width(of, id)?;
-    require(at.is_none_or(|at| at.size == width), INVALID_ARGUMENT)?;
+    require(at.is_none_or(|at| at.size == parent.profile.part_span(width)), INVALID_ARGUMENT)?;
     Ok(handle(machine()?.create_compute_instance(parent, width, at.map(|at| at.start))?))
 }
 
@@ -77,7 +77,7 @@ fn info(
         gpuInstance: gpu_instances::handle(parent),
         id,
         profileId: WIDTHS.iter().take_while(|it| **it < width).count().try_into()?,
-        placement: nvmlComputeInstancePlacement_t { start, size: width },
+        placement: nvmlComputeInstancePlacement_t { start, size: parent.profile.part_span(width) },
     })
 }
 

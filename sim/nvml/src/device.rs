@@ -52,8 +52,35 @@ fn by_uuid(uuid: Ptr<c_char>) -> Result<nvmlDevice_t> {
     open(find(|card| card.uuid(spec) == uuid)?)
 }
 
+fn by_versioned_uuid(uuid: Ptr<nvmlUUID_t>) -> Result<nvmlDevice_t> {
+    machine()?;
+    check_version(uuid, 1, VERSION_MISMATCH)?;
+    let value = uuid.cast::<u8>().at(std::mem::offset_of!(nvmlUUID_t, value));
+    match uuid.read()?.type_ {
+        NVML_UUID_TYPE_ASCII => by_uuid(value.cast()),
+        NVML_UUID_TYPE_BINARY => {
+            let bytes: [u8; 16] = value.cast().read()?;
+            open(find(|card| card.uuid_bytes() == bytes)?)
+        }
+        _ => Err(INVALID_ARGUMENT),
+    }
+}
+
 fn by_pci_address(address: Ptr<c_char>) -> Result<nvmlDevice_t> {
-    open(Card::whole(card::at_pci_address(machine()?.spec(), &address.text()?).ok_or(NOT_FOUND)?))
+    let (spec, address) = (machine()?.spec(), address.text()?);
+    let numbers: Vec<_> = address.split([':', '.']).map(|it| u32::from_str_radix(it, 16)).collect();
+    require(
+        (3..=4).contains(&numbers.len()) && numbers.iter().all(|it| it.is_ok()),
+        INVALID_ARGUMENT,
+    )?;
+    open(Card::whole(card::at_pci_address(spec, &address).ok_or(NOT_FOUND)?))
+}
+
+/// No simulated card has a serial number.
+fn by_serial(serial: Ptr<c_char>) -> Result<nvmlDevice_t> {
+    machine()?;
+    serial.required()?;
+    Err(NOT_FOUND)
 }
 
 /// A MIG device's is its number on its GPU.
@@ -101,6 +128,8 @@ exports! {
     nvmlDeviceGetHandleByIndex | nvmlDeviceGetHandleByIndex_v2(index, out) =>
         out.write(by_index(index)?);
     nvmlDeviceGetHandleByUUID(uuid, out) => out.write(by_uuid(uuid)?);
+    nvmlDeviceGetHandleByUUIDV(uuid, out) => out.write(by_versioned_uuid(uuid)?);
+    nvmlDeviceGetHandleBySerial(serial, out) => out.write(by_serial(serial)?);
     nvmlDeviceGetHandleByPciBusId | nvmlDeviceGetHandleByPciBusId_v2(address, out) =>
         out.write(by_pci_address(address)?);
     nvmlDeviceGetIndex(device, out) => out.write(index(device)?);

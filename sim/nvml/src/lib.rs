@@ -30,6 +30,7 @@ mod prelude {
     pub const NOT_FOUND: Error = Error(NVML_ERROR_NOT_FOUND);
     pub const INSUFFICIENT_SIZE: Error = Error(NVML_ERROR_INSUFFICIENT_SIZE);
     pub const NO_PERMISSION: Error = Error(NVML_ERROR_NO_PERMISSION);
+    pub const VERSION_MISMATCH: Error = Error(NVML_ERROR_ARGUMENT_VERSION_MISMATCH);
 
     impl From<gpufrac_sim::mig::Refused> for Error {
         fn from(refused: gpufrac_sim::mig::Refused) -> Self {
@@ -76,9 +77,8 @@ mod prelude {
     }
 
     /// A versioned struct starts with its own size and its version number.
-    pub fn check_version<T>(of: Ptr<T>, version: usize) -> Result {
-        let matches = of.cast::<u32>().read()? as usize == size_of::<T>() | version << 24;
-        require(matches, Error(NVML_ERROR_ARGUMENT_VERSION_MISMATCH))
+    pub fn check_version<T>(of: Ptr<T>, version: usize, mismatch: Error) -> Result {
+        require(of.cast::<u32>().read()? as usize == size_of::<T>() | version << 24, mismatch)
     }
 }
 

@@ -1,8 +1,8 @@
 //! Starting and stopping NVML, and what it says about the driver.
 
 use crate::prelude::*;
-use gpufrac_sim::Machine;
 use gpufrac_sim::client::Hold;
+use gpufrac_sim::{Machine, Spec};
 use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::sync::atomic::AtomicU32;
@@ -51,7 +51,7 @@ pub fn machine() -> Result<&'static Machine> {
 }
 
 fn init() -> Result {
-    open().ok_or(Error(NVML_ERROR_DRIVER_NOT_LOADED))?;
+    installed()?;
     // NVIDIA's library does this too, so a preloaded shim is entered again while NVML starts.
     // SAFETY: both names are C strings, and the symbol isn't used.
     unsafe {
@@ -64,6 +64,8 @@ fn init() -> Result {
     Ok(())
 }
 
+/// The header both allows a surplus call and lists this error for it. The tests of NVIDIA's Python
+/// bindings expect the error.
 fn shut_down() -> Result {
     let users = USERS.fetch_update(SeqCst, SeqCst, |users| users.checked_sub(1));
     if users.map_err(|_| UNINITIALIZED)? == 1 {
@@ -72,13 +74,19 @@ fn shut_down() -> Result {
     Ok(())
 }
 
+/// For the queries that work before `nvmlInit`.
+fn installed() -> Result<&'static Spec> {
+    open().map(Machine::spec).ok_or(Error(NVML_ERROR_DRIVER_NOT_LOADED))
+}
+
 fn library_version() -> Result<String> {
-    let spec = machine()?.spec();
+    let spec = installed()?;
     Ok(format!("{}.{}", spec.driver_version / 1000, card::driver_release(spec)))
 }
 
 fn get_process_name(pid: u32, out: Ptr<c_char>, capacity: u32) -> Result {
     machine()?;
+    require(capacity > 0 && !out.is_null(), INVALID_ARGUMENT)?;
     let command = std::fs::read(format!("/proc/{pid}/cmdline")).map_err(|_| NOT_FOUND)?;
     let name = CStr::from_bytes_until_nul(&command).map_err(|_| NOT_FOUND)?;
     Ok(out.write_text(&name.to_string_lossy(), capacity as usize)?)
@@ -100,6 +108,7 @@ extern "C" fn nvmlErrorString(result: nvmlReturn_t) -> *const c_char {
         NVML_ERROR_FUNCTION_NOT_FOUND => c"Function Not Found",
         NVML_ERROR_GPU_IS_LOST => c"GPU is lost",
         NVML_ERROR_RESET_REQUIRED => c"GPU requires reset",
+        NVML_ERROR_OPERATING_SYSTEM => c"Blocked by the operating system",
         NVML_ERROR_IN_USE => c"In use by another client",
         NVML_ERROR_INSUFFICIENT_RESOURCES => c"Insufficient Resources",
         NVML_ERROR_ARGUMENT_VERSION_MISMATCH => c"Argument version mismatch",
@@ -116,6 +125,6 @@ exports! {
         write_text(out, capacity, card::driver_release(machine()?.spec()));
     nvmlSystemGetNVMLVersion(out, capacity) => write_text(out, capacity, &library_version()?);
     nvmlSystemGetCudaDriverVersion | nvmlSystemGetCudaDriverVersion_v2(out) =>
-        out.write(open().ok_or(UNINITIALIZED)?.spec().driver_version);
+        out.write(installed()?.driver_version);
     nvmlSystemGetProcessName(pid, out, capacity) => get_process_name(pid, out, capacity);
 }

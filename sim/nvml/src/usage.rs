@@ -36,7 +36,7 @@ fn get_memory_v1(device: Device, out: Ptr<nvmlMemory_t>) -> Result {
 
 fn get_memory_v2(device: Device, out: Ptr<nvmlMemory_v2_t>) -> Result {
     let memory = memory(device)?;
-    check_version(out, 2)?;
+    check_version(out, 2, VERSION_MISMATCH)?;
     Ok(out.write(nvmlMemory_v2_t { version: out.cast().read()?, ..memory })?)
 }
 
@@ -55,6 +55,7 @@ fn processes(device: Device) -> Result<Vec<nvmlProcessInfo_t>> {
 fn write_list<T>(out: Ptr<T>, count: Ptr<u32>, entries: impl Iterator<Item = T>) -> Result {
     let entries: Vec<T> = entries.collect();
     let room = count.read()? as usize;
+    require(room == 0 || !out.is_null(), INVALID_ARGUMENT)?;
     count.write(entries.len().try_into()?)?;
     require(entries.len() <= room, INSUFFICIENT_SIZE)?;
     Ok(out.write_all(entries)?)
@@ -73,18 +74,21 @@ fn get_processes(device: Device, count: Ptr<u32>, out: Ptr<nvmlProcessInfo_t>) -
 }
 
 fn get_process_details(device: Device, list: Ptr<nvmlProcessDetailList_t>) -> Result {
-    const COMPUTE: u32 = 0;
-    check_version(list, 1)?;
-    let asked = list.read()?;
-    let details = processes(device)?.into_iter().filter(|_| asked.mode == COMPUTE).map(|info| {
-        nvmlProcessDetail_v1_t {
+    card(device)?;
+    check_version(list, 1, INVALID_ARGUMENT)?;
+    let mode = list.read()?.mode;
+    require(mode < NVML_PROCESS_MODE_MAX, INVALID_ARGUMENT)?;
+    // It came with Hopper.
+    require(machine()?.spec().model.compute_capability.0 >= 9, NOT_SUPPORTED)?;
+    let has_compute = [NVML_PROCESS_MODE_COMPUTE, NVML_PROCESS_MODE_ALL].contains(&mode);
+    let details =
+        processes(device)?.into_iter().filter(|_| has_compute).map(|info| nvmlProcessDetail_v1_t {
             pid: info.pid,
             usedGpuMemory: info.usedGpuMemory,
             gpuInstanceId: info.gpuInstanceId,
             computeInstanceId: info.computeInstanceId,
             usedGpuCcProtectedMemory: 0,
-        }
-    });
+        });
     let count = field(list, std::mem::offset_of!(nvmlProcessDetailList_t, numProcArrayEntries));
     write_list(
         field(list, std::mem::offset_of!(nvmlProcessDetailList_t, procArray)).follow()?,
@@ -153,7 +157,8 @@ fn get_process_utilisation_info(
     device: Device,
     info: Ptr<nvmlProcessesUtilizationInfo_t>,
 ) -> Result {
-    check_version(info, 1)?;
+    card(device)?;
+    check_version(info, 1, VERSION_MISMATCH)?;
     let out = field(info, std::mem::offset_of!(nvmlProcessesUtilizationInfo_t, procUtilArray))
         .follow()?;
     let count =
@@ -190,14 +195,16 @@ exports! {
     nvmlDeviceGetGraphicsRunningProcesses | nvmlDeviceGetGraphicsRunningProcesses_v2
     | nvmlDeviceGetGraphicsRunningProcesses_v3 | nvmlDeviceGetMPSComputeRunningProcesses
     | nvmlDeviceGetMPSComputeRunningProcesses_v2
-    | nvmlDeviceGetMPSComputeRunningProcesses_v3(device, count, _out) =>
-        count.write(card(device).map(|_| 0)?);
+    | nvmlDeviceGetMPSComputeRunningProcesses_v3(device, count, out) =>
+        view(device).and_then(|_| write_list(out, count, std::iter::empty()));
     nvmlDeviceGetUtilizationRates(device, out) => out.write(utilisation(device)?);
     nvmlDeviceGetProcessUtilization(device, out, count, seen_us) =>
         get_process_samples(device, out, count, seen_us, process_sample);
     nvmlDeviceGetProcessesUtilizationInfo(device, info) =>
         get_process_utilisation_info(device, info);
     nvmlDeviceGetSamples(device, kind, seen_us, value_type, count, out) => {
+        card(device)?;
+        require(count.read()? > 0 || out.is_null(), INVALID_ARGUMENT)?;
         let sample = latest_sample(device, kind, seen_us)?;
         value_type.write(NVML_VALUE_TYPE_UNSIGNED_INT)?;
         match out.is_null() {

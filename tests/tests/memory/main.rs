@@ -6,6 +6,7 @@ mod fill;
 mod graphs;
 mod hidden;
 mod nvml;
+mod nvml_arguments;
 mod pools;
 mod processes;
 mod queries;

@@ -7,6 +7,7 @@ use gpufrac_table::Folder;
 use gpufrac_tests::eventually;
 
 const UNINITIALIZED: u64 = 1;
+const NO_PERMISSION: u64 = 4;
 const NOT_FOUND: u64 = 6;
 const INSUFFICIENT_SIZE: u64 = 7;
 
@@ -87,6 +88,43 @@ fn process_lists_show_the_tenant_alone_by_its_own_pids() {
         assert_eq!(monitor.ask(&probe), [INSUFFICIENT_SIZE, 2]);
         drop(first);
         assert_eq!(processes(&mut monitor, seen), expected[1..]);
+    }
+}
+
+#[test]
+fn a_mig_device_shows_the_quota_and_its_ids_and_its_card_shows_nvmls_own_sums() {
+    for nvml_foreign_pids in [false, true] {
+        let lab = Lab::new(&Spec { nvml_foreign_pids, ..Spec::default() });
+        let machine = &lab.rig.machine;
+        machine.set_mig_mode(0, true).unwrap();
+        let profile = machine.spec().model.profiles.iter().find(|it| it.name == "3g.40gb").unwrap();
+        let instance = machine.create_gpu_instance(0, profile, None).unwrap();
+        let part = machine.create_compute_instance(instance, 3, None).unwrap();
+        let mut shell = lab.tenant("FRACTION=0.5");
+        let card = device(&mut shell, 0);
+        let own = shell.get(&format!("nvmlDeviceGetMigDeviceHandleByIndex {card} 0 [0]"));
+        assert_eq!(memory(&mut shell, own)[0], instance.memory_bytes() / 2);
+        let listed =
+            shell.ok(&format!("nvmlDeviceGetComputeRunningProcesses_v3 {own} [1] [0,0,0]"));
+        let ids = u64::from(instance.id) | u64::from(part.id) << 32;
+        assert_eq!((listed[1] & 0xffff_ffff, listed[3]), (shell.pid.into(), ids));
+
+        let mut bare = lab.spawn(&mut lab.rig.bare(&lab.program));
+        assert_eq!(device(&mut bare, 0), card);
+        assert_eq!(memory(&mut shell, card), memory(&mut bare, card));
+        assert_eq!(processes(&mut shell, card), processes(&mut bare, card));
+        machine.deny_privileges(true);
+        for kind in ["Compute", "Graphics"] {
+            let list = format!("nvmlDeviceGet{kind}RunningProcesses_v3 {card} [0] 0");
+            assert_eq!([shell.status(&list), bare.status(&list)], [NO_PERMISSION; 2]);
+        }
+
+        // `nvidia-smi mig -lci` shows 0:4 for this profile.
+        machine.deny_privileges(false);
+        let parent = bare.get(&format!("nvmlDeviceGetGpuInstanceById {card} {} [0]", instance.id));
+        let places =
+            format!("nvmlGpuInstanceGetComputeInstancePossiblePlacements {parent} 2 [0] [0]");
+        assert_eq!(bare.ok(&places), [4 << 32, 1]);
     }
 }
 

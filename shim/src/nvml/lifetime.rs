@@ -1,0 +1,83 @@
+//! Starting and stopping NVML, for the program and for the shim.
+//!
+//! NVML counts initialisations. Starting it takes milliseconds, so a process with a context keeps
+//! one of its own, and the hooks here stop the program's shutdowns from using that one up.
+
+use crate::Status;
+use crate::loader::real::libraries;
+use crate::session::Session;
+use gpufrac_driver::nvml::*;
+use std::ffi::{c_char, c_uint};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+// Not part of the session, because NVML's own count survives a fork too.
+static PROGRAM_INITS: AtomicU64 = AtomicU64::new(0);
+static OUR_INITS: AtomicU64 = AtomicU64::new(0);
+
+hooks! {
+    nvml::[nvmlInit, nvmlInit_v2]() => |call| init(|| call.pass());
+    nvml::[nvmlInitWithFlags](flags: c_uint) => |call| init(|| call.pass());
+    nvml::[nvmlShutdown]() => |call| shut_down(|| call.pass());
+    nvml::[nvmlDeviceGetCount, nvmlDeviceGetCount_v2](count: *mut c_uint)
+        => |call| if_started(|| call.pass());
+    nvml::[nvmlDeviceGetHandleByIndex, nvmlDeviceGetHandleByIndex_v2](
+        index: c_uint, device: *mut nvmlDevice_t,
+    ) => |call| if_started(|| call.pass());
+    nvml::[
+        nvmlDeviceGetHandleByUUID, nvmlDeviceGetHandleBySerial, nvmlDeviceGetHandleByPciBusId,
+        nvmlDeviceGetHandleByPciBusId_v2,
+    ](name: *const c_char, device: *mut nvmlDevice_t) => |call| if_started(|| call.pass());
+    nvml::[nvmlDeviceGetHandleByUUIDV](uuid: *const nvmlUUID_t, device: *mut nvmlDevice_t)
+        => |call| if_started(|| call.pass());
+    nvml::[nvmlSystemGetDriverVersion](version: *mut c_char, length: c_uint)
+        => |call| if_started(|| call.pass());
+}
+
+/// Runs `call` unless NVML is up for our sake alone. The queries that we hook go through this, as
+/// does each way to look up a GPU, which is how a program learns that it has to initialise. Other
+/// functions go on working with an old handle, as they do while any other library keeps NVML up.
+pub(super) fn if_started(call: impl FnOnce() -> Status) -> Status {
+    let is_ours_alone = OUR_INITS.load(SeqCst) > 0 && PROGRAM_INITS.load(SeqCst) == 0;
+    if is_ours_alone { Err(NVML_ERROR_UNINITIALIZED) } else { call() }
+}
+
+fn init(pass: impl FnOnce() -> Status) -> Status {
+    _ = Session::get();
+    pass().map(|()| _ = PROGRAM_INITS.fetch_add(1, SeqCst))
+}
+
+fn shut_down(pass: impl FnOnce() -> Status) -> Status {
+    match PROGRAM_INITS.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)) {
+        Ok(_) => pass().inspect_err(|_| _ = PROGRAM_INITS.fetch_add(1, SeqCst)),
+        Err(_) => if_started(pass),
+    }
+}
+
+/// Loads the library, if the machine has it.
+pub fn load() -> bool {
+    libraries::nvml.load()
+}
+
+/// One initialisation of the shim's own.
+pub(super) struct Started(());
+
+impl Started {
+    pub fn new() -> Option<Self> {
+        // Counted first, so that a surplus shutdown in another thread can't take it.
+        OUR_INITS.fetch_add(1, SeqCst);
+        // SAFETY: it takes nothing.
+        if load() && unsafe { real!(nvml::nvmlInit_v2()) }.is_ok() {
+            return Some(Self(()));
+        }
+        OUR_INITS.fetch_sub(1, SeqCst);
+        None
+    }
+}
+
+impl Drop for Started {
+    fn drop(&mut self) {
+        // SAFETY: it takes nothing.
+        _ = unsafe { real!(nvml::nvmlShutdown()) };
+        OUR_INITS.fetch_sub(1, SeqCst);
+    }
+}
