@@ -1,6 +1,6 @@
 //! What programs can run on: whole GPUs, and the MIG devices of GPUs in MIG mode.
 
-use super::device::profile_in;
+use super::mig_devices::profile_in;
 use super::{Device, Listed, Nvml, unless};
 use anyhow::{Context, Result, anyhow};
 use gpufrac_driver::nvml::*;

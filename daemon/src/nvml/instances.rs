@@ -1,6 +1,6 @@
 //! Reading and changing a GPU's MIG instances, which takes root.
 
-use super::device::{fetch, fetch_all};
+use super::outputs::{fetch, fetch_all, fetch_up_to};
 use super::profiles::NO_SUCH_PROFILE;
 use super::{Device, Driver, Result, unless};
 use gpufrac_driver::nvml::*;
@@ -31,10 +31,7 @@ fn handles<T>(
     list: impl FnOnce(*mut *mut T, *mut c_uint) -> Result<()>,
 ) -> Result<Vec<*mut T>> {
     // With room to spare, since `most` may come from a table of models.
-    let mut handles = vec![null_mut(); most.max(16) as usize];
-    let count = fetch(|count| list(handles.as_mut_ptr(), count))?;
-    handles.truncate(count as usize);
-    Ok(handles)
+    fetch_up_to(most.max(16), list)
 }
 
 impl<'a> Device<'a> {

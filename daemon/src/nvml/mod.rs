@@ -4,25 +4,30 @@
 //! refused for that reason stays pending, and whoever sees a pending mode here lets go of the driver
 //! after each query. So a daemon or a monitor that keeps listing the cards is never in the way.
 
-/// Calls an NVML function. One that this driver lacks gives `FUNCTION_NOT_FOUND`.
+/// Calls an NVML function. One that this driver lacks gives `FUNCTION_NOT_FOUND`, and is named.
 macro_rules! call {
     ($driver:expr, $name:ident($($argument:expr),*)) => {{
         use gpufrac_driver::nvml::{NVML_ERROR_FUNCTION_NOT_FOUND, functions};
         let function = $driver.library.get::<functions::$name>(stringify!($name).as_bytes());
-        $driver.check(function.map_or(NVML_ERROR_FUNCTION_NOT_FOUND, |call| call($($argument),*)))
+        match function.map_or(NVML_ERROR_FUNCTION_NOT_FOUND, |call| call($($argument),*)) {
+            NVML_ERROR_FUNCTION_NOT_FOUND => Err($crate::nvml::Error::lacks(stringify!($name))),
+            code => $driver.check(code),
+        }
     }};
 }
 
 mod cards;
 mod device;
 mod instances;
+mod mig_devices;
+mod outputs;
 mod power;
 mod profiles;
 mod users;
 
 pub use cards::Card;
 pub(crate) use device::{Device, Listed};
-pub use device::{MigDevice, MigMode};
+pub use mig_devices::{MigDevice, MigMode};
 pub use power::{Power, Watts};
 
 use anyhow::Context;
@@ -43,6 +48,13 @@ pub struct Error {
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    fn lacks(function: &str) -> Self {
+        let text = format!("the driver is too old to have {function}");
+        Self { code: nvml::NVML_ERROR_FUNCTION_NOT_FOUND, text }
+    }
+}
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

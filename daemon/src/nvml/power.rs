@@ -1,6 +1,7 @@
 //! A GPU's power: its draw, its limit, and the limits that it accepts.
 
-use super::device::{WITHHELD, fetch};
+use super::device::WITHHELD;
+use super::outputs::fetch;
 use super::{Device, Nvml, Result, unless};
 use std::fmt;
 use std::ops::RangeInclusive;

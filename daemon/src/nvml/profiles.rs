@@ -1,6 +1,6 @@
 //! The MIG profiles that a GPU offers.
 
-use super::device::{fetch, fetch_all};
+use super::outputs::{fetch, fetch_all};
 use super::{Device, Result, unless};
 use gpufrac_driver::nvml::*;
 use gpufrac_policy::Bytes;

@@ -1,7 +1,9 @@
 //! Changes are made whole or not at all.
 
 use crate::Host;
-use gpufrac_driver::nvml::{NVML_ERROR_INSUFFICIENT_RESOURCES, NVML_ERROR_UNKNOWN};
+use gpufrac_driver::nvml::{
+    NVML_ERROR_FUNCTION_NOT_FOUND, NVML_ERROR_INSUFFICIENT_RESOURCES, NVML_ERROR_UNKNOWN,
+};
 use gpufrac_sim::Fault;
 use gpufrac_tests::Process;
 
@@ -71,6 +73,16 @@ fn a_layout_that_cannot_be_restored_is_reported_as_such() {
     let finished = host.run("mig apply -f layout");
     assert!(finished.stderr.contains("could not be restored"), "{finished:?}");
     assert_eq!(finished.status.code(), Some(1));
+}
+
+#[test]
+fn a_function_that_the_driver_lacks_is_named_and_status_does_without() {
+    let host = Host::with_instances("A30", "4g.24gb");
+    let function = "nvmlDeviceGetComputeRunningProcesses_v3";
+    host.rig.machine.inject(Fault::calls(function, NVML_ERROR_FUNCTION_NOT_FOUND, 100));
+    host.refused("mig destroy --all", &format!("too old to have {function}"));
+    let gpu = &host.json("status")["gpus"][0];
+    assert!(gpu["memory_bytes"].is_u64() && gpu["unmanaged"].is_null(), "{gpu}");
 }
 
 #[test]

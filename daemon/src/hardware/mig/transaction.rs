@@ -13,7 +13,7 @@ use gpufrac_table::Folder;
 use std::fmt;
 use std::time::{Duration, Instant};
 
-/// How long other users of NVML get to let go. A daemon looks once a second.
+/// How long other users of NVML get to let go. A daemon looks every two seconds.
 const LETTING_GO: Duration = Duration::from_secs(6);
 const RETRY_PERIOD: Duration = Duration::from_millis(100);
 const RESTORE_TRIES: usize = 3;
