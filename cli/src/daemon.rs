@@ -4,7 +4,8 @@ use crate::host::{self, Host};
 use crate::text::say;
 use anyhow::{Context, Result, ensure};
 use gpufrac_daemon::snapshot::Monitor;
-use gpufrac_daemon::{Claim, Config, Daemon, Log, Signals, metrics, preview, state_dir, usage};
+use gpufrac_daemon::usage::Recorder;
+use gpufrac_daemon::{Claim, Config, Daemon, Log, Signals, Watch, metrics, preview, state_dir};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -49,10 +50,11 @@ pub fn run(args: &Args) -> Result<()> {
     let listen = config.metrics;
     let daemon = Daemon::start(claim, config, nvml, LOG)?;
     let nvml_dir = host.simulator.as_ref().map(|machine| machine.dir().into());
-    let monitor = Monitor::start(host.folder.clone(), nvml_dir)?;
+    let monitor = Monitor::new(host.folder.clone(), nvml_dir);
     daemon.label(monitor.clone());
-    metrics::serve(listen, monitor, LOG)?;
-    let _recorder = usage::Recorder::start(host.folder.clone(), daemon.state_dir().into(), LOG);
+    metrics::serve(listen, monitor.clone(), LOG)?;
+    let recorder = Recorder::new(host.folder.clone(), daemon.state_dir().into());
+    let _watch = Watch::start(monitor, recorder, LOG)?;
 
     daemon.report();
     let simulated = if host.simulator.is_some() { " for simulated GPUs" } else { "" };

@@ -20,6 +20,7 @@ mod state;
 mod tree;
 pub mod usage;
 mod users;
+mod watch;
 
 pub use admission::{admit, list as list_cards};
 pub use api::Client;
@@ -32,6 +33,7 @@ pub use snapshot::Observer;
 pub use state::state_dir;
 pub use tree::status_field;
 pub use users::{current_uid, parse_user};
+pub use watch::Watch;
 
 /// Takes one line for the operator.
 pub type Log = fn(&str);

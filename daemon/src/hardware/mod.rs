@@ -2,41 +2,17 @@
 
 pub mod mig;
 pub mod power;
+mod select;
+
+pub use select::{InstanceSelector, choose};
 
 use crate::config::value::Entry;
-use crate::{Card, Log, Nvml};
+use crate::{Log, Nvml};
 use anyhow::{Context, Result, ensure};
-use gpufrac_policy::mig::ProfileName;
-use gpufrac_policy::{Expected, GpuSelector, GpuUuid};
+use gpufrac_policy::Expected;
 use gpufrac_table::Folder;
 use mig::{LayoutConfig, LayoutFile};
 use std::path::Path;
-use std::str::FromStr;
-
-/// Which MIG devices a tenant of the config is on. Unlike a UUID, it outlasts a reboot.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum InstanceSelector {
-    Profile(ProfileName),
-    Number(u32),
-}
-
-impl InstanceSelector {
-    pub fn matches(self, card: &Card) -> bool {
-        match self {
-            Self::Profile(name) => card.mig_profile() == Some(name),
-            Self::Number(number) => card.mig_number == Some(number),
-        }
-    }
-}
-
-impl FromStr for InstanceSelector {
-    type Err = Expected;
-
-    fn from_str(text: &str) -> Result<Self, Expected> {
-        (text.trim().parse().map(Self::Number).or_else(|_| text.parse().map(Self::Profile)))
-            .map_err(|_| Expected("a MIG profile such as \"3g.40gb\", or a MIG device's number"))
-    }
-}
 
 /// The config's `[mig]` and `[power]` tables.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -131,28 +107,4 @@ fn read_layout(path: &str) -> Result<LayoutFile, String> {
         LayoutFile::read(std::fs::File::open(path)?)
     };
     read().map_err(|error| format!("{error:#}"))
-}
-
-/// Those of `gpus` that `selectors` name, or all if there are none. `identify` gives a GPU's index
-/// and UUID.
-pub fn choose<'a, T>(
-    gpus: &'a [T],
-    selectors: &[GpuSelector],
-    identify: impl Fn(&T) -> (u32, &str),
-) -> Result<Vec<&'a T>> {
-    let matches = |selector: &GpuSelector, gpu: &T| {
-        let (index, id) = identify(gpu);
-        let uuid = id.parse().unwrap_or(GpuUuid([0; 16]));
-        selector.matches(gpufrac_policy::Gpu { uuid, index: Some(index) })
-    };
-    for selector in selectors.iter().filter(|selector| **selector != GpuSelector::Any) {
-        let indices: Vec<_> = gpus.iter().map(|gpu| identify(gpu).0.to_string()).collect();
-        ensure!(
-            gpus.iter().any(|gpu| matches(selector, gpu)),
-            "there is no GPU {selector}; this machine has {}",
-            if indices.is_empty() { "none".into() } else { indices.join(", ") }
-        );
-    }
-    let is_chosen = |gpu: &&T| selectors.is_empty() || selectors.iter().any(|it| matches(it, gpu));
-    Ok(gpus.iter().filter(is_chosen).collect())
 }

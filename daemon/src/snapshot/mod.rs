@@ -14,7 +14,10 @@ mod tenant;
 
 pub use monitor::Monitor;
 pub use observer::Observer;
+pub(crate) use processes::command;
+pub use processes::login;
 pub(crate) use recent::FILE_NAME as RECENT_FILE;
+pub(crate) use sampler::Tables;
 
 use serde::Serialize;
 use std::collections::BTreeMap;

@@ -1,20 +1,16 @@
-//! The daemon's standing watch on the table.
+//! The daemon's snapshots, whose totals run from its start.
 
 use super::recent::Recent;
-use super::sampler::Sampler;
+use super::sampler::{Sample, Sampler, Tables};
 use super::{Labels, Snapshot};
 use crate::Nvml;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use gpufrac_table::Folder;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
-/// A pass over 1,024 processes takes a few milliseconds, and the daemon has 1% of a core.
-const PERIOD: Duration = Duration::from_secs(2);
-
-/// Reads the table every two seconds, on a thread of its own, until the last clone is dropped.
+/// A [`Watch`](crate::Watch) keeps it up to date between scrapes.
 #[derive(Clone)]
 pub struct Monitor(Arc<Shared>);
 
@@ -30,23 +26,12 @@ struct State {
 
 impl Monitor {
     /// `nvml_dir` is as for [`Nvml::open`].
-    pub fn start(folder: Folder, nvml_dir: Option<PathBuf>) -> Result<Self> {
+    pub fn new(folder: Folder, nvml_dir: Option<PathBuf>) -> Self {
         let state = State { sampler: Sampler::new(folder), recent: Recent::default() };
         let monitor = Self(Arc::new(Shared { nvml_dir, state: Mutex::new(state) }));
         // This names the cards. A table that can't be read is for the next scrape to report.
         let _ = monitor.readings();
-        monitor.sample();
-        let shared = Arc::downgrade(&monitor.0);
-        let watch = move || {
-            loop {
-                std::thread::sleep(PERIOD);
-                let Some(shared) = shared.upgrade() else { return };
-                Self(shared).sample();
-            }
-        };
-        let thread = std::thread::Builder::new().name("monitor".into());
-        thread.spawn(watch).context("cannot start the monitor's thread")?;
-        Ok(monitor)
+        monitor
     }
 
     /// Replaces the labels of all grants, which go by the grant's name.
@@ -63,16 +48,18 @@ impl Monitor {
         let nvml = Nvml::open(self.0.nvml_dir.as_deref());
         let State { sampler, recent } = &mut *self.lock();
         sampler.since = recent.mark().cloned();
-        Ok(sampler.take(Some(&nvml))?.0)
+        Ok(sampler.take(Some(&nvml))?.snapshot)
     }
 
-    fn sample(&self) {
+    /// Reads the table alone, and returns what it read.
+    pub(crate) fn sample(&self) -> Result<Tables> {
         let State { sampler, recent } = &mut *self.lock();
         sampler.since = recent.mark().cloned();
-        let Ok((_, mark)) = sampler.take(None) else { return };
+        let Sample { mark, tables, .. } = sampler.take(None)?;
         recent.push(mark);
         // Without the file, `status` measures for itself.
         let _ = recent.write(&sampler.folder);
+        Ok(tables)
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {

@@ -1,8 +1,8 @@
 //! Snapshots for a command.
 
-use super::Snapshot;
 use super::recent::Recent;
-use super::sampler::Sampler;
+use super::sampler::{Sample, Sampler};
+use super::{Snapshot, processes};
 use crate::Nvml;
 use anyhow::Result;
 use gpufrac_table::Folder;
@@ -26,8 +26,9 @@ impl Observer {
             self.sampler.since = recent.mark().cloned();
         }
         self.sampler.labels = recent.labels;
-        let (snapshot, mark) = self.sampler.take(Some(&self.nvml))?;
+        let Sample { mut snapshot, mark, .. } = self.sampler.take(Some(&self.nvml))?;
         (self.sampler.since, self.has_sampled) = (Some(mark), true);
-        Ok(snapshot.with_commands())
+        snapshot.gpus.iter_mut().for_each(processes::name_all);
+        Ok(snapshot)
     }
 }

@@ -23,13 +23,14 @@ pub fn name_all(gpu: &mut GpuStatus) {
     }
 }
 
-fn login(uid: u32) -> String {
+/// The number, for a user who has no login. Safe to print.
+pub fn login(uid: u32) -> String {
     let login = |user: uzers::User| TenantName::lossy(&user.name().to_string_lossy()).to_string();
     uzers::get_user_by_uid(uid).map_or(uid.to_string(), login)
 }
 
 /// Safe to print.
-fn command(pid: u32) -> Option<String> {
+pub fn command(pid: u32) -> Option<String> {
     let name = fs::read(format!("/proc/{pid}/comm")).ok()?;
     Some(TenantName::lossy(&String::from_utf8_lossy(&name)).to_string())
 }

@@ -3,15 +3,15 @@
 use super::Labels;
 use super::rates::Mark;
 use crate::presence::{daemon_pid, may_grant};
+use crate::state::{self, Outlives};
 use anyhow::Result;
 use gpufrac_table::{Folder, now_ns};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::fs::{File, Permissions};
-use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::time::Duration;
-use tempfile::NamedTempFile;
 
 pub const FILE_NAME: &str = "recent.json";
 const MOST_BYTES: u64 = 64 << 20;
@@ -40,11 +40,8 @@ impl Recent {
     }
 
     pub fn write(&self, folder: &Folder) -> Result<()> {
-        let mut file = NamedTempFile::with_prefix_in(".staged-", folder.path())?;
-        file.write_all(&serde_json::to_vec(self)?)?;
-        file.as_file().set_permissions(Permissions::from_mode(0o644))?;
-        file.persist(folder.path().join(FILE_NAME))?;
-        Ok(())
+        let path = folder.path().join(FILE_NAME);
+        Ok(state::replace(&path, &serde_json::to_vec(self)?, Outlives::Daemon)?)
     }
 
     pub fn push(&mut self, mark: Mark) {

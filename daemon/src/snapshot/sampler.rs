@@ -8,8 +8,19 @@ use crate::presence::daemon_pid;
 use crate::{Card, Nvml};
 use anyhow::{Result, anyhow};
 use gpufrac_policy::{GpuUuid, Grants};
-use gpufrac_table::{Folder, now_ns};
+use gpufrac_table::{Folder, GpuSnapshot, now_ns};
 use std::collections::{BTreeMap, BTreeSet};
+
+/// Each GPU's part of the table, or why it can't be read. A GPU that is left out has none.
+pub type Tables = BTreeMap<GpuUuid, Result<GpuSnapshot, String>>;
+
+pub struct Sample {
+    pub snapshot: Snapshot,
+    /// For measuring a later snapshot from.
+    pub mark: Mark,
+    /// What the snapshot was made from.
+    pub tables: Tables,
+}
 
 pub struct Sampler {
     pub folder: Folder,
@@ -28,8 +39,8 @@ impl Sampler {
         Self { folder, since: None, labels, cards, ledgers }
     }
 
-    /// With no `nvml` it reads the table alone. The mark is for measuring a later snapshot from.
-    pub fn take(&mut self, nvml: Option<&Result<Nvml>>) -> Result<(Snapshot, Mark)> {
+    /// With no `nvml` it reads the table alone.
+    pub fn take(&mut self, nvml: Option<&Result<Nvml>>) -> Result<Sample> {
         let nvml_error = nvml.and_then(|nvml| self.list_cards(nvml).err());
         let nvml = nvml.and_then(|nvml| nvml.as_ref().ok());
         let grants = self.folder.grants()?.unwrap_or_default();
@@ -38,10 +49,10 @@ impl Sampler {
         let cards = self.cards.clone();
         unlisted.retain(|uuid| cards.iter().all(|card| card.uuid != *uuid));
 
-        let mut mark = Mark::at(now_ns());
+        let (mut mark, mut tables) = (Mark::at(now_ns()), Tables::new());
         let gpus = (cards.iter().map(|card| (card.uuid, Some(card))))
             .chain(unlisted.into_iter().map(|uuid| (uuid, None)))
-            .map(|(uuid, card)| self.gpu(uuid, card, nvml, &grants, &mut mark))
+            .map(|(uuid, card)| self.gpu(uuid, card, nvml, &grants, &mut mark, &mut tables))
             // A MIG device that was destroyed leaves its file behind.
             .filter(|gpu| {
                 cards.is_empty()
@@ -58,7 +69,7 @@ impl Sampler {
             nvml_error: nvml_error.map(|error| format!("{error:#}")),
             gpus,
         };
-        Ok((snapshot, mark))
+        Ok(Sample { snapshot, mark, tables })
     }
 
     /// Anew each time, since MIG devices come and go.
@@ -74,6 +85,7 @@ impl Sampler {
         nvml: Option<&Nvml>,
         grants: &Grants,
         mark: &mut Mark,
+        tables: &mut Tables,
     ) -> GpuStatus {
         let memory = card.and_then(|card| card.memory);
         let power = nvml.zip(card).and_then(|(nvml, card)| nvml.power(card.index).ok());
@@ -90,32 +102,26 @@ impl Sampler {
         };
         // NVML first: a tenant joins the table before it has a context, so none looks unmanaged.
         let listed = nvml.zip(card).and_then(|(nvml, card)| nvml.processes(card).ok());
-        let table = match self.folder.snapshot(uuid, memory, grants, None) {
+        let read = self.folder.snapshot(uuid, memory, grants, None).map_err(|it| it.to_string());
+        let table = match &*tables.entry(uuid).or_insert(read) {
             Ok(table) => table,
-            Err(error) => return GpuStatus { error: Some(error.to_string()), ..gpu },
+            Err(error) => return GpuStatus { error: Some(error.clone()), ..gpu },
         };
         gpu.memory_bytes = Some(table.card.0).filter(|bytes| *bytes > 0);
         gpu.shares_are_weights = table.shares_are_weights;
-        mark.note(uuid, &table);
+        mark.note(uuid, table);
         let rates = self.since.as_ref().map(|since| mark.rates(since, uuid)).unwrap_or_default();
         for entry in &table.tenants {
-            let mut status = tenant::status(entry, &table, rates.get(&entry.tenant.key.0).copied());
+            let mut status = tenant::status(entry, table, rates.get(&entry.tenant.key.0).copied());
             if let Some(labels) = self.labels.get(&status.name).filter(|_| status.is_granted) {
                 status.labels.clone_from(labels);
             }
             gpu.tenants.push(status);
         }
-        self.ledgers.entry(uuid).or_default().settle(&mut gpu, &table, mark.at_ns);
+        self.ledgers.entry(uuid).or_default().settle(&mut gpu, table, mark.at_ns);
         if let Some(listed) = listed {
             processes::match_up(&mut gpu, listed);
         }
         gpu
-    }
-}
-
-impl Snapshot {
-    pub(super) fn with_commands(mut self) -> Self {
-        self.gpus.iter_mut().for_each(processes::name_all);
-        self
     }
 }

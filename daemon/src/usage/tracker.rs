@@ -42,11 +42,11 @@ impl Tracker {
         self.open.values().map(|open| &open.stay)
     }
 
-    /// Returns the stays that have ended.
+    /// Returns the stays that have ended. With no `table`, all have.
     pub fn look(
         &mut self,
         gpu: GpuUuid,
-        table: &GpuSnapshot,
+        table: Option<&GpuSnapshot>,
         traces: Traces,
         now: Moment,
     ) -> Vec<Stay> {
@@ -54,12 +54,13 @@ impl Tracker {
             open.note_peaks(&traces);
             open.processes.clear();
         }
-        for entry in table.tenants.iter().filter(|entry| !entry.processes.is_empty()) {
+        let (tenants, usable) = table.map_or((&[][..], Bytes(0)), |it| (&it.tenants, it.usable));
+        for entry in tenants.iter().filter(|entry| !entry.processes.is_empty()) {
             let open = self.open.entry(entry.tenant.key).or_insert_with(|| begin(gpu, entry, now));
             let pids = entry.processes.iter().map(|process| process.pid);
             open.processes.extend(entry.tenant.members.iter().copied().zip(pids));
             open.note_peaks(&traces);
-            open.stay.extend(entry, table.usable, now);
+            open.stay.extend(entry, usable, now);
         }
         let earlier = self.accounts.as_ref().unwrap_or(&traces.accounts);
         for (key, open) in &mut self.open {

@@ -1,8 +1,8 @@
 //! Layouts and refusals, for people.
 
 use super::MigGpu;
+use crate::snapshot::command;
 use anyhow::{Error, anyhow};
-use gpufrac_policy::TenantName;
 use gpufrac_policy::mig::{Counts, GpuProfile, Instance, Layout, ProfileName, Reason, Refusal};
 
 const LABEL_WIDTH: usize = 14;
@@ -90,10 +90,5 @@ pub(super) fn join(items: impl Iterator<Item = impl ToString>, between: &str) ->
 }
 
 pub fn describe_process(pid: u32) -> String {
-    match std::fs::read(format!("/proc/{pid}/comm")) {
-        Ok(name) => {
-            format!("process {pid} ({})", TenantName::lossy(&String::from_utf8_lossy(&name)))
-        }
-        Err(_) => format!("process {pid}"),
-    }
+    command(pid).map_or(format!("process {pid}"), |name| format!("process {pid} ({name})"))
 }
