@@ -1,6 +1,6 @@
 //! `gpufrac cdi`: a device for each tenant that the daemon has granted.
 
-use crate::text::say;
+use crate::text::{print, print_json, say};
 use crate::{host, libraries};
 use anyhow::{Context, Result};
 use gpufrac_daemon::Card;
@@ -8,10 +8,8 @@ use gpufrac_daemon::cdi::{Device, NAME_RULE, Spec, is_device_name};
 use gpufrac_policy::{Grant, TenantName};
 use serde_json::json;
 use std::collections::BTreeMap;
-use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 const KIND: &str = "gpufrac.io/tenant";
 
@@ -27,13 +25,12 @@ pub struct Args {
     host: host::Choice,
 }
 
-pub fn run(args: &Args) -> Result<ExitCode> {
-    let host = args.host.open(&host::read_settings()?)?;
+pub fn run(args: &Args) -> Result<()> {
+    let host = args.host.open_for_caller()?;
     let cards = host.nvml().and_then(|nvml| nvml.cards()).unwrap_or_default();
-    let folder = host.folder;
-    let table = folder.path().to_owned();
-    let grants = folder.grants()?.with_context(|| {
-        format!("no daemon has published grants in {table:?}; start `gpufrac daemon` first")
+    let (table, hint) = (host.folder.path().to_owned(), host.daemon_hint());
+    let grants = host.folder.grants()?.with_context(|| {
+        format!("no daemon has published grants in {table:?}; start `gpufrac daemon` first{hint}")
     })?;
     let mut tenants = BTreeMap::<_, Vec<_>>::new();
     for grant in &grants.entries {
@@ -58,18 +55,15 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             spec.table
         ));
     }
-    let mut stdout = io::stdout();
     if args.json {
-        writeln!(stdout, "{:#}", json!({ "spec": path, "devices": names, "left_out": left_out }))?;
-        return Ok(ExitCode::SUCCESS);
+        return print_json(&json!({ "spec": path, "devices": names, "left_out": left_out }));
     }
     left_out.iter().for_each(|(name, why)| say(format_args!("{name} gets no device: {why}")));
     match path {
         Some(path) => say(format_args!("wrote {path:?}; give one of these to --device")),
         None => say("there is no device, so no spec; grant a tenant first"),
     }
-    names.iter().try_for_each(|name| writeln!(stdout, "{name}"))?;
-    Ok(ExitCode::SUCCESS)
+    print(&names)
 }
 
 /// It holds the name and no amount, so that a grant resized later reaches running containers.

@@ -3,7 +3,6 @@
 use anyhow::Result;
 use clap::CommandFactory;
 use std::io::Write;
-use std::process::ExitCode;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -11,7 +10,7 @@ pub struct Args {
     shell: clap_complete::Shell,
 }
 
-pub fn run(args: &Args) -> Result<ExitCode> {
+pub fn run(args: &Args) -> Result<()> {
     // The generators offer hidden commands too.
     let all = crate::Cli::command();
     let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
@@ -20,6 +19,5 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     // Into memory, since they panic when a reader has gone.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut command, "gpufrac", &mut script);
-    std::io::stdout().write_all(&script)?;
-    Ok(ExitCode::SUCCESS)
+    Ok(std::io::stdout().write_all(&script)?)
 }

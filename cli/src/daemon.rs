@@ -1,7 +1,7 @@
 //! `gpufrac daemon`.
 
 use crate::host::{self, Host};
-use crate::text::say;
+use crate::text::{print, say};
 use anyhow::{Context, Result, ensure};
 use gpufrac_daemon::snapshot::Monitor;
 use gpufrac_daemon::usage::Recorder;
@@ -26,7 +26,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     host::drop_own_limits();
-    let host = args.host.open(&host::read_settings()?)?;
+    let host = args.host.open_for_caller()?;
     let path = args.config.as_deref().unwrap_or(Path::new(Config::DEFAULT_PATH));
     let in_file = || format!("{path:?}");
     let read = || Config::read(path).with_context(in_file);
@@ -36,7 +36,7 @@ pub fn run(args: &Args) -> Result<()> {
     let nvml = host.nvml().context(NO_GPUS)?;
     let check = || preview(&config, &nvml.cards().context(NO_GPUS)?).with_context(in_file);
     if args.check {
-        crate::mig::print(&config.hardware.check(&nvml).with_context(in_file)?)?;
+        print(&config.hardware.check(&nvml).with_context(in_file)?)?;
         if config.hardware.changes_layout(&nvml)? {
             say("the grants can be checked only once the MIG layout is applied");
             return Ok(());

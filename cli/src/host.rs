@@ -1,8 +1,8 @@
 //! The machine that a command acts on, real or simulated: its table and its driver.
 
 use crate::libraries;
-use anyhow::{Context, Result, bail, ensure};
-use gpufrac_daemon::{Nvml, current_uid};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use gpufrac_daemon::{Client, Nvml, current_uid};
 use gpufrac_policy::settings::{FILE, Settings, VARIABLES};
 use gpufrac_sim::{DIR_VARIABLE, Machine, Spec};
 use gpufrac_table::Folder;
@@ -44,6 +44,20 @@ pub fn drop_own_limits() {
 }
 
 impl Choice {
+    pub fn open_for_caller(&self) -> Result<Host> {
+        self.open(&read_settings()?)
+    }
+
+    /// The machine's driver, with no limit of the caller's in the way.
+    pub fn open_hardware(&self) -> Result<(Host, Nvml)> {
+        drop_own_limits();
+        let host = self.open_for_caller()?;
+        let nvml = host
+            .nvml()
+            .context("cannot reach the GPUs (without NVIDIA's driver, try --simulate)")?;
+        Ok((host, nvml))
+    }
+
     pub fn open(&self, settings: &Settings) -> Result<Host> {
         let Some(asked) = &self.simulate else {
             let folder = Folder::locate(settings.dir());
@@ -133,6 +147,21 @@ impl Host {
             unsafe { std::env::set_var(DIR_VARIABLE, dir) };
         }
         Nvml::open(dir)
+    }
+
+    /// To end a message that finds no trace of a daemon.
+    pub fn daemon_hint(&self) -> &'static str {
+        match self.simulator {
+            Some(_) => "",
+            None => "; one started with --simulate needs that flag here too",
+        }
+    }
+
+    pub fn ask_daemon<T>(&self, request: impl FnOnce(Client) -> Result<T>) -> Result<T> {
+        request(Client::new(&self.folder)).map_err(|error| match Client::find(&self.folder) {
+            None => anyhow!("{error:#}{}", self.daemon_hint()),
+            Some(_) => error,
+        })
     }
 
     /// Puts `command` on this machine and in this table.

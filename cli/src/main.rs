@@ -36,35 +36,26 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Watch three tenants share a GPU, real or simulated
+    Demo(demo::Args),
     /// Run a command and its children as one tenant
     Run(run::Args),
     /// Show what each tenant was promised and what it gets
     Status(status::Args),
-    /// Grant tenants the fractions that a config file gives them
-    Daemon(daemon::Args),
-    /// Measure shares, limits and overhead, with no shim and with gpufrac
-    Bench(gpufrac_bench::Options),
-    /// Keep a GPU busy, driven over stdin and stdout
-    #[command(hide = true)]
-    Load {
-        /// What to launch, as JSON
-        #[arg(default_value = "{}")]
-        shape: String,
-    },
-    /// Watch three tenants share a GPU, real or simulated
-    Demo(demo::Args),
     /// Watch shares and memory, live
     Top(top::Args),
+    /// Prove that limits hold on this machine, or say why not
+    Doctor(doctor::Args),
+    /// Run a job unthrottled and recommend its fraction
+    Advise(advise::Args),
+    /// Admit and place tenants, keep their grants, and serve metrics
+    Daemon(daemon::Args),
     /// Create or resize a tenant's grant, live
     Set(set::Args),
     /// Drop a grant that `set` made
     Remove(remove::Args),
     /// Print the GPU with the most room for you
     Pick(pick::Args),
-    /// Prove that limits hold on this machine, or say why not
-    Doctor(doctor::Args),
-    /// Run a job unthrottled and recommend its fraction
-    Advise(advise::Args),
     /// Total GPU-hours and memory per user
     Usage(usage::Args),
     /// Load the shim into every program on this machine, or stop doing so
@@ -75,12 +66,21 @@ enum Command {
     Mig(mig::Args),
     /// Show or set power limits
     Power(power::Args),
+    /// Measure shares, limits and overhead, with no shim and with gpufrac
+    Bench(gpufrac_bench::Options),
+    /// Print the file to put in LD_PRELOAD
+    LibraryPath,
     /// Print a completion script for a shell
     Completions(completions::Args),
     /// Print the manual page
     Man(man::Args),
-    /// Print the file to put in LD_PRELOAD
-    LibraryPath,
+    /// Keep a GPU busy, driven over stdin and stdout
+    #[command(hide = true)]
+    Load {
+        /// What to launch, as JSON
+        #[arg(default_value = "{}")]
+        shape: String,
+    },
     #[command(name = libraries::PROBE_COMMAND, hide = true)]
     ProbeLibrary,
 }
@@ -96,32 +96,36 @@ fn parse() -> Cli {
     })
 }
 
-fn main() -> ExitCode {
-    let done = |outcome: anyhow::Result<()>| outcome.map(|()| ExitCode::SUCCESS);
-    let outcome = match parse().command {
-        Command::Run(args) => return run::run(args),
-        Command::Status(args) => done(status::run(&args)),
-        Command::Daemon(args) => done(daemon::run(&args)),
-        Command::Demo(args) => done(demo::run(&args)),
-        Command::Bench(options) => done(bench::run(&options)),
+fn execute(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Demo(args) => demo::run(&args)?,
+        Command::Status(args) => status::run(&args)?,
+        Command::Daemon(args) => daemon::run(&args)?,
+        Command::Set(args) => set::run(&args)?,
+        Command::Remove(args) => remove::run(&args)?,
+        Command::Pick(args) => pick::run(&args)?,
+        Command::Usage(args) => usage::run(&args)?,
+        Command::Cdi(args) => cdi::run(&args)?,
+        Command::Mig(args) => mig::run(&args)?,
+        Command::Power(args) => power::run(&args)?,
+        Command::Bench(options) => bench::run(&options)?,
+        Command::LibraryPath => libraries::print_shim_path()?,
+        Command::Completions(args) => completions::run(&args)?,
+        Command::Man(args) => _ = man::run(&args)?,
+        Command::ProbeLibrary => libraries::probe()?,
+        // These have more to say with their exit status.
+        Command::Run(args) => return Ok(run::run(args)),
+        Command::Advise(args) => return Ok(advise::run(&args)),
+        Command::Top(args) => return top::run(&args),
+        Command::Doctor(args) => return doctor::run(&args),
+        Command::Preload(args) => return preload::run(&args),
         Command::Load { shape } => gpufrac_bench::load::serve(&shape),
-        Command::LibraryPath => done(libraries::print_shim_path()),
-        Command::ProbeLibrary => done(libraries::probe()),
-        Command::Top(args) => top::run(&args),
-        Command::Set(args) => set::run(&args),
-        Command::Remove(args) => remove::run(&args),
-        Command::Pick(args) => pick::run(&args),
-        Command::Doctor(args) => doctor::run(&args),
-        Command::Advise(args) => advise::run(&args),
-        Command::Usage(args) => usage::run(&args),
-        Command::Preload(args) => preload::run(&args),
-        Command::Cdi(args) => cdi::run(&args),
-        Command::Mig(args) => mig::run(&args),
-        Command::Power(args) => power::run(&args),
-        Command::Completions(args) => completions::run(&args),
-        Command::Man(args) => man::run(&args),
-    };
-    match outcome {
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn main() -> ExitCode {
+    match execute(parse().command) {
         Ok(status) => status,
         // Whoever reads our output, such as `head`, has seen enough.
         Err(error) if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::BrokenPipe) => {

@@ -2,11 +2,9 @@
 
 use crate::host;
 use crate::run::gpus;
+use crate::text::{print, print_json};
 use anyhow::Result;
-use gpufrac_daemon::Client;
 use gpufrac_daemon::api::Pick;
-use std::io::Write;
-use std::process::ExitCode;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example: export CUDA_VISIBLE_DEVICES=$(gpufrac pick)")]
@@ -18,12 +16,10 @@ pub struct Args {
     host: host::Choice,
 }
 
-pub fn run(args: &Args) -> Result<ExitCode> {
-    let host = args.host.open(&host::read_settings()?)?;
+pub fn run(args: &Args) -> Result<()> {
+    let host = args.host.open_for_caller()?;
     // The variable is not consulted: it most likely holds the last pick, or nothing if that failed.
     let among = gpus::own_ids(&host);
-    let gpu = Client::new(&host.folder).pick(&Pick { among })?;
-    let text = if args.json { serde_json::to_string_pretty(&gpu)? } else { gpu.uuid };
-    writeln!(std::io::stdout(), "{text}")?;
-    Ok(ExitCode::SUCCESS)
+    let gpu = host.ask_daemon(|client| client.pick(&Pick { among }))?;
+    if args.json { print_json(&gpu) } else { print(&[gpu.uuid]) }
 }

@@ -1,14 +1,13 @@
 //! `gpufrac power`.
 
 use crate::host;
-use crate::mig::{open, print, print_json};
+use crate::text::{print, print_json};
 use anyhow::{Result, ensure};
 use gpufrac_daemon::hardware::choose;
 use gpufrac_daemon::hardware::power::{self, Limit, PoweredGpu, Setting};
 use gpufrac_daemon::nvml::{Power, Watts};
 use gpufrac_policy::{GpuSelector, PerGpu};
 use serde_json::json;
-use std::process::ExitCode;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,8 +27,8 @@ pub struct Args {
     host: host::Choice,
 }
 
-pub fn run(args: &Args) -> Result<ExitCode> {
-    let (_, nvml) = open(&args.host)?;
+pub fn run(args: &Args) -> Result<()> {
+    let (_, nvml) = args.host.open_hardware()?;
     let survey = || -> Result<Vec<_>> {
         let gpus = power::survey(&nvml)?;
         Ok(choose(&gpus, &args.gpu, PoweredGpu::identify)?.into_iter().cloned().collect())
@@ -45,11 +44,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     let gpus = survey()?;
     if args.json {
-        print_json(&json!({ "gpus": Vec::from_iter(gpus.iter().map(to_json)) }))?;
+        print_json(&json!({ "gpus": Vec::from_iter(gpus.iter().map(to_json)) }))
     } else {
-        print(&table(&gpus))?;
+        print(&table(&gpus))
     }
-    Ok(ExitCode::SUCCESS)
 }
 
 fn to_json(PoweredGpu { index, id, name, power }: &PoweredGpu) -> serde_json::Value {

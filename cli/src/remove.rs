@@ -3,9 +3,7 @@
 use crate::host;
 use crate::text::say;
 use anyhow::{Context, Result};
-use gpufrac_daemon::Client;
 use gpufrac_policy::TenantName;
-use std::process::ExitCode;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,19 +13,21 @@ pub struct Args {
     host: host::Choice,
 }
 
-pub fn run(args: &Args) -> Result<ExitCode> {
-    let (name, folder) = (&args.name, args.host.open(&host::read_settings()?)?.folder);
+pub fn run(args: &Args) -> Result<()> {
+    let host = args.host.open_for_caller()?;
+    let (name, folder) = (&args.name, &host.folder);
     let grants = folder.grants()?.unwrap_or_default();
     let gpus = grants.entries.iter().filter(|grant| grant.name == *name);
     let is_running = gpus
         .filter_map(|grant| folder.snapshot(grant.gpu, None, &grants, None).ok())
         .flat_map(|gpu| gpu.tenants)
         .any(|it| it.tenant.name == *name && !it.processes.is_empty());
-    Client::new(&folder).remove(name)?.with_context(|| format!("tenant {name} has no grant"))?;
+    host.ask_daemon(|client| client.remove(name))?
+        .with_context(|| format!("tenant {name} has no grant"))?;
     if folder.grants()?.is_some_and(|now| now.entries.iter().any(|grant| grant.name == *name)) {
         say(format_args!("tenant {name} has the config's amounts again"));
     } else if is_running {
         say(format_args!("the processes of {name} keep running, without its limits"));
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }

@@ -2,14 +2,14 @@
 
 use crate::host;
 use crate::run::limits::LimitFlags;
+use crate::text::print_json;
 use anyhow::{Result, ensure};
 use gpufrac_daemon::api::{Request, Text};
-use gpufrac_daemon::{Client, parse_user};
+use gpufrac_daemon::parse_user;
 use gpufrac_policy::settings::Layer;
 use gpufrac_policy::{GpuSelector, Mode, TenantName};
 use std::io::Write;
 use std::num::NonZeroUsize;
-use std::process::ExitCode;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,8 +44,8 @@ fn label(text: &str) -> Result<(String, String), &'static str> {
     Ok((key.into(), value.into()))
 }
 
-pub fn run(args: &Args) -> Result<ExitCode> {
-    let host = args.host.open(&host::read_settings()?)?;
+pub fn run(args: &Args) -> Result<()> {
+    let host = args.host.open_for_caller()?;
     let mut amounts = Layer { mode: args.mode, ..Layer::default() };
     args.limits.clone().apply(&mut amounts);
     let request = Request {
@@ -56,9 +56,6 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         ..Request::for_amounts(&amounts)
     };
     ensure!(request != Request::default(), "nothing to set; give a flag such as --fraction 0.2");
-    let grant = Client::new(&host.folder).patch(&args.name, &request)?;
-    let text =
-        if args.json { serde_json::to_string_pretty(&grant)? + "\n" } else { grant.to_string() };
-    std::io::stdout().write_all(text.as_bytes())?;
-    Ok(ExitCode::SUCCESS)
+    let grant = host.ask_daemon(|client| client.patch(&args.name, &request))?;
+    if args.json { print_json(&grant) } else { Ok(write!(std::io::stdout(), "{grant}")?) }
 }

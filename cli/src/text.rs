@@ -1,5 +1,7 @@
-//! Writing for people.
+//! Writing for people, and JSON for programs.
 
+use anyhow::Result;
+use serde::Serialize;
 use std::fmt::Display;
 use std::io::Write;
 
@@ -9,6 +11,16 @@ pub const WIDTH: usize = 80;
 /// One line on stderr. Unlike `eprintln!`, it survives a reader that has gone.
 pub fn say(message: impl Display) {
     let _ = std::io::stderr().write_all(format!("gpufrac: {message}\n").as_bytes());
+}
+
+/// Unlike `println!`, it returns an error if the reader has gone.
+pub fn print(lines: &[String]) -> Result<()> {
+    let text: String = lines.iter().flat_map(|line| [line.trim_end(), "\n"]).collect();
+    Ok(std::io::stdout().write_all(text.as_bytes())?)
+}
+
+pub fn print_json(value: &impl Serialize) -> Result<()> {
+    print(&[serde_json::to_string_pretty(value)?])
 }
 
 /// To a tenth of a point.

@@ -1,7 +1,7 @@
 //! The job's whole process tree: waiting for it, and stopping it.
 
 use crate::text::say;
-use gpufrac_daemon::Signals;
+use gpufrac_daemon::{Signals, status_field};
 use libc::{SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGTERM, c_int, pid_t};
 use serde::Serialize;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -141,10 +141,8 @@ impl Job {
 /// A process group would miss those that start their own, and would take the terminal from the job.
 fn signal_descendants(signal: c_int) {
     let family = |entry: fs::DirEntry| -> Option<(pid_t, pid_t)> {
-        let pid = entry.file_name().to_str()?.parse().ok()?;
-        let stat = fs::read(entry.path().join("stat")).ok()?;
-        let stat = String::from_utf8_lossy(&stat);
-        Some((pid, stat.rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()?))
+        let pid: u32 = entry.file_name().to_str()?.parse().ok()?;
+        Some((pid.cast_signed(), status_field(pid, "PPid")?.parse().ok()?))
     };
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     let mut others: Vec<_> = entries.filter_map(family).collect();

@@ -42,11 +42,11 @@ pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
         .ok_or("expected a time above 0, such as 90s, 5m, 12h or 7d")
 }
 
-pub fn run(args: &Args) -> Result<ExitCode> {
-    Ok(ExitCode::from(advise(args).unwrap_or_else(|error| {
+pub fn run(args: &Args) -> ExitCode {
+    ExitCode::from(advise(args).unwrap_or_else(|error| {
         say(format_args!("{error:#}"));
         NOT_STARTED
-    })))
+    }))
 }
 
 fn advise(args: &Args) -> Result<u8> {

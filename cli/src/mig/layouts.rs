@@ -1,8 +1,8 @@
 //! `gpufrac mig plan`, `apply`, `assert` and `export`, with nvidia-mig-parted's flags.
 
-use super::{indented, print, print_json, rearrange, survey};
+use super::{indented, rearrange, survey};
 use crate::host;
-use crate::text::say;
+use crate::text::{print, print_json, say};
 use anyhow::{Context, Result, ensure};
 use gpufrac_daemon::hardware::mig::{
     AwaitsReset, Change, LayoutConfig, LayoutFile, MigGpu, Mismatch, picture,

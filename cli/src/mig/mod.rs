@@ -5,15 +5,13 @@ pub mod hard;
 mod layouts;
 mod report;
 
-use crate::host::{self, Host};
-use crate::text::say;
-use anyhow::{Context, Result};
+use crate::host;
+use crate::text::{print, say};
+use anyhow::Result;
+use gpufrac_daemon::Signals;
 use gpufrac_daemon::hardware::choose;
 use gpufrac_daemon::hardware::mig::{self, Change, MigGpu};
-use gpufrac_daemon::{Nvml, Signals};
 use gpufrac_policy::GpuSelector;
-use std::io::Write;
-use std::process::ExitCode;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -55,7 +53,7 @@ pub struct Target {
     host: host::Choice,
 }
 
-pub fn run(args: &Args) -> Result<ExitCode> {
+pub fn run(args: &Args) -> Result<()> {
     match &args.command {
         Command::List(args) => report::list(args),
         Command::Profiles(args) => report::profiles(args),
@@ -68,20 +66,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         Command::Assert(args) => layouts::assert(args),
         Command::Export(args) => layouts::export(args),
     }
-    .map(|()| ExitCode::SUCCESS)
-}
-
-/// The machine's driver, with no limit of the caller's in the way.
-pub fn open(choice: &host::Choice) -> Result<(Host, Nvml)> {
-    host::drop_own_limits();
-    let host = choice.open(&host::read_settings()?)?;
-    let nvml =
-        host.nvml().context("cannot reach the GPUs (without NVIDIA's driver, try --simulate)")?;
-    Ok((host, nvml))
 }
 
 fn survey(choice: &host::Choice) -> Result<Vec<MigGpu>> {
-    mig::survey(&open(choice)?.1)
+    mig::survey(&choice.open_hardware()?.1)
 }
 
 /// Makes the changes that `plan` asks for, and prints their steps.
@@ -91,7 +79,7 @@ fn rearrange(
 ) -> Result<()> {
     // A signal half-way would leave neither layout.
     let signals = Signals::hold(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP]);
-    let (host, nvml) = open(choice)?;
+    let (host, nvml) = choice.open_hardware()?;
     let outcome = mig::rearrange(&nvml, &host.folder, plan);
     signals.release();
     let steps = outcome?;
@@ -114,14 +102,6 @@ impl Target {
         }
         Ok(chosen)
     }
-}
-
-pub fn print(lines: &[String]) -> Result<()> {
-    Ok(lines.iter().try_for_each(|line| writeln!(std::io::stdout(), "{}", line.trim_end()))?)
-}
-
-pub fn print_json(value: &serde_json::Value) -> Result<()> {
-    print(&[serde_json::to_string_pretty(value)?])
 }
 
 fn indented(lines: Vec<String>) -> impl Iterator<Item = String> {

@@ -1,6 +1,7 @@
 //! `gpufrac mig list` and `profiles`.
 
-use super::{Target, indented, print, print_json, survey};
+use super::{Target, indented, survey};
+use crate::text::{print, print_json};
 use anyhow::Result;
 use gpufrac_daemon::hardware::mig::{MigGpu, describe_process, picture};
 use gpufrac_daemon::nvml::MigDevice;

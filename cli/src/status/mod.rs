@@ -4,9 +4,9 @@ mod render;
 pub mod words;
 
 use crate::host;
+use crate::text::{print, print_json};
 use anyhow::Result;
 use gpufrac_daemon::Observer;
-use std::io::Write;
 use std::time::Duration;
 
 /// Several rounds of turns, and short enough not to keep anyone waiting.
@@ -25,7 +25,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let host = args.host.open(&host::read_settings()?)?;
+    let host = args.host.open_for_caller()?;
     let mut observer = Observer::new(host.folder.clone(), host.nvml());
     let mut snapshot = observer.snapshot()?;
     let is_measured = snapshot.interval_seconds.is_some();
@@ -35,10 +35,5 @@ pub fn run(args: &Args) -> Result<()> {
         std::thread::sleep(Duration::from_millis(interval_ms));
         snapshot = observer.snapshot()?;
     }
-    let text = if args.json {
-        serde_json::to_string_pretty(&snapshot)?
-    } else {
-        render::lines(&snapshot).join("\n")
-    };
-    Ok(writeln!(std::io::stdout(), "{text}")?)
+    if args.json { print_json(&snapshot) } else { print(&render::lines(&snapshot)) }
 }

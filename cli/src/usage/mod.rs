@@ -5,10 +5,9 @@ mod totals;
 
 use crate::advise::parse_duration;
 use crate::host;
+use crate::text::{print, print_json};
 use anyhow::{Context, Result};
 use gpufrac_daemon::{state_dir, usage};
-use std::io::Write;
-use std::process::ExitCode;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 #[derive(clap::Args)]
@@ -23,19 +22,18 @@ pub struct Args {
     host: host::Choice,
 }
 
-pub fn run(args: &Args) -> Result<ExitCode> {
-    let host = args.host.open(&host::read_settings()?)?;
-    let dir = state_dir(&host.folder);
+pub fn run(args: &Args) -> Result<()> {
+    let host = args.host.open_for_caller()?;
+    let (dir, hint) = (state_dir(&host.folder), host.daemon_hint());
     let history = usage::read(&dir)?.with_context(|| {
-        format!("there is no record in {dir:?}; `gpufrac daemon` keeps one while it runs")
+        format!("there is no record in {dir:?}; `gpufrac daemon` keeps one while it runs{hint}")
     })?;
     let now = SystemTime::now().duration_since(UNIX_EPOCH)?;
     let from = args.since.map_or(Duration::ZERO, |since| now.saturating_sub(since));
     let report = totals::Report::new(history, from.as_millis().try_into()?);
-    let text = match args.json {
-        true => serde_json::to_string_pretty(&report)?,
-        false => render::lines(&report).join("\n"),
-    };
-    writeln!(std::io::stdout(), "{text}")?;
-    Ok(ExitCode::SUCCESS)
+    if args.json {
+        print_json(&report)
+    } else {
+        print(&render::lines(&report, args.since.is_some()))
+    }
 }

@@ -8,10 +8,11 @@ use std::time::{Duration, UNIX_EPOCH};
 
 const MOST_OVERSIZED: usize = 10;
 
-pub fn lines(report: &Report) -> Vec<String> {
+pub fn lines(report: &Report, is_recent_only: bool) -> Vec<String> {
     let mut lines = match report.from_ms.zip(report.to_ms) {
         Some((from, to)) => vec![format!("From {} to {} UTC", time(from), time(to)), String::new()],
-        None => vec!["No tenant has been recorded in that time.".into()],
+        None if is_recent_only => vec!["No tenant has been recorded in that time.".into()],
+        None => vec!["No tenant has been recorded yet.".into()],
     };
     if !report.users.is_empty() {
         let titles = ["USER", "JOBS", "GPU-H USED", "HELD", "GiB-H USED", "HELD", "PEAK"];

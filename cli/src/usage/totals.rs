@@ -1,5 +1,6 @@
 //! Adding up the record. The JSON form is public.
 
+use gpufrac_daemon::snapshot::login;
 use gpufrac_daemon::usage::{History, Stay};
 use gpufrac_policy::TenantName;
 use serde::Serialize;
@@ -85,9 +86,7 @@ impl Report {
 impl User {
     /// `stays` are in the order in which they began.
     fn new(uid: u32, stays: &[&Stay], from_ms: u64) -> Self {
-        let login = nix::unistd::User::from_uid(uid.into()).ok().flatten().map(|user| user.name);
-        let name = login.map_or(uid.to_string(), |login| TenantName::lossy(&login).to_string());
-        let mut user = Self { uid, name, ..Self::default() };
+        let mut user = Self { uid, name: login(uid), ..Self::default() };
         let mut left_at = BTreeMap::new();
         for stay in stays {
             // The record has no more detail, so a stay that began earlier counts in proportion.

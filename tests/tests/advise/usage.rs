@@ -117,3 +117,29 @@ fn with_no_record_it_says_who_keeps_one() {
         "{finished:?}"
     );
 }
+
+#[test]
+fn commands_that_find_no_daemon_mention_a_forgotten_simulate() {
+    let rig = Rig::default();
+    for command in ["usage", "set a --fraction 0.5", "remove a", "pick", "cdi"] {
+        for flag in ["", " --simulate"] {
+            let said = Process::run(&mut cli(&rig, &format!("{command}{flag}"))).stderr;
+            assert!(said.contains("`gpufrac daemon`"), "{command}{flag}: {said}");
+            assert_eq!(said.contains("--simulate"), flag.is_empty(), "{command}{flag}: {said}");
+        }
+    }
+}
+
+#[test]
+fn stays_end_when_their_table_is_gone() {
+    let rig = Rig::default();
+    let stay = json!({ "version": 1, "id": "1", "name": "old", "gpu": "0".repeat(32) });
+    let daemon = start_daemon(&rig, "");
+    stop(daemon);
+    let empty = Process::run(&mut cli(&rig, "usage")).succeeded().stdout;
+    assert_eq!(empty, "No tenant has been recorded yet.\n");
+    fs::write(rig.table_dir().join("state/usage.running.jsonl"), stay.to_string()).unwrap();
+    stop(start_daemon(&rig, ""));
+    assert_eq!(stays(&rig, "usage.jsonl")[0]["name"], "old");
+    assert!(stays(&rig, "usage.running.jsonl").is_empty());
+}
