@@ -14,7 +14,7 @@ const NO_GPUS: &str = "cannot list the GPUs (without NVIDIA's driver, try --simu
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The TOML file of tenants, read again on SIGHUP [default: /etc/gpufrac/daemon.toml]
+    /// The TOML file of tenants, read again on SIGHUP [default, unless simulating: /etc/gpufrac/daemon.toml]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Print the grants that the file would make, and publish nothing
@@ -29,9 +29,18 @@ pub fn run(args: &Args) -> Result<()> {
     let host = args.host.open_for_caller()?;
     let path = args.config.as_deref().unwrap_or(Path::new(Config::DEFAULT_PATH));
     let in_file = || format!("{path:?}");
-    let read = || Config::read(path).with_context(in_file);
-    let has_file = args.config.is_some() || args.check || path.exists();
-    let config = if has_file { read()? } else { without_config(&host)? };
+    // The machine's own file names the real GPUs, the real port and the real grants' folder.
+    let is_passed_over = host.simulator.is_some() && args.config.is_none() && !args.check;
+    let why_none = match is_passed_over {
+        true => format!("--simulate does not read {}", Config::DEFAULT_PATH),
+        false => format!("there is no {}", Config::DEFAULT_PATH),
+    };
+    let read = || {
+        ensure!(!is_passed_over, "{why_none}");
+        Config::read(path).with_context(in_file)
+    };
+    let has_file = args.config.is_some() || args.check || !is_passed_over && path.exists();
+    let config = if has_file { read()? } else { without_config(&host, &why_none)? };
     let signals = Signals::hold(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP]);
     let nvml = host.nvml().context(NO_GPUS)?;
     let check = || preview(&config, &nvml.cards().context(NO_GPUS)?).with_context(in_file);
@@ -65,15 +74,14 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 /// A forgotten `--config` must not lift the limits of running tenants.
-fn without_config(host: &Host) -> Result<Config> {
+fn without_config(host: &Host, why: &str) -> Result<Config> {
     let stored = gpufrac_daemon::stored_names(&state_dir(&host.folder));
     let grants = host.folder.grants()?.unwrap_or_default();
     ensure!(
         grants.reserve.0 == 0 && grants.entries.iter().all(|grant| stored.contains(&grant.name)),
-        "{:?} has grants and there is no {}; give --config FILE",
-        host.folder.path(),
-        Config::DEFAULT_PATH
+        "{:?} has grants and {why}; give --config FILE",
+        host.folder.path()
     );
-    say(format_args!("there is no {}, so only `set` and `run` grant", Config::DEFAULT_PATH));
+    say(format_args!("{why}, so only `set` and `run` grant"));
     Ok(Config::default())
 }

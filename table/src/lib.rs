@@ -36,7 +36,7 @@ mod verdict;
 
 use std::sync::atomic;
 
-pub use account::{Totals, Totals as AccountTrace};
+pub use account::Totals;
 pub use clock::now_ns;
 pub use elsewhere::Elsewhere;
 pub use error::Error;

@@ -2,9 +2,10 @@
 
 use anyhow::{Context, Result};
 use gpufrac_daemon::current_uid;
+use gpufrac_daemon::snapshot::rise;
 use gpufrac_policy::settings::Settings;
 use gpufrac_policy::{Bytes, GpuUuid, Grants, Share, TenantKey, TenantName};
-use gpufrac_table::{AccountTrace, Folder, GpuSnapshot, Traces, declared_tenant};
+use gpufrac_table::{Folder, GpuSnapshot, Totals, Traces, declared_tenant};
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
@@ -51,7 +52,7 @@ pub struct Meter {
 struct Gauge {
     /// From before the job, when a tenant that it has to join may have left peaks of its own.
     first: Traces,
-    accounts: BTreeMap<TenantKey, AccountTrace>,
+    accounts: BTreeMap<TenantKey, Totals>,
     arrived: Option<Instant>,
     was_present: bool,
     /// The last second's readings of GPU seconds and memory.
@@ -100,7 +101,7 @@ impl Meter {
                 let Ok(table) = self.folder.snapshot(gpu, None, &self.grants, None) else {
                     continue;
                 };
-                gauge.note_time(&traces, self.tenant);
+                gauge.note_time(&traces, self.tenant, now - before);
                 gauge.note_presence(&table, self.tenant, before, now);
             }
             gauge.accounts = traces.accounts;
@@ -125,9 +126,8 @@ impl Gauge {
         }
     }
 
-    fn note_time(&mut self, traces: &Traces, tenant: TenantKey) {
-        // A count that has fallen was started afresh.
-        let growth = |now: u64, before: u64| now.checked_sub(before).unwrap_or(now) as f64 / 1e9;
+    fn note_time(&mut self, traces: &Traces, tenant: TenantKey, elapsed: Duration) {
+        let growth = |now: u64, before: u64| rise(before, now, elapsed) as f64 / 1e9;
         for (key, now) in &traces.accounts {
             let before = self.accounts.get(key).copied().unwrap_or_default();
             let gpu_seconds = growth(now.gpu_time_ns, before.gpu_time_ns);

@@ -16,6 +16,7 @@ pub use monitor::Monitor;
 pub use observer::Observer;
 pub(crate) use processes::command;
 pub use processes::login;
+pub use rates::rise;
 pub(crate) use recent::FILE_NAME as RECENT_FILE;
 pub(crate) use sampler::Tables;
 

@@ -6,6 +6,18 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+/// How far one of the table's counters has risen in `elapsed`. One that has fallen was started
+/// afresh. A leap that no tenant could make is a stray write, and would spoil a total for good.
+pub fn rise(before: u64, now: u64, elapsed: Duration) -> u64 {
+    /// Work is billed once it has ended, so a kernel of days can arrive at once.
+    const LONGEST_KERNEL: Duration = Duration::from_secs(30 * 86_400);
+    /// A tenant's processes may all wait at once.
+    const MOST_AT_ONCE: u128 = 1024;
+    let most_ns = elapsed.as_nanos() * MOST_AT_ONCE + LONGEST_KERNEL.as_nanos();
+    let rise = now.checked_sub(before).unwrap_or(now);
+    if u128::from(rise) <= most_ns { rise } else { 0 }
+}
+
 /// Every tenant's counters, on a clock that all processes share.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Mark {

@@ -1,9 +1,11 @@
 //! Following one GPU's tenants from each look at the table to the next.
 
 use super::{Stay, VERSION};
+use crate::snapshot::rise;
 use gpufrac_policy::{Bytes, GpuUuid, Share, TenantKey};
-use gpufrac_table::{AccountTrace, GpuSnapshot, TenantSnapshot, Traces};
+use gpufrac_table::{GpuSnapshot, TenantSnapshot, Totals, Traces};
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 #[derive(Clone, Copy)]
 pub struct Moment {
@@ -16,7 +18,7 @@ pub struct Moment {
 pub struct Tracker {
     open: BTreeMap<TenantKey, Open>,
     /// An account outlives a stay, so only its growth counts. `None` before the first look.
-    accounts: Option<BTreeMap<TenantKey, AccountTrace>>,
+    accounts: Option<BTreeMap<TenantKey, Totals>>,
 }
 
 struct Open {
@@ -66,8 +68,8 @@ impl Tracker {
         for (key, open) in &mut self.open {
             let [before_ns, now_ns] = [earlier, &traces.accounts]
                 .map(|accounts| accounts.get(key).map_or(0, |account| account.gpu_time_ns));
-            // One that has fallen was opened afresh.
-            open.stay.gpu_seconds += now_ns.checked_sub(before_ns).unwrap_or(now_ns) as f64 / 1e9;
+            let elapsed = Duration::from_secs_f64(now.elapsed_seconds);
+            open.stay.gpu_seconds += rise(before_ns, now_ns, elapsed) as f64 / 1e9;
         }
         self.accounts = Some(traces.accounts);
         let (ended, open): (BTreeMap<_, _>, _) = (std::mem::take(&mut self.open).into_iter())

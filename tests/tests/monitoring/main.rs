@@ -2,6 +2,7 @@
 
 mod deploy;
 mod metrics;
+mod start;
 mod top;
 
 use gpufrac_bench::load::{Load, Shape};

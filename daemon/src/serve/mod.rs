@@ -1,14 +1,17 @@
-//! The daemon's life: claiming a folder, answering requests, and keeping its files in place.
+//! The daemon's life: answering requests, and keeping its files in place.
+
+mod claim;
+
+pub use claim::Claim;
 
 use crate::api::server::Server;
 use crate::api::{GrantView, Kind};
 use crate::ledger::{Ledger, Look, Shared};
-use crate::presence::{Presence, daemon_pid, evict_squatters, may_grant};
+use crate::presence::evict_squatters;
 use crate::snapshot::Monitor;
-use crate::{Config, Log, Nvml, Signals, current_uid, state, users};
+use crate::{Config, Log, Nvml, Signals, state, users};
 use anyhow::{Result, ensure};
-use gpufrac_table::Folder;
-use std::fs::{self, Permissions};
+use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -24,42 +27,6 @@ const USUAL_EVERY: u64 = 4;
 const THOROUGH_EVERY: u64 = 16;
 /// In periods. A directory service doesn't say when a group changes.
 const GROUPS_EVERY: u64 = 240;
-
-/// The right to serve a folder, which one process has at a time.
-pub struct Claim {
-    folder: Folder,
-    /// For making the folder again, so that the same users can use it.
-    folder_mode: Permissions,
-    presence: Presence,
-}
-
-impl Claim {
-    pub fn take(folder: Folder) -> Result<Self> {
-        folder.create()?;
-        ensure!(
-            may_grant(&folder, current_uid()),
-            "only root and the owner of {:?} can grant there; run as one of them, or set \
-             GPUFRAC_DIR to a folder of your own",
-            folder.path()
-        );
-        evict_squatters(&folder)?;
-        let presence = Presence::claim(&folder)?;
-        Ok(Self { folder_mode: fs::metadata(folder.path())?.permissions(), folder, presence })
-    }
-
-    fn renew(&mut self) -> Result<()> {
-        if !self.folder.path().exists() {
-            self.folder.create()?;
-            fs::set_permissions(self.folder.path(), self.folder_mode.clone())?;
-        }
-        *self = Self::take(self.folder.clone())?;
-        Ok(())
-    }
-
-    fn is_lost(&self) -> bool {
-        !self.presence.is_current() && daemon_pid(&self.folder).is_some()
-    }
-}
 
 /// Its grants stay in force after it is dropped, or dies.
 pub struct Daemon {
