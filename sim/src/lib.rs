@@ -20,6 +20,7 @@ pub mod monitor;
 mod power;
 mod record;
 mod spec;
+mod sweep;
 mod sync;
 
 pub use fault::Fault;

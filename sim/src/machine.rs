@@ -6,7 +6,7 @@ use crate::fault::Faults;
 use crate::mig::StoredMig;
 use crate::spec::StoredSpec;
 use crate::sync::{Bell, Guard, RobustMutex, Word};
-use crate::{Fault, MAX_GPUS, MAX_PARTS, Spec, Utilisation, clock, liveness};
+use crate::{DEVICES, Fault, MAX_GPUS, Spec, Utilisation, clock, sweep};
 use memmap2::{Advice, MmapRaw};
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -24,14 +24,7 @@ pub const CUDA_LIBRARY: &str = "libgpufrac_sim_cuda.so";
 pub const NVML_LIBRARY: &str = "libgpufrac_sim_nvml.so";
 
 const FILE_NAME: &str = "machine";
-const MAGIC: u64 = u64::from_le_bytes(*b"gpusim03");
-/// A process locks the byte at its slot's number in one of this folder's files. The kernel keeps a
-/// file's locks in a list, so with a single file, testing them all would take quadratic time.
-const ALIVE_DIR: &str = "alive";
-const SLOTS_PER_FILE: usize = 256;
-/// How often the owners of queued work are checked for life, and how many each time.
-const PATROL_NS: u64 = 4_000_000;
-const PATROL_QUEUES: usize = 4;
+const MAGIC: u64 = u64::from_le_bytes(*b"gpusim04");
 
 #[repr(C)]
 pub(crate) struct Shared {
@@ -40,8 +33,10 @@ pub(crate) struct Shared {
     pub faults: Faults,
     mutex: RobustMutex,
     pub bell: Bell,
-    next_patrol_ns: Word,
-    patrol_cursor: Word,
+    pub next_patrol_ns: Word,
+    pub patrol_cursor: Word,
+    /// When a query last looked for dead processes on each device.
+    pub swept_at_ns: [Word; DEVICES],
     denies_privileges: Word,
     lost: [Word; MAX_GPUS],
     /// Zero for the default.
@@ -54,7 +49,7 @@ pub(crate) struct Shared {
 /// A handle on a simulated machine. Holding one doesn't make a process a user of its GPUs.
 pub struct Machine {
     dir: PathBuf,
-    path: PathBuf,
+    pub(crate) path: PathBuf,
     spec: Spec,
     mapping: MmapRaw,
 }
@@ -64,10 +59,7 @@ impl Machine {
     pub fn create(dir: &Path, spec: &Spec) -> io::Result<Self> {
         static DRAFTS: AtomicU64 = AtomicU64::new(0);
         spec.check().map_err(|why| io::Error::new(ErrorKind::InvalidInput, why))?;
-        fs::create_dir_all(dir.join(ALIVE_DIR))?;
-        for slot in (0..spec.process_slots()).step_by(SLOTS_PER_FILE) {
-            File::options().append(true).create(true).open(alive_path(dir, slot))?;
-        }
+        sweep::create_lock_files(dir, spec)?;
         let serial = DRAFTS.fetch_add(1, Ordering::Relaxed);
         let draft = dir.join(format!(".draft-{}-{serial}-{}", std::process::id(), clock::now_ns()));
         let published =
@@ -241,11 +233,6 @@ impl Machine {
         guard
     }
 
-    /// A new open file, for taking the lock that shows that `slot`'s process is alive.
-    pub(crate) fn open_alive(&self, slot: usize) -> io::Result<File> {
-        File::open(alive_path(&self.dir, slot))
-    }
-
     /// A new open file, for the locks that show what is held.
     pub(crate) fn reopen(&self) -> io::Result<File> {
         File::open(&self.path)
@@ -255,87 +242,12 @@ impl Machine {
     pub fn contents_path(&self, contents_id: u64) -> PathBuf {
         self.dir.join(format!("contents-{contents_id:x}"))
     }
-
-    /// Frees what dead processes hold. Needs the lock; `caller` is known to be alive.
-    pub(crate) fn sweep(&self, caller: Option<usize>) {
-        self.sweep_among(self.shared().books.living().filter(|&slot| Some(slot) != caller));
-    }
-
-    /// The same, for the processes that hold something on these devices.
-    pub(crate) fn sweep_devices(&self, devices: &[usize]) {
-        self.sweep_among(devices.iter().flat_map(|&device| self.holders(device)));
-    }
-
-    /// The same, for those that may hold some of the memory that `device` allocates from.
-    pub(crate) fn sweep_memory_of(&self, device: usize, caller: usize) {
-        let devices = device.checked_sub(MAX_GPUS).map_or(device..device + 1, |nth| {
-            let first = device - nth % MAX_PARTS;
-            first..first + MAX_PARTS
-        });
-        self.sweep_among(devices.flat_map(|it| self.holders(it)).filter(|&slot| slot != caller));
-    }
-
-    fn holders(&self, device: usize) -> impl Iterator<Item = usize> {
-        let books = &self.shared().books;
-        books.living_on(device).filter(move |&it| books.processes[it].accounts[device].holds_any())
-    }
-
-    fn sweep_among(&self, suspects: impl Iterator<Item = usize>) {
-        let books = &self.shared().books;
-        self.bury_dead(suspects);
-        let mut exports = books.live_exports().peekable();
-        let Some(file) = exports.peek().and_then(|_| self.reopen().ok()) else { return };
-        for id in exports.filter(|&id| liveness::is_released(&file, &self.path, export_byte(id))) {
-            // The file is missing if the memory was never mapped.
-            fs::remove_file(self.contents_path(books.exports[id].contents_id.get())).ok();
-            books.drop_export(id);
-        }
-    }
-
-    /// Now and then, drops the queued work of processes that have died. Needs the lock.
-    pub(crate) fn patrol(&self, caller: usize) {
-        let Shared { engine, next_patrol_ns, patrol_cursor, .. } = self.shared();
-        let active = engine.active_count();
-        if active == 0 || engine.now_ns() < next_patrol_ns.get() {
-            return;
-        }
-        next_patrol_ns.set(engine.now_ns() + PATROL_NS);
-        let from = patrol_cursor.index();
-        patrol_cursor.set_index((from + PATROL_QUEUES) % active);
-        let owners: [_; PATROL_QUEUES] =
-            std::array::from_fn(|nth| engine.active_process((from + nth) % active));
-        self.bury_dead(owners.into_iter().take(active).flatten().filter(|&slot| slot != caller));
-    }
-
-    fn bury_dead(&self, suspects: impl Iterator<Item = usize>) {
-        let shared = self.shared();
-        let (mut number, mut path, mut file) = (None, PathBuf::new(), None);
-        let is_dead = |&slot: &usize| {
-            if number.replace(slot / SLOTS_PER_FILE) != number {
-                path = alive_path(&self.dir, slot);
-                file = File::open(&path).ok();
-            }
-            file.as_ref().is_some_and(|file| liveness::is_released(file, &path, slot))
-        };
-        for slot in suspects.filter(is_dead) {
-            let had_work = shared.engine.active_count() > 0;
-            shared.engine.close_process(slot, &self.spec.timing);
-            shared.books.leave(slot);
-            if had_work {
-                shared.bell.ring();
-            }
-        }
-    }
 }
 
 impl fmt::Debug for Machine {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.debug_struct("Machine").field("dir", &self.dir).finish_non_exhaustive()
     }
-}
-
-fn alive_path(dir: &Path, slot: usize) -> PathBuf {
-    dir.join(format!("{ALIVE_DIR}/{}", slot / SLOTS_PER_FILE))
 }
 
 /// The first bytes of the machine's file stand for NVML's hold on each GPU.

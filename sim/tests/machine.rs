@@ -141,8 +141,8 @@ fn the_largest_machine_tells_its_gpus_apart_and_takes_pages_only_for_what_is_use
     // More than one file of locks holds, and then the first to have come dies.
     let mut clients: Vec<_> = (0..3 * gpus).map(|nth| start(nth % gpus)).collect();
     clients.remove(0);
-    assert_eq!(machine.view(Card::whole(0)).processes.len(), 2);
     let record = machine.record();
+    assert_eq!(machine.view(Card::whole(0)).processes.len(), 2);
     let used = Vec::from_iter(record.gpus.iter().map(|gpu| gpu.used_bytes / GIB));
     assert_eq!(used, [vec![2], vec![3; gpus - 1]].concat());
     assert_eq!(HashSet::<_>::from_iter(record.gpus.iter().map(|gpu| &gpu.uuid)).len(), gpus);
