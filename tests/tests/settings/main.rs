@@ -3,6 +3,7 @@
 mod api;
 mod file;
 mod foreign;
+mod limits;
 mod live;
 mod mig;
 mod preload;

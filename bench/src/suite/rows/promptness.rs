@@ -32,8 +32,8 @@ pub fn rows() -> Vec<Row> {
         Row::new(name, about, move |trial| start(trial, idler)).simulated()
     };
     vec![
-        start("start-init", "call cuInit", Idler::InitialisesOnCue),
-        start("start-context", "call cuInit and make a context", Idler::MakesAContextOnCue),
+        start("together-init", "call cuInit", Idler::InitialisesOnCue),
+        start("together-context", "call cuInit and make a context", Idler::MakesAContextOnCue),
         set("set-memory", "from starting `set` until the tenant sees its new quota", resize),
         set("set-limit", "from starting `set` until a throttled tenant runs freely", lift_limit),
     ]
@@ -55,7 +55,9 @@ fn start(trial: &Trial, idler: Idler) -> Result<Finding> {
     });
     // The simulator's `cuInit` costs far less than a real one, so a ratio would mislead.
     let added = Figure::new("ms added to each", (ms - bare_ms) / f64::from(STARTERS));
-    Ok(Finding::new(vec![], [Figure::new("ms for all", ms), added.at_most(1.0)]))
+    // Only `cuInit` is promised. A context also costs a share of NVML, which is simulated here.
+    let added = if matches!(idler, Idler::InitialisesOnCue) { added.at_most(1.0) } else { added };
+    Ok(Finding::new(vec![], [Figure::new("ms for all", ms), added]))
 }
 
 fn start_ms(lab: &Lab, contender: &Contender, idler: Idler) -> Result<f64> {
