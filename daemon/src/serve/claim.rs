@@ -4,14 +4,15 @@ use crate::current_uid;
 use crate::presence::{Presence, daemon_pid, evict_squatters, may_grant};
 use anyhow::{Result, ensure};
 use gpufrac_table::Folder;
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 
 /// The right to serve a folder, which one process has at a time.
 pub struct Claim {
     pub(super) folder: Folder,
     /// For making the folder again, so that the same users can use it.
     folder_mode: Permissions,
-    pub(super) presence: Presence,
+    presence: Presence,
 }
 
 impl Claim {
@@ -35,13 +36,24 @@ impl Claim {
         Ok(Self { folder_mode: fs::metadata(folder.path())?.permissions(), folder, presence })
     }
 
-    pub(super) fn renew(&mut self) -> Result<()> {
-        if !self.folder.path().exists() {
-            self.folder.create()?;
-            fs::set_permissions(self.folder.path(), self.folder_mode.clone())?;
+    /// Claims the folder again if need be. Returns whether it was still ours.
+    pub(super) fn keep(&mut self) -> Result<bool> {
+        // Before the check, so that it can't be the mode of a new folder.
+        let found = fs::metadata(self.folder.path());
+        if self.presence.is_current() {
+            self.folder_mode = found.map_or(self.folder_mode.clone(), |found| found.permissions());
+            return Ok(true);
         }
-        *self = Self::new(self.folder.clone())?;
-        Ok(())
+        self.presence = Self::new(self.folder.clone())?.presence;
+        // A job, or a write of our own, may have been the first to make it, with the umask's mode.
+        let mut options = File::options();
+        options.read(true).custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW);
+        if let Ok(made) = options.open(self.folder.path())
+            && made.metadata()?.uid() == current_uid()
+        {
+            made.set_permissions(self.folder_mode.clone())?;
+        }
+        Ok(false)
     }
 
     pub(super) fn is_lost(&self) -> bool {

@@ -133,10 +133,7 @@ impl Daemon {
     }
 
     fn upkeep(&mut self, period: u64) -> Result<()> {
-        let was_claimed = self.claim.presence.is_current();
-        if !was_claimed {
-            self.claim.renew()?;
-        }
+        let was_claimed = self.claim.keep()?;
         let folder = &self.claim.folder;
         if !was_claimed || !self.server.is_current() {
             evict_squatters(folder)?;

@@ -2,7 +2,7 @@
 
 mod deploy;
 mod metrics;
-mod start;
+mod places;
 mod top;
 
 use gpufrac_bench::load::{Load, Shape};
