@@ -1,5 +1,5 @@
 fn main() {
-    // As in NVIDIA's library, references to its own exports must not reach a preloaded one.
+    // Only `call_export!` is to reach a preloaded library's exports.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libnvidia-ml.so.1,-Bsymbolic,-z,nodelete");
     println!("cargo::rerun-if-changed=build.rs");
 }

@@ -48,8 +48,7 @@ impl Device {
         [name.clone(), name.replace("GPU-", "MIG-")].into_iter().find_map(|name| {
             let (name, mut handle) = (CString::new(name).ok()?, null_mut());
             // SAFETY: the name is a C string, and it writes one handle.
-            unsafe { real!(nvml::nvmlDeviceGetHandleByUUID(name.as_ptr(), &raw mut handle)) }
-                .ok()?;
+            unsafe { ask!(nvmlDeviceGetHandleByUUID(name.as_ptr(), &raw mut handle)) }.ok()?;
             Some(Self(handle))
         })
     }
@@ -58,17 +57,15 @@ impl Device {
     fn parent(self) -> Option<Self> {
         let mut parent = null_mut();
         // SAFETY: it writes one handle.
-        unsafe {
-            real!(nvml::nvmlDeviceGetDeviceHandleFromMigDeviceHandle(self.0, &raw mut parent))
-        }
-        .ok()?;
+        unsafe { ask!(nvmlDeviceGetDeviceHandleFromMigDeviceHandle(self.0, &raw mut parent)) }
+            .ok()?;
         Some(Self(parent))
     }
 
     fn index(self) -> Option<u32> {
         let (gpu, mut index) = (self.parent().unwrap_or(self), 0);
         // SAFETY: it writes one integer.
-        unsafe { real!(nvml::nvmlDeviceGetIndex(gpu.0, &raw mut index)) }.ok()?;
+        unsafe { ask!(nvmlDeviceGetIndex(gpu.0, &raw mut index)) }.ok()?;
         Some(index)
     }
 
@@ -76,9 +73,8 @@ impl Device {
     pub(super) fn is_divided(self) -> bool {
         let (mut current, mut pending) = (0, 0);
         // SAFETY: it writes two integers.
-        let asked = unsafe {
-            real!(nvml::nvmlDeviceGetMigMode(self.0, &raw mut current, &raw mut pending))
-        };
+        let asked =
+            unsafe { ask!(nvmlDeviceGetMigMode(self.0, &raw mut current, &raw mut pending)) };
         asked.is_ok() && current == NVML_DEVICE_MIG_ENABLE && self.parent().is_none()
     }
 
@@ -86,8 +82,7 @@ impl Device {
         let mut text = [0_u8; NVML_DEVICE_UUID_V2_BUFFER_SIZE as usize];
         let buffer = text.as_mut_ptr().cast();
         // SAFETY: the buffer is as long as we say.
-        unsafe { real!(nvml::nvmlDeviceGetUUID(self.0, buffer, NVML_DEVICE_UUID_V2_BUFFER_SIZE)) }
-            .ok()?;
+        unsafe { ask!(nvmlDeviceGetUUID(self.0, buffer, NVML_DEVICE_UUID_V2_BUFFER_SIZE)) }.ok()?;
         std::ffi::CStr::from_bytes_until_nul(&text).ok()?.to_str().ok()?.parse().ok()
     }
 
@@ -98,10 +93,10 @@ impl Device {
             (nvmlMemory_t::default(), nvmlMemory_v2_t { version, ..Default::default() });
         // SAFETY: each writes one structure of its own version.
         unsafe {
-            if real!(nvml::nvmlDeviceGetMemoryInfo_v2(self.0, &raw mut new)).is_ok() {
+            if ask!(nvmlDeviceGetMemoryInfo_v2(self.0, &raw mut new)).is_ok() {
                 return Some((new.total.saturating_sub(new.reserved), new.free));
             }
-            real!(nvml::nvmlDeviceGetMemoryInfo(self.0, &raw mut old)).ok()?;
+            ask!(nvmlDeviceGetMemoryInfo(self.0, &raw mut old)).ok()?;
         }
         Some((old.total, old.free))
     }
@@ -119,20 +114,19 @@ impl Device {
         // SAFETY: `fetch` passes a count and room for that many entries.
         unsafe {
             let all = fetch(&|count, entries| {
-                real!(nvml::nvmlDeviceGetComputeRunningProcesses_v3(self.0, count, entries))
-                    .or_else(|error| match error {
+                ask!(nvmlDeviceGetComputeRunningProcesses_v3(self.0, count, entries)).or_else(
+                    |error| match error {
                         NVML_ERROR_FUNCTION_NOT_FOUND => {
-                            real!(nvml::nvmlDeviceGetComputeRunningProcesses_v2(
-                                self.0, count, entries
-                            ))
+                            ask!(nvmlDeviceGetComputeRunningProcesses_v2(self.0, count, entries))
                         }
                         error => Err(error),
-                    })
+                    },
+                )
             });
             let mut all: Vec<_> = all.ok()?.into_iter().map(from_new).collect();
             if all.iter().all(|process| process.pid != std::process::id()) {
                 let clients = fetch(&|count, entries| {
-                    real!(nvml::nvmlDeviceGetMPSComputeRunningProcesses_v3(self.0, count, entries))
+                    ask!(nvmlDeviceGetMPSComputeRunningProcesses_v3(self.0, count, entries))
                 });
                 let is_new = |client: &Listed| all.iter().all(|known| known.pid != client.pid);
                 let clients: Vec<_> =

@@ -3,7 +3,9 @@
 //! NVML counts initialisations. Starting it takes milliseconds, so a process with a context keeps
 //! one of its own, and the hooks here stop the program's shutdowns from using that one up.
 
+use super::reentry::if_outermost;
 use crate::Status;
+use crate::loader::hook::Call;
 use crate::loader::real::libraries;
 use crate::session::Session;
 use gpufrac_driver::nvml::*;
@@ -15,42 +17,53 @@ static PROGRAM_INITS: AtomicU64 = AtomicU64::new(0);
 static OUR_INITS: AtomicU64 = AtomicU64::new(0);
 
 hooks! {
-    nvml::[nvmlInit, nvmlInit_v2]() => |call| init(|| call.pass());
-    nvml::[nvmlInitWithFlags](flags: c_uint) => |call| init(|| call.pass());
-    nvml::[nvmlShutdown]() => |call| shut_down(|| call.pass());
+    nvml::[nvmlInit, nvmlInit_v2]() => |call| init(call);
+    nvml::[nvmlInitWithFlags](flags: c_uint) => |call| init(call);
+    nvml::[nvmlShutdown]() => |call| shut_down(call);
     nvml::[nvmlDeviceGetCount, nvmlDeviceGetCount_v2](count: *mut c_uint)
-        => |call| if_started(|| call.pass());
+        => |call| pass_if_started(call);
     nvml::[nvmlDeviceGetHandleByIndex, nvmlDeviceGetHandleByIndex_v2](
         index: c_uint, device: *mut nvmlDevice_t,
-    ) => |call| if_started(|| call.pass());
+    ) => |call| pass_if_started(call);
     nvml::[
         nvmlDeviceGetHandleByUUID, nvmlDeviceGetHandleBySerial, nvmlDeviceGetHandleByPciBusId,
         nvmlDeviceGetHandleByPciBusId_v2,
-    ](name: *const c_char, device: *mut nvmlDevice_t) => |call| if_started(|| call.pass());
+    ](name: *const c_char, device: *mut nvmlDevice_t) => |call| pass_if_started(call);
     nvml::[nvmlDeviceGetHandleByUUIDV](uuid: *const nvmlUUID_t, device: *mut nvmlDevice_t)
-        => |call| if_started(|| call.pass());
+        => |call| pass_if_started(call);
     nvml::[nvmlSystemGetDriverVersion](version: *mut c_char, length: c_uint)
-        => |call| if_started(|| call.pass());
+        => |call| pass_if_started(call);
 }
 
-/// Runs `call` unless NVML is up for our sake alone. The queries that we hook go through this, as
+/// Runs `hook` unless NVML is up for our sake alone. The queries that we hook go through this, as
 /// does each way to look up a GPU, which is how a program learns that it has to initialise. Other
 /// functions go on working with an old handle, as they do while any other library keeps NVML up.
-pub(super) fn if_started(call: impl FnOnce() -> Status) -> Status {
+pub(super) fn if_started(call: &Call, hook: &dyn Fn() -> Status) -> Status {
+    if_outermost(call, &|| refuse_if_ours_alone().and_then(|()| hook()))
+}
+
+pub(super) fn pass_if_started(call: &Call) -> Status {
+    if_started(call, &|| call.pass())
+}
+
+fn refuse_if_ours_alone() -> Status {
     let is_ours_alone = OUR_INITS.load(SeqCst) > 0 && PROGRAM_INITS.load(SeqCst) == 0;
-    if is_ours_alone { Err(NVML_ERROR_UNINITIALIZED) } else { call() }
+    if is_ours_alone { Err(NVML_ERROR_UNINITIALIZED) } else { Ok(()) }
 }
 
-fn init(pass: impl FnOnce() -> Status) -> Status {
-    _ = Session::get();
-    pass().map(|()| _ = PROGRAM_INITS.fetch_add(1, SeqCst))
+fn init(call: &Call) -> Status {
+    if_outermost(call, &|| {
+        _ = Session::get();
+        call.pass().map(|()| _ = PROGRAM_INITS.fetch_add(1, SeqCst))
+    })
 }
 
-fn shut_down(pass: impl FnOnce() -> Status) -> Status {
-    match PROGRAM_INITS.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)) {
-        Ok(_) => pass().inspect_err(|_| _ = PROGRAM_INITS.fetch_add(1, SeqCst)),
-        Err(_) => if_started(pass),
-    }
+fn shut_down(call: &Call) -> Status {
+    let one_less = |count: u64| count.checked_sub(1);
+    if_outermost(call, &|| match PROGRAM_INITS.fetch_update(SeqCst, SeqCst, one_less) {
+        Ok(_) => call.pass().inspect_err(|_| _ = PROGRAM_INITS.fetch_add(1, SeqCst)),
+        Err(_) => refuse_if_ours_alone().and_then(|()| call.pass()),
+    })
 }
 
 /// Loads the library, if the machine has it.
@@ -66,7 +79,7 @@ impl Started {
         // Counted first, so that a surplus shutdown in another thread can't take it.
         OUR_INITS.fetch_add(1, SeqCst);
         // SAFETY: it takes nothing.
-        if load() && unsafe { real!(nvml::nvmlInit_v2()) }.is_ok() {
+        if load() && unsafe { ask!(nvmlInit_v2()) }.is_ok() {
             return Some(Self(()));
         }
         OUR_INITS.fetch_sub(1, SeqCst);
@@ -77,7 +90,7 @@ impl Started {
 impl Drop for Started {
     fn drop(&mut self) {
         // SAFETY: it takes nothing.
-        _ = unsafe { real!(nvml::nvmlShutdown()) };
+        _ = unsafe { ask!(nvmlShutdown()) };
         OUR_INITS.fetch_sub(1, SeqCst);
     }
 }

@@ -6,9 +6,9 @@ use gpufrac_driver::nvml::*;
 
 hooks! {
     nvml::[nvmlDeviceGetMemoryInfo](device: nvmlDevice_t, memory: *mut nvmlMemory_t)
-        => |call| if_started(|| call.pass()).map(|()| shrink(device, &mut *memory));
+        => |call| if_started(call, &|| call.pass().map(|()| shrink(device, &mut *memory)));
     nvml::[nvmlDeviceGetMemoryInfo_v2](device: nvmlDevice_t, memory: *mut nvmlMemory_v2_t)
-        => |call| if_started(|| call.pass()).map(|()| shrink_v2(device, &mut *memory));
+        => |call| if_started(call, &|| call.pass().map(|()| shrink_v2(device, &mut *memory)));
 }
 
 /// In this version `used` is everything that isn't free.

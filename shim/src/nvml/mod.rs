@@ -1,5 +1,8 @@
 //! NVML: the hooks that show a monitor only its tenant's GPU, and the shim's own use of it.
 
+#[macro_use]
+mod reentry;
+
 mod buffers;
 mod client;
 mod lifetime;

@@ -2,8 +2,9 @@
 
 use super::View;
 use super::buffers::{Query, deliver, fetch, read_v1};
-use super::lifetime::if_started;
+use super::lifetime::{if_started, pass_if_started};
 use crate::Status;
+use crate::loader::hook::Call;
 use gpufrac_driver::nvml::*;
 use std::ffi::c_uint;
 
@@ -16,11 +17,11 @@ macro_rules! list_hooks {
         hooks! {
             $($(nvml::[$name](device: nvmlDevice_t, count: *mut c_uint, entries: *mut $entry) => |call| {
                 let query = |count, entries| real!(nvml::$name(device, count, entries));
-                answer(Kind::$kind, device, count, entries, &|| call.pass(), &query)
+                answer(Kind::$kind, device, count, entries, call, &query)
             };)+)+
             nvml::[nvmlDeviceGetRunningProcessDetailList](
                 device: nvmlDevice_t, list: *mut nvmlProcessDetailList_t,
-            ) => |call| details(device, list, &|| call.pass());
+            ) => |call| details(device, list, call);
         }
     };
 }
@@ -36,7 +37,7 @@ list_hooks! {
         nvmlDeviceGetMPSComputeRunningProcesses_v2, nvmlDeviceGetMPSComputeRunningProcesses_v3;
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 enum Kind {
     Compute,
     Other,
@@ -94,14 +95,14 @@ unsafe fn answer<E: Entry>(
     device: nvmlDevice_t,
     count: *mut c_uint,
     entries: *mut E,
-    pass: &dyn Fn() -> Status,
+    call: &Call,
     query: Query<E>,
 ) -> Status {
     // SAFETY: the caller's promise.
-    if_started(|| unsafe {
-        let Some(view) = View::of(device).filter(|_| !count.is_null()) else { return pass() };
+    if_started(call, &|| unsafe {
+        let Some(view) = View::of(device).filter(|_| !count.is_null()) else { return call.pass() };
         // Room without a buffer is for NVML to refuse. It has nowhere to write the others' entries.
-        if entries.is_null() && *count > 0 && pass() == Err(NVML_ERROR_INVALID_ARGUMENT) {
+        if entries.is_null() && *count > 0 && call.pass() == Err(NVML_ERROR_INVALID_ARGUMENT) {
             return Err(NVML_ERROR_INVALID_ARGUMENT);
         }
         deliver(&of_tenant(&view, kind, fetch(query)?), &mut *count, entries)
@@ -110,14 +111,10 @@ unsafe fn answer<E: Entry>(
 
 /// # Safety
 /// `list` is as NVML demands.
-unsafe fn details(
-    device: nvmlDevice_t,
-    list: *mut nvmlProcessDetailList_t,
-    pass: &dyn Fn() -> Status,
-) -> Status {
+unsafe fn details(device: nvmlDevice_t, list: *mut nvmlProcessDetailList_t, call: &Call) -> Status {
     // SAFETY: the caller's promise, and a query gets a count with room for that many entries.
     unsafe {
-        let Some(asked) = read_v1(list) else { return if_started(pass) };
+        let Some(asked) = read_v1(list) else { return pass_if_started(call) };
         let query = |count: *mut c_uint, entries| {
             let mut ours = nvmlProcessDetailList_t {
                 numProcArrayEntries: *count,
@@ -132,6 +129,6 @@ unsafe fn details(
             NVML_PROCESS_MODE_COMPUTE | NVML_PROCESS_MODE_ALL => Kind::Compute,
             _ => Kind::Other,
         };
-        answer(kind, device, &raw mut (*list).numProcArrayEntries, asked.procArray, pass, &query)
+        answer(kind, device, &raw mut (*list).numProcArrayEntries, asked.procArray, call, &query)
     }
 }

@@ -2,8 +2,9 @@
 
 use super::View;
 use super::buffers::{Query, deliver, fetch, read_v1};
-use super::lifetime::if_started;
+use super::lifetime::{if_started, pass_if_started};
 use crate::Status;
+use crate::loader::hook::Call;
 use crate::memory::lock;
 use crate::session::Session;
 use gpufrac_driver::nvml::*;
@@ -17,17 +18,17 @@ const SHORTEST_RATE: Duration = Duration::from_millis(200);
 
 hooks! {
     nvml::[nvmlDeviceGetUtilizationRates](device: nvmlDevice_t, rates: *mut nvmlUtilization_t)
-        => |call| if_started(|| call.pass()).map(|()| shrink_rates(device, &mut *rates));
+        => |call| if_started(call, &|| call.pass().map(|()| shrink_rates(device, &mut *rates)));
     nvml::[nvmlDeviceGetProcessUtilization](
         device: nvmlDevice_t, samples: *mut nvmlProcessUtilizationSample_t, count: *mut c_uint,
         since_us: c_ulonglong,
     ) => |call| {
         let query = sample_query(device, since_us);
-        answer(device, count, samples, |sample| sample.pid, &|| call.pass(), &query)
+        answer(device, count, samples, |sample| sample.pid, call, &query)
     };
     nvml::[nvmlDeviceGetProcessesUtilizationInfo](
         device: nvmlDevice_t, list: *mut nvmlProcessesUtilizationInfo_t,
-    ) => |call| details(device, list, &|| call.pass());
+    ) => |call| details(device, list, call);
 }
 
 fn sample_query(
@@ -47,15 +48,15 @@ unsafe fn answer<Sample: Copy + Default>(
     count: *mut c_uint,
     samples: *mut Sample,
     pid_of: fn(&Sample) -> u32,
-    pass: &dyn Fn() -> Status,
+    call: &Call,
     query: Query<Sample>,
 ) -> Status {
     // SAFETY: the caller's promise.
-    if_started(|| unsafe {
+    if_started(call, &|| unsafe {
         // NVML says how large a buffer has to be. Its answer leaves room for processes that get busy
         // before the next call, and callers count on that: they don't try a third time.
         let has_room = !samples.is_null() && count.as_ref().is_some_and(|room| *room > 0);
-        let Some(view) = has_room.then(|| View::of(device)).flatten() else { return pass() };
+        let Some(view) = has_room.then(|| View::of(device)).flatten() else { return call.pass() };
         let mut found = fetch(query)?;
         found.retain(|sample| view.has(pid_of(sample)));
         deliver(&found, &mut *count, samples)?;
@@ -69,11 +70,11 @@ unsafe fn answer<Sample: Copy + Default>(
 unsafe fn details(
     device: nvmlDevice_t,
     list: *mut nvmlProcessesUtilizationInfo_t,
-    pass: &dyn Fn() -> Status,
+    call: &Call,
 ) -> Status {
     // SAFETY: the caller's promise, and a query gets a count with room for that many entries.
     unsafe {
-        let Some(asked) = read_v1(list) else { return if_started(pass) };
+        let Some(asked) = read_v1(list) else { return pass_if_started(call) };
         let query = |count: *mut c_uint, samples| {
             let mut ours = nvmlProcessesUtilizationInfo_t {
                 processSamplesCount: *count,
@@ -85,7 +86,7 @@ unsafe fn details(
             result
         };
         let count = &raw mut (*list).processSamplesCount;
-        answer(device, count, asked.procUtilArray, |sample| sample.pid, pass, &query)
+        answer(device, count, asked.procUtilArray, |sample| sample.pid, call, &query)
     }
 }
 

@@ -4,7 +4,7 @@ use crate::prelude::*;
 use gpufrac_sim::client::Hold;
 use gpufrac_sim::{Machine, Spec};
 use std::collections::BTreeMap;
-use std::ffi::CStr;
+use std::ffi::{CStr, c_void};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
@@ -48,6 +48,28 @@ pub fn open() -> Option<&'static Machine> {
 
 pub fn machine() -> Result<&'static Machine> {
     open().filter(|_| USERS.load(SeqCst) > 0).ok_or(UNINITIALIZED)
+}
+
+/// Calls one of our exports as the loader binds it, which is to a preloaded library's if there is one.
+/// NVIDIA's library starts that way: each form of `nvmlInit` calls the next.
+macro_rules! call_export {
+    ($name:ident $arguments:tt) => {{
+        // SAFETY: the name is a C string, and an export of that name has the header's signature.
+        let status = unsafe {
+            let name = concat!(stringify!($name), "\0").as_ptr().cast();
+            let bound = libc::dlsym(libc::RTLD_DEFAULT, name);
+            std::mem::transmute::<*mut c_void, Option<functions::$name>>(bound).unwrap_or($name) $arguments
+        };
+        require(status == NVML_SUCCESS, Error(status))
+    }};
+}
+
+fn init_v1() -> Result {
+    call_export!(nvmlInit_v2())
+}
+
+fn init_v2() -> Result {
+    call_export!(nvmlInitWithFlags(0))
 }
 
 fn init() -> Result {
@@ -118,7 +140,8 @@ extern "C" fn nvmlErrorString(result: nvmlReturn_t) -> *const c_char {
 }
 
 exports! {
-    nvmlInit | nvmlInit_v2() => init();
+    nvmlInit() => init_v1();
+    nvmlInit_v2() => init_v2();
     nvmlInitWithFlags(_flags) => init();
     nvmlShutdown() => shut_down();
     nvmlSystemGetDriverVersion(out, capacity) =>

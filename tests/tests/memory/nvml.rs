@@ -162,7 +162,9 @@ fn the_programs_shutdowns_are_counted_apart_from_ours() {
     let lab = Lab::default();
     let mut shell = lab.tenant("MEMORY=2GiB");
     assert_eq!(shell.status("nvmlShutdown"), UNINITIALIZED);
-    shell.ok("repeat 2 nvmlInit_v2");
+    // Each of these calls a later form inside NVML, and still counts once.
+    shell.ok("nvmlInit");
+    shell.ok("nvmlInit_v2");
     let device = device(&mut shell, 0);
     let queries = [
         "nvmlDeviceGetCount_v2 [0]".to_owned(),

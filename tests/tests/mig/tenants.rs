@@ -16,6 +16,9 @@ fn two_tenants_split_an_instance_that_the_daemon_places_them_on() {
     for job in &mut jobs {
         assert!(job.is_on(large) && job.total_mib == 40_448 / 2);
         assert_eq!([job.process.ask("19000"), job.process.ask("1000")], ["0", OUT_OF_MEMORY]);
+        eventually("a refusal that names it", || {
+            job.process.stderr().contains(large).then_some(())
+        });
     }
     let status = host.json("status --interval-ms 0");
     let shown = status["gpus"].as_array().unwrap().iter().find(|gpu| gpu["uuid"] == **large);
