@@ -1,5 +1,6 @@
 //! The memory quota, judged by what the simulated card really loses.
 
+mod arrival;
 mod blocks;
 mod contexts;
 mod fill;

@@ -1,4 +1,4 @@
-//! What a new context costs, and which of NVML's processes it shows this one to be.
+//! What a new context costs.
 
 use crate::Status;
 use crate::gpu::Gpu;
@@ -9,6 +9,7 @@ use crate::memory::{admission, calls, lock};
 use crate::nvml::{self, Listed};
 use crate::session::Session;
 use gpufrac_driver::cuda::*;
+use gpufrac_policy::Bytes;
 use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -21,19 +22,23 @@ const OVERHEAD_BYTES: RangeInclusive<u64> = 9 << 20..=64 << 20;
 
 /// The card as NVML sees it.
 struct Survey {
-    processes: Vec<Listed>,
+    processes: Option<Vec<Listed>>,
     reading: Reading,
 }
 
 impl Survey {
     fn new(gpu: &Gpu) -> Self {
         let device = hidden::nvml_device(gpu);
-        let processes = device.and_then(nvml::Device::processes).unwrap_or_default();
+        let processes = device.and_then(nvml::Device::processes);
         Self { processes, reading: Reading::new(gpu, device.and_then(nvml::Device::used_bytes)) }
     }
 
     fn listed_bytes(&self) -> u64 {
-        self.processes.iter().filter_map(|process| process.bytes).fold(0, u64::saturating_add)
+        self.processes
+            .iter()
+            .flatten()
+            .filter_map(|process| process.bytes)
+            .fold(0, u64::saturating_add)
     }
 
     fn lost_since(&self, before: &Self) -> Option<u64> {
@@ -59,10 +64,13 @@ pub fn open(
         gpu.member.used_and_free().0.0
     };
     hidden::settle(session, gpu);
+    let usual_bytes = Some(gpu.member.usual_context().0).filter(|it| CONTEXT_BYTES.contains(it));
+    let expected_bytes =
+        usual_bytes.unwrap_or(ledger.context_bytes.load(Relaxed).max(*CONTEXT_BYTES.start()));
     let mut claim = Charge::empty(gpu, Listing::Unlisted);
-    let expected_bytes = ledger.context_bytes.load(Relaxed).max(*CONTEXT_BYTES.start());
-    if tenant_bytes() > 0
-        && admission::is_enforced(gpu)
+    if admission::is_enforced(gpu)
+        && claim.try_add(expected_bytes).is_err()
+        && tenant_bytes() > 0
         && let Err(refused) = admission::admit(session, &mut claim, expected_bytes, expected_bytes)
     {
         // Another thread may have just made, and paid for, the very context that is wanted.
@@ -75,7 +83,7 @@ pub fn open(
         admission::admit(session, &mut place, 1, expected_bytes)?;
     }
     let before = Survey::new(gpu);
-    ledger.hidden.earlier_pids.get_or_init(|| before.processes.iter().map(|it| it.pid).collect());
+    ledger.hidden.note_earlier(before.processes.as_deref());
     let context = pass()?;
     let handle = context as u64;
     {
@@ -91,31 +99,50 @@ pub fn open(
     }
 
     let after = Survey::new(gpu);
-    drop(claim);
-    ledger.hidden.pid.get_or_init(|| identify(gpu, &before, &after));
+    let about =
+        |lost: u64| lost.saturating_sub(*OVERHEAD_BYTES.end())..=lost + OVERHEAD_BYTES.end();
+    ledger.hidden.note_arrival(after.processes.as_deref(), after.lost_since(&before).map(about));
+    // The claim becomes the charge without a gap, in which a sibling could take the room.
+    let listed_claim_bytes = claim.bytes().saturating_sub(*OVERHEAD_BYTES.start());
+    let mut unlisted = Charge::resume(gpu, Listing::Unlisted, claim.bytes() - listed_claim_bytes);
+    std::mem::forget(claim);
+    hidden::take_over(
+        Charge::resume(gpu, Listing::Unlisted, listed_claim_bytes),
+        Listing::Unlisted,
+    );
     let growth = hidden::growth_since(session, gpu, &before.reading, || {
-        estimate(gpu, context, &before.reading, &after.reading)
+        let claimed_bytes = listed_claim_bytes + unlisted.bytes();
+        let measured = estimate(gpu, context, &before.reading, &after.reading, claimed_bytes);
+        measured.max(usual_bytes.unwrap_or(0)) - OVERHEAD_BYTES.start()
     });
-    let (overhead_bytes, first_stack_bytes) = match growth.estimate {
-        None => (overhead(gpu, &before, &after), None),
-        Some(_) => (0, calls::in_context(context, || calls::limit(CU_LIMIT_STACK_SIZE))),
-    };
-    let cost = growth.bytes + overhead_bytes;
+    let is_exact = growth.estimate.is_none();
+    let mut first_stack_bytes = None;
+    if is_exact {
+        unlisted.set(overhead(gpu, &before, &after));
+    } else {
+        unlisted.set(*OVERHEAD_BYTES.start());
+        hidden::withdraw(gpu, listed_claim_bytes);
+        first_stack_bytes = calls::in_context(context, || calls::limit(CU_LIMIT_STACK_SIZE));
+    }
+    let (overhead_bytes, cost) = (unlisted.bytes(), growth.bytes + unlisted.bytes());
     ledger.context_bytes.store(cost.min(*CONTEXT_BYTES.end()), Relaxed);
-    if let Some(known) = lock(&session.memory.records).context(handle) {
-        known.overhead = Some(Charge::forced(gpu, Listing::Unlisted, overhead_bytes));
+    let mut records = lock(&session.memory.records);
+    if let Some(known) = records.context(handle) {
+        known.overhead = Some(unlisted);
         known.estimates.extend(growth.estimate.map(|estimate| (handle, estimate)));
         known.first_stack_bytes = first_stack_bytes;
     }
-    drop(place);
-    if tenant_bytes() <= cost.max(ledger.hidden.bytes() + overhead_bytes)
-        && lock(&session.memory.records)
-            .contexts
-            .iter()
-            .filter(|it| it.gpu.device == device)
-            .count()
-            == 1
+    let is_only = records.contexts.iter().filter(|it| it.gpu.device == device).count() == 1;
+    drop((records, place));
+    // The least, so that a context is never refused for what a larger one cost.
+    if is_exact
+        && is_only
+        && CONTEXT_BYTES.contains(&cost)
+        && usual_bytes.is_none_or(|it| cost < it)
     {
+        gpu.member.note_context(Bytes(cost));
+    }
+    if is_only && tenant_bytes() <= cost.max(ledger.hidden.bytes() + overhead_bytes) {
         return Ok(());
     }
     admission::ratify(session, gpu, cost).inspect_err(|_| _ = undo(context))
@@ -136,29 +163,9 @@ pub fn adopt(records: &mut Records, gpu: &'static Gpu, handle: u64) -> ContextId
     context.id
 }
 
-/// This process's PID as NVML gives it. Older drivers give the host's, so in a container we are
-/// the one newcomer, provided that its figure is about what the card lost.
-fn identify(gpu: &Gpu, before: &Survey, after: &Survey) -> Option<u32> {
-    let earlier = gpu.ledger.hidden.earlier_pids.get()?;
-    let newcomers: Vec<_> =
-        after.processes.iter().filter(|it| !earlier.contains(&it.pid)).collect();
-    let own_pid = std::process::id();
-    let has_figure = |process: &Listed| process.pid == own_pid && process.bytes.is_some();
-    let is_listed_once = after.processes.iter().filter(|it| it.pid == own_pid).count() == 1;
-    match newcomers[..] {
-        _ if is_listed_once && newcomers.iter().copied().any(has_figure) => Some(own_pid),
-        [] if is_listed_once && after.processes.iter().any(has_figure) => Some(own_pid),
-        [only] => {
-            let (bytes, lost_bytes) = (only.bytes?, after.lost_since(before)?);
-            (bytes.abs_diff(lost_bytes) <= *OVERHEAD_BYTES.end()).then_some(only.pid)
-        }
-        _ => None,
-    }
-}
-
 fn overhead(gpu: &Gpu, before: &Survey, after: &Survey) -> u64 {
-    let own = |survey: &Survey| gpu.ledger.hidden.figure_in(&survey.processes).unwrap_or(0);
-    let grown = own(after).saturating_sub(own(before));
+    let own = |survey: &Survey| gpu.ledger.hidden.figure_in(survey.processes.as_ref()?);
+    let grown = own(after).unwrap_or(0).saturating_sub(own(before).unwrap_or(0));
     let is_undisturbed = grown > 0 && after.listed_bytes() == before.listed_bytes() + grown;
     let measured = after.lost_since(before).and_then(|lost| lost.checked_sub(grown));
     measured
@@ -168,9 +175,15 @@ fn overhead(gpu: &Gpu, before: &Survey, after: &Survey) -> u64 {
 
 /// The first plausible one of: what the card lost meanwhile, what it has lost that nobody is
 /// charged for, and the most that a context costs.
-fn estimate(gpu: &Gpu, context: CUcontext, before: &Reading, after: &Reading) -> u64 {
+fn estimate(
+    gpu: &Gpu,
+    context: CUcontext,
+    before: &Reading,
+    after: &Reading,
+    claimed_bytes: u64,
+) -> u64 {
     let now = Reading::new(gpu, calls::in_context(context, calls::card_used_bytes));
-    [after.unexplained_since(before), now.unexplained()]
+    [after.unexplained_since(before), now.unexplained(claimed_bytes)]
         .into_iter()
         .flatten()
         .find(|bytes| CONTEXT_BYTES.contains(bytes))

@@ -3,11 +3,16 @@
 //! It is NVML's figure for this process, less what the charges explain. Where NVML has no figure,
 //! it is estimated from what the card loses during the calls that are known to take some.
 
+mod growth;
+mod identity;
+
+pub use growth::{Reading, growth_since, watch};
+pub use identity::{listed_bytes, nvml_device};
+
 use super::ledger::{Charge, Listing};
-use super::{admission, calls, contexts, lock, outsiders};
-use crate::Status;
+use super::{admission, contexts, lock, outsiders};
 use crate::gpu::Gpu;
-use crate::nvml::{Device, Listed};
+use crate::nvml::Listed;
 use crate::session::Session;
 use gpufrac_policy::Bytes;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -29,11 +34,11 @@ pub struct Hidden {
     freshness: AtomicU8,
     /// Something has been unloaded or destroyed since the last exact sample.
     may_fall: AtomicBool,
-    nvml: OnceLock<Option<Device>>,
+    nvml: identity::Access,
     /// This process in NVML's lists. `None` if it couldn't be told from the others.
     pub pid: OnceLock<Option<u32>>,
-    /// Who was on the GPU before this process's first context.
-    pub earlier_pids: OnceLock<Vec<u32>>,
+    /// Some of what is hidden has been charged by estimate since the last exact sample.
+    has_estimates: AtomicBool,
     level: Mutex<Level>,
 }
 
@@ -57,6 +62,10 @@ impl Level {
         self.changes += u64::from(bytes != self.bytes);
         (self.bytes, self.floor_bytes) = (bytes, self.floor_bytes.min(bytes));
     }
+
+    fn raise_floor(&mut self, bytes: u64) {
+        self.floor_bytes = self.bytes.min(self.floor_bytes + bytes);
+    }
 }
 
 impl Hidden {
@@ -74,26 +83,27 @@ impl Hidden {
     pub fn bytes(&self) -> u64 {
         lock(&self.level).bytes
     }
-
-    /// Whether NVML is known to have no figure for this process.
-    pub fn is_blind(&self) -> bool {
-        self.pid.get() == Some(&None)
-    }
-
-    /// NVML's figure for this process. Namesakes in other PID namespaces leave it unknown.
-    pub fn figure_in(&self, processes: &[Listed]) -> Option<u64> {
-        let pid = self.pid.get().copied().unwrap_or(Some(std::process::id()))?;
-        let mut ours = processes.iter().filter(|process| process.pid == pid);
-        ours.next().filter(|_| ours.next().is_none())?.bytes
-    }
 }
 
-pub fn nvml_device(gpu: &Gpu) -> Option<Device> {
-    *gpu.ledger.hidden.nvml.get_or_init(|| Device::open(gpu.uuid))
+/// Counts `claim` as hidden memory from here on, so that no sibling can take its room before a
+/// sample has said how much has really arrived.
+pub fn take_over(claim: Charge, listing: Listing) {
+    let gpu = claim.gpu();
+    let mut level = lock(&gpu.ledger.hidden.level);
+    let bytes = claim.bytes();
+    if listing == Listing::Unlisted {
+        gpu.ledger.unlisted_bytes.fetch_sub(bytes, SeqCst);
+    }
+    std::mem::forget(claim);
+    level.bytes += bytes;
+    level.changes += 1;
 }
 
-pub fn listed_bytes(gpu: &Gpu) -> Option<u64> {
-    gpu.ledger.hidden.figure_in(&nvml_device(gpu)?.processes()?)
+/// Undoes [`take_over`].
+pub fn withdraw(gpu: &Gpu, bytes: u64) {
+    let mut level = lock(&gpu.ledger.hidden.level);
+    let left_bytes = level.bytes.saturating_sub(bytes);
+    level.set(gpu, left_bytes);
 }
 
 /// The process has no context left on `gpu`, so it has nothing hidden there.
@@ -202,9 +212,13 @@ pub fn tick(session: &'static Session, gpu: &'static Gpu, now: Instant) -> Insta
         return due;
     }
     lock(&hidden.level).next_sample = Some(now + SAMPLE_PERIOD);
+    identity::try_again(gpu);
     let sample = sample(session, gpu);
     if let Some(sample) = &sample {
         outsiders::look(gpu, &sample.processes);
+        if sample.is_exact == Some(true) && hidden.has_estimates.swap(false, SeqCst) {
+            replace_estimates(session, gpu);
+        }
     }
     // A thread that is about to allocate can do better: it has a context, and isn't allocating yet.
     if hidden.is_blind() || sample.is_some_and(|sample| sample.is_exact == Some(false)) {
@@ -213,87 +227,13 @@ pub fn tick(session: &'static Session, gpu: &'static Gpu, now: Instant) -> Insta
     now + SAMPLE_PERIOD
 }
 
-/// Hidden memory that a call took. It is charged already.
-#[derive(Default)]
-pub struct Growth {
-    pub bytes: u64,
-    /// Where NVML had no figure. To be kept for as long as what the call made.
-    pub estimate: Option<Charge>,
-}
-
-/// The card and the charges at one moment.
-pub struct Reading {
-    pub card_bytes: Option<u64>,
-    own_bytes: u64,
-    table_bytes: u64,
-    hidden_bytes: u64,
-}
-
-impl Reading {
-    pub fn new(gpu: &Gpu, card_bytes: Option<u64>) -> Self {
-        let hidden_bytes = gpu.ledger.hidden.bytes();
-        let own_bytes = gpu.member.held().0.saturating_sub(hidden_bytes);
-        Self { card_bytes, own_bytes, table_bytes: gpu.member.held_by_all().0, hidden_bytes }
-    }
-
-    /// What the card has lost since `before`, beyond this process's new charges.
-    fn surplus_since(&self, before: &Self) -> Option<i128> {
-        let lost = i128::from(self.card_bytes?) - i128::from(before.card_bytes?);
-        Some(lost - (i128::from(self.own_bytes) - i128::from(before.own_bytes)))
-    }
-
-    /// The same, but nothing that a neighbour has been charged for meanwhile.
-    pub fn unexplained_since(&self, before: &Self) -> Option<u64> {
-        let others = |at: &Self| i128::from(at.table_bytes) - i128::from(at.own_bytes);
-        let surplus = self.surplus_since(before)? - (others(self) - others(before)).max(0);
-        Some(surplus.try_into().unwrap_or(0))
-    }
-
-    /// What the card has lost that nobody is charged for.
-    pub fn unexplained(&self) -> Option<u64> {
-        Some(self.card_bytes?.saturating_sub(self.table_bytes))
-    }
-}
-
-/// Charges what has arrived since `before`: by NVML's figure, or else by `estimate`.
-pub fn growth_since(
-    session: &'static Session,
-    gpu: &'static Gpu,
-    before: &Reading,
-    estimate: impl FnOnce() -> u64,
-) -> Growth {
-    if !count(session, gpu) {
-        let bytes = estimate();
-        return Growth { bytes, estimate: Some(Charge::forced(gpu, Listing::Listed, bytes)) };
-    }
-    let mut level = lock(&gpu.ledger.hidden.level);
-    let bytes = level.bytes.saturating_sub(before.hidden_bytes);
-    level.floor_bytes = level.bytes.min(level.floor_bytes + bytes);
-    Growth { bytes, estimate: None }
-}
-
-/// Charges whatever `call` takes from `gpu`, which is the current context's, beyond its own charges.
-pub fn watch(
-    session: &'static Session,
-    gpu: &'static Gpu,
-    call: impl FnOnce() -> Status,
-) -> Status<Growth> {
-    settle(session, gpu);
-    let before = Reading::new(gpu, calls::card_used_bytes());
-    call()?;
-    let after = Reading::new(gpu, calls::card_used_bytes());
-    // Asking the card is a hundred times cheaper than asking NVML, and most calls take nothing.
-    if after.surplus_since(&before) == Some(0) {
-        return Ok(Growth::default());
-    }
-    Ok(growth_since(session, gpu, &before, || after.unexplained_since(&before).unwrap_or(0)))
-}
-
-impl Growth {
-    /// An error means that it passed the quota.
-    pub fn ratify(&self, session: &'static Session, gpu: &'static Gpu) -> Status {
-        if self.bytes == 0 { Ok(()) } else { admission::ratify(session, gpu, self.bytes) }
-    }
+/// NVML is answering again. A neighbour may have spoiled any estimate made while it wasn't.
+fn replace_estimates(session: &'static Session, gpu: &'static Gpu) {
+    let estimates = growth::give_up_estimates(session, gpu);
+    let estimated_bytes: u64 = estimates.iter().map(Charge::bytes).sum();
+    estimates.into_iter().for_each(|estimate| take_over(estimate, Listing::Listed));
+    count(session, gpu);
+    lock(&gpu.ledger.hidden.level).raise_floor(estimated_bytes);
 }
 
 /// Something has been unloaded or destroyed: gives its bytes back at once, for siblings to see.
