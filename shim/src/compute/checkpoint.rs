@@ -30,7 +30,7 @@ pub fn launch(stream: Stream, kernel: Kernel, pass: impl Fn() -> Status) -> Stat
     let Some(session) = Session::get()? else { return pass() };
     let compute = &session.compute;
     // A captured launch runs nothing. The graph is charged when it is launched.
-    if compute.captures.load(Relaxed) > 0 && stream.is_capturing() {
+    if compute.captures.include(stream) {
         return pass();
     }
     let key = StreamKey::of(stream);
@@ -55,12 +55,10 @@ fn launch_slowly(
     let Some(tally) = find_tally(session, key, stream) else { return pass() };
     let meter = tally.meter;
     let mut state = meter.lock();
+    meter.refresh_seat(&mut state);
     let is_priced = meter.prices.get(kernel).is_some();
     if !is_priced && state.estimates.measured(kernel).is_none() {
         memory::note_new_kernel(session, meter.gpu);
-    }
-    if !state.seat.is_current() {
-        state.seat = meter.gpu.member.seat(Some(&state.seat));
     }
     if !state.seat.is_metered() {
         meter.prices.set(kernel, Cost::default());

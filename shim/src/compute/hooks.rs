@@ -3,7 +3,7 @@
 use super::checkpoint::launch;
 use super::device::{Event, Stream};
 use super::kernels::Kernel;
-use super::{lifecycle, waiting};
+use super::{captures, lifecycle, waiting};
 use crate::gpu::device_count;
 use crate::loader::hook::Call;
 use crate::session::Session;
@@ -126,18 +126,18 @@ hooks! {
         pointer: CUdeviceptr, bytes: usize, to: CUmemLocation, flags: c_uint, stream: CUstream,
     ) => |call| copy(call, stream, bytes);
 
-    cuda::[cuStreamBeginCapture, cuStreamBeginCapture_ptsz](stream: CUstream) => |call| begin_capture(call);
+    cuda::[cuStreamBeginCapture, cuStreamBeginCapture_ptsz](stream: CUstream) => |call| begin_capture(call, stream);
     cuda::[cuStreamBeginCapture_v2, cuStreamBeginCapture_v2_ptsz](stream: CUstream, mode: CUstreamCaptureMode)
-        => |call| begin_capture(call);
+        => |call| begin_capture(call, stream);
     cuda::[cuStreamBeginCaptureToGraph, cuStreamBeginCaptureToGraph_ptsz](
         stream: CUstream, graph: CUgraph, after: *const CUgraphNode, edges: *const CUgraphEdgeData, count: usize,
         mode: CUstreamCaptureMode,
-    ) => |call| begin_capture(call);
+    ) => |call| begin_capture(call, stream);
     cuda::[cuStreamBeginRecaptureToGraph, cuStreamBeginRecaptureToGraph_ptsz](
         stream: CUstream, mode: CUstreamCaptureMode, graph: CUgraph, callback: CUgraphRecaptureCallback, data: *mut c_void,
-    ) => |call| begin_capture(call);
+    ) => |call| begin_capture(call, stream);
     cuda::[cuStreamBeginCaptureToCig, cuStreamBeginCaptureToCig_ptsz](stream: CUstream, parameters: *mut CUstreamCigCaptureParams)
-        => |call| begin_capture(call);
+        => |call| begin_capture(call, stream);
     cuda::[cuStreamEndCapture, cuStreamEndCapture_ptsz](stream: CUstream, graph: *mut CUgraph)
         => |call| end_capture(call, stream);
     cuda::[cuStreamEndCaptureToCig, cuStreamEndCaptureToCig_ptsz](stream: CUstream)
@@ -182,13 +182,13 @@ fn blocking_copy(call: &Call, stream: CUstream, bytes: usize) -> Status {
 }
 
 #[inline(never)]
-fn begin_capture(call: &Call) -> Status {
-    lifecycle::begin_capture(|| call.pass())
+fn begin_capture(call: &Call, stream: CUstream) -> Status {
+    captures::begin(Stream(call.stream(stream)), || call.pass())
 }
 
 #[inline(never)]
 fn end_capture(call: &Call, stream: CUstream) -> Status {
-    lifecycle::end_capture(Stream(call.stream(stream)), || call.pass())
+    captures::end(Stream(call.stream(stream)), || call.pass())
 }
 
 fn synchronised(_: &()) {

@@ -59,6 +59,10 @@ impl Prices {
         Some(Cost { likely_ns: cost >> 32, least_ns: cost & u64::from(u32::MAX) })
     }
 
+    pub fn clear(&self) {
+        self.0.as_flattened().iter().for_each(|price| price.kernel.store(0, Relaxed));
+    }
+
     pub fn set(&self, kernel: Kernel, cost: Cost) {
         let [newer, older] = self.pair(kernel);
         let cap = |nanos: u64| nanos.min(u32::MAX.into());

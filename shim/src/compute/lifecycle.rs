@@ -1,4 +1,4 @@
-//! Keeping the meter's own calls away from captures, and from whatever is being destroyed.
+//! Keeping the meter's own calls away from whatever is being destroyed.
 //!
 //! The meter queries only under its lock, so taking the lock once waits out any call in progress.
 
@@ -9,26 +9,6 @@ use crate::session::Session;
 use gpufrac_driver::cuda::CUcontext;
 use gpufrac_table::now_ns;
 use std::sync::atomic::Ordering::SeqCst;
-
-pub fn begin_capture(pass: impl Fn() -> Status) -> Status {
-    let Some(Session { compute, .. }) = Session::get()? else { return pass() };
-    compute.captures.fetch_add(1, SeqCst);
-    compute.meters.iter().for_each(|meter| drop(meter.lock()));
-    pass().inspect_err(|_| {
-        compute.captures.fetch_sub(1, SeqCst);
-    })
-}
-
-/// A capture can end with an error, and the call can fail without ending it, so the stream is asked.
-pub fn end_capture(stream: Stream, pass: impl Fn() -> Status) -> Status {
-    let Some(Session { compute, .. }) = Session::get()? else { return pass() };
-    let was_capturing = stream.is_capturing();
-    let status = pass();
-    if was_capturing && !stream.is_capturing() {
-        let _ = compute.captures.fetch_update(SeqCst, SeqCst, |open| open.checked_sub(1));
-    }
-    status
-}
 
 pub fn destroy_stream(stream: Stream, pass: impl Fn() -> Status) -> Status {
     let Some(Session { compute, .. }) = Session::running().filter(|_| !stream.is_default()) else {
@@ -42,14 +22,14 @@ pub fn destroy_stream(stream: Stream, pass: impl Fn() -> Status) -> Status {
         else {
             continue;
         };
-        if !(compute.captures.load(SeqCst) > 0 && stream.is_capturing()) {
+        if !compute.captures.include(stream) {
             state = meter.end_run(state, tally, stream);
         }
         if let Some(lane) = state.lane_of(tally) {
             lane.lose_stream();
         }
     }
-    pass()
+    pass().map(|()| compute.captures.forget(|origin, _| origin == key))
 }
 
 /// While this lives, the meter makes no call on `context`, which may be about to be destroyed.
@@ -67,6 +47,7 @@ impl Closing {
 
     /// The context is gone, or was reset, and its streams and events with it.
     pub fn destroyed(self) {
+        self.session.compute.captures.forget(|_, context| context == self.context);
         for meter in self.session.compute.meters.iter() {
             meter.lock().drop_lanes(now_ns(), false, |lane| lane.context == self.context);
         }

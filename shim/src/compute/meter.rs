@@ -118,7 +118,7 @@ impl Meter {
             log_once!(
                 Warn,
                 "{} is scheduled by another version of gpufrac, so shares can't hold there",
-                gpu.uuid
+                gpu.id
             );
         }
         let state = State {
@@ -177,11 +177,22 @@ impl Meter {
         tally
     }
 
+    pub fn refresh_seat(&self, state: &mut State) {
+        if state.seat.is_current() {
+            return;
+        }
+        let was_metered = state.seat.is_metered();
+        state.seat = self.gpu.member.seat(Some(&state.seat));
+        if state.seat.is_metered() && !was_metered {
+            // Launches that were left alone were priced at nothing.
+            self.prices.clear();
+            state.lanes.iter().for_each(|lane| lane.tally.close());
+        }
+    }
+
     /// Bills what has finished, and says what is still in flight.
     pub fn observe(&self, state: &mut State, now: u64) -> Work {
-        if !state.seat.is_current() {
-            state.seat = self.gpu.member.seat(Some(&state.seat));
-        }
+        self.refresh_seat(state);
         if now.abs_diff(state.spanning_checked_at) > SPANNING_CHECK_NS {
             state.spanning_checked_at = now;
             state.spans_gpus = state.elsewhere.was_active(now.saturating_sub(SPANNING_NS));
@@ -193,8 +204,7 @@ impl Meter {
         };
         let (is_open, _relaxed) = (self.is_open(), RelaxedCapture::new());
         // A stream that is capturing can't be queried, and any stream may join a capture.
-        let may_query =
-            self.is_watchful.load(Relaxed) && self.session.compute.captures.load(SeqCst) == 0;
+        let may_query = self.is_watchful.load(Relaxed) && !self.session.compute.captures.are_open();
         let State { lanes, seat, scheduler, estimates, coverage, .. } = state;
         let has_outsiders = self.gpu.ledger.has_outsiders();
         let mut books =
@@ -229,7 +239,7 @@ impl Meter {
                 "{} ms: process {} is {role:?} on {}, with {work:?}",
                 now / MILLISECOND,
                 self.session.identity.pid,
-                self.gpu.uuid
+                self.gpu.id
             );
         }
         if is_open {

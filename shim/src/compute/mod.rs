@@ -5,6 +5,7 @@
 //! [`checkpoint`]: it is timed between two events, which also close the run of launches before it,
 //! and it is the only place where a launch can wait.
 
+mod captures;
 mod checkpoint;
 mod device;
 mod hooks;
@@ -27,8 +28,7 @@ use std::time::{Duration, Instant};
 pub struct Compute {
     tallies: tally::Cache,
     meters: Meters,
-    /// Stream captures that are open, or about to be.
-    captures: AtomicUsize,
+    captures: captures::Captures,
     closing_contexts: AtomicUsize,
     /// A long copy or a wait has been submitted since the last synchronise.
     is_copying: AtomicBool,

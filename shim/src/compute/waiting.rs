@@ -111,7 +111,7 @@ pub fn interrupt(stream: Stream, pass: impl Fn() -> Status) -> Status {
     let Some(Session { compute, .. }) = Session::running() else { return pass() };
     compute.is_copying.store(true, Relaxed);
     if let Some(tally) = compute.tallies.get(StreamKey::of(stream))
-        && !(compute.captures.load(Relaxed) > 0 && stream.is_capturing())
+        && !compute.captures.include(stream)
     {
         if tally.meter.is_watchful.load(Relaxed) {
             drop(tally.meter.end_run(tally.meter.lock(), tally, stream));

@@ -19,7 +19,7 @@ int cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned
 int cuGraphLaunch(CUgraphExec executable, CUstream stream);
 
 #define CU_STREAM_PER_THREAD ((CUstream)2)
-enum { CU_STREAM_CAPTURE_MODE_GLOBAL = 0 };
+enum { CU_STREAM_CAPTURE_MODE_GLOBAL = 0, CU_STREAM_CAPTURE_MODE_RELAXED = 2 };
 
 static CUcontext context;
 static Kernels kernels;
@@ -76,6 +76,21 @@ static void capture(void) {
     CHECK(cuGraphInstantiateWithFlags(&executable, graph, 0));
     CHECK(cuGraphLaunch(executable, stream));
     printf("%zu nodes\n", nodes);
+}
+
+/* Says when both captures are gone, and launches once its input has ended. */
+static void abandoned_captures(void) {
+    CUstream stream = new_stream();
+    CUcontext own;
+    CHECK(cuStreamBeginCapture_v2(stream, CU_STREAM_CAPTURE_MODE_RELAXED));
+    CHECK(cuStreamDestroy_v2(stream));
+    CHECK(cuCtxCreate_v2(&own, 0, 0));
+    CHECK(cuStreamBeginCapture_v2(new_stream(), CU_STREAM_CAPTURE_MODE_RELAXED));
+    CHECK(cuCtxDestroy_v2(own));
+    puts("abandoned");
+    fflush(stdout);
+    getchar();
+    spin(new_stream(), 100, US);
 }
 
 static void fault(void) {
@@ -149,7 +164,7 @@ int main(int argc, char **argv) {
         void (*run)(void);
     } cases[] = {{"capture", capture},   {"fault", fault},         {"streams", streams},
                  {"contexts", contexts}, {"exit", exit_in_flight}, {"threads", threads},
-                 {"pairs", pairs},       {"late_peer", late_peer}};
+                 {"pairs", pairs},       {"late_peer", late_peer}, {"abandoned", abandoned_captures}};
     EXPECT(argc, 2);
     context = open_gpu(0);
     kernels = load_kernels();

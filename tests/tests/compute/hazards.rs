@@ -1,6 +1,7 @@
 //! Programs that metering could break. Each runs limited, beside a hog, so that it is throttled.
 
 use super::*;
+use gpufrac_sim::Fault;
 use gpufrac_tests::Process;
 
 /// Runs one case of `compute/hazards.c`, which checks its own results, and returns what it printed.
@@ -20,6 +21,17 @@ fn survives(case: &str) -> String {
 #[test]
 fn a_global_capture_stays_valid_while_another_thread_launches() {
     assert_eq!(survives("capture"), "10000 nodes\n");
+}
+
+#[test]
+fn a_capture_that_went_with_its_stream_or_context_is_not_asked_about_again() {
+    let stage = Stage::new();
+    let program = stage.rig.compile("compute/hazards", &["-lcuda"]);
+    let mut process = Process::start(stage.rig.tenant(&program, "COMPUTE=0.5").arg("abandoned"));
+    assert_eq!(process.line(), "abandoned");
+    stage.rig.machine.inject(Fault::calls("cuStreamIsCapturing", 999, 1));
+    process.finish().succeeded();
+    assert!(stage.rig.machine.has_faults(), "a launch still asked");
 }
 
 #[test]

@@ -2,6 +2,9 @@
 
 use super::*;
 use gpufrac_bench::load::{Collective, Launch, Length, Synchronise, Wait};
+use gpufrac_policy::settings::Layer;
+use gpufrac_policy::{Gpu, Grant, Grants, Source, TenantName};
+use gpufrac_table::Folder;
 use gpufrac_tests::{Process, eventually};
 
 const LIMIT: &str = "COMPUTE_LIMIT=0.3";
@@ -152,4 +155,24 @@ fn observe_and_off_delay_nothing() {
         let events = stage.rig.machine.record().process(loads[0].pid(), 0).timed_events;
         assert_eq!(events > 0, settings.contains("observe"), "{settings}");
     }
+}
+
+/// Launches that are left alone are counted in runs of a thousand, which here is twenty seconds.
+#[test]
+fn a_limit_holds_for_a_running_tenant_whose_compute_was_off() {
+    let stage = Stage::new();
+    let folder = Folder::locate(Some(&stage.rig.table_dir()));
+    let gpu = stage.rig.machine.record().gpus[0].uuid.parse().unwrap();
+    let grant = |setting| {
+        let layer = Layer::from_file(setting).unwrap();
+        let limits = layer.limits_on(Gpu { uuid: gpu, index: None }, Source::Grant).unwrap();
+        let grant = Grant { name: TenantName::lossy("a"), gpu, owner_uid: None, limits };
+        folder.publish_grants(&Grants { entries: vec![grant], ..Grants::default() }).unwrap();
+    };
+    grant("GPUFRAC_COMPUTE=off");
+    let loads = stage.start([("TENANT=a", Shape::saturating(20 * MS))]);
+    assert!(stage.measure(500, &loads)[0] > 0.8);
+    grant("GPUFRAC_COMPUTE_LIMIT=0.3");
+    std::thread::sleep(Duration::from_secs(2));
+    assert_near(&stage.measure(2000, &loads), &[0.3], 5.0);
 }
