@@ -94,6 +94,19 @@ impl Process {
         assert_eq!(unsafe { libc::kill(self.pid().try_into().unwrap(), signal) }, 0);
     }
 
+    /// Sends `SIGSTOP`, and waits until it has stopped or ended.
+    pub fn stop(&self) {
+        self.signal(libc::SIGSTOP);
+        let states = libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT;
+        // SAFETY: zeroes are a valid `siginfo_t`. With WNOWAIT the child is left for `Child`.
+        unsafe { libc::waitid(libc::P_PID, self.pid(), &mut std::mem::zeroed(), states) };
+    }
+
+    /// How it ended, if it has. It can't be signalled after that.
+    pub fn ending(&mut self) -> Option<ExitStatus> {
+        self.child.try_wait().unwrap()
+    }
+
     /// All that it has written to stderr so far.
     pub fn stderr(&self) -> String {
         String::from_utf8_lossy(&std::fs::read(&self.stderr).unwrap()).into()

@@ -1,0 +1,42 @@
+//! Every fault at once, judged by the simulator's record.
+//!
+//! `GPUFRAC_CHAOS_KILLS` sets the length of the run and `GPUFRAC_CHAOS_SEED` its dice. The seed
+//! fixes what is tried, but not where in its work a process is when that strikes.
+
+mod faults;
+mod node;
+mod recovery;
+mod tenant;
+mod worker;
+
+use node::Node;
+
+/// Recovery is checked after each round.
+const KILLS_PER_ROUND: u64 = 250;
+
+fn setting(name: &str, default: u64) -> u64 {
+    let number = |text: String| text.parse().unwrap_or_else(|_| panic!("{name} is not a number"));
+    std::env::var(name).map_or(default, number)
+}
+
+#[test]
+fn no_mix_of_faults_passes_a_quota_leaks_or_takes_a_survivor_down() {
+    let (seed, kills) = (setting("GPUFRAC_CHAOS_SEED", 1), setting("GPUFRAC_CHAOS_KILLS", 500));
+    let mut node = Node::start(seed);
+    let mut points_off = Vec::new();
+    for killed in (0..kills).step_by(KILLS_PER_ROUND.try_into().unwrap()) {
+        node.suffer(KILLS_PER_ROUND.min(kills - killed));
+        points_off.push(node.points_off());
+        node.check_quotas_are_whole();
+    }
+    node.check_all_leave();
+    println!("seed {seed}: {:#?}", node.counts);
+    println!("longest time without a step: {:.1?}", node.longest_stall);
+    println!("most over a quota inside a refused call: {} MiB", node.largest_excess_bytes >> 20);
+    println!("points off after each round: {points_off:.2?}");
+    assert!(
+        node.counts.values().all(|&count| count > 0),
+        "the run was too short to try everything"
+    );
+    assert!(points_off.iter().all(|&points| points <= 1.0), "shares did not come back");
+}
