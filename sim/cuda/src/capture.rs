@@ -1,6 +1,5 @@
 //! Stream capture, and the calls that it forbids.
 
-use crate::driver::initialised;
 use crate::prelude::*;
 use crate::stream::Kind;
 use crate::thread;
@@ -15,6 +14,8 @@ pub struct Capture {
     mode: CUstreamCaptureMode,
     thread: u64,
     spoiled: bool,
+    /// What the last query was told about the edges to the next node. They are all plain.
+    edges: Vec<CUgraphEdgeData>,
 }
 
 /// A place in a capture: the nodes that the next one will depend on.
@@ -107,7 +108,7 @@ impl Driver {
     pub fn capture_work(&mut self, stream: StreamId, work: Work) -> Result {
         let at = self.streams.get(stream)?.capture.clone().ok_or(ILLEGAL_STATE)?;
         let graph = self.check_capture(at.capture)?.graph;
-        let node = self.graphs.add_node(graph, at.frontier, work)?;
+        let node = self.add_node(graph, at.frontier, work)?;
         self.streams.get_mut(stream)?.capture = Some(Membership { frontier: vec![node], ..at });
         Ok(())
     }
@@ -173,7 +174,8 @@ fn begin(
     let (graph, frontier) = into.unwrap_or_else(|| (driver.graphs.create(), Vec::new()));
     driver.graphs.check_nodes(graph, &frontier)?;
     let (id, thread, members) = (client().unique_id(), thread::id(), vec![origin]);
-    let capture = Capture { graph, owns_graph, origin, members, mode, thread, spoiled: false };
+    let (spoiled, edges) = (false, Vec::new());
+    let capture = Capture { graph, owns_graph, origin, members, mode, thread, spoiled, edges };
     driver.captures.insert(id, capture);
     driver.streams.get_mut(origin)?.capture = Some(Membership { capture: id, frontier });
     Ok(())
@@ -208,25 +210,35 @@ struct Details {
     id: Ptr<u64>,
     graph: Ptr<CUgraph>,
     nodes: Ptr<*const CUgraphNode>,
+    edges: Ptr<*const CUgraphEdgeData>,
     count: Ptr<usize>,
 }
 
-const NO_DETAILS: Details =
-    Details { id: Ptr::NULL, graph: Ptr::NULL, nodes: Ptr::NULL, count: Ptr::NULL };
+const NO_DETAILS: Details = Details {
+    id: Ptr::NULL,
+    graph: Ptr::NULL,
+    nodes: Ptr::NULL,
+    edges: Ptr::NULL,
+    count: Ptr::NULL,
+};
 
 fn get_info(handle: StreamId, status: Ptr<CUstreamCaptureStatus>, details: Details) -> Result {
     let mut driver = lock()?;
+    let driver = &mut *driver;
     let stream = driver.stream_id(handle)?;
+    require(details.edges.is_null() || !details.nodes.is_null(), INVALID_VALUE)?;
     let Some(at) = &driver.streams.get(stream)?.capture else {
         require(driver.implicit_dependencies(stream)?.is_empty(), CAPTURE_IMPLICIT)?;
         return Ok(status.write(CU_STREAM_CAPTURE_STATUS_NONE)?);
     };
     details.id.offer(at.capture);
-    let Ok(capture) = driver.check_capture(at.capture) else {
+    let Some(capture) = driver.captures.get_mut(&at.capture).filter(|it| !it.spoiled) else {
         return Ok(status.write(CU_STREAM_CAPTURE_STATUS_INVALIDATED)?);
     };
     details.graph.offer(capture.graph.raw());
     details.nodes.offer(at.frontier.as_ptr().cast());
+    capture.edges.resize(at.frontier.len(), CUgraphEdgeData::default());
+    details.edges.offer(capture.edges.as_ptr());
     details.count.offer(at.frontier.len());
     Ok(status.write(CU_STREAM_CAPTURE_STATUS_ACTIVE)?)
 }
@@ -234,6 +246,7 @@ fn get_info(handle: StreamId, status: Ptr<CUstreamCaptureStatus>, details: Detai
 fn update_dependencies(handle: StreamId, nodes: Vec<NodeId>, flags: u32) -> Result {
     let mut driver = lock()?;
     let stream = driver.stream_id(handle)?;
+    check_flags(flags, CU_STREAM_SET_CAPTURE_DEPENDENCIES)?;
     let mut at = driver.streams.get(stream)?.capture.clone().ok_or(ILLEGAL_STATE)?;
     driver.graphs.check_nodes(driver.check_capture(at.capture)?.graph, &nodes)?;
     if flags == CU_STREAM_SET_CAPTURE_DEPENDENCIES {
@@ -245,7 +258,6 @@ fn update_dependencies(handle: StreamId, nodes: Vec<NodeId>, flags: u32) -> Resu
 }
 
 fn exchange_mode(mode: Ptr<CUstreamCaptureMode>) -> Result {
-    initialised()?;
     require(mode.read()? <= CU_STREAM_CAPTURE_MODE_RELAXED, INVALID_VALUE)?;
     Ok(mode.write(thread::replace_capture_mode(mode.read()?))?)
 }
@@ -265,12 +277,10 @@ exports! {
         get_info(stream, status, Details { id, ..NO_DETAILS });
     cuStreamGetCaptureInfo_v2
     | cuStreamGetCaptureInfo_v2_ptsz(stream, status, id, graph, nodes, count) =>
-        get_info(stream, status, Details { id, graph, nodes, count });
+        get_info(stream, status, Details { id, graph, nodes, count, ..NO_DETAILS });
     cuStreamGetCaptureInfo_v3
-    | cuStreamGetCaptureInfo_v3_ptsz(stream, status, id, graph, nodes, edges, count) => {
-        edges.offer(std::ptr::null());
-        get_info(stream, status, Details { id, graph, nodes, count })
-    };
+    | cuStreamGetCaptureInfo_v3_ptsz(stream, status, id, graph, nodes, edges, count) =>
+        get_info(stream, status, Details { id, graph, nodes, edges, count });
     cuStreamUpdateCaptureDependencies
     | cuStreamUpdateCaptureDependencies_ptsz(stream, nodes, count, flags) =>
         update_dependencies(stream, read_handles(nodes, count)?, flags);

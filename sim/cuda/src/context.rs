@@ -1,6 +1,5 @@
 //! Contexts: their lives, each thread's stack of them, and their limits.
 
-use crate::driver::initialised;
 use crate::memory::{Charge, Heaps, PAGE_BYTES};
 use crate::prelude::*;
 use crate::{device, thread};
@@ -24,6 +23,8 @@ pub struct Context {
     pub before_legacy: Vec<Mark>,
     unique_id: u64,
     flags: u32,
+    /// Calls of `cuCtxAttach` that no `cuCtxDetach` has matched.
+    attachments: u32,
     limits: BTreeMap<CUlimit, usize>,
     cache_config: CUfunc_cache,
     peers: Vec<ContextId>,
@@ -68,12 +69,17 @@ impl Driver {
         Ok(id)
     }
 
+    /// For a call that needs no context, and so fails only if the thread's has faulted.
+    pub fn check_no_fault(&self) -> Result {
+        self.contexts.find(thread::context()).map_or(Ok(()), Context::check_health)
+    }
+
     pub fn context(&mut self, handle: ContextId) -> Result<&mut Context> {
         self.contexts.get_mut(self.context_id(handle)?)
     }
 
     fn open_context(&mut self, id: ContextId, device: CUdevice, flags: u32) -> Result {
-        require(flags & !CU_CTX_FLAGS_MASK == 0, INVALID_VALUE)?;
+        check_context_flags(flags)?;
         let gpu = self.device(device)?.gpu;
         device::check_present(device)?;
         let unlisted_bytes = spec().context_unlisted_bytes.min(spec().context_bytes);
@@ -90,6 +96,7 @@ impl Driver {
             before_legacy: Vec::new(),
             unique_id: client().unique_id(),
             flags,
+            attachments: 0,
             limits: BTreeMap::from([
                 (CU_LIMIT_PRINTF_FIFO_SIZE, 1 << 20),
                 (CU_LIMIT_MALLOC_HEAP_SIZE, 8 << 20),
@@ -174,6 +181,12 @@ impl Locked {
     }
 }
 
+/// A context waits in one way at most.
+fn check_context_flags(flags: u32) -> Result {
+    check_flags(flags, CU_CTX_FLAGS_MASK)?;
+    require((flags & CU_CTX_SCHED_MASK).count_ones() <= 1, INVALID_VALUE)
+}
+
 fn create(out: Ptr<CUcontext>, flags: u32, device: CUdevice) -> Result {
     let mut driver = lock()?;
     out.required()?;
@@ -192,6 +205,21 @@ fn destroy(id: ContextId) -> Result {
         driver.pop();
     }
     Ok(())
+}
+
+fn attach(out: Ptr<CUcontext>, flags: u32) -> Result {
+    check_flags(flags, 0)?;
+    out.required()?;
+    with_current(|context| context.attachments += 1)?;
+    Ok(out.write(thread::context().raw())?)
+}
+
+fn detach(id: ContextId) -> Result {
+    require(id == thread::context(), INVALID_CONTEXT)?;
+    let detach_one = |context: &mut Context| {
+        context.attachments.checked_sub(1).map(|left| context.attachments = left)
+    };
+    with_current(detach_one)?.map_or_else(|| destroy(id), Ok)
 }
 
 fn set_current(id: ContextId) -> Result {
@@ -223,7 +251,7 @@ fn synchronise(handle: ContextId) -> Result {
 
 fn set_primary_flags(ordinal: CUdevice, flags: u32) -> Result {
     let mut driver = lock()?;
-    require(flags & !CU_CTX_FLAGS_MASK == 0, INVALID_VALUE)?;
+    check_context_flags(flags)?;
     let device = driver.device(ordinal)?;
     device.primary_flags = flags;
     let id = device.primary;
@@ -252,6 +280,7 @@ fn limit(limit: CUlimit) -> Result<usize> {
 }
 
 fn set_limit(limit: CUlimit, value: usize) -> Result {
+    lock()?.current()?;
     with_current(|context| match limit {
         CU_LIMIT_STACK_SIZE => context.set_stack(value as u64),
         _ => context.limits.get_mut(&limit).map(|held| *held = value).ok_or(UNSUPPORTED_LIMIT),
@@ -267,6 +296,7 @@ fn get_priority_range(least: Ptr<i32>, greatest: Ptr<i32>) -> Result {
 
 fn set_peer_access(peer: ContextId, enabled: bool) -> Result {
     let mut driver = lock()?;
+    require(!peer.is_null() && peer != thread::context(), INVALID_CONTEXT)?;
     let peer_gpu = driver.context(peer)?.gpu;
     let context = driver.context(Ptr::NULL)?;
     require(context.gpu != peer_gpu, Error(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED))?;
@@ -283,8 +313,10 @@ exports! {
     cuCtxCreate | cuCtxCreate_v2(out, flags, device) => create(out, flags, device);
     cuCtxCreate_v3(out, _affinities, _count, flags, device) => create(out, flags, device);
     cuCtxCreate_v4(out, _parameters, flags, device) => create(out, flags, device);
-    cuCtxDestroy | cuCtxDestroy_v2 | cuCtxDetach(context) => destroy(context);
-    cuCtxGetCurrent(out) => out.write(initialised().map(|_| thread::context().raw())?);
+    cuCtxDestroy | cuCtxDestroy_v2(context) => destroy(context);
+    cuCtxAttach(out, flags) => attach(out, flags);
+    cuCtxDetach(context) => detach(context);
+    cuCtxGetCurrent(out) => out.write(thread::context().raw());
     cuCtxSetCurrent(context) => set_current(context);
     cuCtxPushCurrent | cuCtxPushCurrent_v2(context) => lock()?.push(context);
     cuCtxPopCurrent | cuCtxPopCurrent_v2(out) => pop_current(out);
@@ -295,13 +327,15 @@ exports! {
     cuCtxGetId(context, out) => out.write(lock()?.context(context)?.unique_id);
     cuCtxGetApiVersion(context, out) => out.write(lock()?.context_id(context).map(|_| 3020)?);
     cuCtxGetFlags(out) => out.write(with_current(|context| context.flags)?);
-    cuCtxSetFlags(flags) => with_current(|context| context.flags = flags);
+    cuCtxSetFlags(flags) =>
+        check_context_flags(flags).and_then(|()| with_current(|context| context.flags = flags));
     cuCtxGetCacheConfig(out) => out.write(with_current(|context| context.cache_config)?);
     cuCtxSetCacheConfig(config) => with_current(|context| context.cache_config = config);
     cuCtxGetLimit(out, which) => out.write(limit(which)?);
     cuCtxSetLimit(which, value) => set_limit(which, value);
     cuCtxGetStreamPriorityRange(least, greatest) => get_priority_range(least, greatest);
-    cuCtxEnablePeerAccess(peer, _flags) => set_peer_access(peer, true);
+    cuCtxEnablePeerAccess(peer, flags) =>
+        check_flags(flags, 0).and_then(|()| set_peer_access(peer, true));
     cuCtxDisablePeerAccess(peer) => set_peer_access(peer, false);
     cuDevicePrimaryCtxRetain(out, device) =>
         out.required()?.write(lock()?.retain_primary(device)?.raw());

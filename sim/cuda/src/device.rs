@@ -10,6 +10,7 @@ pub const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
 pub const MAX_GRID: [u32; 3] = [i32::MAX.unsigned_abs(), 65535, 65535];
 pub const MAX_BLOCK_THREADS: u32 = 1024;
 pub const MAX_BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
+pub const MAX_PITCH_BYTES: u32 = i32::MAX.unsigned_abs();
 pub const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
 pub const MAX_SHARED_BYTES: u32 = 227 << 10;
 
@@ -100,7 +101,8 @@ fn attribute(attribute: CUdevice_attribute, gpu: usize) -> Result<i32> {
         CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X => MAX_BLOCK[0],
         CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y => MAX_BLOCK[1],
         CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z => MAX_BLOCK[2],
-        CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X | CU_DEVICE_ATTRIBUTE_MAX_PITCH => MAX_GRID[0],
+        CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X => MAX_GRID[0],
+        CU_DEVICE_ATTRIBUTE_MAX_PITCH => MAX_PITCH_BYTES,
         CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y => MAX_GRID[1],
         CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z => MAX_GRID[2],
         CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK => DEFAULT_SHARED_BYTES,
@@ -161,7 +163,6 @@ fn pci_address(device: CUdevice) -> Result<String> {
 }
 
 fn at_pci_address(address: Ptr<c_char>) -> Result<CUdevice> {
-    drop(lock()?);
     let gpu = card::at_pci_address(spec(), &address.text()?);
     Ok(visible().iter().position(|card| Some(card.gpu) == gpu).ok_or(INVALID_DEVICE)?.try_into()?)
 }

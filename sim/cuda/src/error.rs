@@ -65,6 +65,11 @@ pub fn require(condition: bool, error: Error) -> Result {
     if condition { Ok(()) } else { Err(error) }
 }
 
+/// `flags` may have only bits of `known`. Those reserved for the future have none.
+pub fn check_flags(flags: impl Into<u64>, known: u32) -> Result {
+    require(flags.into() & !u64::from(known) == 0, INVALID_VALUE)
+}
+
 macro_rules! named {
     ($($code:ident)*) => { &[$(($code, stringify!($code))),*] };
 }

@@ -129,6 +129,11 @@ fn alias(id: GreenId) -> Result<ContextId> {
     Ok(lock()?.greens.contexts.get(id)?.alias)
 }
 
+fn or_current(id: GreenId) -> Result<GreenId> {
+    let current = lock()?.greens.behind(crate::thread::context()).map(|(id, _)| id);
+    Ok(current.filter(|_| id.is_null()).unwrap_or(id))
+}
+
 /// The context behind a handle, and the streams that the handle covers.
 fn streams_of(driver: &mut Driver, handle: ContextId) -> Result<(ContextId, Vec<StreamId>)> {
     let (context, green) =
@@ -170,11 +175,13 @@ exports! {
         split(groups, count, multiprocessors(whole)?, rest, least);
     cuDevResourceGenerateDesc(out, resources, count) =>
         out.required()?.write(describe(resources, count)?);
-    cuGreenCtxCreate(out, descriptor, device, _flags) =>
-        out.required()?.write(create(descriptor, device)?.raw());
+    cuGreenCtxCreate(out, descriptor, device, flags) => {
+        check_flags(flags, CU_GREEN_CTX_DEFAULT_STREAM)?;
+        out.required()?.write(create(descriptor, device)?.raw())
+    };
     cuGreenCtxDestroy(green) => destroy(green);
     cuCtxFromGreenCtx(out, green) => out.write(alias(green)?.raw());
-    cuGreenCtxGetId(green, out) => out.write(alias(green)?.address());
+    cuGreenCtxGetId(green, out) => out.write(alias(or_current(green)?)?.address());
     cuGreenCtxStreamCreate(out, green, flags, priority) =>
         out.required()?.write(create_stream(green, flags, priority)?.raw());
     cuCtxRecordEvent(context, event) => record_all(context, event);

@@ -5,11 +5,13 @@
 
 use crate::memory::transfer::Transfer;
 use crate::prelude::*;
+use crate::thread;
 use crate::work::Work;
 use std::sync::mpsc::{self, Sender};
 use std::time::Duration;
 
 const POLL_PERIOD: Duration = Duration::from_micros(50);
+const MAX_BATCH_OPERATIONS: u32 = 255;
 
 #[derive(Clone)]
 pub enum HostStep {
@@ -91,12 +93,12 @@ impl HostStep {
                 drop(driver);
                 let status = if dropped { CUDA_ERROR_ILLEGAL_ADDRESS } else { CUDA_SUCCESS };
                 // SAFETY: the program asked for this call with these arguments.
-                unsafe { callback(stream.raw(), status, data.raw()) };
+                thread::call_back(|| unsafe { callback(stream.raw(), status, data.raw()) });
             }
             Self::Function { function, data } if !dropped => {
                 drop(driver);
                 // SAFETY: as above.
-                unsafe { function(data.raw()) };
+                thread::call_back(|| unsafe { function(data.raw()) });
             }
             Self::Write(value) if !dropped => drop(value.write(&driver)),
             Self::Wait { value, condition } if !dropped => {
@@ -117,6 +119,7 @@ impl Value {
     fn place(&self, driver: &Driver) -> Result<Ptr<u64>> {
         require(self.address.is_multiple_of(self.bytes.into()), INVALID_VALUE)?;
         driver.memory.check_range(self.address, self.bytes.into())?;
+        require(!driver.memory.is_managed(self.address), INVALID_VALUE)?;
         // SAFETY: these bytes are inside a live allocation, and the driver's lock keeps it so.
         Ok(unsafe { Ptr::new(self.address as *const u64) })
     }
@@ -157,7 +160,11 @@ fn enqueue(stream: StreamId, step: HostStep) -> Result {
             callback.ok_or(INVALID_VALUE)?;
             driver.forbid_capture_on(stream)?;
         }
-        HostStep::Write(value) | HostStep::Wait { value, .. } => drop(value.place(&driver)?),
+        HostStep::Write(value) => drop(value.place(&driver)?),
+        HostStep::Wait { value, condition } => {
+            check_flags(*condition, CU_STREAM_WAIT_VALUE_NOR | CU_STREAM_WAIT_VALUE_FLUSH)?;
+            value.place(&driver)?;
+        }
         _ => {}
     }
     driver.enqueue(stream, Work::Host(step))
@@ -181,7 +188,14 @@ fn batch_step(operation: &CUstreamBatchMemOpParams) -> Result<Option<HostStep>> 
     }))
 }
 
-fn enqueue_batch(stream: StreamId, operations: &[CUstreamBatchMemOpParams]) -> Result {
+fn enqueue_batch(
+    stream: StreamId,
+    operations: Ptr<CUstreamBatchMemOpParams>,
+    count: u32,
+) -> Result {
+    require(count <= MAX_BATCH_OPERATIONS, INVALID_VALUE)?;
+    lock()?.usable_stream(stream)?;
+    let operations = operations.read_all(count as usize)?;
     let steps = operations.iter().map(batch_step).collect::<Result<Vec<_>>>()?;
     steps.into_iter().flatten().try_for_each(|step| enqueue(stream, step))
 }
@@ -191,19 +205,23 @@ exports! {
         enqueue(stream, function_step(function, data)?);
     cuLaunchHostFunc_v2 | cuLaunchHostFunc_v2_ptsz(stream, function, data, _wait_mode) =>
         enqueue(stream, function_step(function, data)?);
-    cuStreamAddCallback | cuStreamAddCallback_ptsz(stream, callback, data, _flags) =>
-        enqueue(stream, HostStep::Callback { callback, stream, data });
+    cuStreamAddCallback | cuStreamAddCallback_ptsz(stream, callback, data, flags) => {
+        check_flags(flags, 0)?;
+        enqueue(stream, HostStep::Callback { callback, stream, data })
+    };
     cuStreamWriteValue32 | cuStreamWriteValue32_ptsz | cuStreamWriteValue32_v2
     | cuStreamWriteValue32_v2_ptsz
     | cuStreamWriteValue64 | cuStreamWriteValue64_ptsz | cuStreamWriteValue64_v2
-    | cuStreamWriteValue64_v2_ptsz(stream, address, number, _flags) =>
-        enqueue(stream, HostStep::Write(Value::new(address, number)?));
+    | cuStreamWriteValue64_v2_ptsz(stream, address, number, flags) => {
+        check_flags(flags, CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER)?;
+        enqueue(stream, HostStep::Write(Value::new(address, number)?))
+    };
     cuStreamWaitValue32 | cuStreamWaitValue32_ptsz | cuStreamWaitValue32_v2
     | cuStreamWaitValue32_v2_ptsz
     | cuStreamWaitValue64 | cuStreamWaitValue64_ptsz | cuStreamWaitValue64_v2
     | cuStreamWaitValue64_v2_ptsz(stream, address, number, condition) =>
         enqueue(stream, HostStep::Wait { value: Value::new(address, number)?, condition });
     cuStreamBatchMemOp | cuStreamBatchMemOp_ptsz | cuStreamBatchMemOp_v2
-    | cuStreamBatchMemOp_v2_ptsz(stream, count, operations, _flags) =>
-        enqueue_batch(stream, &operations.read_all(count as usize)?);
+    | cuStreamBatchMemOp_v2_ptsz(stream, count, operations, flags) =>
+        check_flags(flags, 0).and_then(|()| enqueue_batch(stream, operations, count));
 }

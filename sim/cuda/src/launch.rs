@@ -3,6 +3,7 @@
 use crate::code::image::{Behaviour, Entry};
 use crate::device::{MAX_BLOCK, MAX_BLOCK_THREADS, MAX_GRID, MAX_SHARED_BYTES};
 use crate::prelude::*;
+use crate::stream::is_default;
 use crate::work::Work;
 use gpufrac_sim::clock;
 
@@ -150,7 +151,6 @@ fn launch_cooperative(stream: StreamId, request: &Request) -> Result {
     let blocks: u64 = request.grid.iter().map(|&size| u64::from(size)).product();
     let threads = request.block.iter().product();
     let resident = crate::code::function::resident_blocks(threads, request.shared_bytes as usize);
-    crate::driver::initialised()?;
     let fits = blocks <= u64::from(resident * crate::device::multiprocessors());
     require(fits, Error(CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE))?;
     launch(stream, request)
@@ -165,9 +165,34 @@ fn launch_ex(config: CUlaunchConfig, function: FunctionId, parameters: Parameter
     launch(Ptr::opaque(config.hStream), &request!(config, function, parameters))
 }
 
-fn launch_on_several(launches: &[CUDA_LAUNCH_PARAMS], flags: u32) -> Result {
+/// The launches have one shape, and each has a stream that was created on a device of its own.
+fn check_alike(launches: &[CUDA_LAUNCH_PARAMS]) -> Result {
+    let shape = |each: &CUDA_LAUNCH_PARAMS| {
+        let Request { grid, block, shared_bytes, .. } =
+            request!(each, Ptr::NULL, Parameters::Packed(&[]));
+        (grid, block, shared_bytes)
+    };
+    let (mut driver, mut devices) = (lock()?, Vec::new());
+    for each in launches {
+        let stream = Ptr::opaque(each.hStream);
+        require(!is_default(stream) && shape(each) == shape(&launches[0]), INVALID_VALUE)?;
+        let device = driver.context_of(stream)?.device;
+        require(!devices.contains(&device), INVALID_VALUE)?;
+        devices.push(device);
+    }
+    Ok(())
+}
+
+fn launch_on_several(launches: Ptr<CUDA_LAUNCH_PARAMS>, count: usize, flags: u32) -> Result {
+    require((1..=lock()?.devices.len()).contains(&count), INVALID_VALUE)?;
+    let launches = &launches.read_all(count)?;
     let streams: Vec<StreamId> = launches.iter().map(|each| Ptr::opaque(each.hStream)).collect();
-    require(!streams.is_empty(), INVALID_VALUE)?;
+    check_flags(
+        flags,
+        CUDA_COOPERATIVE_LAUNCH_MULTI_DEVICE_NO_PRE_LAUNCH_SYNC
+            | CUDA_COOPERATIVE_LAUNCH_MULTI_DEVICE_NO_POST_LAUNCH_SYNC,
+    )?;
+    check_alike(launches)?;
     if flags & CUDA_COOPERATIVE_LAUNCH_MULTI_DEVICE_NO_PRE_LAUNCH_SYNC == 0 {
         join_streams(&streams)?;
     }
@@ -227,7 +252,7 @@ exports! {
     cuLaunchKernelEx | cuLaunchKernelEx_ptsz(config, function, listed, extra) =>
         launch_ex(config.read()?, function, parameters(listed, extra)?);
     cuLaunchCooperativeKernelMultiDevice(launches, count, flags) =>
-        launch_on_several(&launches.read_all(count as usize)?, flags);
+        launch_on_several(launches, count as usize, flags);
     cuLaunch(function) => launch_as_set(function, 1, 1, Ptr::NULL);
     cuLaunchGrid(function, width, height) => launch_as_set(function, width, height, Ptr::NULL);
     cuLaunchGridAsync(function, width, height, stream) =>

@@ -23,7 +23,9 @@ mod stream;
 mod thread;
 mod work;
 
-use gpufrac_driver::cuda::{CUDA_SUCCESS, CUresult, functions};
+use gpufrac_driver::cuda::{
+    CUDA_ERROR_NOT_INITIALIZED, CUDA_ERROR_NOT_PERMITTED, CUDA_SUCCESS, CUresult, functions,
+};
 
 /// What nearly every module needs.
 mod prelude {
@@ -46,5 +48,21 @@ fn enter(export: &'static str, body: impl FnOnce() -> error::Result) -> CUresult
         return code;
     }
     thread::set_per_thread_call(export.ends_with("_ptsz") || export.ends_with("_ptds"));
+    let needs_init = !matches!(
+        export,
+        "cuInit"
+            | "cuDriverGetVersion"
+            | "cuGetErrorName"
+            | "cuGetErrorString"
+            | "cuGetExportTable"
+            | "cuGetProcAddress"
+            | "cuGetProcAddress_v2"
+    );
+    if needs_init && driver::initialised().is_err() {
+        return CUDA_ERROR_NOT_INITIALIZED;
+    }
+    if thread::is_in_callback() {
+        return CUDA_ERROR_NOT_PERMITTED;
+    }
     body().map_or_else(|error| error.0, |()| CUDA_SUCCESS)
 }

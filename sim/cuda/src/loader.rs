@@ -21,6 +21,7 @@ const MODULES: &[Finder] = &[
     crate::graph::build::export,
     crate::graph::exec::export,
     crate::graph::memory::export,
+    crate::graph::query::export,
     crate::green::export,
     crate::host::export,
     crate::launch::export,
@@ -81,11 +82,11 @@ fn refuse_export_table(out: Ptr<*const c_void>, id: Ptr<CUuuid>) -> Result {
     static EXPLAINED: Once = Once::new();
     if u128::from_be_bytes(id.cast().read()?) == RUNTIME_TABLE {
         EXPLAINED.call_once(|| {
-        complain(
-            "this program needs the CUDA runtime, which uses NVIDIA's private interfaces and so \
-             only runs on a real GPU",
-        );
-    });
+            complain(
+                "this program needs the CUDA runtime, which uses NVIDIA's private interfaces and \
+                 so only runs on a real GPU",
+            );
+        });
     }
     out.offer(std::ptr::null());
     Err(NOT_SUPPORTED)

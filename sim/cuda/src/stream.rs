@@ -87,7 +87,11 @@ impl Driver {
             CU_STREAM_LEGACY => false,
             CU_STREAM_PER_THREAD => true,
             _ if handle.is_null() => thread::is_per_thread_call(),
-            _ => return self.streams.get(handle).map(|_| handle),
+            _ => {
+                let green = self.streams.get(handle)?.green;
+                let is_attached = green.is_none_or(|id| self.greens.contexts.find(id).is_some());
+                return require(is_attached, Error(CUDA_ERROR_STREAM_DETACHED)).map(|()| handle);
+            }
         };
         let id = self.context_id(Ptr::NULL)?;
         let context = self.contexts.get_mut(id)?;
@@ -105,8 +109,6 @@ impl Driver {
         let id = self.stream_id(handle)?;
         let stream = self.streams.get(id)?;
         self.contexts.get(stream.context)?.check_health()?;
-        let attached = stream.green.is_none_or(|green| self.greens.contexts.find(green).is_some());
-        require(attached, Error(CUDA_ERROR_STREAM_DETACHED))?;
         self.forbid_implicit_dependency(id)?;
         Ok(id)
     }
@@ -265,16 +267,28 @@ fn about<T>(handle: StreamId, pick: impl FnOnce(StreamId, &Stream) -> T) -> Resu
     Ok(pick(id, driver.streams.get(id)?))
 }
 
-fn get_contexts(handle: StreamId, context: Ptr<CUcontext>, green: Ptr<CUgreenCtx>) -> Result {
-    about(handle, |_, stream| {
-        context.offer(stream.context.raw());
-        green.offer(stream.green.unwrap_or(Ptr::NULL).raw());
-    })
+/// A stream's context, and its green context. A default stream is in the thread's.
+fn contexts(handle: StreamId) -> Result<(ContextId, Option<GreenId>)> {
+    let (context, green) = about(handle, |_, stream| (stream.context, stream.green))?;
+    let current = lock()?.greens.behind(thread::context()).map(|(id, _)| id);
+    Ok((context, if is_default(handle) { current } else { green }))
+}
+
+pub fn is_default(handle: StreamId) -> bool {
+    handle.raw() <= CU_STREAM_PER_THREAD
+}
+
+fn get_contexts(handle: StreamId, out: Ptr<CUcontext>, green_out: Ptr<CUgreenCtx>) -> Result {
+    let (context, green) = contexts(handle)?;
+    require(green.is_none() || handle.raw() != CU_STREAM_PER_THREAD, INVALID_HANDLE)?;
+    out.offer(context.raw());
+    green_out.offer(green.unwrap_or(Ptr::NULL).raw());
+    Ok(())
 }
 
 /// The one handle that the first `cuStreamGetCtx` gives: a green context's own, if there is one.
 fn context_handle(handle: StreamId) -> Result<ContextId> {
-    match about(handle, |_, stream| (stream.context, stream.green))? {
+    match contexts(handle)? {
         (_, Some(green)) => Ok(lock()?.greens.contexts.get(green)?.alias),
         (context, None) => Ok(context),
     }

@@ -11,6 +11,7 @@ thread_local! {
     static CAPTURE_MODE: Cell<CUstreamCaptureMode> =
         const { Cell::new(CU_STREAM_CAPTURE_MODE_GLOBAL) };
     static PER_THREAD_CALL: Cell<bool> = const { Cell::new(false) };
+    static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
     static FAREWELL: Farewell = const { Farewell };
 }
 
@@ -45,6 +46,17 @@ pub fn is_per_thread_call() -> bool {
 
 pub fn set_per_thread_call(per_thread: bool) {
     PER_THREAD_CALL.set(per_thread);
+}
+
+/// Runs a function of the program's on behalf of a stream. It may make no call.
+pub fn call_back(function: impl FnOnce()) {
+    IN_CALLBACK.set(true);
+    function();
+    IN_CALLBACK.set(false);
+}
+
+pub fn is_in_callback() -> bool {
+    IN_CALLBACK.get()
 }
 
 /// Has the thread's own streams destroyed when it ends.

@@ -21,6 +21,14 @@ pub enum Work {
 }
 
 impl Work {
+    /// Gives a node new parameters of its own type. What it allocates or frees can't change.
+    pub fn replace(&mut self, work: Self) -> Result {
+        require(self.node_type() == work.node_type(), INVALID_VALUE)?;
+        require(!matches!(self, Self::Allocate(_) | Self::Free(_)), NOT_SUPPORTED)?;
+        *self = work;
+        Ok(())
+    }
+
     pub fn node_type(&self) -> CUgraphNodeType {
         match self {
             Self::Kernel(_) => CU_GRAPH_NODE_TYPE_KERNEL,

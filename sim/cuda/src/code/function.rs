@@ -63,6 +63,13 @@ fn attribute<K>(id: Ptr<K>, attribute: CUfunction_attribute) -> Result<i32> {
 fn set_attribute<K>(id: Ptr<K>, attribute: CUfunction_attribute, value: i32) -> Result {
     let settable = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES..CU_FUNC_ATTRIBUTE_MAX;
     require(settable.contains(&attribute), INVALID_VALUE)?;
+    let is_allowed = match attribute {
+        CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES => {
+            u32::try_from(value)? <= MAX_SHARED_BYTES
+        }
+        _ => attribute != CU_FUNC_ATTRIBUTE_CLUSTER_SIZE_MUST_BE_SET,
+    };
+    require(is_allowed, INVALID_VALUE)?;
     about(id, |_, set| set.insert(attribute, value)).map(drop)
 }
 

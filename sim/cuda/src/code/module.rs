@@ -60,6 +60,7 @@ impl Driver {
         size: Ptr<usize>,
     ) -> Result {
         let module = self.code.modules.get(id)?;
+        require(!address.is_null() || !size.is_null(), INVALID_VALUE)?;
         let mut globals = module.image.globals.iter().zip(&module.blocks);
         let ((_, bytes), block) = globals.find(|((known, _), _)| known == name).ok_or(NOT_FOUND)?;
         address.offer(*block);

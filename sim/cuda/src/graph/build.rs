@@ -1,4 +1,4 @@
-//! Building graphs by hand, and asking about them.
+//! Building graphs by hand.
 
 use super::memory::GraphBlock;
 use super::plan::Plan;
@@ -30,9 +30,9 @@ impl Driver {
     }
 
     fn child_work(&self, graph: GraphId, moved: bool) -> Result<Work> {
-        let plan = Plan::new(&self.graphs.sorted(graph)?, client().timing().kernel_overhead_ns);
+        let plan = Plan::of(self.graphs.sorted(graph)?);
         require(moved || plan.memory_steps.is_empty(), NOT_SUPPORTED)?;
-        Ok(Work::Child(Arc::new(plan)))
+        Ok(Work::Child(plan))
     }
 
     /// Both versions of the allocation parameters have the same fields.
@@ -90,18 +90,15 @@ fn add(
 ) -> Result {
     let mut driver = lock()?;
     let work = work(&mut driver)?;
-    Ok(out
-        .required()?
-        .write(driver.graphs.add_node(graph, read_handles(after, count)?, work)?.raw())?)
+    Ok(out.required()?.write(driver.add_node(graph, read_handles(after, count)?, work)?.raw())?)
 }
 
 fn set_work(id: NodeId, work: impl FnOnce(&mut Driver) -> Result<Work>) -> Result {
     let mut driver = lock()?;
     let work = work(&mut driver)?;
     let node = driver.graphs.nodes.get_mut(id)?;
-    require(node.work.node_type() == work.node_type(), INVALID_VALUE)?;
-    node.work = work;
-    Ok(())
+    let embedded = node.work.replace(work).map(|()| node.embedded.take())?;
+    embedded.map_or(Ok(()), |child| driver.graphs.destroy(child))
 }
 
 fn add_edges(graph: GraphId, from: Ptr<CUgraphNode>, to: Ptr<CUgraphNode>, count: usize) -> Result {
@@ -117,56 +114,16 @@ fn add_edges(graph: GraphId, from: Ptr<CUgraphNode>, to: Ptr<CUgraphNode>, count
 
 fn clone(original: GraphId) -> Result<GraphId> {
     let graphs = &mut lock()?.graphs;
-    let nodes = graphs.sorted(original)?;
-    require(Plan::new(&nodes, 0).memory_steps.is_empty(), NOT_SUPPORTED)?;
-    let (graph, mut copies) = (graphs.create(), Vec::new());
-    for node in nodes {
-        let after = node.after.iter().map(|&place| copies[place]).collect();
-        copies.push(graphs.add_node(graph, after, node.work)?);
-    }
-    Ok(graph)
-}
-
-fn roots(graph: GraphId) -> Result<Vec<NodeId>> {
-    let nodes = lock()?.graphs.sorted(graph)?;
-    Ok(nodes.iter().filter(|node| node.after.is_empty()).map(|node| node.id).collect())
-}
-
-fn get_edges(
-    graph: GraphId,
-    from: Ptr<CUgraphNode>,
-    to: Ptr<CUgraphNode>,
-    count: Ptr<usize>,
-) -> Result {
-    let nodes = &lock()?.graphs.sorted(graph)?;
-    let edges =
-        nodes.iter().flat_map(|node| node.after.iter().map(|&place| (nodes[place].id, node.id)));
-    let (sources, targets): (Vec<_>, Vec<_>) = edges.unzip();
-    write_handles(from, count, &sources)?;
-    write_handles(to, count, &targets)
-}
-
-fn get_allocation(node: NodeId, out: Ptr<CUDA_MEM_ALLOC_NODE_PARAMS>) -> Result {
-    let driver = lock()?;
-    let Work::Allocate(block) = &driver.graphs.nodes.get(node)?.work else {
-        return Err(INVALID_VALUE);
-    };
-    let mut parameters = CUDA_MEM_ALLOC_NODE_PARAMS::default();
-    parameters.poolProps.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
-    parameters.poolProps.location = crate::memory::device_location(block.device);
-    (parameters.dptr, parameters.bytesize) = (block.address(), block.bytes.try_into()?);
-    Ok(out.write(parameters)?)
-}
-
-fn freed_address(node: NodeId) -> Result<CUdeviceptr> {
-    match lock()?.graphs.nodes.get(node)?.work {
-        Work::Free(address) => Ok(address),
-        _ => Err(INVALID_VALUE),
-    }
+    let plan = Plan::of(graphs.sorted(original)?);
+    require(plan.memory_steps.is_empty(), NOT_SUPPORTED)?;
+    graphs.copy_of(&plan.nodes)
 }
 
 exports! {
-    cuGraphCreate(out, _flags) => out.required()?.write(lock()?.graphs.create().raw());
+    cuGraphCreate(out, flags) => {
+        check_flags(flags, 0)?;
+        out.required()?.write(lock()?.graphs.create().raw())
+    };
     cuGraphDestroy(graph) => lock()?.graphs.destroy(graph);
     cuGraphClone(out, graph) => out.required()?.write(clone(graph)?.raw());
     cuGraphAddKernelNode(out, graph, after, count, kernel) =>
@@ -207,16 +164,4 @@ exports! {
         set_work(node, |driver| driver.kernel_work(kernel, true));
     cuGraphNodeSetParams(node, described) =>
         set_work(node, |driver| driver.described_work(described));
-    cuGraphGetNodes(graph, out, count) =>
-        write_handles(out, count, lock()?.graphs.graphs.get(graph)?);
-    cuGraphGetRootNodes(graph, out, count) => write_handles(out, count, &roots(graph)?);
-    cuGraphGetEdges(graph, from, to, count) => get_edges(graph, from, to, count);
-    cuGraphGetEdges_v2(graph, from, to, edges, count) => {
-        get_edges(graph, from, to, count)?;
-        let plain_edges = if edges.is_null() { 0 } else { count.read()? };
-        edges.write_all(std::iter::repeat_n(Default::default(), plain_edges))
-    };
-    cuGraphNodeGetType(node, out) => out.write(lock()?.graphs.nodes.get(node)?.work.node_type());
-    cuGraphMemAllocNodeGetParams(node, out) => get_allocation(node, out);
-    cuGraphMemFreeNodeGetParams(node, out) => out.write(freed_address(node)?);
 }

@@ -1,32 +1,40 @@
 //! Instantiated graphs: making, updating and launching them.
 
-use super::plan::{Plan, SortedNode};
+use super::plan::Plan;
 use crate::prelude::*;
 use crate::work::Work;
 use gpufrac_sim::clock;
 
 pub struct Exec {
     graph: GraphId,
-    nodes: Vec<SortedNode>,
     plan: Arc<Plan>,
     flags: u64,
     /// The end of its last launch. A graph never overlaps itself, whatever the streams.
     last_launch: Option<Mark>,
 }
 
-fn plan(nodes: &[SortedNode]) -> Arc<Plan> {
-    Arc::new(Plan::new(nodes, client().timing().kernel_overhead_ns))
+/// The flags that any call takes. Only one that is given a stream can upload too.
+const FLAGS: u32 = CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH
+    | CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH
+    | CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY;
+
+fn has(flags: u64, flag: u32) -> bool {
+    flags & u64::from(flag) != 0
 }
 
 fn instantiate(out: Ptr<CUgraphExec>, graph: GraphId, flags: u64) -> Result {
     let mut driver = lock()?;
     driver.current()?;
-    let nodes = driver.graphs.sorted(graph)?;
-    let plan = plan(&nodes);
+    check_flags(flags, FLAGS)?;
+    let plan = Plan::of(driver.graphs.sorted(graph)?);
+    if has(flags, CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) {
+        require(!has(flags, CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH), INVALID_VALUE)?;
+        require(!plan.steps.is_empty() && plan.memory_steps.is_empty(), INVALID_VALUE)?;
+    }
     // A graph's allocations have one address each, so it can have only one instance.
     let is_first = || driver.graphs.execs.iter().all(|(_, exec)| exec.graph != graph);
     require(plan.memory_steps.is_empty() || is_first(), INVALID_VALUE)?;
-    let exec = Exec { graph, nodes, plan, flags, last_launch: None };
+    let exec = Exec { graph, plan, flags, last_launch: None };
     Ok(out.required()?.write(driver.graphs.execs.insert(exec).raw())?)
 }
 
@@ -36,8 +44,9 @@ fn instantiate_with(
     described: Ptr<CUDA_GRAPH_INSTANTIATE_PARAMS>,
 ) -> Result {
     let mut parameters = described.read()?;
-    let mut outcome = instantiate(out, graph, parameters.flags);
-    if outcome.is_ok() && parameters.flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD) != 0 {
+    let flags = parameters.flags & !u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD);
+    let mut outcome = instantiate(out, graph, flags);
+    if outcome.is_ok() && flags != parameters.flags {
         let exec = out.follow()?;
         outcome = upload(exec, Ptr::opaque(parameters.hUploadStream));
         if outcome.is_err() {
@@ -64,7 +73,7 @@ fn launch(id: ExecId, stream: StreamId) -> Result {
     let stream = driver.usable_stream(stream)?;
     let exec = driver.graphs.execs.get(id)?;
     let (plan, last_launch) = (exec.plan.clone(), exec.last_launch);
-    let auto_free = exec.flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH) != 0;
+    let auto_free = has(exec.flags, CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
     if driver.is_capturing(stream)? {
         if !plan.memory_steps.is_empty() {
             driver.forbid_capture_on(stream)?;
@@ -90,19 +99,19 @@ fn launch(id: ExecId, stream: StreamId) -> Result {
 fn update(id: ExecId, graph: GraphId, verdict: Ptr<CUgraphExecUpdateResult>) -> Result {
     let graphs = &mut lock()?.graphs;
     let (nodes, exec) = (graphs.sorted(graph)?, graphs.execs.get_mut(id)?);
-    let pairs = || nodes.iter().zip(&exec.nodes);
-    let found =
-        if nodes.len() != exec.nodes.len() || pairs().any(|(new, old)| new.after != old.after) {
-            CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED
-        } else if pairs().any(|(new, old)| new.work.node_type() != old.work.node_type()) {
-            CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED
-        } else {
-            CU_GRAPH_EXEC_UPDATE_SUCCESS
-        };
+    let mut kept = exec.plan.nodes.clone();
+    let pairs = || nodes.iter().zip(&kept);
+    let found = if nodes.len() != kept.len() || pairs().any(|(new, old)| new.after != old.after) {
+        CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED
+    } else if pairs().any(|(new, old)| new.work.node_type() != old.work.node_type()) {
+        CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED
+    } else {
+        CU_GRAPH_EXEC_UPDATE_SUCCESS
+    };
     verdict.write(found)?;
     require(found == CU_GRAPH_EXEC_UPDATE_SUCCESS, Error(CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE))?;
-    exec.nodes.iter_mut().zip(nodes).for_each(|(old, new)| old.work = new.work);
-    exec.plan = plan(&exec.nodes);
+    kept.iter_mut().zip(nodes).for_each(|(old, new)| old.work = new.work);
+    exec.plan = Plan::of(kept);
     Ok(())
 }
 
@@ -110,11 +119,9 @@ fn set_work(id: ExecId, node: NodeId, work: impl FnOnce(&mut Driver) -> Result<W
     let mut driver = lock()?;
     let work = work(&mut driver)?;
     let exec = driver.graphs.execs.get_mut(id)?;
-    let node = exec.nodes.iter_mut().find(|known| known.id == node);
-    let node =
-        node.filter(|node| node.work.node_type() == work.node_type()).ok_or(INVALID_VALUE)?;
-    node.work = work;
-    exec.plan = plan(&exec.nodes);
+    let mut nodes = exec.plan.nodes.clone();
+    nodes.iter_mut().find(|known| known.id == node).ok_or(INVALID_VALUE)?.work.replace(work)?;
+    exec.plan = Plan::of(nodes);
     Ok(())
 }
 

@@ -166,6 +166,23 @@ impl Driver {
         Ok(())
     }
 
+    /// A graph can free only what a graph allocates, and only once. If the allocating graph frees
+    /// it, no other may.
+    pub(super) fn check_free_node(&self, graph: GraphId, address: CUdeviceptr) -> Result {
+        let (mut owner, mut freers) = (None, Vec::new());
+        for (_, node) in self.graphs.nodes.iter() {
+            match &node.work {
+                Work::Allocate(block) if block.address() == address => owner = Some(node.graph),
+                Work::Free(freed) if *freed == address => freers.push(node.graph),
+                _ => {}
+            }
+        }
+        let live = self.memory.allocations.get(&address);
+        let is_known = owner.is_some() || live.is_some_and(|it| matches!(it.kind, Kind::Graph(_)));
+        let clashes = |&freer| freer == graph || owner == Some(freer) || owner == Some(graph);
+        require(is_known && !freers.iter().any(clashes), INVALID_VALUE)
+    }
+
     /// Whether an address belongs to an allocation node, which a graph may be yet to run.
     pub fn graph_block_bytes(&self, address: CUdeviceptr) -> Option<u64> {
         self.graphs.nodes.iter().find_map(|(_, node)| match &node.work {

@@ -4,16 +4,20 @@ pub mod build;
 pub mod exec;
 pub mod memory;
 pub mod plan;
+pub mod query;
 
 use crate::prelude::*;
 use crate::work::Work;
 use exec::Exec;
+use plan::SortedNode;
 use std::collections::BTreeSet;
 
 struct Node {
     graph: GraphId,
     dependencies: Vec<NodeId>,
     work: Work,
+    /// The graph of a child node, once the program has asked for it. It then replaces `work`.
+    embedded: Option<GraphId>,
 }
 
 pub struct Graphs {
@@ -37,10 +41,20 @@ impl Graphs {
     }
 
     pub fn destroy(&mut self, graph: GraphId) -> Result {
-        self.graphs
-            .remove(graph)?
-            .into_iter()
-            .try_for_each(|node| self.nodes.remove(node).map(drop))
+        for node in self.graphs.remove(graph)? {
+            self.nodes.remove(node)?.embedded.map_or(Ok(()), |child| self.destroy(child))?;
+        }
+        Ok(())
+    }
+
+    /// A new graph with copies of `nodes`.
+    fn copy_of(&mut self, nodes: &[SortedNode]) -> Result<GraphId> {
+        let (graph, mut copies) = (self.create(), Vec::new());
+        for node in nodes {
+            let after = node.after.iter().map(|&place| copies[place]).collect();
+            copies.push(self.insert(graph, after, node.work.clone())?);
+        }
+        Ok(graph)
     }
 
     pub fn check_nodes(&self, graph: GraphId, nodes: &[NodeId]) -> Result {
@@ -50,14 +64,11 @@ impl Graphs {
             .try_for_each(|&node| require(self.nodes.get(node)?.graph == graph, INVALID_VALUE))
     }
 
-    pub fn add_node(
-        &mut self,
-        graph: GraphId,
-        dependencies: Vec<NodeId>,
-        work: Work,
-    ) -> Result<NodeId> {
+    fn insert(&mut self, graph: GraphId, dependencies: Vec<NodeId>, work: Work) -> Result<NodeId> {
         self.check_nodes(graph, &dependencies)?;
-        let node = self.nodes.insert(Node { graph, dependencies, work });
+        let distinct: BTreeSet<_> = dependencies.iter().map(|node| node.address()).collect();
+        require(distinct.len() == dependencies.len(), INVALID_VALUE)?;
+        let node = self.nodes.insert(Node { graph, dependencies, work, embedded: None });
         self.graphs.get_mut(graph)?.push(node);
         Ok(node)
     }
@@ -71,5 +82,14 @@ impl Graphs {
             }
         }
         found
+    }
+}
+
+impl Driver {
+    pub fn add_node(&mut self, graph: GraphId, after: Vec<NodeId>, work: Work) -> Result<NodeId> {
+        if let Work::Free(address) = work {
+            self.check_free_node(graph, address)?;
+        }
+        self.graphs.insert(graph, after, work)
     }
 }

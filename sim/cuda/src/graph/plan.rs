@@ -19,8 +19,10 @@ pub struct SortedNode {
 }
 
 pub struct Plan {
+    /// What it was made from.
+    pub nodes: Vec<SortedNode>,
     pub steps: Vec<Work>,
-    /// Its allocations and frees, in order.
+    /// Its allocations and frees, in order, with those of its children.
     pub memory_steps: Vec<Work>,
 }
 
@@ -45,7 +47,11 @@ impl Graphs {
             let after =
                 node.dependencies.iter().map(|earlier| places[&earlier.address()]).collect();
             places.insert(id, sorted.len());
-            sorted.push(SortedNode { id: handle(id), after, work: node.work.clone() });
+            let work = match node.embedded {
+                Some(child) => Work::Child(Plan::of(self.sorted(child)?)),
+                None => node.work.clone(),
+            };
+            sorted.push(SortedNode { id: handle(id), after, work });
             for dependent in dependents.remove(&id).unwrap_or_default() {
                 if *blockers.entry(dependent).and_modify(|count| *count -= 1).or_default() == 0 {
                     ready.insert(dependent);
@@ -58,7 +64,11 @@ impl Graphs {
 }
 
 impl Plan {
-    pub fn new(nodes: &[SortedNode], overhead_ns: u64) -> Self {
+    pub fn of(nodes: Vec<SortedNode>) -> Arc<Self> {
+        Arc::new(Self::new(nodes, client().timing().kernel_overhead_ns))
+    }
+
+    fn new(nodes: Vec<SortedNode>, overhead_ns: u64) -> Self {
         let mut steps: Vec<Work> = Vec::new();
         let mut run: Option<Launch> = None;
         // When each node ends, counted from the start of the run, which earlier nodes precede.
@@ -82,9 +92,12 @@ impl Plan {
             }
         }
         steps.extend(run.map(Work::Kernel));
-        let memory_steps =
-            steps.iter().filter(|step| matches!(step, Work::Allocate(_) | Work::Free(_)));
-        Self { memory_steps: memory_steps.cloned().collect(), steps }
+        let memory_steps = steps.iter().flat_map(|step| match step {
+            Work::Allocate(_) | Work::Free(_) => std::slice::from_ref(step),
+            Work::Child(child) => &child.memory_steps,
+            _ => &[],
+        });
+        Self { nodes, memory_steps: memory_steps.cloned().collect(), steps }
     }
 }
 
@@ -111,7 +124,7 @@ mod tests {
     fn commands(nodes: &[SortedNode]) -> Vec<Option<Command>> {
         let command =
             |step: &Work| if let Work::Kernel(launch) = step { Some(launch.command) } else { None };
-        Plan::new(nodes, 2).steps.iter().map(command).collect()
+        Plan::new(nodes.to_vec(), 2).steps.iter().map(command).collect()
     }
 
     #[test]

@@ -119,7 +119,10 @@ fn requirements(id: MipmapId) -> Result<CUDA_ARRAY_MEMORY_REQUIREMENTS> {
     lock()?.memory.arrays.requirements(id)
 }
 
-fn map_part(part: &CUarrayMapInfo) -> Result {
+/// `device` is the stream's.
+fn map_part(part: &CUarrayMapInfo, device: CUdevice) -> Result {
+    require(Some(part.deviceBitMask) == 1_u32.checked_shl(device.try_into()?), INVALID_VALUE)?;
+    check_flags(part.flags | part.reserved[0] | part.reserved[1], 0)?;
     // SAFETY: the variants of these unions are plain numbers and handles.
     let (resource, handle, at) =
         unsafe { (part.resource.mipmap, part.memHandle.memHandle, part.subresource.sparseLevel) };
@@ -138,10 +141,10 @@ fn map_part(part: &CUarrayMapInfo) -> Result {
     match part.memOperationType {
         CU_MEM_OPERATION_TYPE_MAP => {
             let physical = memory.vmm.physical(handle)?;
-            require(part.offset < physical.bytes, INVALID_VALUE)?;
+            require(physical.is_tile_pool && part.offset < physical.bytes, INVALID_VALUE)?;
             tiles.insert(place, physical)
         }
-        CU_MEM_OPERATION_TYPE_UNMAP => tiles.remove(&place),
+        CU_MEM_OPERATION_TYPE_UNMAP if handle == 0 => tiles.remove(&place),
         _ => return Err(INVALID_VALUE),
     };
     Ok(())
@@ -189,7 +192,8 @@ exports! {
         out.write(lock()?.memory.arrays.level(mipmap, level as usize)?.raw());
     cuMipmappedArrayGetMemoryRequirements(out, mipmap, _device) => out.write(requirements(mipmap)?);
     cuMemMapArrayAsync | cuMemMapArrayAsync_ptsz(parts, count, stream) => {
-        lock()?.usable_stream(stream)?;
-        parts.read_all(count as usize)?.iter().try_for_each(map_part)
+        let stream = lock()?.usable_stream(stream)?;
+        let device = lock()?.context_of(stream)?.device;
+        parts.read_all(count as usize)?.iter().try_for_each(|part| map_part(part, device))
     };
 }

@@ -54,7 +54,7 @@ impl Drop for Contents {
     }
 }
 
-fn host_page_bytes() -> u64 {
+pub fn host_page_bytes() -> u64 {
     // SAFETY: `sysconf` has no preconditions.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) }.unsigned_abs()
 }

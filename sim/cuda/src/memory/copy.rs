@@ -1,7 +1,9 @@
 //! The copy and memset functions: checking their arguments, and deciding which of them block.
 
 use super::transfer::{Place, Side, Source, Transfer};
+use crate::device::MAX_PITCH_BYTES;
 use crate::prelude::*;
+use crate::stream::Kind;
 use crate::work::Work;
 use End::{Any, Array, Device};
 
@@ -36,8 +38,11 @@ fn side(driver: &Driver, window: &Window, extent: [u64; 3]) -> Result<Side> {
     if extent.contains(&0) {
         return Ok(side);
     }
-    require(base != 0 && (extent[1] == 1 || row_pitch >= extent[0]), INVALID_VALUE)?;
     let [x, y, z] = window.corner.map(|offset| offset as u64);
+    let rows_fit = (x.saturating_add(extent[0])..=MAX_PITCH_BYTES.into()).contains(&row_pitch);
+    let slices_fit = y.saturating_add(extent[1]) <= window.slice_rows as u64;
+    require(base != 0 && (extent[1] == 1 || rows_fit), INVALID_VALUE)?;
+    require(extent[2] == 1 || slices_fit, INVALID_VALUE)?;
     let offset = side.span([x, y.saturating_add(1), z.saturating_add(1)]);
     side.address = base.checked_add(offset).ok_or(INVALID_VALUE)?;
     let span = side.span(extent);
@@ -133,6 +138,7 @@ fn describe_2d(driver: &Driver, copy: &CUDA_MEMCPY2D) -> Result<Transfer> {
 pub fn describe_fill(driver: &Driver, fill: &CUDA_MEMSET_NODE_PARAMS) -> Result<Transfer> {
     let size = u64::from(fill.elementSize);
     require([1, 2, 4].contains(&size) && fill.dst.is_multiple_of(size), INVALID_VALUE)?;
+    require(fill.height <= 1 || (fill.pitch as u64).is_multiple_of(size), INVALID_VALUE)?;
     let extent = [size.saturating_mul(fill.width as u64), fill.height as u64, 1];
     let to =
         side(driver, &Window { row_pitch: fill.pitch, ..flat(End::Device(fill.dst)) }, extent)?;
@@ -165,6 +171,14 @@ fn copy(to: End, from: End, bytes: usize, stream: Option<StreamId>) -> Result {
     run(stream, |driver| describe(driver, &flat(to), &flat(from), [bytes, 1, 1]))
 }
 
+/// Each of a batch's hints applies from its start up to the next one's, and they must cover it.
+fn check_hints(hints: &[CUmemcpyAttributes], starts: &[usize], count: usize) -> Result {
+    let orders = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM..=CU_MEMCPY_SRC_ACCESS_ORDER_ANY;
+    require(hints.iter().all(|hint| orders.contains(&hint.srcAccessOrder)), INVALID_VALUE)?;
+    let are_rising = starts.iter().chain([&count]).is_sorted_by(|earlier, later| earlier < later);
+    require(starts.first() == Some(&0) && are_rising, INVALID_VALUE)
+}
+
 fn copy_batch(
     to: Ptr<u64>,
     from: Ptr<u64>,
@@ -172,6 +186,8 @@ fn copy_batch(
     count: usize,
     stream: StreamId,
 ) -> Result {
+    let id = lock()?.usable_stream(stream)?;
+    require(lock()?.streams.get(id)?.kind != Kind::Legacy, INVALID_VALUE)?;
     (0..count).try_for_each(|nth| {
         copy(
             End::Any(to.at(nth).read()?),
@@ -230,12 +246,17 @@ exports! {
         copy(Array(to, to_at), Array(from, from_at), bytes, None);
     cuMemcpyBatchAsync
     | cuMemcpyBatchAsync_ptsz(
-        to, from, sizes, count, _hints, _starts, _hint_count, _failed, stream
-    ) =>
-        copy_batch(to, from, sizes, count, stream);
+        to, from, sizes, count, hints, starts, hint_count, failed, stream
+    ) => {
+        failed.offer(usize::MAX);
+        check_hints(&hints.read_all(hint_count)?, &starts.read_all(hint_count)?, count)?;
+        copy_batch(to, from, sizes, count, stream)
+    };
     cuMemcpyBatchAsync_v2
-    | cuMemcpyBatchAsync_v2_ptsz(to, from, sizes, count, _hints, _starts, _hint_count, stream) =>
-        copy_batch(to, from, sizes, count, stream);
+    | cuMemcpyBatchAsync_v2_ptsz(to, from, sizes, count, hints, starts, hint_count, stream) => {
+        check_hints(&hints.read_all(hint_count)?, &starts.read_all(hint_count)?, count)?;
+        copy_batch(to, from, sizes, count, stream)
+    };
     cuMemcpy2D_v2 | cuMemcpy2D_v2_ptds | cuMemcpy2DUnaligned_v2
     | cuMemcpy2DUnaligned_v2_ptds(copy) =>
         run(None, |driver| describe_2d(driver, &copy.read()?));

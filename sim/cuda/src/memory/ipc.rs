@@ -158,13 +158,19 @@ fn import_pointer(pool: PoolId, shared: Shared) -> Result<CUdeviceptr> {
 
 exports! {
     cuIpcGetMemHandle(out, address) => out.cast().write(lock()?.share(address, false)?);
-    cuIpcOpenMemHandle | cuIpcOpenMemHandle_v2(out, handle, _flags) =>
-        out.required()?.write(open_handle(handle)?);
+    cuIpcOpenMemHandle | cuIpcOpenMemHandle_v2(out, handle, flags) => {
+        require(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, INVALID_VALUE)?;
+        out.required()?.write(open_handle(handle)?)
+    };
     cuIpcCloseMemHandle(address) => lock()?.close_shared(address);
-    cuMemPoolExportToShareableHandle(out, pool, kind, _flags) =>
-        out.required()?.cast().write(export_pool(pool, kind)?);
-    cuMemPoolImportFromShareableHandle(out, handle, kind, _flags) =>
-        out.required()?.write(import_pool(&passed_file(handle, kind)?)?.raw());
+    cuMemPoolExportToShareableHandle(out, pool, kind, flags) => {
+        check_flags(flags, 0)?;
+        out.required()?.cast().write(export_pool(pool, kind)?)
+    };
+    cuMemPoolImportFromShareableHandle(out, handle, kind, flags) => {
+        check_flags(flags, 0)?;
+        out.required()?.write(import_pool(&passed_file(handle, kind)?)?.raw())
+    };
     cuMemPoolExportPointer(out, address) => out.cast().write(lock()?.share(address, true)?);
     cuMemPoolImportPointer(out, pool, shared) =>
         out.required()?.write(import_pointer(pool, shared.cast().read()?)?);

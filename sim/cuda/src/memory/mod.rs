@@ -208,6 +208,15 @@ impl Driver {
     }
 }
 
+/// Memory can't be made on whichever node is nearest, nor shared from the host at large.
+fn check_home(location: CUmemLocation, handle_types: CUmemAllocationHandleType) -> Result {
+    match location.type_ {
+        CU_MEM_LOCATION_TYPE_HOST_NUMA_CURRENT => Err(INVALID_VALUE),
+        CU_MEM_LOCATION_TYPE_HOST => check_flags(handle_types, 0),
+        _ => Ok(()),
+    }
+}
+
 fn location_id(location: CUmemLocation) -> i32 {
     // SAFETY: both variants of the union are plain numbers.
     unsafe { location.__bindgen_anon_1.id }

@@ -74,6 +74,7 @@ fn allocate_managed(bytes: usize, flags: u32) -> Result<CUdeviceptr> {
 }
 
 fn allocate_pinned(out: Ptr<*mut c_void>, bytes: usize, flags: u32) -> Result {
+    check_flags(flags, 2 * CU_MEMHOSTALLOC_WRITECOMBINED - 1)?;
     Ok(out.required()?.write(allocate(Kind::Pinned { flags }, bytes)? as *mut c_void)?)
 }
 
@@ -97,6 +98,7 @@ fn free_host(pointer: Ptr<c_void>, is_freeable: fn(&Kind) -> bool) -> Result {
 fn register(pointer: Ptr<c_void>, bytes: usize, flags: u32) -> Result {
     let mut driver = lock()?;
     let context = driver.current()?;
+    check_flags(flags, 2 * CU_MEMHOSTREGISTER_READ_ONLY - 1)?;
     let start = pointer.required()?.address();
     let end = start.checked_add(bytes as u64).filter(|&end| end > start).ok_or(INVALID_VALUE)?;
     require(
@@ -135,13 +137,12 @@ fn get_info<T>(free: Ptr<T>, total: Ptr<T>, narrow: fn(u64) -> T) -> Result {
 }
 
 /// The first versions have 32-bit addresses, which no context of a 64-bit driver has.
-fn refuse_narrow_address() -> Result {
-    lock().and(Err(INVALID_CONTEXT))
-}
+const NARROW_ADDRESS: Result = Err(INVALID_CONTEXT);
 
-fn prefetch(address: CUdeviceptr, bytes: usize, to_device: bool, stream: StreamId) -> Result {
+fn prefetch(address: CUdeviceptr, bytes: usize, to: CUmemLocation, stream: StreamId) -> Result {
     let mut driver = lock()?;
     driver.usable_stream(stream)?;
+    let to_device = driver.gpu_at(to)?.is_some();
     driver.memory.check_range(address, bytes as u64)?;
     let (heap, ..) = driver.managed_block(address).ok_or(INVALID_VALUE)?;
     if to_device {
@@ -152,9 +153,30 @@ fn prefetch(address: CUdeviceptr, bytes: usize, to_device: bool, stream: StreamI
     Ok(())
 }
 
+/// The first version of a prefetch names the host by -1.
+fn location_of(device: CUdevice) -> CUmemLocation {
+    match device {
+        -1 => CUmemLocation { type_: CU_MEM_LOCATION_TYPE_HOST, ..Default::default() },
+        _ => super::device_location(device),
+    }
+}
+
 /// Advice and attachment are checked, and change nothing.
 fn check_managed(address: CUdeviceptr) -> Result {
     require(lock()?.memory.is_managed(address), INVALID_VALUE)
+}
+
+fn attach(stream: StreamId, address: CUdeviceptr, bytes: usize, flags: u32) -> Result {
+    check_managed(address)?;
+    let mut driver = lock()?;
+    let id = driver.usable_stream(stream)?;
+    let is_legacy = driver.streams.get(id)?.kind == crate::stream::Kind::Legacy;
+    let is_known = matches!(flags, CU_MEM_ATTACH_GLOBAL | CU_MEM_ATTACH_HOST);
+    require(is_known || (flags == CU_MEM_ATTACH_SINGLE && !is_legacy), INVALID_VALUE)?;
+    require(
+        [0, driver.memory.check_range(address, 1)?.bytes].contains(&(bytes as u64)),
+        INVALID_VALUE,
+    )
 }
 
 exports! {
@@ -163,9 +185,9 @@ exports! {
         allocate_pitched(out, pitch, width, height, element);
     cuMemAllocManaged(out, bytes, flags) => out.required()?.write(allocate_managed(bytes, flags)?);
     cuMemFree_v2(address) => free(address);
-    cuMemAlloc(_out, _bytes) => refuse_narrow_address();
-    cuMemAllocPitch(_out, _pitch, _width, _height, _element) => refuse_narrow_address();
-    cuMemFree(_address) => refuse_narrow_address();
+    cuMemAlloc(_out, _bytes) => NARROW_ADDRESS;
+    cuMemAllocPitch(_out, _pitch, _width, _height, _element) => NARROW_ADDRESS;
+    cuMemFree(_address) => NARROW_ADDRESS;
     cuMemGetInfo(free, total) => get_info(free, total, saturate);
     cuMemGetInfo_v2(free, total) =>
         get_info(free, total, |bytes| bytes.try_into().unwrap_or(usize::MAX));
@@ -177,13 +199,13 @@ exports! {
         register(pointer, bytes, flags);
     cuMemHostUnregister(pointer) => unregister(pointer);
     cuMemHostGetFlags(out, pointer) => out.write(host_flags(pointer)?);
-    cuMemHostGetDevicePointer_v2(out, pointer, _flags) =>
-        out.write(host_flags(pointer).map(|_| pointer.address())?);
+    cuMemHostGetDevicePointer_v2(out, pointer, flags) =>
+        out.write(check_flags(flags, 0).and(host_flags(pointer)).map(|_| pointer.address())?);
     cuMemPrefetchAsync | cuMemPrefetchAsync_ptsz(address, bytes, device, stream) =>
-        prefetch(address, bytes, device >= 0, stream);
-    cuMemPrefetchAsync_v2 | cuMemPrefetchAsync_v2_ptsz(address, bytes, location, _flags, stream) =>
-        prefetch(address, bytes, super::device_at(location).is_some(), stream);
+        prefetch(address, bytes, location_of(device), stream);
+    cuMemPrefetchAsync_v2 | cuMemPrefetchAsync_v2_ptsz(address, bytes, location, flags, stream) =>
+        check_flags(flags, 0).and_then(|()| prefetch(address, bytes, location, stream));
     cuMemAdvise | cuMemAdvise_v2(address, _bytes, _advice, _location) => check_managed(address);
-    cuStreamAttachMemAsync | cuStreamAttachMemAsync_ptsz(_stream, address, _bytes, _flags) =>
-        check_managed(address);
+    cuStreamAttachMemAsync | cuStreamAttachMemAsync_ptsz(stream, address, bytes, flags) =>
+        attach(stream, address, bytes, flags);
 }

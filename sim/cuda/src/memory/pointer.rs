@@ -87,8 +87,10 @@ fn get_range(start_out: Ptr<CUdeviceptr>, bytes_out: Ptr<usize>, address: CUdevi
 }
 
 exports! {
-    cuPointerGetAttribute(out, which, address) =>
-        require(get(&*lock()?, which, out, address)?, INVALID_VALUE);
+    cuPointerGetAttribute(out, which, address) => {
+        require(get(&*lock()?, which, out, address)?, INVALID_VALUE)?;
+        require(which != CU_POINTER_ATTRIBUTE_HOST_POINTER || out.cast::<u64>().read()? != 0, INVALID_VALUE)
+    };
     cuPointerGetAttributes(count, which, outs, address) =>
         get_several(&which.read_all(count as usize)?, outs, address);
     cuMemGetAddressRange_v2(start, bytes, address) => get_range(start, bytes, address);

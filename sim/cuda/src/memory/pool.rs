@@ -1,7 +1,7 @@
 //! Memory pools and stream-ordered allocation.
 
 use super::reserve::Reserve;
-use super::{Allocation, Kind, Region, device_at, device_location, location_id};
+use super::{Allocation, Kind, Region, check_home, device_at, device_location, location_id};
 use crate::graph::memory::GraphBlock;
 use crate::prelude::*;
 use crate::work::Work;
@@ -90,6 +90,7 @@ impl Driver {
     pub(super) fn create_pool(&mut self, properties: &CUmemPoolProps) -> Result<PoolId> {
         require(properties.allocType != CU_MEM_ALLOCATION_TYPE_MANAGED, NOT_SUPPORTED)?;
         require(properties.allocType == PINNED, INVALID_VALUE)?;
+        check_home(properties.location, properties.handleTypes)?;
         let gpu = self.gpu_at(properties.location)?;
         let most_bytes = gpu.map_or(HOST_LIMIT_BYTES, |_| crate::device::memory_bytes());
         let asked_bytes = Some(properties.maxSize as u64).filter(|&bytes| bytes > 0);
@@ -122,7 +123,9 @@ impl Driver {
         location: CUmemLocation,
         kind: CUmemAllocationType,
     ) -> Result<PoolId> {
-        require(kind == PINNED, NOT_SUPPORTED)?;
+        require(kind != CU_MEM_ALLOCATION_TYPE_MANAGED, NOT_SUPPORTED)?;
+        require(kind == PINNED, INVALID_VALUE)?;
+        check_home(location, CU_MEM_HANDLE_TYPE_NONE)?;
         self.gpu_at(location)?;
         if let Some(&pool) = self.memory.pools.defaults.get(&device_at(location)) {
             return Ok(pool);
@@ -144,10 +147,8 @@ impl Driver {
 
     fn choose_pool(&mut self, location: CUmemLocation, id: PoolId) -> Result {
         self.gpu_at(location)?;
-        require(
-            device_at(self.memory.pools.get(id)?.location) == device_at(location),
-            INVALID_VALUE,
-        )?;
+        let pool = self.memory.pools.get(id)?;
+        require(!pool.imported && device_at(pool.location) == device_at(location), INVALID_VALUE)?;
         self.memory.pools.chosen.insert(device_at(location), id);
         Ok(())
     }
@@ -206,11 +207,6 @@ fn free(address: CUdeviceptr, stream: StreamId) -> Result {
         return Ok(());
     }
     if driver.is_capturing(stream)? {
-        // A graph can free only what a graph has allocated.
-        let known = driver.memory.allocations.get(&address);
-        let is_live_block =
-            known.is_some_and(|allocation| matches!(allocation.kind, Kind::Graph(_)));
-        require(is_live_block || driver.graph_block_bytes(address).is_some(), INVALID_VALUE)?;
         return driver.capture_work(stream, Work::Free(address));
     }
     let end = driver.streams.get(stream)?.tail();
@@ -305,5 +301,8 @@ exports! {
         out.write(lock()?.default_pool(location.read()?, kind)?.raw());
     cuMemGetMemPool(out, location, kind) =>
         out.write(lock()?.current_pool(location.read()?, kind)?.raw());
-    cuMemSetMemPool(location, _kind, pool) => lock()?.choose_pool(location.read()?, pool);
+    cuMemSetMemPool(location, kind, pool) => {
+        require(kind == PINNED, INVALID_VALUE)?;
+        lock()?.choose_pool(location.read()?, pool)
+    };
 }

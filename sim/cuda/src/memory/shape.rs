@@ -13,6 +13,23 @@ pub struct Shape {
     element_bits: u64,
 }
 
+/// Whether the flags suit the sides. With layers or faces, the depth counts those.
+fn check_kind(descriptor: CUDA_ARRAY3D_DESCRIPTOR) -> Result {
+    let CUDA_ARRAY3D_DESCRIPTOR {
+        Width: width, Height: height, Depth: depth, Flags: flags, ..
+    } = descriptor;
+    check_flags(flags, 2 * CUDA_ARRAY3D_VIDEO_ENCODE_DECODE - 1)?;
+    let has = |flag: u32| flags & flag != 0;
+    let suits = match (has(CUDA_ARRAY3D_CUBEMAP), has(CUDA_ARRAY3D_LAYERED)) {
+        (true, true) => width == height && depth > 0 && depth.is_multiple_of(6),
+        (true, false) => width == height && depth == 6,
+        (false, true) => depth > 0,
+        (false, false) => height > 0 || depth == 0,
+    };
+    let may_gather = height > 0 && depth == 0;
+    require(suits && (may_gather || !has(CUDA_ARRAY3D_TEXTURE_GATHER)), INVALID_VALUE)
+}
+
 impl Shape {
     pub fn new(descriptor: CUDA_ARRAY3D_DESCRIPTOR) -> Result<Self> {
         let extent = [descriptor.Width, descriptor.Height, descriptor.Depth];
@@ -20,6 +37,7 @@ impl Shape {
             extent[0] > 0 && (0..3).all(|axis| extent[axis] <= MAX_EXTENT[axis]),
             INVALID_VALUE,
         )?;
+        check_kind(descriptor)?;
         let channels = u64::from(descriptor.NumChannels);
         require([1, 2, 3, 4].contains(&channels), INVALID_VALUE)?;
         let channel_bits = match descriptor.Format {

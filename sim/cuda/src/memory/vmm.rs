@@ -3,10 +3,10 @@
 //! Physical memory goes when its last handle, mapping and exported descriptor have gone. It
 //! belongs to no context, and stays its creator's even where another process imports it.
 
-use super::contents::Contents;
+use super::contents::{Contents, host_page_bytes};
 use super::ipc::passed_file;
 use super::region::MAX_BYTES;
-use super::{Allocation, Charge, Kind, PAGE_BYTES, Region, device_at, device_location};
+use super::{Allocation, Charge, Kind, PAGE_BYTES, Region, check_home, device_at, device_location};
 use crate::prelude::*;
 use gpufrac_sim::client::Import;
 use std::os::fd::IntoRawFd;
@@ -17,6 +17,8 @@ type HandleId = Ptr<()>;
 pub struct Physical {
     handle: HandleId,
     pub(super) bytes: u64,
+    /// Only such memory can back an array.
+    pub(super) is_tile_pool: bool,
     gpu: Option<usize>,
     location: CUmemLocation,
     handle_types: CUmemAllocationHandleType,
@@ -84,10 +86,12 @@ fn check_pages(address: u64, bytes: usize) -> Result<u64> {
     require(bytes <= MAX_BYTES, OUT_OF_MEMORY).map(|()| bytes)
 }
 
-fn reserve(bytes: usize, alignment: usize) -> Result<CUdeviceptr> {
+fn reserve(bytes: usize, alignment: usize, hint: CUdeviceptr) -> Result<CUdeviceptr> {
     let mut driver = lock()?;
     require(alignment == 0 || alignment.is_power_of_two(), INVALID_VALUE)?;
-    let region = Region::aligned(check_pages(0, bytes)?, PAGE_BYTES.max(alignment as u64))?;
+    let (bytes, page_bytes) = (bytes as u64, host_page_bytes());
+    require(bytes > 0 && (bytes | hint).is_multiple_of(page_bytes), INVALID_VALUE)?;
+    let region = Region::aligned(bytes, PAGE_BYTES.max(alignment as u64))?;
     let address = region.address();
     driver.memory.vmm.reservations.insert(address, region);
     Ok(address)
@@ -95,7 +99,7 @@ fn reserve(bytes: usize, alignment: usize) -> Result<CUdeviceptr> {
 
 fn unreserve(address: CUdeviceptr, bytes: usize) -> Result {
     let memory = &mut lock()?.memory;
-    let bytes = check_pages(address, bytes)?;
+    let bytes = bytes as u64;
     let is_whole =
         memory.vmm.reservations.get(&address).is_some_and(|region| region.bytes() == bytes);
     require(is_whole && memory.is_vacant(address, bytes), INVALID_VALUE)?;
@@ -108,6 +112,8 @@ fn create(bytes: usize, properties: CUmemAllocationProp) -> Result<u64> {
     let CUmemAllocationProp { type_: kind, requestedHandleTypes: handle_types, location, .. } =
         properties;
     require(kind == CU_MEM_ALLOCATION_TYPE_PINNED, INVALID_VALUE)?;
+    driver.check_no_fault()?;
+    check_home(location, handle_types)?;
     require(handle_types <= CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, NOT_SUPPORTED)?;
     let (bytes, gpu) = (check_pages(0, bytes)?, driver.gpu_at(location)?);
     let (mut charge, contents) = (Charge::listed(gpu), Contents::new());
@@ -118,6 +124,7 @@ fn create(bytes: usize, properties: CUmemAllocationProp) -> Result<u64> {
     Ok(vmm.retain(Arc::new(Physical {
         handle,
         bytes,
+        is_tile_pool: u32::from(properties.allocFlags.usage) & CU_MEM_CREATE_USAGE_TILE_POOL != 0,
         gpu,
         location,
         handle_types,
@@ -243,6 +250,7 @@ fn import_handle(passed: Ptr<c_void>, handle_types: CUmemAllocationHandleType) -
     Ok(vmm.retain(Arc::new(Physical {
         handle,
         bytes,
+        is_tile_pool: false,
         gpu,
         location,
         handle_types,
@@ -252,15 +260,22 @@ fn import_handle(passed: Ptr<c_void>, handle_types: CUmemAllocationHandleType) -
 }
 
 exports! {
-    cuMemGetAllocationGranularity(out, properties, _option) =>
-        out.write(lock()?.gpu_at(properties.read()?.location).map(|_| PAGE_BYTES)?.try_into()?);
-    cuMemAddressReserve(out, bytes, alignment, _hint, _flags) =>
-        out.required()?.write(reserve(bytes, alignment)?);
+    cuMemGetAllocationGranularity(out, properties, option) => {
+        check_flags(option, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED)?;
+        out.write(lock()?.gpu_at(properties.read()?.location).map(|_| PAGE_BYTES)?.try_into()?)
+    };
+    cuMemAddressReserve(out, bytes, alignment, hint, flags) => {
+        check_flags(flags, 0)?;
+        out.required()?.write(reserve(bytes, alignment, hint)?)
+    };
     cuMemAddressFree(address, bytes) => unreserve(address, bytes);
-    cuMemCreate(out, bytes, properties, _flags) =>
-        out.required()?.write(create(bytes, properties.read()?)?);
+    cuMemCreate(out, bytes, properties, flags) => {
+        check_flags(flags, 0)?;
+        out.required()?.write(create(bytes, properties.read()?)?)
+    };
     cuMemRelease(id) => lock()?.memory.vmm.release(id);
-    cuMemMap(address, bytes, offset, id, _flags) => map(address, bytes, offset, id);
+    cuMemMap(address, bytes, offset, id, flags) =>
+        check_flags(flags, 0).and_then(|()| map(address, bytes, offset, id));
     cuMemUnmap(address, bytes) => unmap(address, bytes);
     cuMemSetAccess(address, bytes, grants, count) =>
         set_access(address, bytes, &grants.read_all(count)?);
@@ -268,8 +283,10 @@ exports! {
     cuMemRetainAllocationHandle(out, address) =>
         out.required()?.write(retain_mapped(address.address())?);
     cuMemGetAllocationPropertiesFromHandle(out, id) => out.write(properties(id)?);
-    cuMemExportToShareableHandle(out, id, kind, _flags) =>
-        out.required()?.cast().write(export_handle(id, kind)?);
+    cuMemExportToShareableHandle(out, id, kind, flags) => {
+        check_flags(flags, 0)?;
+        out.required()?.cast().write(export_handle(id, kind)?)
+    };
     cuMemImportFromShareableHandle(out, passed, kind) =>
         out.required()?.write(import_handle(passed, kind)?);
 }
