@@ -26,6 +26,8 @@ use clap::{Parser, Subcommand};
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
+gpufrac_table::mark_own_command!();
+
 /// Share one NVIDIA GPU between unmodified CUDA programs.
 #[derive(Parser)]
 #[command(version)]

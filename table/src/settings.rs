@@ -2,6 +2,7 @@
 
 use crate::error::Error;
 use crate::folder::{Folder, user};
+use crate::own_command::is_own_command;
 use gpufrac_policy::settings::{
     FILE, Foreign, HAMI_DIR, Layer, Settings, TenantSetting, UserTenant, VARIABLES,
 };
@@ -29,18 +30,6 @@ pub fn settings_in_force() -> Result<Settings, String> {
         return Ok(Settings::default());
     }
     with_user(read_written()?).map_err(|error| error.to_string())
-}
-
-/// The hidden commands that stand in for a user's program are held like one.
-fn is_own_command() -> bool {
-    // The kernel adds the suffix once an upgrade has replaced the file.
-    let is_ours = |path: &Path| path.ends_with("gpufrac") || path.ends_with("gpufrac (deleted)");
-    let is_held = || match &env::args_os().skip(1).take(2).collect::<Vec<_>>()[..] {
-        [verb, ..] if verb == "load" => true,
-        [verb, step] => verb == "doctor" && step == "probe-driver",
-        _ => false,
-    };
-    env::current_exe().is_ok_and(|path| is_ours(&path)) && !is_held()
 }
 
 /// Looks for the user's own tenant, in the machine's folder before any that the environment names.

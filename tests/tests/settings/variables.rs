@@ -16,6 +16,15 @@ fn each_form_of_a_quota_sets_the_size_of_the_gpu() {
 }
 
 #[test]
+fn a_program_that_has_our_name_is_limited_like_any_other() {
+    let lab = Lab::new();
+    let namesake = lab.rig.dir().join("gpufrac");
+    std::fs::rename(&lab.probe, &namesake).unwrap();
+    let mut process = open(&mut lab.rig.tenant(namesake, "MEMORY=2000M"));
+    expect(&mut process, &[("total 0", "0 2000"), ("alloc 2000", "2")]);
+}
+
+#[test]
 fn a_fraction_is_memory_and_share_and_amounts_override_it() {
     let lab = Lab::new();
     for (settings, info) in [
