@@ -47,8 +47,9 @@ pub(crate) struct Slot {
     /// Odd while the slot is in use. It only rises, so a stale verdict of death can't land.
     pub state: AtomicU64,
     pub held_bytes: AtomicU64,
-    /// A claim that is being checked against the quota.
-    pub pending_bytes: AtomicU64,
+    /// While a claim is being checked against the quota, what it will hold if that succeeds. Were it
+    /// the claim alone, a process stopped just after winning would count it twice.
+    pub goal_bytes: AtomicU64,
     pub refusals: AtomicU64,
     pub key: AtomicU64,
     pub is_named: AtomicU64,

@@ -29,7 +29,7 @@ pub(crate) fn pid_namespace() -> u64 {
 
 /// Processes that start together each stage a file, and may leave each other no room for a moment.
 fn with_retries<T>(mut attempt: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
-    for round in 1..=6 {
+    for round in 1..=8 {
         match attempt() {
             Err(error) if error.may_pass() => {
                 // Uneven, so that they don't meet again.

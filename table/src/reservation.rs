@@ -20,7 +20,7 @@ const COLLISION_PATIENCE_NS: u64 = 200 * MILLISECOND;
 
 impl State {
     pub(crate) fn others_claims(&self) -> Bytes {
-        self.standing.others().map(|slot| Bytes(slot.pending_bytes.load(SeqCst))).sum()
+        self.standing.others().map(|slot| slot.held_and_claimed().1).sum()
     }
 
     /// A dead user's grant is set aside too, until their slots are reclaimed.
@@ -55,7 +55,7 @@ impl Member {
     /// Adds `bytes` to what this process holds, if the tenant's quota has room for them.
     pub fn reserve(&self, bytes: Bytes) -> Result<(), Refusal> {
         let mut state = self.lock();
-        let pending = &state.standing.own_slot().pending_bytes;
+        let goal = &state.standing.own_slot().goal_bytes;
         let (mut is_announced, mut first_failure) = (false, None);
         let result = loop {
             // After an announcement too, so that a sibling that has only just joined sees us or
@@ -68,7 +68,7 @@ impl Member {
                     break Ok(());
                 }
                 Verdict::Fits => {
-                    pending.store(bytes.0, SeqCst);
+                    goal.store(state.held.saturating_add(bytes).0, SeqCst);
                     is_announced = true;
                     continue;
                 }
@@ -76,7 +76,7 @@ impl Member {
                 Verdict::Over(refusal) => (refusal, false, true),
             };
             if must_withdraw && std::mem::take(&mut is_announced) {
-                pending.store(0, SeqCst);
+                goal.store(0, SeqCst);
             }
             if first_failure.is_none() {
                 first_failure = Some(now_ns());
@@ -91,7 +91,7 @@ impl Member {
             pause();
         };
         // A sibling that sees this sees the new `held` too, which is all that it needs.
-        pending.store(0, Release);
+        goal.store(0, Release);
         if result.is_ok() {
             self.note_peak(&mut state);
         }

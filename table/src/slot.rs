@@ -28,6 +28,14 @@ impl Slot {
         self.state.load(SeqCst) % 2 == 1
     }
 
+    /// What it holds, and how much more it is claiming.
+    pub(crate) fn held_and_claimed(&self) -> (Bytes, Bytes) {
+        // The owner raises `held` before it clears `goal`, so this order misses nothing.
+        let goal = Bytes(self.goal_bytes.load(SeqCst));
+        let held = Bytes(self.held_bytes.load(SeqCst));
+        (held, goal.saturating_sub(held))
+    }
+
     /// `None` if the slot is free, or changed hands while it was read.
     pub(crate) fn declaration(&self) -> Option<Declaration> {
         let state = Some(self.state.load(SeqCst)).filter(|state| state % 2 == 1)?;
@@ -67,7 +75,7 @@ impl Slot {
         let process = &occupant.declaration;
         let fields = [
             (&self.held_bytes, held.0),
-            (&self.pending_bytes, 0),
+            (&self.goal_bytes, 0),
             (&self.key, process.key.0),
             (&self.is_named, process.is_named.into()),
             (&self.owner_uid, process.owner_uid.into()),

@@ -3,7 +3,6 @@
 use crate::member::State;
 use crate::standing::Standing;
 use gpufrac_policy::{Bytes, Shortage, Source, Tenant};
-use std::sync::atomic::Ordering::SeqCst;
 
 /// Why a claim did not fit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,9 +36,8 @@ impl State {
         for &index in slots.iter().filter(|&&index| index != own) {
             let slot = &live.layout().slots[index];
             if slot.is_in_use() {
-                // The owner raises `held` before it clears `pending`, so this order misses nothing.
-                let pending = Bytes(slot.pending_bytes.load(SeqCst));
-                tally.held = tally.held.saturating_add(Bytes(slot.held_bytes.load(SeqCst)));
+                let (held, pending) = slot.held_and_claimed();
+                tally.held = tally.held.saturating_add(held);
                 tally.pending = tally.pending.saturating_add(pending);
                 tally.has_lower_rival |= pending.0 > 0 && index < own;
             }

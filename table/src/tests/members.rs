@@ -76,7 +76,7 @@ fn of_two_claims_that_collide_exactly_one_wins() {
 fn a_rival_stopped_in_mid_claim_is_waited_for_once_and_costs_only_its_claim() {
     let table = Table::new();
     let [stopped, member] = ["a", "a"].map(|name| table.join(name, "MEMORY=1000M"));
-    let claim = &stopped.standing().own_slot().pending_bytes;
+    let claim = &stopped.standing().own_slot().goal_bytes;
     claim.store(600 << 20, SeqCst);
     // A wait for each of these would take half an hour.
     let since = std::time::Instant::now();
@@ -193,4 +193,18 @@ fn an_onlooker_learns_its_part_and_creates_nothing() {
     let seen = table.folder.snapshot(GPU, Some(CARD), &Grants::default(), Some(&onlooker)).unwrap();
     assert_eq!(seen.tenants[0].tenant.quota, Bytes::mib(2500));
     assert!(!table.folder.path().exists());
+}
+
+#[test]
+fn other_gpus_are_listed_again_only_after_the_folder_has_changed() {
+    let table = Table::new();
+    let here = table.join("a", "");
+    // A folder that has only just changed could change again with no sign of it.
+    assert!(!here.elsewhere().is_current(here.folder_changed_at()));
+    let folder = fs::File::open(table.folder.path()).unwrap();
+    folder.set_modified(std::time::UNIX_EPOCH).unwrap();
+    let listed = here.elsewhere();
+    assert!(listed.is_current(here.folder_changed_at()));
+    Member::join(&table.folder, GpuUuid([8; 16]), CARD, process("a", "")).unwrap();
+    assert!(!listed.is_current(here.folder_changed_at()));
 }

@@ -1,6 +1,7 @@
 //! Several members in one process behave as several processes do, since each has its own locks.
 
 mod folder;
+mod format;
 mod garbage;
 mod grants;
 mod members;
