@@ -1,11 +1,13 @@
 //! What the end-to-end tests share: the built product, a simulated machine, and child processes.
 
+mod bad_calls;
 mod lookups;
 mod namespace;
 mod process;
 mod product;
 mod rig;
 
+pub use bad_calls::bad_calls;
 pub use lookups::{assert_same_answers, declared_functions, shim_exports};
 pub use namespace::PrivateRoot;
 pub use process::{Finished, Process, eventually};

@@ -5,6 +5,7 @@ use elf::ElfBytes;
 use elf::endian::AnyEndian;
 use gpufrac_driver::cuda::ENTRY_POINTS;
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 
@@ -18,14 +19,16 @@ pub fn declared_functions() -> impl Iterator<Item = &'static str> {
     lines.filter_map(|line| line.strip_prefix("pub type ")?.split_whitespace().next())
 }
 
+pub fn exports_of(library: &Path) -> BTreeSet<String> {
+    let bytes = std::fs::read(library).unwrap();
+    let library = ElfBytes::<AnyEndian>::minimal_parse(&bytes).unwrap();
+    let (symbols, names) = library.dynamic_symbol_table().unwrap().unwrap();
+    let defined = symbols.iter().filter(|symbol| !symbol.is_undefined());
+    defined.map(|symbol| names.get(symbol.st_name as usize).unwrap().into()).collect()
+}
+
 pub fn shim_exports(name: &str) -> bool {
-    static EXPORTS: LazyLock<BTreeSet<String>> = LazyLock::new(|| {
-        let bytes = std::fs::read(shim()).unwrap();
-        let shim = ElfBytes::<AnyEndian>::minimal_parse(&bytes).unwrap();
-        let (symbols, names) = shim.dynamic_symbol_table().unwrap().unwrap();
-        let defined = symbols.iter().filter(|symbol| !symbol.is_undefined());
-        defined.map(|symbol| names.get(symbol.st_name as usize).unwrap().into()).collect()
-    });
+    static EXPORTS: LazyLock<BTreeSet<String>> = LazyLock::new(|| exports_of(&shim()));
     EXPORTS.contains(name)
 }
 

@@ -83,6 +83,17 @@ impl Process {
         }
     }
 
+    /// `None` if it ends without an answer.
+    pub fn try_ask(&mut self, line: &str) -> Option<String> {
+        self.send(line);
+        self.lines.recv_timeout(PATIENCE).ok()
+    }
+
+    /// The next line of its output, if that has come.
+    pub fn try_line(&mut self) -> Option<String> {
+        self.lines.try_recv().ok()
+    }
+
     #[track_caller]
     pub fn ask(&mut self, line: &str) -> String {
         self.send(line);

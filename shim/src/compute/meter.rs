@@ -311,7 +311,8 @@ impl Meter {
             // Only a process that is competing needs to know, and an idle one should cost nothing.
             let is_competing = state.scheduler.is_contended() && state.review_at != u64::MAX;
             drop(state);
-            if is_competing {
+            let is_current = |changed_at| self.lock().elsewhere.is_current(changed_at);
+            if is_competing && !is_current(self.gpu.member.folder_changed_at()) {
                 let elsewhere = self.gpu.member.elsewhere();
                 let _stale = std::mem::replace(&mut self.lock().elsewhere, elsewhere);
             }

@@ -8,15 +8,13 @@ use super::{
     PAGE_BYTES, SMALL_BYTES, admission, calls, contexts, hidden, limited, lock, pools, round_up,
 };
 use crate::Status;
+use crate::driver::answered;
 use crate::gpu::Gpu;
 use crate::loader::hook::Call;
 use crate::session::Session;
 use gpufrac_driver::cuda::*;
 use std::ffi::c_uint;
 use std::sync::atomic::Ordering::Relaxed;
-
-/// A row of pitched memory is padded to this at least. The driver's answer is what gets charged.
-const LEAST_PITCH_BYTES: u64 = 256;
 
 hooks! {
     cuda::[cuMemAlloc_v2](found: *mut CUdeviceptr, bytes: usize)
@@ -79,9 +77,14 @@ fn pitched(
     [width_bytes, height]: [u64; 2],
     element_bytes: c_uint,
 ) -> Status {
-    let Some(pitch) = pitch else { return making.call.pass() };
+    let (Some(pitch), Some(gpu)) = (pitch, calls::current_gpu(session)?) else {
+        return making.call.pass();
+    };
+    // Rows are padded for textures. What is charged in the end is the driver's own pitch.
+    let alignment = calls::attribute(gpu.device, CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT);
+    let row_bytes = round_up(width_bytes, answered(alignment)?.unwrap_or(0).max(1));
     let request = Request {
-        bytes: round_up(width_bytes, LEAST_PITCH_BYTES).saturating_mul(height),
+        bytes: row_bytes.saturating_mul(height),
         rows: Some((pitch, height)),
         is_malformed: !matches!(element_bytes, 4 | 8 | 16),
     };

@@ -53,14 +53,16 @@ pub fn limit(which: CUlimit) -> Option<usize> {
     relaxed(|| unsafe { ask!(cuCtxGetLimit(&raw mut value, which)) }).ok().map(|()| value)
 }
 
+pub fn attribute(device: CUdevice, which: CUdevice_attribute) -> Status<u64> {
+    let mut value = 0;
+    // SAFETY: it writes one integer.
+    unsafe { ask!(cuDeviceGetAttribute(&raw mut value, which, device)) }?;
+    Ok(u64::try_from(value).unwrap_or_default())
+}
+
 /// How many threads `device` can hold at once. The driver keeps a stack for each.
 pub fn resident_threads(device: CUdevice) -> u64 {
-    let attribute = |which| {
-        let mut value = 0;
-        // SAFETY: it writes one integer.
-        _ = unsafe { ask!(cuDeviceGetAttribute(&raw mut value, which, device)) };
-        u64::try_from(value).unwrap_or_default()
-    };
+    let attribute = |which| attribute(device, which).unwrap_or(0);
     attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
         * attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)
 }

@@ -116,6 +116,21 @@ impl Charge {
         }
     }
 
+    /// Moves all but `kept_bytes` to a charge of its own.
+    pub fn split_off(&mut self, kept_bytes: u64) -> Self {
+        let bytes = self.bytes.saturating_sub(kept_bytes);
+        self.bytes -= bytes;
+        Self::resume(self.gpu, self.listing, bytes)
+    }
+
+    /// Leaves the bytes charged, as listed ones that the caller now answers for.
+    pub fn into_listed_bytes(mut self) -> u64 {
+        if self.listing == Listing::Unlisted {
+            self.gpu.ledger.unlisted_bytes.fetch_sub(self.bytes, SeqCst);
+        }
+        std::mem::take(&mut self.bytes)
+    }
+
     /// Takes over `other`, which is on the same GPU and listed alike.
     #[inline]
     pub fn absorb(&mut self, mut other: Self) {
@@ -156,6 +171,12 @@ impl Activity {
     pub fn begin(&self) -> Busy<'_> {
         self.begun.fetch_add(1, SeqCst);
         Busy(self)
+    }
+
+    /// The most that a bystander may raise `charge` to. Growth that it sees during a call is
+    /// covered by that call's claim, and would count twice.
+    pub fn cap(&self, charge: &Charge) -> u64 {
+        if self.quiet_during(|| ()).1 { u64::MAX } else { charge.bytes() }
     }
 
     /// Also returns whether no call was under way at any time during `action`.

@@ -21,8 +21,7 @@ hooks! {
     cuda::[cuMemCreate](
         found: *mut Handle, bytes: usize, properties: *const CUmemAllocationProp, flags: c_ulonglong,
     ) => |call| making(call, found, |session, it| {
-        let device = properties.as_ref().and_then(|properties| calls::device_at(&properties.location));
-        create(session, it, device, bytes as u64)
+        properties.as_ref().map_or_else(|| call.pass(), |of| create(session, it, of, bytes as u64, flags))
     });
     cuda::[cuMemRelease](handle: Handle) => |call| limited(call, |session| release(session, call, handle));
     cuda::[cuMemMap](address: CUdeviceptr, bytes: usize, offset: usize, handle: Handle, flags: c_ulonglong)
@@ -95,10 +94,11 @@ impl Vmm {
 fn create(
     session: &'static Session,
     making: &Making,
-    device: Option<CUdevice>,
+    properties: &CUmemAllocationProp,
     bytes: u64,
+    flags: c_ulonglong,
 ) -> Status {
-    let gpu = match device {
+    let gpu = match calls::device_at(&properties.location) {
         Some(device) if bytes > 0 && session.gpus.is_known_to_driver(device)? => {
             session.gpu(device)?
         }
@@ -107,12 +107,26 @@ fn create(
     hidden::settle(session, gpu);
     let mut charge = Charge::empty(gpu, Listing::Listed);
     // The driver takes only sizes that need no rounding.
-    admission::admit(session, &mut charge, bytes, bytes)?;
+    if charge.try_add(bytes).is_err() {
+        if admission::is_enforced(gpu) && (flags != 0 || is_misaligned(properties, bytes)) {
+            return Err(CUDA_ERROR_INVALID_VALUE);
+        }
+        admission::admit_at_last(session, &mut charge, bytes, bytes)?;
+    }
     let _busy = session.memory.activity.begin();
     let handle = making.pass()?;
     let memory = Arc::new(Physical { charge, may_linger: AtomicBool::new(false) });
     lock(&session.memory.vmm).refer(handle, Some(memory));
     Ok(())
+}
+
+/// Whether the driver would reject the size, whatever room there is.
+#[cold]
+fn is_misaligned(properties: &CUmemAllocationProp, bytes: u64) -> bool {
+    let (mut unit, least) = (0, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+    // SAFETY: it reads the properties and writes one size.
+    let asked = unsafe { ask!(cuMemGetAllocationGranularity(&raw mut unit, properties, least)) };
+    asked.is_ok() && unit > 0 && !bytes.is_multiple_of(unit as u64)
 }
 
 fn release(session: &'static Session, call: &Call, handle: Handle) -> Status {

@@ -184,3 +184,12 @@ fn pages_that_small_arrays_keep_stay_charged_when_their_blocks_go() {
     assert!(shell.true_use() > crate::CONTEXT + 70 * MIB);
     shell.assert_exact();
 }
+
+#[test]
+fn rows_that_would_fit_but_for_their_padding_never_reach_the_card() {
+    let lab = Lab::default();
+    let mut shell = lab.tenant("MEMORY=1GiB");
+    let rows = shell.free() / 300;
+    assert_eq!(shell.status(&format!("cuMemAllocPitch_v2 [0] [0] 100 {rows} 4")), OUT_OF_MEMORY);
+    assert!(lab.rig.machine.record().process(shell.pid, 0).peak_bytes <= crate::CONTEXT);
+}

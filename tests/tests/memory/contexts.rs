@@ -11,6 +11,19 @@ fn assert_sibling_sees_truth(sibling: &mut Shell, other: &Shell) {
     assert_close(charged, sibling.true_use() + other.true_use());
 }
 
+/// Makes a green context on GPU 0 current. Returns it, and its handle as a context.
+pub fn enter_green(shell: &mut Shell) -> (u64, u64) {
+    let blank = format!("[{}]", ["0"; 32].join(","));
+    let resource = shell.ok(&format!("cuDeviceGetDevResource 0 {blank} 1"));
+    let resource: Vec<_> = resource.iter().map(u64::to_string).collect();
+    let description =
+        shell.get(&format!("cuDevResourceGenerateDesc [0] [{}] 1", resource.join(",")));
+    let green = shell.get(&format!("cuGreenCtxCreate [0] {description} 0 1"));
+    let context = shell.get(&format!("cuCtxFromGreenCtx [0] {green}"));
+    shell.ok(&format!("cuCtxSetCurrent {context}"));
+    (green, context)
+}
+
 #[test]
 fn a_primary_context_is_charged_until_its_last_release() {
     let lab = Lab::default();
@@ -75,19 +88,25 @@ fn every_version_of_create_is_charged_and_every_destroy_credits() {
 }
 
 #[test]
+fn an_attached_context_is_charged_until_its_last_detach() {
+    let lab = Lab::default();
+    let mut shell = lab.tenant("MEMORY=2GiB");
+    let context = shell.get("cuCtxCreate_v2 [0] 0 0");
+    assert_eq!(shell.get("cuCtxAttach [0] 0"), context);
+    for contexts in [2, 1] {
+        shell.ok(&format!("cuCtxDetach {context}"));
+        assert_eq!(shell.charged(), contexts * CONTEXT);
+        shell.assert_exact();
+    }
+}
+
+#[test]
 fn a_green_context_keeps_the_primary_one_charged() {
     let lab = Lab::default();
     let mut sibling = lab.tenant("MEMORY=4GiB TENANT=a");
     let mut shell = lab.start("MEMORY=4GiB TENANT=a");
     shell.ok("cuInit 0");
-    let blank = format!("[{}]", ["0"; 32].join(","));
-    let resource = shell.ok(&format!("cuDeviceGetDevResource 0 {blank} 1"));
-    let resource: Vec<_> = resource.iter().map(u64::to_string).collect();
-    let description =
-        shell.get(&format!("cuDevResourceGenerateDesc [0] [{}] 1", resource.join(",")));
-    let green = shell.get(&format!("cuGreenCtxCreate [0] {description} 0 1"));
-    let context = shell.get(&format!("cuCtxFromGreenCtx [0] {green}"));
-    shell.ok(&format!("cuCtxSetCurrent {context}"));
+    let (green, _) = enter_green(&mut shell);
     shell.hold("plain", GIB);
     assert!(shell.true_use() > GIB + 500 * MIB);
     assert_sibling_sees_truth(&mut sibling, &shell);

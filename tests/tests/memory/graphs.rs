@@ -29,10 +29,28 @@ fn a_captured_allocation_over_the_quota_is_refused_before_it_takes_anything() {
             "{function}"
         );
     }
-    let uploading = format!("cuGraphInstantiateWithParams [0] {graph} [2,{stream},0,0]");
+    let uploading = format!("cuGraphInstantiateWithParams [0] {graph} [2,{stream},7,7]");
     shell.ok(&format!("cuGraphExecDestroy {exec}"));
-    assert_eq!(shell.status(&uploading), OUT_OF_MEMORY);
+    // No node is blamed, and the result says that the status tells why.
+    assert_eq!(shell.ask(&uploading), [OUT_OF_MEMORY, 0, 2, stream, 0, 1]);
     assert!(lab.rig.machine.record().process(shell.pid, 0).peak_bytes <= CONTEXT);
+}
+
+#[test]
+fn allocations_in_a_child_graph_count_as_its_parents() {
+    let lab = Lab::default();
+    let mut shell = lab.tenant("MEMORY=2GiB");
+    let stream = shell.get("cuStreamCreate [0] 1");
+    for (bytes, status) in [(2 * GIB, OUT_OF_MEMORY), (GIB, 0)] {
+        let child = capture(&mut shell, stream, &[bytes], true);
+        let parent = shell.get("cuGraphCreate [0] 0");
+        // A node that takes the child over, as one that allocates requires.
+        shell.ok(&format!("cuGraphAddNode [0] {parent} 0 0 [4,0,{child},1]"));
+        let exec = shell.get(&format!("cuGraphInstantiateWithFlags [0] {parent} 0"));
+        assert_eq!(shell.status(&format!("cuGraphLaunch {exec} {stream}")), status);
+    }
+    assert_eq!(shell.charged(), CONTEXT + GIB);
+    assert!(lab.rig.machine.record().process(shell.pid, 0).peak_bytes <= CONTEXT + GIB);
 }
 
 #[test]

@@ -1,8 +1,10 @@
 //! The memory quota, judged by what the simulated card really loses.
 
+mod arguments;
 mod arrival;
 mod blocks;
 mod contexts;
+mod failures;
 mod fill;
 mod graphs;
 mod hidden;
@@ -13,6 +15,8 @@ mod processes;
 mod queries;
 mod random;
 mod shell;
+mod simulator;
+mod steps;
 mod vmm;
 
 const MIB: u64 = 1 << 20;

@@ -40,6 +40,16 @@ fn a_full_quota_still_serves_requests_from_the_pools_spare() {
 }
 
 #[test]
+fn a_first_step_of_growth_that_would_pass_the_quota_is_never_taken() {
+    let lab = Lab::default();
+    let mut shell = lab.tenant("MEMORY=550MiB");
+    for path in ["pool-default", "graph"] {
+        assert_eq!(shell.refusal(path, 1), OUT_OF_MEMORY, "{path}");
+    }
+    assert!(lab.rig.machine.record().process(shell.pid, 0).peak_bytes <= CONTEXT);
+}
+
+#[test]
 fn idle_pool_memory_makes_way_for_other_requests() {
     let lab = Lab::default();
     let mut shell = lab.tenant("MEMORY=2GiB");

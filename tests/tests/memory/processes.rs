@@ -92,6 +92,25 @@ fn workers_forked_before_any_context_share_their_tenants_budget() {
 }
 
 #[test]
+fn a_crowd_that_starts_together_makes_one_table_and_shares_one_budget() {
+    const CROWD: u64 = 256;
+    let context_bytes = 64 * MIB;
+    let lab = Lab::new(&Spec { context_bytes, context_unlisted_bytes: 0, ..Spec::default() });
+    let mut crowd: Vec<_> = (0..CROWD).map(|_| lab.start("MEMORY=40GiB TENANT=a")).collect();
+    for call in ["cuInit 0", "cuCtxCreate_v2 [0] 0 0"] {
+        crowd.iter_mut().for_each(|shell| shell.process.send(call));
+        for shell in &mut crowd {
+            assert_eq!(numbers(&shell.process.line())[0], 0, "{}", shell.process.stderr());
+        }
+    }
+    assert_eq!(lab.rig.table_dir().read_dir().unwrap().count(), 1);
+    // Those whose measurement a neighbour spoiled allow 9 MiB for what NVML might leave out.
+    let true_use = CROWD * context_bytes;
+    let charged = crowd[0].charged();
+    assert!((true_use..=true_use + CROWD * 9 * MIB).contains(&charged), "{charged}");
+}
+
+#[test]
 fn running_jobs_rejoin_a_deleted_table_with_what_they_hold() {
     let lab = Lab::default();
     let mut first = lab.tenant("MEMORY=4GiB TENANT=a");

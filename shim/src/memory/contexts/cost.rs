@@ -79,7 +79,7 @@ pub fn open(
     }
     // One byte keeps a user's grant set aside until the context has been charged.
     let mut place = Charge::empty(gpu, Listing::Unlisted);
-    if gpu.member.standing().tenant().user.is_some() {
+    if claim.bytes() == 0 && gpu.member.standing().tenant().user.is_some() {
         admission::admit(session, &mut place, 1, expected_bytes)?;
     }
     let before = Survey::new(gpu);
@@ -103,13 +103,9 @@ pub fn open(
         |lost: u64| lost.saturating_sub(*OVERHEAD_BYTES.end())..=lost + OVERHEAD_BYTES.end();
     ledger.hidden.note_arrival(after.processes.as_deref(), after.lost_since(&before).map(about));
     // The claim becomes the charge without a gap, in which a sibling could take the room.
-    let listed_claim_bytes = claim.bytes().saturating_sub(*OVERHEAD_BYTES.start());
-    let mut unlisted = Charge::resume(gpu, Listing::Unlisted, claim.bytes() - listed_claim_bytes);
-    std::mem::forget(claim);
-    hidden::take_over(
-        Charge::resume(gpu, Listing::Unlisted, listed_claim_bytes),
-        Listing::Unlisted,
-    );
+    let listed_claim = claim.split_off(*OVERHEAD_BYTES.start());
+    let (listed_claim_bytes, mut unlisted) = (listed_claim.bytes(), claim);
+    hidden::take_over(listed_claim);
     let growth = hidden::growth_since(session, gpu, &before.reading, || {
         let claimed_bytes = listed_claim_bytes + unlisted.bytes();
         let measured = estimate(gpu, context, &before.reading, &after.reading, claimed_bytes);

@@ -102,7 +102,8 @@ fn measure(session: &'static Session, device: CUdevice, claim: Option<Charge>) -
         ask!(cuDeviceGetGraphMemAttribute(device, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, value))
     });
     // With no reading the cache counts as hidden memory.
-    cache.set(read.map_or(before_bytes, |()| reserved_bytes));
+    let most_bytes = if is_admitting { u64::MAX } else { session.memory.activity.cap(cache) };
+    cache.set(read.map_or(before_bytes, |()| reserved_bytes.min(most_bytes)));
     if read.is_err() {
         cache.gpu().ledger.hidden.mark_stale();
     }
@@ -223,7 +224,10 @@ fn launch_allocating(
     let _busy = session.memory.activity.begin();
     let result = call.pass();
     let mut claims = claims.into_iter();
-    demands.iter().for_each(|demand| _ = measure(session, demand.device, claims.next()));
+    for &Demand { device, .. } in demands.iter() {
+        let empty = || Some(Charge::empty(session.gpu(device).ok()?, Listing::Listed));
+        measure(session, device, claims.next().or_else(empty));
+    }
     lock(state).last_launch = this_launch.filter(|_| result.is_ok());
     result
 }

@@ -9,7 +9,7 @@ mod identity;
 pub use growth::{Reading, growth_since, watch};
 pub use identity::{listed_bytes, nvml_device};
 
-use super::ledger::{Charge, Listing};
+use super::ledger::Charge;
 use super::{admission, contexts, lock, outsiders};
 use crate::gpu::Gpu;
 use crate::nvml::Listed;
@@ -87,15 +87,9 @@ impl Hidden {
 
 /// Counts `claim` as hidden memory from here on, so that no sibling can take its room before a
 /// sample has said how much has really arrived.
-pub fn take_over(claim: Charge, listing: Listing) {
-    let gpu = claim.gpu();
-    let mut level = lock(&gpu.ledger.hidden.level);
-    let bytes = claim.bytes();
-    if listing == Listing::Unlisted {
-        gpu.ledger.unlisted_bytes.fetch_sub(bytes, SeqCst);
-    }
-    std::mem::forget(claim);
-    level.bytes += bytes;
+pub fn take_over(claim: Charge) {
+    let mut level = lock(&claim.gpu().ledger.hidden.level);
+    level.bytes += claim.into_listed_bytes();
     level.changes += 1;
 }
 
@@ -231,7 +225,7 @@ pub fn tick(session: &'static Session, gpu: &'static Gpu, now: Instant) -> Insta
 fn replace_estimates(session: &'static Session, gpu: &'static Gpu) {
     let estimates = growth::give_up_estimates(session, gpu);
     let estimated_bytes: u64 = estimates.iter().map(Charge::bytes).sum();
-    estimates.into_iter().for_each(|estimate| take_over(estimate, Listing::Listed));
+    estimates.into_iter().for_each(take_over);
     count(session, gpu);
     lock(&gpu.ledger.hidden.level).raise_floor(estimated_bytes);
 }

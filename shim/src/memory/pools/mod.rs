@@ -13,7 +13,7 @@ use crate::gpu::Gpu;
 use crate::loader::hook::Call;
 use crate::session::Session;
 use gpufrac_driver::cuda::*;
-use state::{Block, Home, MOST_STEP_BYTES, Pool, State};
+use state::{Block, Home, MOST_STEP_BYTES, State};
 use std::ptr::null_mut;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -252,7 +252,7 @@ fn bury(session: &'static Session, id: u32) {
 
 fn reread_one(session: &'static Session, handle: u64) {
     if let Some(pool) = lock(&session.memory.pools.state).find(handle) {
-        pool.reread();
+        pool.reread_beside(Some(&session.memory.activity));
     }
 }
 
@@ -264,7 +264,7 @@ pub fn reread(session: &'static Session, gpu: &Gpu) -> bool {
             .pools
             .iter_mut()
             .filter(|pool| pool.is_on(gpu))
-            .map(Pool::reread)
+            .map(|pool| pool.reread_beside(Some(&session.memory.activity)))
             .count()
             > 0
 }

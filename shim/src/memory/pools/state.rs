@@ -1,7 +1,7 @@
 //! The record of pools and of their blocks.
 
 use crate::gpu::Gpu;
-use crate::memory::ledger::Charge;
+use crate::memory::ledger::{Activity, Charge};
 use crate::memory::map::{Map, Units};
 use crate::memory::{PAGE_BYTES, calls, round_up};
 use gpufrac_driver::cuda::*;
@@ -71,6 +71,11 @@ impl Pool {
     /// for the GPU.
     #[inline]
     pub fn reread(&mut self) {
+        self.reread_beside(None);
+    }
+
+    #[inline]
+    pub fn reread_beside(&mut self, others: Option<&Activity>) {
         let (Some(handle), Some(charge)) = (self.handle, &mut self.charge) else { return };
         let mut reserved_bytes = 0_u64;
         let (handle, value) = (handle as CUmemoryPool, (&raw mut reserved_bytes).cast());
@@ -79,7 +84,8 @@ impl Pool {
             ask!(cuMemPoolGetAttribute(handle, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, value))
         });
         let least_bytes = || round_up(self.live_bytes, PAGE_BYTES).max(charge.bytes());
-        charge.set(read.map_or_else(|_| least_bytes(), |()| reserved_bytes));
+        let bytes = read.map_or_else(|_| least_bytes(), |()| reserved_bytes);
+        charge.set(others.map_or(bytes, |others| bytes.min(others.cap(charge))));
         self.admitted_bytes = self.admitted_bytes.min(charge.bytes());
     }
 }
