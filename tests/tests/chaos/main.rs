@@ -4,6 +4,7 @@
 //! fixes what is tried, but not where in its work a process is when that strikes.
 
 mod faults;
+mod garbage;
 mod node;
 mod recovery;
 mod tenant;
@@ -39,4 +40,15 @@ fn no_mix_of_faults_passes_a_quota_leaks_or_takes_a_survivor_down() {
         "the run was too short to try everything"
     );
     assert!(points_off.iter().all(|&points| points <= 1.0), "shares did not come back");
+}
+
+#[test]
+fn random_bytes_in_the_live_table_take_nobody_down_and_are_put_right() {
+    let mut node = Node::start(setting("GPUFRAC_CHAOS_SEED", 1));
+    node.scribble();
+    let points_off = node.points_off();
+    node.check_quotas_are_whole();
+    node.check_all_leave();
+    println!("longest time without a step: {:.1?}", node.longest_stall);
+    assert!(points_off <= 1.0, "shares came back only to within {points_off:.2} points");
 }

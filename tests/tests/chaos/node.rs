@@ -8,6 +8,7 @@ use gpufrac_tests::{Process, Rig, gpufrac};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 const GPUS: u8 = 4;
@@ -26,11 +27,16 @@ pub struct Node {
     /// What a new process is told. None is started once that is to exit.
     order: Order,
     program: PathBuf,
+    /// Off while the table is garbage, when siblings can't know what each other hold.
+    pub judges_quotas: bool,
     pub rig: Rig,
+    _alone: MutexGuard<'static, ()>,
 }
 
 impl Node {
     pub fn start(seed: u64) -> Self {
+        static ALONE: Mutex<()> = Mutex::new(());
+        let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
         let rig = Rig::new(&Spec { gpus: GPUS.into(), ..Spec::default() });
         let config = format!("state_dir = {:?}\nmetrics.listen = 'off'", rig.dir().join("state"));
         std::fs::write(rig.dir().join("daemon.toml"), config).unwrap();
@@ -44,7 +50,9 @@ impl Node {
             largest_excess_bytes: 0,
             order: Order::Exit,
             program: rig.compile("chaos/worker", &["-lcuda"]),
+            judges_quotas: true,
             rig,
+            _alone,
         };
         node.settle_grants();
         // Until one context has been measured on a GPU, the shim can't reserve for the next.
@@ -121,7 +129,8 @@ impl Node {
         (0..self.tenants.len()).for_each(|tenant| self.watch_workers(tenant));
         self.tenants.iter_mut().for_each(Tenant::prepare_for_record);
         let record = self.rig.machine.record();
-        let excesses = self.tenants.iter_mut().map(|tenant| tenant.check_quota(&record));
+        let judged = self.tenants.iter_mut().filter(|_| self.judges_quotas);
+        let excesses = judged.map(|tenant| tenant.check_quota(&record));
         self.largest_excess_bytes = excesses.fold(self.largest_excess_bytes, u64::max);
         let misuser = record.processes.iter().find(|process| process.misuses > 0);
         assert_eq!(misuser, None, "a destroyed handle was used");

@@ -46,6 +46,8 @@ pub enum State {
 pub struct Worker {
     pub process: Process,
     pub state: State,
+    /// While the table is garbage, neighbours look like outsiders.
+    pub may_warn_of_outsiders: bool,
     board: NamedTempFile,
     steps: u64,
     stepped_at: Instant,
@@ -57,7 +59,14 @@ impl Worker {
         board.as_file().set_len(BOARD_BYTES).unwrap();
         board.as_file().write_all_at(&(order as u64).to_ne_bytes(), 0).unwrap();
         let process = Process::start(command.arg(board.path()).arg(seed.to_string()));
-        Self { process, state: State::Running, board, steps: 0, stepped_at: Instant::now() }
+        Self {
+            process,
+            state: State::Running,
+            may_warn_of_outsiders: false,
+            board,
+            steps: 0,
+            stepped_at: Instant::now(),
+        }
     }
 
     pub fn read(&self, word: Word) -> u64 {
@@ -106,7 +115,10 @@ impl Worker {
                 state => state == State::Exiting && ending.success(),
             };
             assert!(is_as_told, "process {pid} crashed with {ending}: {said}");
-            let is_quiet = said.lines().all(|line| line.contains(" was refused "));
+            let is_warning =
+                |line: &str| self.may_warn_of_outsiders && line.contains("outside gpufrac");
+            let is_quiet =
+                said.lines().all(|line| line.contains(" was refused ") || is_warning(line));
             assert!(is_quiet, "process {pid} said: {said}");
             return None;
         }

@@ -3,6 +3,7 @@
 use super::*;
 use gpufrac_tests::PrivateRoot;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 impl Lab {
     /// Grants 3000 MiB of the first GPU to `name`, as the daemon would.
@@ -69,6 +70,41 @@ fn a_table_that_cannot_be_written_fails_cuinit_with_one_line() {
     assert_refused(&lab.rig.table_dir());
     lab.open("FRACTION=0.2");
     assert_refused(&lab.live_file());
+}
+
+const SMALL_FILE_SYSTEM: &str =
+    "mkdir -p /run/small && mount -n -t tmpfs -o size=2m none /run/small";
+
+#[test]
+fn a_full_file_system_fails_cuinit_with_one_line() {
+    let lab = Lab::new();
+    let Some(root) = PrivateRoot::new(&lab.rig) else { return };
+    for left_kib in [0, 512] {
+        let fill = format!("head -c {}k /dev/zero > /run/small/filler", 2048 - left_kib);
+        let script = format!("{SMALL_FILE_SYSTEM} && {fill}");
+        let mut command = root.enter_after(&script, &lab.command("FRACTION=0.2 DIR=/run/small"));
+        assert_cannot_start(&mut command, &["/run/small", "No space left"]);
+    }
+}
+
+#[test]
+fn a_file_system_that_fills_up_later_harms_no_running_job() {
+    let lab = Lab::new();
+    let Some(root) = PrivateRoot::new(&lab.rig) else { return };
+    let command = lab.command("MEMORY=2000M DIR=/run/small");
+    let mut job = open(&mut root.enter_after(SMALL_FILE_SYSTEM, &command));
+    let dir = PathBuf::from(format!("/proc/{}/root/run/small", job.pid()));
+    // A hole would be a SIGBUS for whoever first touched it.
+    let live = dir.join(lab.live_file().file_name().unwrap());
+    let found = live.metadata().unwrap();
+    assert!(found.blocks() * 512 >= found.len());
+    assert!(fs::write(dir.join("filler"), vec![1; 2 << 20]).is_err());
+    expect(&mut job, &[("alloc 1000", "0"), ("alloc 1000", "2")]);
+    // With no room for a new table, it keeps to the deleted one.
+    fs::remove_file(live).unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(1500));
+    expect(&mut job, &[("alloc 1000", "2"), ("alloc 500", "0")]);
+    job.finish().succeeded();
 }
 
 #[test]

@@ -1,0 +1,50 @@
+//! Random bytes in the live files, under the running tenants and the daemon.
+
+use crate::node::Node;
+use crate::worker::Order;
+use gpufrac_tests::Process;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::time::Duration;
+
+const ROUNDS: u32 = 200;
+/// Each process mends its part once a second, and a second pass follows from the others' mending.
+const MENDING: Duration = Duration::from_secs(3);
+
+impl Node {
+    /// Returns once the table has had time to come right.
+    pub fn scribble(&mut self) {
+        let entries = self.rig.table_dir().read_dir().unwrap().map(|entry| entry.unwrap().path());
+        let live = entries.filter(|path| path.extension().is_some_and(|it| it == "live"));
+        let files: Vec<_> = live.map(|it| File::options().write(true).open(it).unwrap()).collect();
+        assert_eq!(files.len(), 4);
+        self.judges_quotas = false;
+        self.workers().for_each(|worker| worker.may_warn_of_outsiders = true);
+        self.order_all(Order::Roam);
+        for round in 0..ROUNDS {
+            for file in &files {
+                let mut bytes = vec![0; file.metadata().unwrap().len().try_into().unwrap()];
+                match self.random.u8(..8) {
+                    0 => {}
+                    1 => bytes.fill(u8::MAX),
+                    _ => self.random.fill(&mut bytes),
+                }
+                // With its version intact, readers go on to what is behind it.
+                let start = if round < ROUNDS / 2 { 24 } else { 0 };
+                file.write_all_at(&bytes[start..], start as u64).unwrap();
+            }
+            if round % 20 == 0 {
+                let status = Process::run(&mut self.command("status --interval-ms 0"));
+                assert!(matches!(status.status.code(), Some(0 | 1)), "{status:?}");
+            }
+            std::thread::sleep(Duration::from_millis(30));
+            self.watch();
+        }
+        self.order_all(Order::Saturate);
+        std::thread::sleep(MENDING);
+        self.watch_until_obeyed();
+        self.judges_quotas = true;
+        let said = self.daemon.as_ref().unwrap().stderr();
+        assert!(!said.contains("panicked"), "{said}");
+    }
+}
