@@ -65,6 +65,8 @@ pub(super) struct Survey {
     pub least_lead_ns: Option<i64>,
     /// Those of them whose work is on the GPU now.
     pub running: u64,
+    /// This tenant's other processes that have had work lately.
+    pub siblings: u64,
     /// Others whose work may be on the GPU, turn or no turn.
     pub crowd: u64,
 }
@@ -80,6 +82,7 @@ impl Survey {
             if now.abs_diff(board.load(Word::ActiveAt(peer.seat))) > ACTIVE_NS {
                 continue;
             }
+            survey.siblings += u64::from(!is_neighbour);
             // Siblings that overlap would be billed for each other, which matters under a limit.
             survey.is_contended |= is_neighbour || me.terms.limit.is_some();
             let want = Want::of(board, peer.seat, now);

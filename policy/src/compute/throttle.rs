@@ -115,8 +115,10 @@ impl Throttle {
 
     /// The longest share delay for a process whose kernels wait for peers. Part of what it is
     /// charged is spinning through their delays, so it is held to its certain work instead.
-    pub fn longest_coupled_delay_ns(&self, board: &impl Board) -> u64 {
-        board.me().terms.share.whole_of(self.certain_ns).max(SHORTEST_PAUSE_NS)
+    /// It has only its part of the share, or each sibling would bring the tenant another.
+    pub fn longest_coupled_delay_ns(&self, board: &impl Board, survey: &Survey) -> u64 {
+        let certain_ns = self.certain_ns.saturating_mul(1 + survey.siblings);
+        board.me().terms.share.whole_of(certain_ns).max(SHORTEST_PAUSE_NS)
     }
 
     /// For `observe` mode: counts the delays that are due, then drops the debts behind them.

@@ -153,7 +153,8 @@ impl Scheduler {
             Role::Light | Role::Loose | Role::Queued => {
                 let mut delay_ns = Throttle::share_delay_ns(board, now, &self.survey, work, launch);
                 if self.is_coupled {
-                    delay_ns = delay_ns.min(self.throttle.longest_coupled_delay_ns(board));
+                    delay_ns =
+                        delay_ns.min(self.throttle.longest_coupled_delay_ns(board, &self.survey));
                 }
                 let end = *launch.share_delay_end.get_or_insert(now + delay_ns);
                 if now < end && self.survey.contenders > 0 {

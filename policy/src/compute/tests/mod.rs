@@ -159,6 +159,19 @@ fn more_processes_get_a_tenant_no_more() {
 }
 
 #[test]
+fn more_processes_get_a_tenant_on_several_gpus_no_more() {
+    for (count, percent) in [(1, 10), (4, 10), (4, 30), (8, 20), (4, 70)] {
+        let mut programs = vec![(0, share(percent), HOG); count];
+        programs.push((1, share(100 - percent), HOG));
+        let mut world = World::new(H100, &programs);
+        world.processes[..count].iter_mut().for_each(|process| process.spans_gpus = true);
+        world.run(SECOND);
+        let parts = split(&world.run(5 * SECOND));
+        assert_near(&parts[count..], &[1.0 - percent as f64 / 100.0], 3.0);
+    }
+}
+
+#[test]
 fn thirty_two_tenants_each_get_theirs() {
     let terms = Terms { share: Share::ratio(1, 32), ..share(0) };
     let parts = world(H100, &[(terms, HOG); 32]).run(5 * SECOND);

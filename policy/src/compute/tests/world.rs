@@ -93,6 +93,7 @@ pub struct Process {
     review_at: u64,
     random: u64,
     pub is_stopped: bool,
+    pub spans_gpus: bool,
     pub busy_ns: u64,
     pub latencies_ns: Vec<u64>,
 }
@@ -128,6 +129,7 @@ impl Process {
             is_blocked: self.is_blocked,
             left: Cost { likely_ns: left(cost.likely_ns), least_ns: left(cost.least_ns) },
             overdue_ns: if count > 0 { age_ns.saturating_sub(2 * cost.likely_ns) } else { 0 },
+            spans_gpus: self.spans_gpus,
             ..Work::default()
         }
     }
@@ -245,6 +247,7 @@ impl World {
             review_at: now,
             random: me.seat as u64,
             is_stopped: false,
+            spans_gpus: false,
             busy_ns: 0,
             latencies_ns: Vec::new(),
         };
