@@ -40,8 +40,9 @@ impl Node {
             std::thread::sleep(Duration::from_millis(30));
             self.watch();
         }
-        self.order_all(Order::Saturate);
+        // Until then each process thinks that it is alone, and may queue seconds of work.
         std::thread::sleep(MENDING);
+        self.order_all(Order::Saturate);
         self.watch_until_obeyed();
         self.judges_quotas = true;
         let said = self.daemon.as_ref().unwrap().stderr();
