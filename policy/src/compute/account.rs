@@ -3,6 +3,7 @@
 use super::board::{Board, Peer, Word};
 use super::bucket::Bucket;
 use super::{MILLISECOND, SECOND};
+use crate::Priority;
 
 /// How far behind a tenant can fall by idling. It then gets this much of its share as a burst.
 const MOST_CREDIT_NS: i64 = 100 * MILLISECOND as i64;
@@ -32,12 +33,22 @@ impl Peer {
         lead(board.load(Word::VirtualTime(self.seat)), board.load(Word::Clock))
     }
 
+    fn overdraft_ns(self) -> u64 {
+        self.terms.share.whole_of(MOST_OVERDRAFT_NS).min(MOST_LEAD_NS.cast_unsigned())
+    }
+
     fn share_bucket(self) -> Bucket {
         let rate = self.terms.share;
+        // Out of debt it goes first whatever its lead, so it has to remember a long kernel.
+        let remembers = self.terms.priority == Priority::High;
         Bucket {
             rate,
             burst_ns: SHARE_BURST_NS.min(rate.whole_of(MOST_SHARE_BURST_NS)),
-            most_debt_ns: rate.whole_of(MOST_OVERDRAFT_NS).min(MOST_LEAD_NS.cast_unsigned()),
+            most_debt_ns: if remembers {
+                MOST_LEAD_NS.cast_unsigned()
+            } else {
+                self.overdraft_ns()
+            },
         }
     }
 
@@ -46,8 +57,8 @@ impl Peer {
         self.share_bucket().debt_ns(board.load(Word::ShareBucket(self.seat)), now)
     }
 
-    /// Counts `gpu_ns` against the share.
-    pub(super) fn charge_share(self, board: &impl Board, now: u64, gpu_ns: u64) {
+    /// Counts `gpu_ns` against the share. It `was_taken` from others if they couldn't stop it.
+    pub(super) fn charge_share(self, board: &impl Board, now: u64, gpu_ns: u64, was_taken: bool) {
         let (clock, step) = (board.load(Word::Clock), self.terms.share.whole_of(gpu_ns));
         board.update(Word::VirtualTime(self.seat), |time| {
             Some(clock.wrapping_add_signed(
@@ -55,7 +66,10 @@ impl Peer {
             ))
         });
         let bucket = self.share_bucket();
-        board.update(Word::ShareBucket(self.seat), |word| Some(bucket.spend(word, now, gpu_ns)));
+        let forgiven_from = if was_taken { u64::MAX } else { now + self.overdraft_ns() };
+        board.update(Word::ShareBucket(self.seat), |word| {
+            Some(bucket.spend(word, now, gpu_ns).min(word.max(forgiven_from)))
+        });
     }
 
     fn limit_bucket(self) -> Option<Bucket> {

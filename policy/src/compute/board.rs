@@ -104,15 +104,21 @@ pub(super) enum Want {
     Asking,
     /// Its work runs whether it has the turn or not.
     Loose,
+    /// As `Waiting`, but siblings that take no turns keep its tenant in the lead.
+    Starved,
 }
 
 impl Want {
     pub fn of(board: &impl Board, seat: usize, now: u64) -> Option<Self> {
         let word = board.load(Word::Want(seat));
         lease::end(word, now, lease::WANT_NS)?;
-        [Self::Waiting, Self::Finishing, Self::Asking, Self::Loose]
+        [Self::Waiting, Self::Finishing, Self::Asking, Self::Loose, Self::Starved]
             .into_iter()
             .find(|&want| want as usize == lease::tag(word))
+    }
+
+    pub fn has_work(self) -> bool {
+        !matches!(self, Self::Waiting | Self::Starved)
     }
 
     pub fn publish(want: Option<Self>, board: &impl Board, now: u64) {

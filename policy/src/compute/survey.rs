@@ -13,7 +13,7 @@ const ACTIVE_NS: u64 = 2 * SECOND;
 pub(super) enum Class {
     /// High priority, and within its share.
     Urgent,
-    /// Light until now, and within its share.
+    /// Light until now and within its share, or starved.
     Due,
     Ordinary,
     /// Low priority, and beyond its share.
@@ -41,13 +41,40 @@ impl Contender {
         let class = match (peer.terms.priority, peer.share_debt_ns(board, now) == 0) {
             (Priority::High, true) => Class::Urgent,
             (_, true) if want == Want::Asking => Class::Due,
+            _ if want == Want::Starved => Class::Due,
             (Priority::Low, false) => Class::Last,
             _ => Class::Ordinary,
         };
-        // A time well in the future is garbage, and would keep it behind its siblings for ever.
-        let served_at = Some(board.load(Word::ServedAt(peer.seat))).filter(|&at| at < now + SECOND);
-        let served_at = served_at.unwrap_or(0);
+        let served_at = served_at(board, peer, now);
         Self { peer, want, rank: Rank { class, lead_ns: peer.lead_ns(board), served_at } }
+    }
+}
+
+/// A time well in the future is garbage, and would keep it behind its siblings for ever.
+fn served_at(board: &impl Board, peer: Peer, now: u64) -> u64 {
+    Some(board.load(Word::ServedAt(peer.seat))).filter(|&at| at < now + SECOND).unwrap_or(0)
+}
+
+/// This tenant's other processes that have had work lately.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Siblings {
+    pub count: u64,
+    /// One of them launches without the turn.
+    pub has_free: bool,
+    /// One of them waits, and is before this process.
+    pub has_earlier: bool,
+    /// When one last had the turn.
+    pub served_at: u64,
+}
+
+impl Siblings {
+    fn count(&mut self, board: &impl Board, now: u64, sibling: Peer, want: Option<Want>) {
+        let place = |peer: Peer| (served_at(board, peer, now), peer.seat);
+        self.count += 1;
+        self.has_free |= matches!(want, None | Some(Want::Loose));
+        self.has_earlier |=
+            want.is_some_and(|want| !want.has_work()) && place(sibling) < place(board.me());
+        self.served_at = self.served_at.max(place(sibling).0);
     }
 }
 
@@ -65,10 +92,9 @@ pub(super) struct Survey {
     pub least_lead_ns: Option<i64>,
     /// Those of them whose work is on the GPU now.
     pub running: u64,
-    /// This tenant's other processes that have had work lately.
-    pub siblings: u64,
     /// Others whose work may be on the GPU, turn or no turn.
     pub crowd: u64,
+    pub siblings: Siblings,
 }
 
 impl Survey {
@@ -82,11 +108,13 @@ impl Survey {
             if now.abs_diff(board.load(Word::ActiveAt(peer.seat))) > ACTIVE_NS {
                 continue;
             }
-            survey.siblings += u64::from(!is_neighbour);
             // Siblings that overlap would be billed for each other, which matters under a limit.
             survey.is_contended |= is_neighbour || me.terms.limit.is_some();
             let want = Want::of(board, peer.seat, now);
-            survey.crowd += u64::from(want != Some(Want::Waiting));
+            survey.crowd += u64::from(want.is_none_or(Want::has_work));
+            if !is_neighbour {
+                survey.siblings.count(board, now, peer, want);
+            }
             if let Some(want) = want {
                 survey.count(Contender::new(board, peer, want, now));
             }
@@ -103,7 +131,7 @@ impl Survey {
 
     fn count(&mut self, contender: Contender) {
         self.contenders += 1;
-        self.running += u64::from(contender.want != Want::Waiting);
+        self.running += u64::from(contender.want.has_work());
         if self.best.is_none_or(|best| contender.rank < best.rank) {
             self.best = Some(contender);
         }

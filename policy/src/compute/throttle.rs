@@ -95,21 +95,22 @@ impl Throttle {
         let me = board.me();
         let debt_ns = me.share_debt_ns(board, now);
         let Some(best) = survey.best.filter(|_| debt_ns > 0) else { return 0 };
+        let ahead_ns = survey.least_lead_ns.map_or(0, |least| me.lead_ns(board) - least.max(0));
+        let ahead_ns = ahead_ns.max(0).cast_unsigned();
+        let earning_ns = me.terms.share.whole_of(launch.cost.likely_ns);
         let delay_ns = if me.terms.priority == Priority::Low && best.rank.class != Class::Last {
             me.terms.share.of(debt_ns)
         } else {
-            let ahead_ns = survey.least_lead_ns.map_or(0, |least| me.lead_ns(board) - least.max(0));
-            me.terms.share.of(ahead_ns.max(0).cast_unsigned()).saturating_sub(TOLERATED_LEAD_NS)
+            me.terms.share.of(ahead_ns).saturating_sub(TOLERATED_LEAD_NS)
         };
         match delay_ns {
             0 => 0,
             _ if launch.stream_is_idle && work.overdue_ns > PAUSE_WHEN_STUCK_NS => {
                 PAUSE_WHEN_STUCK_NS
             }
-            _ => delay_ns.clamp(
-                SHORTEST_PAUSE_NS,
-                LONGEST_PAUSE_NS.saturating_add(me.terms.share.whole_of(launch.cost.likely_ns)),
-            ),
+            // A pause that ends while a long kernel is still running would hold nothing back.
+            _ => (delay_ns.max(earning_ns.min(ahead_ns)))
+                .clamp(SHORTEST_PAUSE_NS, LONGEST_PAUSE_NS.saturating_add(earning_ns)),
         }
     }
 
@@ -117,7 +118,7 @@ impl Throttle {
     /// charged is spinning through their delays, so it is held to its certain work instead.
     /// It has only its part of the share, or each sibling would bring the tenant another.
     pub fn longest_coupled_delay_ns(&self, board: &impl Board, survey: &Survey) -> u64 {
-        let certain_ns = self.certain_ns.saturating_mul(1 + survey.siblings);
+        let certain_ns = self.certain_ns.saturating_mul(1 + survey.siblings.count);
         board.me().terms.share.whole_of(certain_ns).max(SHORTEST_PAUSE_NS)
     }
 

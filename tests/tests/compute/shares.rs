@@ -72,6 +72,30 @@ fn a_launch_bound_tenant_within_its_share_is_never_throttled() {
 }
 
 #[test]
+fn a_process_gets_turns_though_a_light_sibling_uses_up_their_share() {
+    let stage = Stage::new();
+    let loads = stage.start([
+        ("TENANT=two COMPUTE=0.1", Shape::launch_bound(50 * US, 100 * US)),
+        ("TENANT=two COMPUTE=0.1", hog()),
+        ("COMPUTE=0.9", hog()),
+    ]);
+    stage.measure(1000, &loads);
+    let parts = split(&stage.measure(3000, &loads));
+    assert!(parts[1] > 0.005 && parts[2] > 0.8, "{parts:?}");
+}
+
+#[test]
+fn a_small_share_holds_with_kernels_too_long_for_a_turn() {
+    for priority in ["low", "high"] {
+        let stage = Stage::new();
+        let settings = format!("COMPUTE=0.1 PRIORITY={priority}");
+        let loads = stage.start([("COMPUTE=0.9", hog()), (&settings, Shape::saturating(200 * MS))]);
+        // Long enough to repay the kernels that it launches before one has been timed.
+        assert_near(&split(&stage.measure(8000, &loads)), &[0.9, 0.1], 6.0);
+    }
+}
+
+#[test]
 fn shares_hold_whatever_nvml_says() {
     let stage = Stage::new();
     let loads = stage.start([("COMPUTE=0.2", hog()), ("COMPUTE=0.8", hog())]);

@@ -65,7 +65,7 @@ impl Scheduler {
         self.charges.prepaid_ns =
             self.charges.prepaid_ns.saturating_sub(billed_ns).min(MOST_PREPAID_NS);
         if unpaid_ns > 0 && self.role != Role::Loose {
-            me.charge_share(board, now, unpaid_ns);
+            me.charge_share(board, now, unpaid_ns, false);
             if self.role == Role::Light {
                 board.add(Word::LightTime, unpaid_ns);
             }
@@ -95,7 +95,8 @@ impl Scheduler {
         }
         charges.carried_ns = light_ns.saturating_sub(elapsed_ns).min(MOST_CARRIED_NS);
         charges.prepaid_ns += own_ns;
-        board.me().charge_share(board, now, own_ns);
+        let was_taken = self.role == Role::Loose && self.survey.contenders > 0;
+        board.me().charge_share(board, now, own_ns, was_taken);
     }
 
     /// Moves the clock up to the least lead among those who want the GPU. With none, whoever runs

@@ -78,6 +78,10 @@ pub struct Scheduler {
     role: Role,
     /// When it got the turn, while it has it. A loose process can have it too.
     turn_started: Option<u64>,
+    /// Since when it has waited for the turn, while it does.
+    queued_since: Option<u64>,
+    /// It has waited so long that it goes before its tenant's lead would let it.
+    is_starved: bool,
     /// It came by its latest turn by asking, not by waiting.
     cut_in: bool,
     /// Others are due the turn, so it is letting its work run out.

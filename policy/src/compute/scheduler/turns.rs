@@ -4,7 +4,7 @@ use super::roles::Role;
 use super::{Launch, Scheduler, Work};
 use crate::compute::board::{Board, Turn, Want, Word};
 use crate::compute::survey::{Class, Contender};
-use crate::compute::{MICROSECOND, MILLISECOND};
+use crate::compute::{MICROSECOND, MILLISECOND, SECOND};
 
 /// A hand-over costs about 200 µs, and a share is off by up to one turn. Turns shorten as more
 /// processes wait, so that a round stays near `ROUND_NS`.
@@ -12,10 +12,14 @@ const TURN_NS: std::ops::RangeInclusive<u64> = 6 * MILLISECOND..=20 * MILLISECON
 const ROUND_NS: u64 = 160 * MILLISECOND;
 /// Work this late at the end of a turn may be waiting for a launch on another stream.
 const SUSPECT_NS: u64 = 300 * MICROSECOND;
+/// How long a tenant goes without a turn for what its processes do without one, by its lead. They
+/// can keep it in the lead for ever, and may be waiting for the very process that is queued.
+const STARVED_NS: std::ops::RangeInclusive<u64> = 250 * MILLISECOND..=2 * SECOND;
 
 impl Scheduler {
     pub(super) fn move_turn(&mut self, board: &impl Board, now: u64, work: &Work, before: Role) {
         let me = board.me().seat;
+        self.note_wait(board, now);
         if self.role == Role::Light
             && before == Role::Light
             && Turn::read(board).holder() != Some(me)
@@ -45,11 +49,23 @@ impl Scheduler {
         Want::publish(self.want(work), board, now);
     }
 
+    fn note_wait(&mut self, board: &impl Board, now: u64) {
+        let siblings = self.survey.siblings;
+        self.queued_since = (self.role == Role::Queued).then(|| self.queued_since.unwrap_or(now));
+        self.is_starved = self.queued_since.is_some_and(|since| {
+            let lead_ns = board.me().lead_ns(board).max(0).cast_unsigned();
+            let patience_ns = (STARVED_NS.start() + lead_ns).min(*STARVED_NS.end());
+            let waited_ns = now.saturating_sub(since.max(siblings.served_at));
+            siblings.has_free && !siblings.has_earlier && waited_ns > patience_ns
+        });
+    }
+
     fn want(&self, work: &Work) -> Option<Want> {
         match self.role {
             Role::Light => None,
             Role::Asking => Some(Want::Asking),
             Role::Loose => Some(Want::Loose),
+            Role::Queued if !work.is_running && self.is_starved => Some(Want::Starved),
             Role::Queued if !work.is_running => Some(Want::Waiting),
             Role::Queued | Role::Holding => Some(Want::Finishing),
         }

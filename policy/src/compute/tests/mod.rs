@@ -181,10 +181,33 @@ fn thirty_two_tenants_each_get_theirs() {
 
 #[test]
 fn kernels_too_long_for_a_turn_are_still_shared() {
-    for percent in [20, 80] {
-        let parts = world(H100, &[(share(percent), hog(200_000)), (share(100 - percent), HOG)])
-            .run(20 * SECOND);
-        assert_near(&split(&parts), &[percent as f64 / 100.0], 2.5);
+    for &priority in Priority::ALL {
+        for (kernel_ms, percent) in [(200, 2), (200, 20), (200, 80), (1000, 20)] {
+            let long = (Terms { priority, ..share(percent) }, hog(kernel_ms * 1000));
+            let parts = world(H100, &[long, (share(100 - percent), HOG)]).run(40 * SECOND);
+            assert_near(&split(&parts), &[percent as f64 / 100.0], 2.5);
+        }
+    }
+}
+
+#[test]
+fn a_process_that_takes_no_turns_does_not_starve_its_siblings() {
+    let persistent = hog(u64::from(u32::MAX));
+    let free = [(bound(30, 100), false), (hog(200_000), false), (HOG, true), (persistent, false)];
+    for (load, spans_gpus) in free {
+        for percent in [2, 20] {
+            let (ours, theirs) = (share(percent), share(100 - percent));
+            let waiting = [(0, ours, HOG), (0, ours, HOG), (0, ours, requests(1, 100, 0))];
+            let programs = [[(1, theirs, HOG), (0, ours, load)].as_slice(), &waiting].concat();
+            let mut world = World::new(H100, &programs);
+            world.processes[1].spans_gpus = spans_gpus;
+            world.run(5 * SECOND);
+            let parts = world.run(20 * SECOND);
+            assert!(parts.iter().all(|&part| part > 0.0), "{parts:?} beside {load:?}");
+            // What a persistent kernel leaves is the most that the neighbour can have.
+            let left = if load == persistent { 0.5 } else { theirs.share.as_f64() };
+            assert_near(&split(&parts), &[left], 1.5);
+        }
     }
 }
 

@@ -11,7 +11,7 @@ pub fn next_random(state: &mut u64) -> u64 {
     *state
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Load {
     /// Keeps 30 ms of work queued. Lengths vary 500-fold about `kernel_ns` if `is_varied`.
     Hog { kernel_ns: u64, is_varied: bool },
