@@ -223,11 +223,14 @@ fn destroy(session: &'static Session, handle: u64, pass: Pass) -> Status {
         lock(arrays).arrays.insert(handle, array);
         return Err(error);
     }
-    drop((lock(arrays).vacate(array.place), tiles, busy));
+    let is_small = array.place.is_none_or(|(_, bytes)| bytes <= SMALL_BYTES);
+    let emptied = lock(arrays).vacate(array.place);
+    emptied.filter(|_| is_small).into_iter().for_each(hidden::release_page);
+    drop((tiles, busy));
     let hidden = &array.gpu.ledger.hidden;
     if array.has_surplus {
         hidden::give_back(session, array.gpu);
-    } else if array.place.is_none_or(|(_, bytes)| bytes <= SMALL_BYTES) {
+    } else if is_small {
         // The driver may have packed it otherwise than the model did, and so freed more or less.
         hidden.mark_shrunk();
         hidden.mark_stale();

@@ -188,14 +188,13 @@ pub fn free(
     let (block, charge) = lock(&session.memory.records).take(address)?;
     let result = pass();
     let (ledger, is_small) = (&charge.gpu().ledger, block.size.bytes() <= SMALL_BYTES);
-    if is_small && charge.bytes() > 0 && ledger.has_small_arrays.load(Relaxed) {
-        ledger.hidden.mark_stale();
-    }
     if result.is_err() {
         let mut records = lock(&session.memory.records);
         if records.by_id(block.context).is_some() {
             charge.leave(records.insert(address, block));
         }
+    } else if is_small && charge.bytes() > 0 && ledger.has_small_arrays.load(Relaxed) {
+        hidden::release_page(charge);
     }
     Some(result)
 }

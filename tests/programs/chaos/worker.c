@@ -75,6 +75,8 @@ static void allocate(void) {
     give_back(it);
     it->piece.bytes = below(4) ? (1 + below(400)) * MIB : 1 + below(MIB);
     if (path->take == take_async) try_unmeasured(it->piece.bytes);
+    /* Whether a small piece needs a new page is the same kind of question. */
+    else if (it->piece.bytes <= MIB) board->tried_bytes += PAGE;
     if (is_granted(TRY(path->take(&it->piece)))) it->path = path;
     else if (path->take == take_async) CHECK(cuStreamSynchronize(stream));
     settle_unmeasured();

@@ -40,3 +40,21 @@ fn what_was_estimated_while_nvml_failed_is_measured_once_it_answers() {
         shell.assert_exact();
     }
 }
+
+#[test]
+fn an_estimate_is_given_up_though_nvml_fails_again_as_it_is_replaced() {
+    for passed in 0..5 {
+        let lab = Lab::default();
+        let mut outsider = lab.bare();
+        outsider.hold("plain", GIB);
+        for failing in ["nvmlDeviceGetComputeRunningProcesses", "nvmlDeviceGetMemoryInfo"] {
+            lab.rig.machine.inject(Fault::calls(failing, 999, u64::MAX));
+        }
+        let mut shell = lab.tenant("MEMORY=2GiB");
+        lab.rig.machine.clear_faults();
+        lab.rig.machine.inject(Fault::NvmlCall { passed, code: 999 });
+        // The helper's first sample comes within this, and queries would use the fault up.
+        std::thread::sleep(std::time::Duration::from_millis(2200));
+        eventually(&format!("call {passed}"), || (shell.charged() <= CONTEXT).then_some(()));
+    }
+}

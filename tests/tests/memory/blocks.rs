@@ -1,6 +1,6 @@
 //! Plain and managed memory, and the line that a refusal prints.
 
-use crate::shell::Lab;
+use crate::shell::{Lab, assert_close};
 use crate::{GIB, MIB, OUT_OF_MEMORY};
 use gpufrac_sim::Fault;
 
@@ -174,7 +174,7 @@ fn observe_mode_reports_what_it_would_refuse_and_refuses_nothing() {
 #[test]
 fn pages_that_small_arrays_keep_stay_charged_when_their_blocks_go() {
     let lab = Lab::default();
-    let mut shell = lab.tenant("MEMORY=1GiB");
+    let [mut shell, mut sibling] = [(); 2].map(|()| lab.tenant("MEMORY=2GiB TENANT=a"));
     let blocks = [(); 40].map(|()| {
         let pair = [MIB, MIB - 65_536].map(|bytes| shell.hold("plain", bytes));
         shell.hold("array", 1000);
@@ -182,7 +182,9 @@ fn pages_that_small_arrays_keep_stay_charged_when_their_blocks_go() {
     });
     blocks.iter().flatten().for_each(|block| shell.give(block));
     assert!(shell.true_use() > crate::CONTEXT + 70 * MIB);
-    shell.assert_exact();
+    let true_use = shell.true_use() + sibling.true_use();
+    assert!(sibling.charged() >= true_use, "a sibling could take their room");
+    assert_close(shell.charged() - crate::CONTEXT, shell.true_use());
 }
 
 #[test]

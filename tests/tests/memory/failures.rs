@@ -67,6 +67,21 @@ fn a_question_that_keeps_failing_fails_the_request() {
 }
 
 #[test]
+fn a_context_that_the_driver_will_not_name_is_not_charged_as_a_new_one() {
+    let lab = Lab::default();
+    let mut shell = lab.tenant("MEMORY=2GiB");
+    for path in ["plain", "array"] {
+        lab.rig.machine.inject(Fault::calls("cuCtxGetCurrent", UNKNOWN, u64::MAX));
+        shell.hold(path, 256 * MIB);
+        lab.rig.machine.clear_faults();
+        shell.assert_exact();
+    }
+    shell.ok("cuDevicePrimaryCtxReset_v2 0");
+    shell.open(0);
+    assert_eq!(shell.charged(), CONTEXT);
+}
+
+#[test]
 fn a_failed_free_or_destroy_keeps_its_charge_until_one_succeeds() {
     let lab = Lab::default();
     let mut shell = lab.tenant("MEMORY=4GiB");

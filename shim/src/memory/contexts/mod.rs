@@ -22,6 +22,9 @@ use primary::Ends;
 use std::ffi::{c_int, c_uint};
 use std::sync::MutexGuard;
 
+/// The handle of a context that the driver failed to name.
+const UNNAMED: u64 = u64::MAX;
+
 hooks! {
     cuda::[cuCtxCreate, cuCtxCreate_v2](found: *mut CUcontext, flags: c_uint, device: CUdevice)
         => |call| making(call, found, |session, it| create(session, it, device));
@@ -60,10 +63,21 @@ pub fn current(
     session: &'static Session,
     gpu: &'static Gpu,
 ) -> (ContextId, MutexGuard<'static, Records>) {
-    let handle = Some(current_context() as u64).filter(|&handle| handle != 0).unwrap_or(u64::MAX);
+    let handle = Some(current_context() as u64).filter(|&handle| handle != 0).unwrap_or(UNNAMED);
     let mut records = lock(&session.memory.records);
     let known = records.context(handle).map(|context| context.id);
-    (known.unwrap_or_else(|| cost::adopt(&mut records, gpu, handle)), records)
+    (known.unwrap_or_else(|| identify(&mut records, gpu, handle)), records)
+}
+
+/// A context that the driver failed to name is one that is paid for already, if there is any.
+#[cold]
+fn identify(records: &mut Records, gpu: &'static Gpu, handle: u64) -> ContextId {
+    let mut known = records.contexts.iter().filter(|known| known.gpu.device == gpu.device);
+    match (handle, known.next().map(|first| first.id), known.count()) {
+        (UNNAMED, Some(only), 0) => only,
+        (UNNAMED, Some(_), _) => records.add_context(gpu, UNNAMED, false).id,
+        _ => cost::adopt(records, gpu, handle),
+    }
 }
 
 /// Keeps an estimate until [`drop_estimates`] is called for `object`, or the current context goes.

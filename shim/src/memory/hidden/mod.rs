@@ -93,6 +93,16 @@ pub fn take_over(claim: Charge) {
     level.changes += 1;
 }
 
+/// For a shared page that the records say is empty. Arrays have no address, so the driver may have
+/// kept it for one. It stays charged until a sample has said.
+pub fn release_page(page: Charge) {
+    let hidden = &page.gpu().ledger.hidden;
+    if !hidden.is_blind() {
+        take_over(page);
+    }
+    hidden.mark_stale();
+}
+
 /// Undoes [`take_over`].
 pub fn withdraw(gpu: &Gpu, bytes: u64) {
     let mut level = lock(&gpu.ledger.hidden.level);
@@ -226,8 +236,10 @@ fn replace_estimates(session: &'static Session, gpu: &'static Gpu) {
     let estimates = growth::give_up_estimates(session, gpu);
     let estimated_bytes: u64 = estimates.iter().map(Charge::bytes).sum();
     estimates.into_iter().for_each(take_over);
-    count(session, gpu);
-    lock(&gpu.ledger.hidden.level).raise_floor(estimated_bytes);
+    // Otherwise the estimates still stand, and a floor under them would keep them for good.
+    if sample(session, gpu).is_some_and(|sample| sample.is_exact == Some(true)) {
+        lock(&gpu.ledger.hidden.level).raise_floor(estimated_bytes);
+    }
 }
 
 /// Something has been unloaded or destroyed: gives its bytes back at once, for siblings to see.
