@@ -128,6 +128,8 @@ impl Scheduler {
     pub fn exposure(&self, since: u64) -> Exposure {
         let own =
             Share::from_billionths(Share::WHOLE.billionths() - self.charges.lost.billionths());
+        // The driver's slices go round. With no floor, one sample could price a kernel at nothing.
+        let own = own.max(Share::ratio(1, 2 + self.survey.crowd + self.survey.contenders));
         if self.charges.measurable_since.is_none_or(|measurable| measurable > since) {
             Exposure::contending(own)
         } else if self.survey.is_contended && self.survey.crowd > 0 {

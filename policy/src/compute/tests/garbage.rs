@@ -58,3 +58,15 @@ fn shares_return_at_once_after_the_board_is_overwritten_again_and_again() {
         assert_recovers(world, &format!("seed {case}"));
     }
 }
+
+#[test]
+fn no_report_of_the_others_time_makes_a_kernel_seem_free() {
+    let mut world = world(H100, &[(share(50), bound(10, 1000)), (share(50), HOG)]);
+    for step in 1..500 {
+        world.scribble(|word| (word == Word::LightTime).then_some(step * SECOND));
+        world.run(MILLISECOND);
+        for process in &world.processes {
+            assert!(process.scheduler.exposure(0).own_part(SECOND) >= SECOND / 4);
+        }
+    }
+}

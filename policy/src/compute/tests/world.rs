@@ -81,7 +81,7 @@ struct Kernel {
 pub struct Process {
     load: Load,
     peers: Vec<Peer>,
-    scheduler: Scheduler,
+    pub scheduler: Scheduler,
     queue: VecDeque<Kernel>,
     head_since: u64,
     finished_ns: Vec<u64>,
