@@ -176,11 +176,14 @@ fn find_place(
     if bytes == 0 {
         return Ok(None);
     }
-    if let Some(page) = lock(arrays).share_a_page(context, bytes) {
-        return Ok(Some((page, bytes)));
-    }
     let (mut charge, extent_bytes) =
         (Charge::empty(gpu, Listing::Listed), round_up(bytes, PAGE_BYTES));
+    // A tenant that is over its quota gets nothing, even in a page that it has paid for.
+    if charge.try_add(0).is_ok()
+        && let Some(page) = lock(arrays).share_a_page(context, bytes)
+    {
+        return Ok(Some((page, bytes)));
+    }
     admission::admit(session, &mut charge, extent_bytes, bytes)?;
     let filled_bytes = if bytes > SMALL_BYTES { charge.bytes() } else { bytes };
     Ok(Some((lock(arrays).add_extent(context, charge, filled_bytes), filled_bytes)))

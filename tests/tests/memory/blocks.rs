@@ -195,3 +195,21 @@ fn rows_that_would_fit_but_for_their_padding_never_reach_the_card() {
     assert_eq!(shell.status(&format!("cuMemAllocPitch_v2 [0] [0] 100 {rows} 4")), OUT_OF_MEMORY);
     assert!(lab.rig.machine.record().process(shell.pid, 0).peak_bytes <= crate::CONTEXT);
 }
+
+#[test]
+fn over_its_quota_a_tenant_gets_nothing_even_in_a_page_that_it_has() {
+    let lab = Lab::default();
+    let mut shell = lab.tenant("MEMORY=2GiB TENANT=a");
+    shell.hold("plain", GIB);
+    let paths = ["plain", "array"];
+    for path in paths {
+        shell.hold(path, 1000);
+    }
+    let mut smaller = lab.start("MEMORY=1GiB TENANT=a");
+    smaller.ok("cuInit 0");
+    assert_eq!(smaller.status("cuDevicePrimaryCtxRetain [0] 0"), OUT_OF_MEMORY);
+    assert_eq!(shell.free_and_total(), (0, GIB));
+    for path in paths {
+        assert_eq!(shell.refusal(path, 1000), OUT_OF_MEMORY, "{path}");
+    }
+}

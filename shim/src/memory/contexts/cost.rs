@@ -24,13 +24,17 @@ const OVERHEAD_BYTES: RangeInclusive<u64> = 9 << 20..=64 << 20;
 struct Survey {
     processes: Option<Vec<Listed>>,
     reading: Reading,
+    /// The card's use stood still while the list was read, so the two can be compared.
+    is_steady: bool,
 }
 
 impl Survey {
     fn new(gpu: &Gpu) -> Self {
         let device = hidden::nvml_device(gpu);
-        let processes = device.and_then(nvml::Device::processes);
-        Self { processes, reading: Reading::new(gpu, device.and_then(nvml::Device::used_bytes)) }
+        let used_bytes = || device.and_then(nvml::Device::used_bytes);
+        let (earlier_bytes, processes) = (used_bytes(), device.and_then(nvml::Device::processes));
+        let reading = Reading::new(gpu, used_bytes());
+        Self { processes, is_steady: reading.card_bytes == earlier_bytes, reading }
     }
 
     fn listed_bytes(&self) -> u64 {
@@ -162,7 +166,10 @@ pub fn adopt(records: &mut Records, gpu: &'static Gpu, handle: u64) -> ContextId
 fn overhead(gpu: &Gpu, before: &Survey, after: &Survey) -> u64 {
     let own = |survey: &Survey| gpu.ledger.hidden.figure_in(survey.processes.as_ref()?);
     let grown = own(after).unwrap_or(0).saturating_sub(own(before).unwrap_or(0));
-    let is_undisturbed = grown > 0 && after.listed_bytes() == before.listed_bytes() + grown;
+    let is_undisturbed = before.is_steady
+        && after.is_steady
+        && grown > 0
+        && after.listed_bytes() == before.listed_bytes() + grown;
     let measured = after.lost_since(before).and_then(|lost| lost.checked_sub(grown));
     measured
         .filter(|bytes| is_undisturbed && (*bytes == 0 || OVERHEAD_BYTES.contains(bytes)))
