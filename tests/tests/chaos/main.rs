@@ -32,15 +32,17 @@ fn no_mix_of_faults_passes_a_quota_leaks_or_takes_a_survivor_down() {
     let mut node = Node::start(seed);
     let mut points_off = Vec::new();
     for killed in (0..kills).step_by(KILLS_PER_ROUND.try_into().unwrap()) {
-        node.suffer(KILLS_PER_ROUND.min(kills - killed));
-        points_off.push(node.points_off());
+        let round = KILLS_PER_ROUND.min(kills - killed);
+        node.suffer(round);
+        let points = node.points_off();
+        println!("after {} kills: {points:.2} points off", killed + round);
+        points_off.push(points);
         node.check_quotas_are_whole();
     }
     node.check_all_leave();
     println!("seed {seed}: {:#?}", node.counts);
     println!("longest time without a step: {:.1?}", node.longest_stall);
     println!("most over a quota inside a refused call: {} MiB", node.largest_excess_bytes >> 20);
-    println!("points off after each round: {points_off:.2?}");
     assert!(
         node.counts.values().all(|&count| count > 0),
         "the run was too short to try everything"
