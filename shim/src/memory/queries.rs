@@ -34,7 +34,7 @@ pub struct Figures {
 /// Up to date. `None` in `observe` mode, where a program must size itself as it would without us.
 pub fn figures(session: &'static Session, gpu: &'static Gpu) -> Option<Figures> {
     hidden::settle(session, gpu);
-    hidden::look_after_unload(session, gpu);
+    hidden::look_before_query(session, gpu);
     admission::reread(session, gpu);
     if admission::has_rivals(gpu) {
         gpu.member.reclaim_dead();

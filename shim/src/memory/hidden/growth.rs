@@ -4,7 +4,7 @@ use super::{count, settle};
 use crate::Status;
 use crate::gpu::Gpu;
 use crate::memory::ledger::{Charge, Listing};
-use crate::memory::{admission, calls, lock};
+use crate::memory::{PAGE_BYTES, admission, calls, lock};
 use crate::session::Session;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -80,10 +80,32 @@ pub fn watch(
     call()?;
     let after = Reading::new(gpu, calls::card_used_bytes());
     // Asking the card is a hundred times cheaper than asking NVML, and most calls take nothing.
-    if after.surplus_since(&before) == Some(0) {
+    if after.surplus_since(&before) == Some(0) && allow_for_neighbours(gpu, &before) {
         return Ok(Growth::default());
     }
-    Ok(growth_since(session, gpu, &before, || after.unexplained_since(&before).unwrap_or(0)))
+    Ok(growth_since(session, gpu, &before, || {
+        allow_for_neighbours(gpu, &before);
+        after.unexplained_since(&before).unwrap_or(0)
+    }))
+}
+
+/// A neighbour's free may have hidden what a call took, which is most often one page. So one stays
+/// charged until the next exact sample. False if the quota has no room for it.
+fn allow_for_neighbours(gpu: &'static Gpu, before: &Reading) -> bool {
+    let hidden = &gpu.ledger.hidden;
+    let is_shared =
+        before.table_bytes > before.own_bytes + before.hidden_bytes || gpu.ledger.has_outsiders();
+    if !is_shared || hidden.is_blind_for_good() {
+        return true;
+    }
+    let mut level = lock(&hidden.level);
+    // A sample that is under way may have come too early to see it.
+    level.changes += 1;
+    let mut page = Charge::empty(gpu, Listing::Unlisted);
+    if level.doubt.is_none() && page.try_add(PAGE_BYTES).is_ok() {
+        level.doubt = Some(page);
+    }
+    level.doubt.is_some()
 }
 
 impl Growth {

@@ -51,6 +51,10 @@ impl Hidden {
         self.pid.get().map_or(self.nvml.was_unanswered.get().is_some(), Option::is_none)
     }
 
+    pub fn is_blind_for_good(&self) -> bool {
+        self.is_blind() && (self.pid.get().is_some() || self.nvml.retries_left.load(Relaxed) == 0)
+    }
+
     /// NVML's figure for this process. Namesakes in other PID namespaces leave it unknown.
     pub fn figure_in(&self, processes: &[Listed]) -> Option<u64> {
         let pid = self.pid.get().copied().unwrap_or(Some(std::process::id()))?;

@@ -48,6 +48,8 @@ struct Level {
     /// What contexts and modules were seen to take. Only an unload or a destroy lowers it, so a
     /// wrong reading can't give the quota back.
     floor_bytes: u64,
+    /// A page that a call may have taken unseen.
+    doubt: Option<Charge>,
     changes: u64,
     next_sample: Option<Instant>,
 }
@@ -112,7 +114,9 @@ pub fn withdraw(gpu: &Gpu, bytes: u64) {
 
 /// The process has no context left on `gpu`, so it has nothing hidden there.
 pub fn clear(gpu: &Gpu) {
-    lock(&gpu.ledger.hidden.level).set(gpu, 0);
+    let mut level = lock(&gpu.ledger.hidden.level);
+    level.set(gpu, 0);
+    level.doubt = None;
 }
 
 struct Sample {
@@ -150,6 +154,7 @@ fn sample(session: &'static Session, gpu: &'static Gpu) -> Option<Sample> {
             (false, _) => level.bytes,
         };
         level.set(gpu, least.max(floor));
+        level.doubt.take_if(|_| is_exact);
         is_exact
     });
     if may_fall && is_exact != Some(true) {
@@ -192,19 +197,20 @@ fn settle_now(session: &'static Session, gpu: &'static Gpu) {
     _ = freshness.compare_exchange(SAMPLING, FRESH, SeqCst, SeqCst);
 }
 
-/// Samples if something has been unloaded or destroyed.
-pub fn look_after_unload(session: &'static Session, gpu: &'static Gpu) {
-    if gpu.ledger.hidden.may_fall.load(SeqCst) {
+/// Samples if something has been unloaded or destroyed, or a page is in doubt.
+pub fn look_before_query(session: &'static Session, gpu: &'static Gpu) {
+    let hidden = &gpu.ledger.hidden;
+    if hidden.may_fall.load(SeqCst) || lock(&hidden.level).doubt.is_some() {
         count(session, gpu);
     }
 }
 
 /// Samples if the charge could be too high for any reason.
 pub fn look_for_less(session: &'static Session, gpu: &'static Gpu) {
-    let hidden = &gpu.ledger.hidden;
-    let is_above_floor = Some(lock(&hidden.level)).is_some_and(|at| at.bytes > at.floor_bytes);
-    if is_above_floor || hidden.may_fall.load(SeqCst) {
+    if Some(lock(&gpu.ledger.hidden.level)).is_some_and(|at| at.bytes > at.floor_bytes) {
         count(session, gpu);
+    } else {
+        look_before_query(session, gpu);
     }
 }
 
