@@ -11,6 +11,12 @@ const WINDOW: Duration = Duration::from_secs(3);
 /// Quotas aren't whole pages, and neither are contexts.
 const UNUSABLE_BYTES: u64 = 4 * MIB;
 
+/// How long a virtual machine's cores have waited for their host, which no scheduler can make up for.
+fn stolen_ms() -> u64 {
+    let stat = std::fs::read_to_string("/proc/stat").unwrap();
+    10 * stat.split_whitespace().nth(8).unwrap().parse::<u64>().unwrap()
+}
+
 impl Node {
     /// How many points the worst tenant is off its share, from a second after the faults on.
     pub fn points_off(&mut self) -> f64 {
@@ -19,9 +25,10 @@ impl Node {
         });
         self.order_all(Order::Saturate);
         std::thread::sleep(Duration::from_secs(1));
-        let before = self.watch();
+        let (before, stolen_before) = (self.watch(), stolen_ms());
         std::thread::sleep(WINDOW);
         let after = self.watch();
+        println!("the host kept the cores for {} ms of {WINDOW:?}", stolen_ms() - stolen_before);
         let points_off = self.tenants.iter().map(|tenant| {
             let busy_ns = after.gpus[tenant.gpu].busy_ns - before.gpus[tenant.gpu].busy_ns;
             let received = (tenant.busy_ns(&after) - tenant.busy_ns(&before)) as f64;
