@@ -22,6 +22,22 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+/// `&` and `nohup` start the tests with signals ignored, and children would inherit that. A signal
+/// that is caught has its default action again after `exec`.
+fn let_children_hear_signals() {
+    extern "C" fn nothing(_: libc::c_int) {}
+    for signal in [libc::SIGINT, libc::SIGQUIT, libc::SIGHUP] {
+        // SAFETY: all zeroes is a valid `sigaction`, and the handler does nothing.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, std::ptr::null(), &mut action);
+            if action.sa_sigaction == libc::SIG_IGN {
+                libc::signal(signal, nothing as *const () as libc::sighandler_t);
+            }
+        }
+    }
+}
+
 /// Killed when dropped.
 pub struct Process {
     child: Child,
@@ -48,6 +64,7 @@ impl Finished {
 
 impl Process {
     pub fn start(command: &mut Command) -> Self {
+        let_children_hear_signals();
         let stderr = NamedTempFile::new().unwrap();
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr.reopen().unwrap());
         let mut child = command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}"));
