@@ -18,17 +18,21 @@ impl Node {
         let live = entries.filter(|path| path.extension().is_some_and(|it| it == "live"));
         let files: Vec<_> = live.map(|it| File::options().write(true).open(it).unwrap()).collect();
         assert_eq!(files.len(), 4);
+        let length = usize::try_from(files[0].metadata().unwrap().len()).unwrap();
+        // Made once, since a test build is slow at it. Each round cuts it at another place.
+        let mut noise = vec![0; 2 * length];
+        self.random.fill(&mut noise);
+        let (zeroes, ones) = (vec![0; length], vec![u8::MAX; length]);
         self.judges_quotas = false;
         self.workers().for_each(|worker| worker.may_warn_of_outsiders = true);
         self.order_all(Order::Roam);
         for round in 0..ROUNDS {
             for file in &files {
-                let mut bytes = vec![0; file.metadata().unwrap().len().try_into().unwrap()];
-                match self.random.u8(..8) {
-                    0 => {}
-                    1 => bytes.fill(u8::MAX),
-                    _ => self.random.fill(&mut bytes),
-                }
+                let bytes = match self.random.u8(..8) {
+                    0 => &zeroes,
+                    1 => &ones,
+                    _ => &noise[self.random.usize(..length)..][..length],
+                };
                 // With its version intact, readers go on to what is behind it.
                 let start = if round < ROUNDS / 2 { 24 } else { 0 };
                 file.write_all_at(&bytes[start..], start as u64).unwrap();

@@ -13,6 +13,7 @@ use std::ptr::null_mut;
 const SETTINGS: &str = "MEMORY=4GiB TENANT=a COMPUTE_LIMIT=0.9";
 const QUOTA: u64 = 4 * GIB;
 const PAGE: usize = 4096;
+const THIS_THREAD: u32 = 0;
 
 /// A call to step through, and those that lead up to it.
 const SCENES: [(&[&str], &str); 5] = [
@@ -107,13 +108,20 @@ impl<'a> Traced<'a> {
 
 /// A step is several times quicker if it wakes no other core.
 fn share_a_core_with(pid: u32) {
-    // SAFETY: zeroes are an empty set, and each call is given its size.
+    // SAFETY: it takes no arguments.
+    let core = unsafe { libc::sched_getcpu() }.try_into().unwrap();
+    pin(THIS_THREAD, core);
+    pin(pid, core);
+}
+
+/// A core that the thread may not use is ignored.
+fn pin(thread: u32, core: usize) {
+    // SAFETY: zeroes are an empty set, and the call is given its size.
     unsafe {
         let mut cores = std::mem::zeroed();
-        libc::CPU_SET(libc::sched_getcpu().try_into().unwrap(), &mut cores);
-        for thread in [0, pid.try_into().unwrap()] {
-            libc::sched_setaffinity(thread, size_of_val(&cores), &raw const cores);
-        }
+        libc::CPU_SET(core, &mut cores);
+        let thread = thread.try_into().unwrap();
+        libc::sched_setaffinity(thread, size_of_val(&cores), &raw const cores);
     }
 }
 
@@ -157,11 +165,23 @@ fn stopped_at_any_step_a_process_holds_up_nobody_and_costs_only_its_own() {
 #[test]
 #[ignore = "takes minutes, since each victim is stepped from the start"]
 fn killed_at_any_step_a_process_leaves_nothing_behind() {
+    let cores = std::thread::available_parallelism().unwrap().get();
+    std::thread::scope(|scope| {
+        for core in 0..cores {
+            scope.spawn(move || {
+                pin(THIS_THREAD, core);
+                kill_at_steps(core + 1, cores);
+            });
+        }
+    });
+}
+
+fn kill_at_steps(first: usize, stride: usize) {
     let lab = Lab::default();
     let mut sibling = survivor(&lab);
     let own_bytes = sibling.charged();
     for scene in SCENES {
-        for steps in 1.. {
+        for steps in (first..).step_by(stride) {
             let Some(mut victim) = Traced::start(&lab, scene) else { return };
             let has_more = (0..steps).all(|_| victim.advance());
             drop(victim);
