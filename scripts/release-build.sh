@@ -16,9 +16,16 @@ built() {
 
 # build ARCH PROFILE CARGO-FLAGS...
 build() {
+    local settings=() package
+    # Saves minutes where the files are only tested. The shim has its own profile, so it is the same.
+    if [[ ${GPUFRAC_QUICK_BUILD:-} && $2 == release ]]; then
+        for package in '"*"' gpufrac gpufrac-daemon; do
+            settings+=(--config "profile.release.package.$package.opt-level=0")
+        done
+    fi
     [[ -d $linker_dir ]] || python3 -m venv "$linker_dir"
     "$linker_dir/bin/python" -m pip install --quiet --disable-pip-version-check "${linker[@]}"
-    PATH=$linker_dir/bin:$PATH cargo zigbuild --locked \
+    PATH=$linker_dir/bin:$PATH cargo zigbuild --locked "${settings[@]}" \
         --target "$1-unknown-linux-gnu.$glibc" --profile "$2" "${@:3}"
 }
 
