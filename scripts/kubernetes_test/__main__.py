@@ -26,7 +26,8 @@ def describe_failure() -> None:
     for log in sorted(Path("/var/log/pods").glob("*/*/*.log")):
         print(f"--- {log}", *log.read_text().splitlines()[-8:], sep="\n")
     for kind in ("pods", "events"):
-        table = run("kubectl", "get", kind, "-A", "--field-selector=metadata.namespace!=crowd")
+        ours = "--field-selector=metadata.namespace!=crowd"
+        table = run("kubectl", "get", kind, "-A", ours, "--sort-by=.metadata.creationTimestamp")
         print(f"--- {kind}", *table.splitlines()[-30:], sep="\n")
     print(f"--- The servers' logs are in {LOGS}")
 

@@ -142,7 +142,14 @@ def start_control_plane() -> None:
         "leaderElection": {"leaderElect": False},
     }
     config = write(WORK / "scheduler.json", json.dumps(scheduler))
-    start("kube-scheduler", f"--config={config}", "--secure-port=0", f"--feature-gates={GATE}=true")
+    start(
+        "kube-scheduler",
+        f"--config={config}",
+        "--secure-port=0",
+        f"--feature-gates={GATE}=true",
+        # It can pass over a pod that fits, and by default looks again only after 5 minutes.
+        "--pod-max-in-unschedulable-pods-duration=10s",
+    )
 
 
 def start_kubelet() -> None:
