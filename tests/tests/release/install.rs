@@ -3,6 +3,7 @@
 use super::*;
 use gpufrac_bench::load::{Load, Shape};
 use gpufrac_sim::{DIR_VARIABLE, Machine, Spec};
+use gpufrac_tests::product_dir;
 
 const NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups";
 
@@ -110,7 +111,8 @@ fn the_tarball_works_without_root_unpacked_or_in_a_prefix() {
     assert_eq!(sandbox.run("find home -type f"), "");
 }
 
-/// From the files as they are now, committed or not. Unoptimised, to save CI two minutes.
+/// From the files as they are now, committed or not. To save minutes, other people's crates come
+/// from the build in `$2`, and ours are unoptimised. The variable is for the bundle's inner cargo.
 const CARGO_INSTALL: &str = r#"
     mkdir source
     git -C "$1" ls-files -z --cached --others --exclude-standard |
@@ -119,8 +121,12 @@ const CARGO_INSTALL: &str = r#"
     git -C source -c user.name=test -c user.email=test@localhost commit --quiet --message test
     clones=${CARGO_HOME:-$HOME/.cargo}/git
     mkdir -p "$clones" && mount -t tmpfs clones "$clones"
+    mkdir build && cp -a "$2" build/release
+    for crate in "" -bench -daemon -driver -policy -sim -table; do
+        echo "profile.release.package.gpufrac$crate.opt-level = 0"
+    done >quick.toml
     CARGO_PROFILE_RELEASE_OPT_LEVEL=0 cargo install --quiet --locked --root cargo --target-dir build \
-        --git "file://$PWD/source" gpufrac
+        --config profile.release.opt-level=3 --config quick.toml --git "file://$PWD/source" gpufrac
     umount "$clones" && rm -r source build
 "#;
 
@@ -129,7 +135,7 @@ const CARGO_INSTALL: &str = r#"
 fn cargo_install_brings_the_libraries() {
     let sandbox = Sandbox::new();
     let mut install = sandbox.shell(CARGO_INSTALL);
-    assert!(install.arg(repository()).status().unwrap().success());
+    assert!(install.arg(repository()).arg(product_dir()).status().unwrap().success());
     sandbox.hide_checkout();
     let (gpufrac, dir) = ("cargo/bin/gpufrac", sandbox.dir().display());
 
