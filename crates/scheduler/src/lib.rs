@@ -1,0 +1,37 @@
+//! Sharing a GPU's time.
+
+mod account;
+mod admission;
+mod estimator;
+mod lease;
+mod progress;
+mod scheduler;
+mod shared;
+mod state;
+mod survey;
+mod tally;
+mod tracker;
+mod tuning;
+
+pub use account::is_in_debt;
+pub use admission::{Launch, Plan, Submission, Verdict};
+pub use scheduler::Scheduler;
+pub use shared::{Peer, SharedState, Status, Terms, Word};
+pub use state::State;
+pub use tally::{Kernel, Prices, Tally, scatter};
+pub use tracker::{ContextId, Driver, Event, Recorded, StreamId};
+pub use tuning::{TUNING, Tuning};
+
+/// A duration, or a time on a clock that all the processes of the machine share.
+pub type Ns = i64;
+
+pub const MICROSECOND: Ns = 1_000;
+pub const MILLISECOND: Ns = 1_000_000;
+pub const SECOND: Ns = 1_000_000_000;
+
+#[expect(clippy::cast_possible_truncation, reason = "it saturates")]
+fn scale(ns: Ns, factor: f64) -> Ns {
+    (ns as f64 * factor) as Ns
+}
+
+pub fn off(n: u32) -> bool { static M: std::sync::LazyLock<u32> = std::sync::LazyLock::new(|| std::env::var("OFF").map_or(0, |v| v.parse().unwrap())); *M == n } // ABLATE

@@ -1,0 +1,126 @@
+//! One look at everyone else on the GPU, and who is next.
+
+use crate::account::min_vtime;
+use crate::{Ns, Peer, SharedState, Status, TUNING, Word};
+use gpufrac_policy::Priority;
+
+/// The earlier is served first, whatever the leads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Class {
+    /// High priority, and within its share.
+    Urgent,
+    Owed,
+    Ordinary,
+    /// Low priority, and beyond its share.
+    Last,
+}
+
+/// The least has the next turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Rank {
+    pub class: Class,
+    pub lead_ns: Ns,
+    /// Rotates the lease among a tenant's processes.
+    served_at: Ns,
+    pub slot: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Contender {
+    pub rank: Rank,
+    pub status: Status,
+    pub tenant: usize,
+}
+
+impl Contender {
+    pub fn new(shared: &impl SharedState, peer: Peer, status: Status, origin: Ns, now: Ns) -> Self {
+        let is_within_share = || peer.unspent_ns(shared, now) > 0;
+        let class = match peer.terms.priority {
+            Priority::High if is_within_share() => Class::Urgent,
+            _ if status.has(Status::OWED) => Class::Owed,
+            Priority::Low if !is_within_share() => Class::Last,
+            _ => Class::Ordinary,
+        };
+        let served_at = recent(shared.load(Word::ServedAt(peer.slot)), now);
+        let rank = Rank { class, lead_ns: peer.lead_ns(shared, origin), served_at, slot: peer.slot };
+        Self { rank, status, tenant: peer.tenant }
+    }
+}
+
+/// A time well in the future is garbage, and would hold for ever.
+fn recent(word: u64, now: Ns) -> Ns {
+    Some(word.cast_signed()).filter(|at| (0..now + TUNING.round_ns).contains(at)).unwrap_or(0)
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Survey {
+    pub min_vtime: Ns,
+    /// The first among the others who want or hold the lease.
+    pub rival: Option<Contender>,
+    /// The least lead among those of other tenants, leaving out those that only borrow last.
+    pub rival_lead_ns: Option<Ns>,
+    /// The shares of their tenants, added up.
+    pub rival_shares: f64,
+    /// Everything that other tenants' processes say of themselves.
+    pub neighbours: Status,
+    /// The same for this tenant's other processes here, and for its ranks on other GPUs.
+    pub siblings: Status,
+    pub ranks: Status,
+    /// The same for all of this user's processes on other GPUs.
+    pub relatives: Status,
+    pub active_siblings: i64,
+    /// Until when another tenant had work here, and until when anyone else did.
+    pub neighbours_busy_until: Ns,
+    pub others_busy_until: Ns,
+    /// How many others have work now, and how many of those would fill their time slices.
+    pub crowd: i64,
+    pub saturating_crowd: i64,
+    pub has_high_priority_neighbour: bool,
+    pub has_guests: bool,
+}
+
+impl Survey {
+    pub fn take(shared: &impl SharedState, now: Ns) -> Self {
+        let me = shared.me();
+        let mut survey = Self { min_vtime: min_vtime(shared), ..Self::default() };
+        let mut counted_tenant = me.tenant;
+        for &peer in shared.peers() {
+            let is_neighbour = peer.tenant != me.tenant;
+            let status = Status::read(shared.load(Word::Status(peer.slot)), now);
+            let busy_until = recent(shared.load(Word::BusyUntil(peer.slot)), now);
+            survey.others_busy_until = survey.others_busy_until.max(busy_until);
+            survey.crowd += i64::from(busy_until > now);
+            survey.saturating_crowd += i64::from(busy_until > now && status.has(Status::SATURATING));
+            if is_neighbour {
+                survey.neighbours = survey.neighbours.with(status, true);
+                survey.neighbours_busy_until = survey.neighbours_busy_until.max(busy_until);
+                survey.has_high_priority_neighbour |=
+                    peer.terms.priority > me.terms.priority.max(Priority::Normal);
+            } else {
+                survey.siblings = survey.siblings.with(status, true);
+                survey.active_siblings += i64::from(status.has(Status::ACTIVE));
+            }
+            if !status.has(Status::CONTENDING) {
+                survey.has_guests |= busy_until > now - TUNING.period_ns && !status.has(Status::SATURATING);
+                continue;
+            }
+            let contender = Contender::new(shared, peer, status, survey.min_vtime, now);
+            if survey.rival.is_none_or(|rival| contender.rank < rival.rank) {
+                survey.rival = Some(contender);
+            }
+            if is_neighbour && std::mem::replace(&mut counted_tenant, peer.tenant) != peer.tenant {
+                survey.rival_shares += peer.share();
+                if contender.rank.class != Class::Last {
+                    let least_ns = survey.rival_lead_ns.unwrap_or(Ns::MAX);
+                    survey.rival_lead_ns = Some(least_ns.min(contender.rank.lead_ns));
+                }
+            }
+        }
+        for (word, is_of_tenant) in shared.ranks() {
+            let status = Status::read(word, now);
+            survey.ranks = survey.ranks.with(status, is_of_tenant);
+            survey.relatives = survey.relatives.with(status, true);
+        }
+        survey
+    }
+}

@@ -1,0 +1,96 @@
+//! Every constant that the scheduler has.
+
+use crate::{MICROSECOND, MILLISECOND, Ns};
+
+/// The times were measured on an H100 with driver 580. The tests run this tuning against drivers
+/// whose slices are from 1 to 4 ms, and whose switches are from 25 to 200 µs.
+pub const TUNING: Tuning = Tuning::new(2090 * MICROSECOND, 150 * MICROSECOND);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Tuning {
+    /// How long the driver lets a context run while another is waiting.
+    pub slice_ns: Ns,
+    /// What changing contexts costs the GPU.
+    pub switch_ns: Ns,
+    /// What letting another context in costs: a switch there and one back. A shorter pause, copy
+    /// or delay is not worth acting on.
+    pub preemption_ns: Ns,
+    /// A queue this long doesn't come from waiting out a neighbour's slice. It is also the depth
+    /// of a queue on borrowed time, which is enough to keep the GPU fed.
+    pub backlog_ns: Ns,
+    /// The shortest turn. A hand-over then costs about 3%.
+    pub min_turn_ns: Ns,
+    /// Every contender gets a turn in about this long, so a share is out by at most this part of a
+    /// window.
+    pub round_ns: Ns,
+    /// What a holder that is stopped or killed costs the others.
+    pub lease_ns: Ns,
+    /// How much of its share a tenant saves up by idling, and the longest burst.
+    pub credit_ns: Ns,
+    /// The longest queue, and so the longest that a newcomer waits for its share.
+    pub max_depth_ns: Ns,
+    /// Limits are refilled this often, on the shared clock, so that a job's ranks resume together.
+    pub period_ns: Ns,
+    /// How long a launch waits for stuck work, which may itself be waiting for that launch.
+    pub patience_ns: Ns,
+    /// The time between two probes of whether the context has the GPU.
+    pub probe_ns: Ns,
+    /// The predicted work between two timed launches, while no share or limit depends on it.
+    pub relaxed_run_ns: Ns,
+    /// How often the end of a turn's last kernel is looked for.
+    pub drain_poll_ns: Ns,
+    /// The GPU time that a limited tenant can save up. With a run and an overdraft it makes 50 ms.
+    pub limit_burst_ns: Ns,
+    /// How far a launch that a stuck rank is waiting for may go past a limit.
+    pub overdraft_ns: Ns,
+    /// The part of a share that is reserved. The rest pays for hand-overs and events.
+    pub reserved: f64,
+    /// What a timed event takes in its stream.
+    pub event_ns: Ns,
+    /// What a launch takes on the host.
+    pub launch_ns: Ns,
+    /// Events take places in the driver's queue, and a program may need those to unstick itself.
+    pub max_events: usize,
+    /// How many streams one step looks at, so that thousands cost no more than a few.
+    pub max_polled_streams: usize,
+    /// Past this many estimates, they are dropped and learnt again.
+    pub max_kernels: usize,
+    /// An estimate follows about this many of the latest samples.
+    pub samples_kept: i64,
+}
+
+impl Tuning {
+    pub const fn new(slice_ns: Ns, switch_ns: Ns) -> Self {
+        let round_ns = 48 * slice_ns;
+        Self {
+            slice_ns,
+            switch_ns,
+            preemption_ns: 2 * switch_ns,
+            backlog_ns: 2 * slice_ns,
+            min_turn_ns: 3 * slice_ns,
+            round_ns,
+            lease_ns: round_ns / 2,
+            credit_ns: round_ns * 5 / 2,
+            max_depth_ns: 2 * round_ns,
+            period_ns: round_ns / 4,
+            patience_ns: round_ns,
+            probe_ns: slice_ns / 5,
+            relaxed_run_ns: 8 * slice_ns,
+            drain_poll_ns: switch_ns / 3,
+            limit_burst_ns: 35 * MILLISECOND,
+            overdraft_ns: 10 * MILLISECOND,
+            reserved: 0.975,
+            event_ns: 2 * MICROSECOND,
+            launch_ns: 4096,
+            max_events: 64,
+            max_polled_streams: 16,
+            max_kernels: 32_768,
+            samples_kept: 8,
+        }
+    }
+
+    /// The longest that work waits for the GPU while `crowd` other contexts have work.
+    pub(crate) const fn slice_wait_ns(&self, crowd: i64) -> Ns {
+        crowd * (self.slice_ns + self.preemption_ns)
+    }
+}

@@ -1,0 +1,92 @@
+//! The shared words, in ordinary memory.
+
+use gpufrac_scheduler::{Peer, SharedState, Word};
+use std::cell::{Cell, RefCell};
+
+pub const MAX_SLOTS: usize = 64;
+const WORDS_PER_SLOT: usize = 9;
+
+/// One GPU's words. Slots are numbered across the machine.
+pub struct Table {
+    pub words: Vec<Cell<u64>>,
+    pub woken: RefCell<Vec<usize>>,
+}
+
+impl Default for Table {
+    fn default() -> Self {
+        let words = vec![Cell::new(0); 2 + MAX_SLOTS * WORDS_PER_SLOT];
+        Self { words, woken: RefCell::default() }
+    }
+}
+
+/// Who one process sees.
+#[derive(Clone)]
+pub struct Roster {
+    pub gpu: usize,
+    pub me: Peer,
+    pub peers: Vec<Peer>,
+    /// The tenant of every slot.
+    pub tenants: Vec<usize>,
+    /// Its user's slots on the other GPU, and whether each is of its tenant.
+    pub ranks: Vec<(usize, bool)>,
+}
+
+pub struct Member<'a> {
+    pub tables: &'a [Table; 2],
+    pub roster: &'a Roster,
+}
+
+impl Member<'_> {
+    #[inline]
+    fn word(&self, gpu: usize, word: Word) -> &Cell<u64> {
+        let tenant = |slot: usize| self.roster.tenants[slot];
+        let (row, column) = match word {
+            Word::Lease => return &self.tables[gpu].words[0],
+            Word::MinVtime => return &self.tables[gpu].words[1],
+            Word::Status(slot) => (slot, 0),
+            Word::BusyUntil(slot) => (slot, 1),
+            Word::ServedAt(slot) => (slot, 2),
+            Word::Vtime(slot) => (tenant(slot), 3),
+            Word::ShareBucket(slot) => (tenant(slot), 4),
+            Word::LimitBucket(slot) => (tenant(slot), 5),
+            Word::Rates(slot) => (tenant(slot), 6),
+            Word::GpuTime(slot) => (tenant(slot), 7),
+            Word::Throttled(slot) => (tenant(slot), 8),
+        };
+        &self.tables[gpu].words[2 + row * WORDS_PER_SLOT + column]
+    }
+}
+
+impl SharedState for Member<'_> {
+    fn me(&self) -> Peer {
+        self.roster.me
+    }
+
+    fn peers(&self) -> &[Peer] {
+        &self.roster.peers
+    }
+
+    #[inline]
+    fn load(&self, word: Word) -> u64 {
+        self.word(self.roster.gpu, word).get()
+    }
+
+    #[inline]
+    fn store(&self, word: Word, value: u64) {
+        self.word(self.roster.gpu, word).set(value);
+    }
+
+    #[inline]
+    fn update(&self, word: Word, change: impl Fn(u64) -> Option<u64>) -> bool {
+        change(self.load(word)).map(|value| self.store(word, value)).is_some()
+    }
+
+    fn wake(&self, slot: usize) {
+        self.tables[self.roster.gpu].woken.borrow_mut().push(slot);
+    }
+
+    fn ranks(&self) -> impl Iterator<Item = (u64, bool)> {
+        let status = |slot| self.word(1 - self.roster.gpu, Word::Status(slot)).get();
+        self.roster.ranks.iter().map(move |&(slot, is_ours)| (status(slot), is_ours))
+    }
+}
