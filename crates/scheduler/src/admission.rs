@@ -107,13 +107,18 @@ impl Scheduler {
         let Some(stream) = self.tracker.stream(launch.stream) else {
             return Verdict::Go(Plan::Untimed);
         };
+        // Another thread is between its two events, which takes microseconds.
+        if stream.is_being_marked && held_ns < TUNING.credit_ns {
+            return Verdict::Wait { until: now + TUNING.drain_poll_ns.max(held_ns / 64) };
+        }
         let queue = stream.queue;
         // Until a kernel has been timed, nothing says how long a queue of them is.
         let is_guesswork = !launch.prediction.is_measured
             && room_ns != Ns::MAX
             && stream.segments().filter(|it| it.sample.is_some_and(|it| it.kernel == launch.kernel)).count() >= 2
             && !off(15);
-        if may_launch && queue.left_ns < room_ns && !is_guesswork {
+        let is_blind = is_enforcing && stream.unmarked().has_dependency && !stream.can_mark() && !off(24);
+        if may_launch && queue.left_ns < room_ns && !is_guesswork && !is_blind {
             return Verdict::Go(self.plan(now, launch, room_ns - queue.left_ns));
         }
         if is_awaited || may_unstick(stream, launch, all.overdue_ns) {
@@ -205,7 +210,7 @@ impl Scheduler {
         stream.tally.close();
         (stream.is_being_marked, stream.following_ns) = (true, following_ns.max(0));
         let plan = if stream.ends_with_event() { Plan::EndOnly } else { Plan::StartAndEnd };
-        stream.seal();
+        stream.is_raced = false;
         self.sampled_at = now;
         plan
     }
@@ -215,7 +220,7 @@ impl Scheduler {
         let Submission { plan, start, end, call, is_accepted } = submission;
         let may_launch = self.state.may_launch();
         let Some(stream) = self.tracker.stream(launch.stream) else { return };
-        stream.unseal(start);
+        start.into_iter().for_each(|start| stream.mark(start));
         if is_accepted {
             let counts = Counts { launches: 1, predicted_ns: launch.prediction.ns, transfer_ns: 0 };
             let is_bracketed = start.is_some() || plan == Plan::EndOnly;

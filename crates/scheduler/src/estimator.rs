@@ -8,6 +8,8 @@ use std::sync::Arc;
 struct Estimate {
     samples: i64,
     mean_ns: Ns,
+    /// The latest sample was over twice the mean.
+    was_long: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -28,7 +30,7 @@ pub(crate) struct Estimator {
 impl Estimator {
     pub fn predict(&mut self, kernel: Kernel) -> Prediction {
         let known = self.estimates.get(&kernel).copied();
-        if let Some(Estimate { samples: 1.., mean_ns }) = known {
+        if let Some(Estimate { samples: 1.., mean_ns, .. }) = known {
             self.prices.set(kernel, mean_ns);
             return Prediction { ns: mean_ns, is_measured: true, is_new_function: false };
         }
@@ -50,6 +52,11 @@ impl Estimator {
     /// Returns the new estimate.
     pub fn learn(&mut self, kernel: Kernel, sample_ns: Ns) -> Ns {
         let estimate = self.estimates.entry(kernel).or_default();
+        // One long sample is the tail of a distribution. Two running mean that the kernel has grown.
+        let is_long = sample_ns > 2 * estimate.mean_ns && estimate.samples > 0;
+        if std::mem::replace(&mut estimate.was_long, is_long) && is_long && !crate::off(25) {
+            estimate.samples = estimate.samples.min(2);
+        }
         // The first launch also loads the kernel, so the second replaces it.
         estimate.mean_ns +=
             (sample_ns - estimate.mean_ns) / estimate.samples.clamp(1, TUNING.samples_kept);

@@ -16,7 +16,7 @@ mod tuning;
 pub use account::is_in_debt;
 pub use admission::{Launch, Plan, Submission, Verdict};
 pub use scheduler::Scheduler;
-pub use shared::{Peer, SharedState, Status, Terms, Word};
+pub use shared::{Peer, Relation, SharedState, Status, Terms, Word};
 pub use state::State;
 pub use tally::{Kernel, Prices, Tally, scatter};
 pub use tracker::{ContextId, Driver, Event, Recorded, StreamId};

@@ -27,7 +27,7 @@ impl Progress {
         Self { stalled_ns: 0, tentative_ns: 0, done_at: now, lag_ns, updated: (now, now) }
     }
 
-    fn own_time(&self, time: Ns) -> Ns {
+    pub fn own_time(&self, time: Ns) -> Ns {
         time - self.stalled_ns + self.tentative_ns
     }
 

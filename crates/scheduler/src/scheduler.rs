@@ -30,6 +30,9 @@ pub struct Scheduler {
     /// When it last came back from a pause, and the GPU time billed since its queue was last empty.
     burst_began_at: Ns,
     batch_ns: Ns,
+    batch_began_at: Ns,
+    drained_at: Ns,
+    draining_since: Ns,
     /// A token bucket for what it costs a neighbour that is owed time: the instant spent up to.
     intruded_until: Ns,
     /// What was billed too much for unfinished work, to be taken off the next bills.
@@ -67,6 +70,9 @@ impl Scheduler {
             lag_ns: 0,
             burst_began_at: now,
             batch_ns: 0,
+            batch_began_at: now,
+            drained_at: now,
+            draining_since: now,
             intruded_until: long_ago,
             refund_ns: 0,
             blocked_threads: 0,
@@ -81,6 +87,7 @@ impl Scheduler {
         }
     }
 
+    pub fn debug(&self) -> String { let q = self.tracker.queue; format!("{:?} sat{} owed{} | run{} busy{} left {} over {} room {} lag {} held {} blk {} lim {:?} rl {:?}", self.state, self.is_saturating as u8, self.is_owed as u8, q.is_running as u8, q.is_busy as u8, q.left_ns / 1000, q.overdue_ns / 1000, self.room_ns / 1000, self.lag_ns / 1000000, self.held_launches, self.blocked_threads, self.limit_credit_ns.map(|c| c / 1000), self.survey.rival_lead_ns.map(|c| c / 1000000)) } // DEBUG
     pub fn state(&self) -> State {
         self.state
     }
@@ -205,7 +212,7 @@ impl Scheduler {
         let (mut gpu_ns, mut whole_ns, mut launches, mut started_at) = (0, 0, 0, now);
         for bill in self.tracker.bills.drain(..) {
             self.progress.add_work(bill.submitted_at, bill.gpu_ns + bill.transfer_ns, now);
-            self.batch_ns += bill.gpu_ns;
+            self.batch_ns += bill.gpu_ns + if bill.launches > 0 { bill.transfer_ns } else { 0 };
             (gpu_ns, launches) = (gpu_ns + bill.gpu_ns, launches + bill.launches);
             (whole_ns, started_at) = (whole_ns.max(bill.whole_ns), started_at.min(bill.started_at));
         }
@@ -233,7 +240,7 @@ impl Scheduler {
         if let Some(rival) = self.protected_rival().filter(|_| !self.state.has_lease()) {
             // Each time that we get the GPU costs two switches. A saturating rival keeps it for a
             // slice, and any other may lose it after each kernel.
-            let turnover_ns = match rival.status.has(Status::SATURATING) {
+            let turnover_ns = match rival.status.has(Status::BACKLOGGED) {
                 true => TUNING.slice_wait_ns(1),
                 false => TUNING.preemption_ns,
             };
@@ -259,8 +266,13 @@ impl Scheduler {
             self.progress.wait(submitted_at, ended_at);
             self.progress.end_wait();
         }
-        let batch_ns = std::mem::take(&mut self.batch_ns);
-        self.is_saturating = gap_ns < TUNING.preemption_ns.min(batch_ns / 4) && !off(7);
+        self.drained_at = now;
+        let alone_ns = self.progress.own_time(now) - self.batch_began_at;
+        if alone_ns > TUNING.slice_ns / 2 || gap_ns > TUNING.preemption_ns {
+            let batch_ns = std::mem::take(&mut self.batch_ns);
+            self.batch_began_at += alone_ns;
+            self.is_saturating = gap_ns <= TUNING.preemption_ns && 4 * batch_ns > 3 * alone_ns && !off(7);
+        }
         if !self.is_saturating {
             self.burst_began_at = now;
         }
@@ -275,7 +287,8 @@ impl Scheduler {
         };
         let is_backlogged = (queue.runnable_ns + self.next_launch_ns).max(queue.overdue_ns * i64::from(queue.is_running)) > TUNING.backlog_ns;
         self.is_saturating = (self.is_saturating || is_backlogged)
-            && idle_ns <= TUNING.preemption_ns;
+            && idle_ns <= TUNING.preemption_ns
+            && (queue.is_running || !queue.is_busy || now - self.dependency_at > TUNING.credit_ns);
 
         let reservation = me.reservation() / (1 + survey.active_siblings) as f64;
         self.lag_ns = self.progress.lag_ns(now, reservation).min(me.unspent_ns(shared, now));
@@ -337,12 +350,16 @@ impl Scheduler {
             false => self.guests_room_ns(shared, now),
         };
         let queue = self.tracker.queue;
+        if self.state != State::Draining {
+            self.draining_since = now;
+        }
         let state = State::next(Situation {
             has_lease,
             needs_lease,
             has_room: share_room_ns > 0,
             is_over_limit: is_enforced && self.limit_credit_ns.is_some_and(|credit| credit <= 0),
-            can_drain: queue.is_running && queue.overdue_ns < TUNING.period_ns,
+            can_drain: (queue.is_running && queue.overdue_ns < TUNING.period_ns)
+                || (self.survey.ranks.has(Status::HOLDING.with(Status::RUNNING, true)) && self.survey.ranks.has(Status::HOLDING.with(Status::DRAINING, true)) && now - self.draining_since < 2 * TUNING.min_turn_ns && !off(27)),
         });
         if self.state.may_launch() && !state.may_launch() {
             self.tracker.close_tallies();
@@ -377,9 +394,12 @@ impl Scheduler {
         let Some(rival) = survey.rival else { return Ns::MAX };
         let rank = Contender::new(shared, me, self.status(), survey.min_vtime, now).rank;
         let turn_left_ns = self.turn_ns(me) - (now - self.turn_began_at);
-        let cuts_in = rival.status.has(Status::PREEMPTING) && rival.tenant != me.tenant && !off(9)
+        let cuts_in = rival.status.has(Status::PREEMPTING.with(Status::FAVOURED, true)) && rival.tenant != me.tenant && !off(9)
             || rival.rank.class == Class::Urgent && rank.class != Class::Urgent;
+        let status = self.status();
         match rival.rank.class.cmp(&rank.class) {
+            _ if status.has(Status::DEFERRED) && rival.rank < rank => 0,
+            _ if status.has(Status::FAVOURED) && rank < rival.rank => turn_left_ns.max(TUNING.slice_ns / 2),
             _ if cuts_in && rival.rank < rank => 0,
             std::cmp::Ordering::Less => turn_left_ns,
             _ if rival.tenant == me.tenant && rival.rank.class == rank.class => turn_left_ns,
@@ -460,8 +480,13 @@ impl Scheduler {
             .with(Status::OWED, self.is_owed)
             .with(Status::PRESSED, (self.lag_ns > -TUNING.period_ns && !(self.is_saturating && self.state.is_contending())) || is_resting)
             .with(Status::SATURATING, self.is_saturating)
+            .with(Status::BACKLOGGED, self.is_saturating && self.stepped_at - self.drained_at > TUNING.backlog_ns)
+            .with(Status::HOLDING, self.state == State::Holding)
+            .with(Status::DRAINING, self.state == State::Draining)
+            .with(Status::FAVOURED, self.survey.leader.has(Status::HOLDING) && !off(26))
+            .with(Status::DEFERRED, self.survey.leader.has(Status::CONTENDING) && !self.survey.leader.has(Status::HOLDING) && !off(26))
+            .with(Status::RUNNING, self.tracker.queue.is_running && self.state == State::Draining)
             .with(Status::STUCK, self.is_stuck())
-            .with(Status::HELD, self.held_launches > 0 && !self.state.may_launch())
     }
 
     pub(crate) fn publish_work(&self, shared: &impl SharedState, now: Ns) {

@@ -22,6 +22,15 @@ pub struct Peer {
     pub terms: Terms,
 }
 
+/// What a process of the same user on another GPU is to this one. It may be a rank of the same job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Relation {
+    OtherTenant,
+    /// Of this tenant, on a GPU that comes before this one in an order that everyone agrees on.
+    EarlierRank,
+    LaterRank,
+}
+
 /// A shared word. Any value may be found in any of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Word {
@@ -57,9 +66,8 @@ pub trait SharedState {
     fn update(&self, word: Word, change: impl Fn(u64) -> Option<u64>) -> bool;
     /// Wakes that slot's waiting threads.
     fn wake(&self, slot: usize);
-    /// The [`Word::Status`] of this user's processes on other GPUs, and whether each is of this
-    /// tenant. They may be ranks of one job.
-    fn ranks(&self) -> impl Iterator<Item = (u64, bool)>;
+    /// The [`Word::Status`] of this user's processes on other GPUs.
+    fn relatives(&self) -> impl Iterator<Item = (u64, Relation)>;
 
     fn add(&self, word: Word, amount: Ns) {
         if amount > 0 {
@@ -72,9 +80,9 @@ pub trait SharedState {
 pub(crate) mod expiring {
     use crate::Ns;
 
-    const TAG_BITS: u32 = 12;
-    /// Ends are kept in units of 1024 ns, which leaves room for a century.
-    const TIME_SHIFT: u32 = 10;
+    const TAG_BITS: u32 = 14;
+    /// Ends are kept in units of 4096 ns, which leaves room for a century.
+    const TIME_SHIFT: u32 = 12;
 
     pub fn pack(tag: usize, until: Ns) -> u64 {
         (until.cast_unsigned() >> TIME_SHIFT) << TAG_BITS | tag as u64
@@ -110,8 +118,12 @@ impl Status {
     pub(crate) const SATURATING: Self = Self(1 << 5);
     /// Its work is late enough to be waiting for somebody else's launch.
     pub(crate) const STUCK: Self = Self(1 << 6);
-    /// A launch of its own is being held.
-    pub(crate) const HELD: Self = Self(1 << 7);
+    pub(crate) const BACKLOGGED: Self = Self(1 << 7);
+    pub(crate) const HOLDING: Self = Self(1 << 8);
+    pub(crate) const DRAINING: Self = Self(1 << 9);
+    pub(crate) const FAVOURED: Self = Self(1 << 10);
+    pub(crate) const DEFERRED: Self = Self(1 << 11);
+    pub(crate) const RUNNING: Self = Self(1 << 12);
 
     /// Waiters wake once in each lease, so this outlasts two of those.
     const LENGTH_NS: Ns = TUNING.lease_ns * 5 / 2;

@@ -1,7 +1,7 @@
 //! One look at everyone else on the GPU, and who is next.
 
 use crate::account::min_vtime;
-use crate::{Ns, Peer, SharedState, Status, TUNING, Word};
+use crate::{Ns, Peer, Relation, SharedState, Status, TUNING, Word};
 use gpufrac_policy::Priority;
 
 /// The earlier is served first, whatever the leads.
@@ -37,12 +37,13 @@ impl Contender {
         let is_within_share = || peer.unspent_ns(shared, now) > 0;
         let class = match peer.terms.priority {
             Priority::High if is_within_share() => Class::Urgent,
-            _ if status.has(Status::OWED) => Class::Owed,
+            _ if status.has(Status::OWED) && !status.has(Status::DEFERRED.with(Status::FAVOURED, true)) => Class::Owed,
             Priority::Low if !is_within_share() => Class::Last,
             _ => Class::Ordinary,
         };
         let served_at = recent(shared.load(Word::ServedAt(peer.slot)), now);
-        let rank = Rank { class, lead_ns: peer.lead_ns(shared, origin), served_at, slot: peer.slot };
+        let bias_ns = TUNING.round_ns * (i64::from(status.has(Status::DEFERRED)) - i64::from(status.has(Status::FAVOURED)));
+        let rank = Rank { class, lead_ns: peer.lead_ns(shared, origin) + bias_ns, served_at, slot: peer.slot };
         Self { rank, status, tenant: peer.tenant }
     }
 }
@@ -66,6 +67,8 @@ pub(crate) struct Survey {
     /// The same for this tenant's other processes here, and for its ranks on other GPUs.
     pub siblings: Status,
     pub ranks: Status,
+    /// The rank on the first GPU where the tenant contends. The others take their turns with it.
+    pub leader: Status,
     /// The same for all of this user's processes on other GPUs.
     pub relatives: Status,
     pub active_siblings: i64,
@@ -112,13 +115,16 @@ impl Survey {
                 survey.rival_shares += peer.share();
                 if contender.rank.class != Class::Last {
                     let least_ns = survey.rival_lead_ns.unwrap_or(Ns::MAX);
-                    survey.rival_lead_ns = Some(least_ns.min(contender.rank.lead_ns));
+                    survey.rival_lead_ns = Some(least_ns.min(peer.lead_ns(shared, survey.min_vtime)));
                 }
             }
         }
-        for (word, is_of_tenant) in shared.ranks() {
+        for (word, relation) in shared.relatives() {
             let status = Status::read(word, now);
-            survey.ranks = survey.ranks.with(status, is_of_tenant);
+            survey.ranks = survey.ranks.with(status, relation != Relation::OtherTenant);
+            if relation == Relation::EarlierRank && !survey.leader.has(Status::CONTENDING) {
+                survey.leader = status;
+            }
             survey.relatives = survey.relatives.with(status, true);
         }
         survey

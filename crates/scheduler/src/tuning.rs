@@ -82,10 +82,10 @@ impl Tuning {
             reserved: 0.975,
             event_ns: 2 * MICROSECOND,
             launch_ns: 4096,
-            max_events: 64,
+            max_events: 128,
             max_polled_streams: 16,
             max_kernels: 32_768,
-            samples_kept: 8,
+            samples_kept: 32,
         }
     }
 

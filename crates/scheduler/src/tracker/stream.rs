@@ -2,7 +2,6 @@
 
 use super::billing::Meter;
 use super::{ContextId, Recorded};
-use crate::estimator::Prediction;
 use crate::tally::{Counts, Reading};
 use crate::{Kernel, Ns, TUNING, Tally};
 use std::collections::VecDeque;
@@ -69,7 +68,8 @@ pub(crate) struct Stream {
     pub is_being_marked: bool,
     /// Launches let through because the work ahead of them may be waiting for them.
     pub forced_launches: u32,
-    sealed: Segment,
+    /// Something else was submitted meanwhile, on one side of those events or the other.
+    pub is_raced: bool,
     pub following_ns: Ns,
     pub had_transfer: bool,
     /// The driver would not record the last event that only marked the tail.
@@ -96,7 +96,7 @@ impl Stream {
             queue: Queue::default(),
             is_being_marked: false,
             forced_launches: 0,
-            sealed: Segment::default(),
+            is_raced: false,
             following_ns: 0,
             had_transfer: false,
             is_unmarkable: false,
@@ -115,6 +115,7 @@ impl Stream {
     }
 
     pub fn extend(&mut self, counts: Counts, now: Ns) {
+        self.is_raced |= self.is_being_marked;
         let tail = &mut self.tail;
         if tail.is_empty() {
             tail.began_at = self.read_at;
@@ -141,24 +142,10 @@ impl Stream {
         self.marked.push_back((segment, event));
     }
 
-    /// A launch is about to be timed. What other threads add meanwhile comes after the start event.
-    pub fn seal(&mut self) {
-        self.sealed = std::mem::take(&mut self.tail);
-    }
-
-    pub fn unseal(&mut self, start: Option<Recorded>) {
-        let meanwhile = std::mem::replace(&mut self.tail, std::mem::take(&mut self.sealed));
-        start.into_iter().for_each(|start| self.mark(start));
-        if !meanwhile.is_empty() {
-            self.extend(meanwhile.counts, meanwhile.submitted_at);
-            self.tail.has_dependency |= meanwhile.has_dependency;
-        }
-    }
-
     /// Adds the launch that was to be timed. It is a sample only if it is alone between its events.
     pub fn add_launch(&mut self, counts: Counts, call: (Ns, Ns), sample: Option<Sample>) {
         self.read_at = call.0;
-        self.tail.sample = sample.filter(|_| self.tail.is_empty());
+        self.tail.sample = sample.filter(|_| self.tail.is_empty() && !self.is_raced);
         self.extend(counts, call.1);
     }
 
@@ -200,11 +187,11 @@ impl Stream {
                 let expected_ns = (2 + crowd) * left_ns + TUNING.slice_wait_ns(crowd);
                 let since = started_at.max(segment.submitted_at);
                 queue.overdue_ns = (self.seen_busy_at - since - expected_ns).max(0);
-                left_ns = (left_ns - (now - started_at) / (1 + crowd.min(1))).max(0);
+                left_ns = (left_ns - (now - started_at)).max(0);
             }
-            is_runnable &= !segment.has_dependency || segment.counts.launches > 0;
             queue.is_busy = true;
             queue.is_running |= is_runnable && segment.counts.launches > 0;
+            is_runnable &= !segment.has_dependency;
             queue.left_ns += left_ns;
             queue.runnable_ns += if is_runnable { left_ns } else { 0 };
         }

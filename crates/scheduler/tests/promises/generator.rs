@@ -92,6 +92,10 @@ fn recipe(random: &mut Rng, kind: fn(&mut Rng) -> Recipe) -> Recipe {
     }
     let several = |random: &mut Rng| if one_in(random, 5) { random.usize(2..=8) } else { 1 };
     (recipe.streams, recipe.threads) = (several(random), several(random));
+    // A stream that could run seconds ahead of the others would leave speed undefined.
+    if recipe.streams > 1 && recipe.waiting == Waiting::Never {
+        recipe.waiting = Waiting::Synchronise(MAX_LAG);
+    }
     let every = |random: &mut Rng| between(random, 1, 100).try_into().unwrap();
     if one_in(random, 4) {
         recipe.copies = Some((every(random), between(random, 5 * MICROSECOND, 2 * MILLISECOND)));

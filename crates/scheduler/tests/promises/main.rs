@@ -9,6 +9,8 @@ mod shim;
 mod table;
 mod world;
 mod dev;
+mod mixes;
+mod promises;
 
 use gpufrac_policy::{Priority, Share};
 use gpufrac_scheduler::{Ns, Terms};

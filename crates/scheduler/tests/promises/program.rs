@@ -56,7 +56,7 @@ pub struct Recipe {
     /// A copy of that length, and a wait for the next stream, before every so many launches.
     pub copies: Option<(u32, Ns)>,
     pub stream_waits: Option<u32>,
-    /// The first steps' kernels are shorter, by a half for each step that is left of these.
+    /// The first steps are waited for, and their kernels double in length from each to the next.
     pub warm_up_steps: u32,
     /// Each step ends in a collective with a rank on the other GPU.
     pub has_collective: bool,
@@ -143,8 +143,10 @@ impl Recipe {
         if self.has_collective {
             calls.push_back(Call::Collective { stream: 0, step, ns: 100 * MICROSECOND });
         }
-        if let Waiting::Synchronise(lag) | Waiting::Poll(lag) = self.waiting {
-            let is_hooked = matches!(self.waiting, Waiting::Synchronise(_));
+        let is_warming = step <= self.warm_up_steps.into() && self.warm_up_steps > 0;
+        let waiting = if is_warming { Waiting::Synchronise(0) } else { self.waiting };
+        if let Waiting::Synchronise(lag) | Waiting::Poll(lag) = waiting {
+            let is_hooked = matches!(waiting, Waiting::Synchronise(_));
             let streams = 0..self.streams;
             calls.extend(streams.clone().map(|it| Call::Record { stream: it, event: event(step, it) }));
             if let Some(awaited) = step.checked_sub(lag as u64) {

@@ -1,6 +1,6 @@
 //! The shared words, in ordinary memory.
 
-use gpufrac_scheduler::{Peer, SharedState, Word};
+use gpufrac_scheduler::{Peer, Relation, SharedState, Word};
 use std::cell::{Cell, RefCell};
 
 pub const MAX_SLOTS: usize = 64;
@@ -27,8 +27,8 @@ pub struct Roster {
     pub peers: Vec<Peer>,
     /// The tenant of every slot.
     pub tenants: Vec<usize>,
-    /// Its user's slots on the other GPU, and whether each is of its tenant.
-    pub ranks: Vec<(usize, bool)>,
+    /// Its user's slots on the other GPU.
+    pub ranks: Vec<(usize, Relation)>,
 }
 
 pub struct Member<'a> {
@@ -85,8 +85,8 @@ impl SharedState for Member<'_> {
         self.tables[self.roster.gpu].woken.borrow_mut().push(slot);
     }
 
-    fn ranks(&self) -> impl Iterator<Item = (u64, bool)> {
+    fn relatives(&self) -> impl Iterator<Item = (u64, Relation)> {
         let status = |slot| self.word(1 - self.roster.gpu, Word::Status(slot)).get();
-        self.roster.ranks.iter().map(move |&(slot, is_ours)| (status(slot), is_ours))
+        self.roster.ranks.iter().map(move |&(slot, relation)| (status(slot), relation))
     }
 }

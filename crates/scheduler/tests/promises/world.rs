@@ -7,6 +7,8 @@ use crate::table::{Roster, Table};
 use gpufrac_scheduler::*;
 use std::collections::VecDeque;
 
+static DEBUG: std::sync::LazyLock<Option<(i64, i64)>> = std::sync::LazyLock::new(|| std::env::var("DEBUG").ok().map(|v| { let (a, b) = v.split_once("..").unwrap(); (a.parse().unwrap(), b.parse().unwrap()) })); // DEBUG
+static LAST: std::sync::Mutex<[String; 64]> = std::sync::Mutex::new([const { String::new() }; 64]); // DEBUG
 pub const START: Ns = 1000 * SECOND;
 
 /// A process as it is to be started.
@@ -71,7 +73,9 @@ fn roster(jobs: &[Job], slot: usize) -> Option<Roster> {
     let others = (0..jobs.len()).filter(|&other| other != slot).filter_map(peer);
     let (mut peers, elsewhere): (Vec<_>, Vec<_>) = others.partition(|it| jobs[it.slot].gpu == gpu);
     peers.sort_by_key(|peer| peer.tenant);
-    let ranks = elsewhere.iter().map(|it| (it.slot, it.tenant == me.tenant)).collect();
+    let rank = if gpu == 0 { Relation::LaterRank } else { Relation::EarlierRank };
+    let relation = |peer: &Peer| if peer.tenant == me.tenant { rank } else { Relation::OtherTenant };
+    let ranks = elsewhere.iter().map(|it| (it.slot, relation(it))).collect();
     Some(Roster { gpu, me, peers, tenants: jobs.iter().map(|job| job.tenant).collect(), ranks })
 }
 
@@ -161,6 +165,7 @@ impl World {
                 let now = self.machine.now;
                 shim.with(&self.tables, &mut self.machine, |it, shared, driver| it.review(shared, driver, now));
             }
+            if let Some((a, b)) = *DEBUG && (a..b).contains(&((self.machine.now - START) / MILLISECOND)) && let Some(shim) = &self.processes[process].shim { let d = shim.scheduler.debug(); let key = d.split('|').next().unwrap().to_string(); let mut l = LAST.lock().unwrap(); if l[process] != key || b - a < 30 { println!("{:8.2} p{process} {d} busy {}", (self.machine.now - START) as f64 / 1e6, self.machine.contexts[process].busy_ns / 1000); l[process] = key; } } // DEBUG
             self.set_alarms(process);
         }
     }
