@@ -115,7 +115,7 @@ impl Scheduler {
         // Until a kernel has been timed, nothing says how long a queue of them is.
         let is_guesswork = !launch.prediction.is_measured
             && room_ns != Ns::MAX
-            && stream.segments().filter(|it| it.sample.is_some_and(|it| it.kernel == launch.kernel)).count() >= 2
+            && stream.segments().filter(|it| it.sample.is_some_and(|it| it.kernel == launch.kernel)).count() >= if is_enforcing { 1 } else { 2 }
             && !off(15);
         let is_blind = is_enforcing && stream.unmarked().has_dependency && !stream.can_mark() && !off(24);
         if may_launch && queue.left_ns < room_ns && !is_guesswork && !is_blind {
@@ -124,11 +124,13 @@ impl Scheduler {
         if is_awaited || may_unstick(stream, launch, all.overdue_ns) {
             return Verdict::Go(self.plan(now, launch, 0));
         }
+        let is_full = may_launch && queue.is_running && !is_guesswork && queue.runnable_ns >= room_ns;
         // The end of the queue is then known exactly, which is the end of a turn.
         if stream.unmarked().counts.launches > 0 && stream.can_mark() && !stream.is_unmarkable && is_enforcing && !off(16) {
             stream.is_being_marked = true;
             return Verdict::Mark;
         }
+        self.is_saturating |= is_full && !off(31);
         let until = match self.state {
             _ if may_launch => {
                 let paced_ns = queue.left_ns.max(queue.overdue_ns) / 4;

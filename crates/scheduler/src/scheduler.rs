@@ -24,7 +24,7 @@ pub struct Scheduler {
     /// When its turn began, while it holds the lease.
     turn_began_at: Ns,
     /// Its queue is not running dry, or only for moments.
-    is_saturating: bool,
+    pub(crate) is_saturating: bool,
     is_owed: bool,
     lag_ns: Ns,
     /// When it last came back from a pause, and the GPU time billed since its queue was last empty.
@@ -116,12 +116,15 @@ impl Scheduler {
     }
 
     /// A thread starts to wait for results.
-    pub fn block(&mut self, now: Ns) {
+    pub fn block(&mut self, shared: &impl SharedState, driver: &mut impl Driver, now: Ns) {
         self.tracker.collect(now);
         if self.blocked_threads == 0 {
             self.blocked_since = now;
         }
         self.blocked_threads += 1;
+        if shared.me().terms.priority == Priority::High && !off(28) {
+            self.review(shared, driver, now);
+        }
     }
 
     /// It has them. It had waited `since` then.
@@ -158,7 +161,7 @@ impl Scheduler {
         } else if self.stepped_at - self.unblocked_at > TUNING.round_ns
             && self.blocked_threads == 0
             && self.held_launches == 0
-            && !self.is_saturating
+            && self.stepped_at - self.drained_at < TUNING.period_ns
             && !off(4)
         {
             // It may be waiting in a way that passes no hook.
@@ -166,7 +169,7 @@ impl Scheduler {
         } else {
             TUNING.slice_ns
         };
-        let probing_ns = if self.wants_probes(self.stepped_at) { TUNING.probe_ns } else { Ns::MAX };
+        let probing_ns = if self.wants_probes(self.stepped_at) { TUNING.probe_ns * 3 / 4 + (scatter(self.stepped_at.cast_unsigned()) >> 32).cast_signed() % (TUNING.probe_ns / 2) } else { Ns::MAX };
         Some(self.stepped_at + pause_ns.min(probing_ns))
     }
 
@@ -187,7 +190,7 @@ impl Scheduler {
         self.charge(shared, now, elapsed_ns);
         self.stepped_at = now;
 
-        let is_shared = self.is_shared_since(self.blocked_since);
+        let is_shared = self.is_shared_since(self.drained_at.min(self.blocked_since));
         if self.held_launches > 0 {
             self.progress.stall(elapsed_ns);
             if matches!(self.state, State::Waiting | State::Throttled) {
@@ -259,6 +262,7 @@ impl Scheduler {
     /// A launch has found all the queues empty.
     pub(crate) fn note_relaunch(&mut self, now: Ns) {
         let Tracker { ended_at, submitted_at, .. } = self.tracker;
+        let ended_at = if self.is_saturating && self.tracker.is_end_vague && !off(29) { now } else { ended_at };
         let has_blocked = self.unblocked_at > submitted_at;
         let gap_ns = now - if has_blocked { ended_at.max(self.unblocked_at) } else { ended_at };
         // The host fell silent, and spoke again soon after its results came. So it waited for them.
@@ -444,7 +448,7 @@ impl Scheduler {
         let allowed_ns = match self.limit_credit_ns {
             // A kernel that grows then costs little before it is noticed.
             Some(credit_ns) if self.is_near_limit() && !off(13) => credit_ns.min(TUNING.backlog_ns),
-            Some(credit_ns) => credit_ns / (1 + survey.active_siblings),
+            Some(credit_ns) => credit_ns / 2 / (1 + survey.active_siblings),
             None => TUNING.max_depth_ns,
         };
         depth_ns.min(allowed_ns)

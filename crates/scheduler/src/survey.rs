@@ -98,7 +98,7 @@ impl Survey {
                 survey.neighbours = survey.neighbours.with(status, true);
                 survey.neighbours_busy_until = survey.neighbours_busy_until.max(busy_until);
                 survey.has_high_priority_neighbour |=
-                    peer.terms.priority > me.terms.priority.max(Priority::Normal);
+                    peer.terms.priority > me.terms.priority.max(Priority::Normal) && peer.unspent_ns(shared, now) > -TUNING.slice_ns * 0 + if crate::off(30) { -TUNING.credit_ns*1000 } else { TUNING.period_ns };
             } else {
                 survey.siblings = survey.siblings.with(status, true);
                 survey.active_siblings += i64::from(status.has(Status::ACTIVE));

@@ -142,7 +142,12 @@ impl Meter {
         // Where in a sparse span its kernels ran isn't known, so only full ones can overlap.
         if whole_ns > 0 && length_ns > 0 && (segment.sample.is_some() || 2 * filled_ns > length_ns) {
             let new_ns = books.coverage.add(started_at..span.end);
-            gpu_ns = scale(gpu_ns, new_ns as f64 / length_ns as f64);
+            if new_ns < length_ns {
+                // What is new is mostly the end of it.
+                let own_ns = |ns| ns - books.probes.absent_ns(span.end - ns, span.end);
+                let part = own_ns(new_ns) as f64 / own_ns(length_ns).max(1) as f64;
+                gpu_ns = scale(gpu_ns, part.clamp(-1.0, 2.0));
+            }
         }
         (self.billed_ns, self.billed_until) = (whole_ns, span.end);
         books.bills.push(Bill {

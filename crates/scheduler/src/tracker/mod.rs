@@ -97,6 +97,8 @@ pub(crate) struct Tracker {
     /// When the latest work that has ended probably did, and when it had all been submitted.
     pub ended_at: Ns,
     pub submitted_at: Ns,
+    pub is_end_vague: bool,
+    last_event_at: Ns,
     /// When our work last waited for a process that the table doesn't show to have work.
     pub outsider_seen_at: Ns,
 }
@@ -206,7 +208,9 @@ impl Tracker {
             self.clocks.push(GpuClock::new(context));
             self.clocks.len() - 1
         });
-        self.clocks[index].read(driver, event, bounds)
+        let at = self.clocks[index].read(driver, event, bounds);
+        self.last_event_at = self.last_event_at.max(at);
+        at
     }
 
     fn read_probe(&mut self, driver: &mut impl Driver, now: Ns) -> Option<Ns> {
@@ -308,6 +312,7 @@ impl Tracker {
             }
             if !segment.is_empty() {
                 stream.forced_launches = 0;
+                self.is_end_vague = end.1 == now && end.0 < end.1;
                 self.ended_at = self.ended_at.max((start + gpu_ns).min(end.1).max(end.0));
                 self.submitted_at = self.submitted_at.max(segment.submitted_at);
             }
@@ -374,7 +379,7 @@ impl Tracker {
         if let Some(context) = running.map(|stream| stream.context)
             && let Some(recorded) = driver.probe(context)
         {
-            self.probes.start(context, recorded);
+            self.probes.start(context, recorded, self.last_event_at);
         }
     }
 

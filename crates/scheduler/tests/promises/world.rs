@@ -287,7 +287,7 @@ impl World {
                 let place = process.events.get(event).copied().flatten();
                 let Some(place) = place.filter(|&it| !self.machine.is_reached(it)) else { return now };
                 let shim = process.shim.as_mut().filter(|it| is_hooked && it.scheduler.is_enforcing());
-                let since = shim.map(|shim| shim.scheduler.block(now)).map(|()| now);
+                let since = shim.map(|shim| shim.with(&self.tables, &mut self.machine, |it, shared, driver| it.block(shared, driver, now))).map(|()| now);
                 self.wait_for(id, place, since)
             }
         }
