@@ -85,7 +85,7 @@ impl Scheduler {
         }
         let held_since = *launch.held_since.get_or_insert(now);
         self.held_launches += u32::from(is_first_try);
-        self.next_launch_ns = launch.prediction.ns * i64::from(launch.prediction.is_measured);
+        self.next_launch_ns = launch.prediction.ns * i64::from((launch.prediction.samples > 0));
         self.decide(shared, driver, now);
         self.next_launch_ns = 0;
         let verdict = self.judge(shared, now, launch, now - held_since);
@@ -113,12 +113,11 @@ impl Scheduler {
         }
         let queue = stream.queue;
         // Until a kernel has been timed, nothing says how long a queue of them is.
-        let is_guesswork = !launch.prediction.is_measured
+        let is_guesswork = (launch.prediction.samples == 0 || (is_enforcing && launch.prediction.samples < 4 && !off(32)))
             && room_ns != Ns::MAX
-            && stream.segments().filter(|it| it.sample.is_some_and(|it| it.kernel == launch.kernel)).count() >= if is_enforcing { 1 } else { 2 }
+            && stream.segments().filter(|it| it.sample.is_some_and(|it| it.kernel == launch.kernel)).count() as i64 >= if is_enforcing { 1 + launch.prediction.samples } else { 2 }
             && !off(15);
-        let is_blind = is_enforcing && stream.unmarked().has_dependency && !stream.can_mark() && !off(24);
-        if may_launch && queue.left_ns < room_ns && !is_guesswork && !is_blind {
+        if may_launch && queue.left_ns < room_ns && !is_guesswork {
             return Verdict::Go(self.plan(now, launch, room_ns - queue.left_ns));
         }
         if is_awaited || may_unstick(stream, launch, all.overdue_ns) {
@@ -197,7 +196,7 @@ impl Scheduler {
         (stream.had_transfer, stream.is_unmarkable) = (false, false);
         let is_wanted = is_due
             || is_exact
-            || !launch.prediction.is_measured
+            || launch.prediction.samples < 4
             || stream.unmarked().has_dependency
             || unmarked.predicted_ns + unmarked.launches * TUNING.launch_ns >= mean_ns / 4;
         let following_ns = if is_exact { 0 } else { run_ns.min(room_ns - launch.prediction.ns) };
@@ -226,7 +225,7 @@ impl Scheduler {
         if is_accepted {
             let counts = Counts { launches: 1, predicted_ns: launch.prediction.ns, transfer_ns: 0 };
             let is_bracketed = start.is_some() || plan == Plan::EndOnly;
-            let is_measured = launch.prediction.is_measured;
+            let is_measured = (launch.prediction.samples > 0);
             let sample = Sample { kernel: launch.kernel, is_measured, call };
             stream.add_launch(counts, call, (is_bracketed && end.is_some()).then_some(sample));
         }

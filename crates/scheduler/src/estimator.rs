@@ -15,8 +15,8 @@ struct Estimate {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Prediction {
     pub ns: Ns,
-    /// False if it is only a guess.
-    pub is_measured: bool,
+    /// With none it is only a guess.
+    pub samples: i64,
     /// The function has never been launched.
     pub is_new_function: bool,
 }
@@ -30,9 +30,9 @@ pub(crate) struct Estimator {
 impl Estimator {
     pub fn predict(&mut self, kernel: Kernel) -> Prediction {
         let known = self.estimates.get(&kernel).copied();
-        if let Some(Estimate { samples: 1.., mean_ns, .. }) = known {
-            self.prices.set(kernel, mean_ns);
-            return Prediction { ns: mean_ns, is_measured: true, is_new_function: false };
+        if let Some(Estimate { samples: samples @ 1.., mean_ns, .. }) = known {
+            if samples >= 4 || crate::off(32) { self.prices.set(kernel, mean_ns); }
+            return Prediction { ns: mean_ns, samples, is_new_function: false };
         }
         let sizes = Kernel::new(kernel.function, 0)..=Kernel::new(kernel.function, u32::MAX);
         let is_new_function = self.estimates.range(sizes.clone()).next().is_none();
@@ -46,7 +46,7 @@ impl Estimator {
             self.estimates.clear();
         }
         self.estimates.entry(kernel).or_default();
-        Prediction { ns: ns.min(TUNING.max_depth_ns), is_measured: false, is_new_function }
+        Prediction { ns: ns.min(TUNING.max_depth_ns), samples: 0, is_new_function }
     }
 
     /// Returns the new estimate.
@@ -61,7 +61,7 @@ impl Estimator {
         estimate.mean_ns +=
             (sample_ns - estimate.mean_ns) / estimate.samples.clamp(1, TUNING.samples_kept);
         estimate.samples += 1;
-        self.prices.set(kernel, estimate.mean_ns);
+        if estimate.samples >= 4 || crate::off(32) { self.prices.set(kernel, estimate.mean_ns); }
         estimate.mean_ns
     }
 }

@@ -32,6 +32,7 @@ pub struct Scheduler {
     batch_ns: Ns,
     batch_began_at: Ns,
     drained_at: Ns,
+    total: Ns, // DEBUG
     draining_since: Ns,
     /// A token bucket for what it costs a neighbour that is owed time: the instant spent up to.
     intruded_until: Ns,
@@ -72,6 +73,7 @@ impl Scheduler {
             batch_ns: 0,
             batch_began_at: now,
             drained_at: now,
+            total: 0, // DEBUG
             draining_since: now,
             intruded_until: long_ago,
             refund_ns: 0,
@@ -87,7 +89,7 @@ impl Scheduler {
         }
     }
 
-    pub fn debug(&self) -> String { let q = self.tracker.queue; format!("{:?} sat{} owed{} | run{} busy{} left {} over {} room {} lag {} held {} blk {} lim {:?} rl {:?}", self.state, self.is_saturating as u8, self.is_owed as u8, q.is_running as u8, q.is_busy as u8, q.left_ns / 1000, q.overdue_ns / 1000, self.room_ns / 1000, self.lag_ns / 1000000, self.held_launches, self.blocked_threads, self.limit_credit_ns.map(|c| c / 1000), self.survey.rival_lead_ns.map(|c| c / 1000000)) } // DEBUG
+    pub fn debug(&self) -> String { let q = self.tracker.queue; format!("{:?} sat{} owed{} | run{} busy{} left {} over {} room {} lag {} held {} blk {} lim {:?} rl {:?} billed {}", self.state, self.is_saturating as u8, self.is_owed as u8, q.is_running as u8, q.is_busy as u8, q.left_ns / 1000, q.overdue_ns / 1000, self.room_ns / 1000, self.lag_ns / 1000000, self.held_launches, self.blocked_threads, self.limit_credit_ns.map(|c| c / 1000), self.survey.rival_lead_ns.map(|c| c / 1000000), self.total / 1000) } // DEBUG
     pub fn state(&self) -> State {
         self.state
     }
@@ -215,12 +217,13 @@ impl Scheduler {
         let (mut gpu_ns, mut whole_ns, mut launches, mut started_at) = (0, 0, 0, now);
         for bill in self.tracker.bills.drain(..) {
             self.progress.add_work(bill.submitted_at, bill.gpu_ns + bill.transfer_ns, now);
-            self.batch_ns += bill.gpu_ns + if bill.launches > 0 { bill.transfer_ns } else { 0 };
+            self.batch_ns += bill.gpu_ns;
             (gpu_ns, launches) = (gpu_ns + bill.gpu_ns, launches + bill.launches);
             (whole_ns, started_at) = (whole_ns.max(bill.whole_ns), started_at.min(bill.started_at));
         }
         let owed_ns = gpu_ns.min(now - started_at) - self.refund_ns;
         (gpu_ns, self.refund_ns) = (owed_ns.max(0), (-owed_ns).max(0));
+        self.total += gpu_ns; // DEBUG
         if gpu_ns > 0 {
             shared.add(Word::GpuTime(me.slot), gpu_ns);
             me.charge_share(shared, now, gpu_ns, whole_ns);
@@ -292,7 +295,7 @@ impl Scheduler {
         let is_backlogged = (queue.runnable_ns + self.next_launch_ns).max(queue.overdue_ns * i64::from(queue.is_running)) > TUNING.backlog_ns;
         self.is_saturating = (self.is_saturating || is_backlogged)
             && idle_ns <= TUNING.preemption_ns
-            && (queue.is_running || !queue.is_busy || now - self.dependency_at > TUNING.credit_ns);
+            && (queue.is_dense || !queue.is_busy || off(24));
 
         let reservation = me.reservation() / (1 + survey.active_siblings) as f64;
         self.lag_ns = self.progress.lag_ns(now, reservation).min(me.unspent_ns(shared, now));

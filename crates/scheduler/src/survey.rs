@@ -35,15 +35,16 @@ pub(crate) struct Contender {
 impl Contender {
     pub fn new(shared: &impl SharedState, peer: Peer, status: Status, origin: Ns, now: Ns) -> Self {
         let is_within_share = || peer.unspent_ns(shared, now) > 0;
+        let lead_ns = peer.lead_ns(shared, origin);
         let class = match peer.terms.priority {
-            Priority::High if is_within_share() => Class::Urgent,
+            Priority::High if is_within_share() && lead_ns < TUNING.round_ns => Class::Urgent,
             _ if status.has(Status::OWED) && !status.has(Status::DEFERRED.with(Status::FAVOURED, true)) => Class::Owed,
             Priority::Low if !is_within_share() => Class::Last,
             _ => Class::Ordinary,
         };
         let served_at = recent(shared.load(Word::ServedAt(peer.slot)), now);
         let bias_ns = TUNING.round_ns * (i64::from(status.has(Status::DEFERRED)) - i64::from(status.has(Status::FAVOURED)));
-        let rank = Rank { class, lead_ns: peer.lead_ns(shared, origin) + bias_ns, served_at, slot: peer.slot };
+        let rank = Rank { class, lead_ns: lead_ns + bias_ns, served_at, slot: peer.slot };
         Self { rank, status, tenant: peer.tenant }
     }
 }

@@ -317,7 +317,7 @@ impl Tracker {
                 self.submitted_at = self.submitted_at.max(segment.submitted_at);
             }
         }
-        let known_until = books.probes.known_until(now);
+        let known_until = books.probes.known_until(now, survey.crowd);
         for &index in looked_at {
             let Some(stream) = &mut self.streams[index] else { continue };
             let Some(&segment) = stream.segments().next() else { continue };
@@ -337,6 +337,7 @@ impl Tracker {
             let queue = stream.queue;
             all.is_running |= queue.is_running;
             all.is_busy |= queue.is_busy;
+            all.is_dense |= queue.is_dense;
             all.left_ns = all.left_ns.max(queue.left_ns);
             all.runnable_ns = all.runnable_ns.max(queue.runnable_ns);
             all.overdue_ns = all.overdue_ns.max(queue.overdue_ns);

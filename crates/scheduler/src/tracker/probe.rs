@@ -76,9 +76,9 @@ impl Probes {
     }
 
     /// The time up to which absences are known.
-    pub fn known_until(&self, now: Ns) -> Ns {
+    pub fn known_until(&self, now: Ns, crowd: i64) -> Ns {
         let waiting_since = self.pending.map(|probe| probe.recorded_at);
-        waiting_since.filter(|&since| now - since < TUNING.lease_ns).unwrap_or(now)
+        waiting_since.filter(|&since| now - since < TUNING.lease_ns + 2 * TUNING.slice_wait_ns(crowd)).unwrap_or(now)
     }
 
     /// Whether they can be trusted to have shown any absence since `time`.

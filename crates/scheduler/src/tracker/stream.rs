@@ -41,6 +41,8 @@ pub(crate) struct Queue {
     pub is_running: bool,
     /// Anything is unfinished.
     pub is_busy: bool,
+    /// It is mostly kernels, rather than copies.
+    pub is_dense: bool,
     /// The predicted length of the kernels, and of those before the next dependency.
     pub left_ns: Ns,
     pub runnable_ns: Ns,
@@ -179,7 +181,7 @@ impl Stream {
     /// Works out [`Self::queue`], while `crowd` other contexts have work.
     pub(super) fn sum_up(&mut self, now: Ns, crowd: i64) {
         let mut queue = Queue { is_running: self.is_being_marked, ..Queue::default() };
-        let mut is_runnable = true;
+        let (mut is_runnable, mut excess_ns) = (true, 0);
         for (index, segment) in self.segments().enumerate() {
             let mut left_ns = segment.counts.predicted_ns;
             if index == 0 {
@@ -189,6 +191,7 @@ impl Stream {
                 queue.overdue_ns = (self.seen_busy_at - since - expected_ns).max(0);
                 left_ns = (left_ns - (now - started_at)).max(0);
             }
+            excess_ns += segment.counts.predicted_ns - 6 * segment.counts.transfer_ns;
             queue.is_busy = true;
             queue.is_running |= is_runnable && segment.counts.launches > 0;
             is_runnable &= !segment.has_dependency;
@@ -196,6 +199,7 @@ impl Stream {
             queue.runnable_ns += if is_runnable { left_ns } else { 0 };
         }
         queue.is_busy |= queue.is_running;
+        queue.is_dense = queue.is_busy && excess_ns > -TUNING.preemption_ns;
         self.queue = queue;
     }
 }
