@@ -1,8 +1,9 @@
 //! Drives a load from another process.
 
-use super::Shape;
-use super::protocol::{Filled, Memory, Probe, Progress, Ready, Request};
+use super::protocol::{Filled, FinishedPass, Memory, Probe, Progress, Ready, Request};
+use super::{Replay, Shape};
 use anyhow::{Context, Result, anyhow, bail};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
@@ -28,8 +29,17 @@ impl Load {
     /// `command` is the `gpufrac` binary, or a wrapper whose last argument it is, with the
     /// environment that the load is to have.
     pub fn spawn(command: &mut Command, shape: &Shape) -> Result<Self> {
+        Self::start(command, shape)
+    }
+
+    /// The same for a replay, which can only be told to go and asked for its passes.
+    pub(crate) fn replay(command: &mut Command, replay: &Replay) -> Result<Self> {
+        Self::start(command, replay)
+    }
+
+    fn start(command: &mut Command, what: &impl Serialize) -> Result<Self> {
         let stderr = NamedTempFile::with_prefix("gpufrac-load-")?;
-        command.arg("load").arg(serde_json::to_string(shape)?);
+        command.arg("load").arg(serde_json::to_string(what)?);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr.reopen()?);
         let spawned = command.spawn();
         let mut child =
@@ -70,6 +80,11 @@ impl Load {
     /// How long each step took since the last call, for a shape that waits for each.
     pub fn take_latencies_ns(&mut self) -> Result<Vec<u64>> {
         self.ask(Request::Latencies)
+    }
+
+    /// The passes of a replay that the GPU has finished since the last call. Short ones are skipped.
+    pub(crate) fn take_passes(&mut self) -> Result<Vec<FinishedPass>> {
+        self.ask(Request::Passes)
     }
 
     pub fn memory(&mut self) -> Result<Memory> {

@@ -12,12 +12,14 @@ mod idler;
 mod launcher;
 mod probe;
 mod protocol;
+mod replay;
 mod serve;
 mod shape;
 mod worker;
 
 pub use handle::Load;
 pub(crate) use idler::{Idler, Idlers};
-pub use protocol::{Filled, Memory, Probe, Progress, Ready};
+pub use protocol::{Filled, FinishedPass, Memory, Probe, Progress, Ready};
+pub(crate) use replay::Replay;
 pub use serve::serve;
 pub use shape::{Collective, Launch, Length, Rest, Shape, Synchronise, Wait};

@@ -11,6 +11,7 @@ pub(super) enum Request {
     Pause,
     Progress,
     Latencies,
+    Passes,
     Memory,
     Fill { block_bytes: usize, max_blocks: usize },
     Free,
@@ -39,6 +40,13 @@ pub struct Progress {
     pub steps: u64,
     /// CPU time of every thread but the one that answers requests.
     pub cpu_ns: u64,
+}
+
+/// The GPU finished a replay's `count`th pass, this long after the first began.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FinishedPass {
+    pub count: u64,
+    pub at_s: f64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,25 +5,28 @@ use super::launcher::Launcher;
 use super::probe::Prober;
 use super::protocol::{Filled, Progress, Ready, Request};
 use super::worker::{Board, Worker};
-use super::{Idler, Shape};
-use anyhow::{Context, Result};
+use super::{Idler, Replay, Shape};
+use anyhow::{Context, Result, bail};
 use gpufrac_driver::cuda::CUDA_ERROR_OUT_OF_MEMORY;
 use serde_json::{Value, to_value};
 use std::io::{self, Write};
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, Thread};
 
-/// Runs a load whose [`Shape`], or kind of idler, is given as JSON.
+/// Runs a load whose [`Shape`], program to replay or kind of idler is given as JSON.
 pub fn serve(shape_json: &str) -> ! {
-    let served = match serde_json::from_str::<Idler>(shape_json) {
-        Ok(idler) => idler.run(),
-        Err(_) => Server::start(shape_json).and_then(Server::run),
+    let served = if let Ok(idler) = serde_json::from_str::<Idler>(shape_json) {
+        idler.run()
+    } else if let Ok(replay) = serde_json::from_str::<Replay>(shape_json) {
+        replay.run()
+    } else {
+        Server::start(shape_json).and_then(Server::run)
     };
     leave(served.err())
 }
 
 /// Skips exit handlers: the driver's would run while the other thread is still inside it.
-fn leave(failure: Option<anyhow::Error>) -> ! {
+pub(super) fn leave(failure: Option<anyhow::Error>) -> ! {
     if let Some(failure) = &failure {
         eprintln!("gpufrac load: {failure:#}");
     }
@@ -81,6 +84,7 @@ impl Server {
             Request::Latencies => {
                 std::mem::take(&mut *self.board.latencies_ns.lock().expect("nothing panics")).into()
             }
+            Request::Passes => bail!("only a replay has passes"),
             Request::Memory => to_value(device::memory()?)?,
             Request::Fill { block_bytes, max_blocks } => {
                 to_value(self.fill(block_bytes, max_blocks)?)?
@@ -114,7 +118,7 @@ impl Server {
     }
 }
 
-fn reply(answer: Result<Value>) -> Result<()> {
+pub(super) fn reply(answer: Result<Value>) -> Result<()> {
     let line = serde_json::to_string(&answer.map_err(|error| format!("{error:#}")))?;
     Ok(writeln!(io::stdout(), "{line}")?)
 }

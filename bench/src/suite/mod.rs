@@ -6,6 +6,7 @@ mod finding;
 mod lab;
 mod options;
 mod outcome;
+mod replay;
 mod report;
 mod rows;
 mod stage;
@@ -52,6 +53,9 @@ pub fn bench(options: &Options, product: &Product) -> Result<()> {
         );
     }
     let contenders = contenders(options, product)?;
+    if !options.trace.is_empty() {
+        return replay::bench(options, product, &contenders);
+    }
     // Opened now, so that a bad path costs no run, and emptied only when there is a chart.
     let open = |path| File::options().append(true).create(true).open(path);
     let svg = options
@@ -63,11 +67,7 @@ pub fn bench(options: &Options, product: &Product) -> Result<()> {
 
     let timing = options.timing();
     let lab = Lab::new(product, timing);
-    let simulator = SimulatorTiming {
-        time_slice_ns: timing.time_slice_ns,
-        context_switch_ns: timing.context_switch_ns,
-        launch_cpu_ns: timing.launch_cpu_ns,
-    };
+    let simulator = SimulatorTiming::from(timing);
     let gpu = if options.wants_simulator() { None } else { real_gpu(product) };
     let mut report =
         Report { gpu, simulator, seconds: options.seconds.as_secs_f64(), rows: vec![] };
@@ -170,7 +170,7 @@ fn print_timings(lab: &Lab, report: &Report, options: &Options) -> Result<()> {
         let timings = serde_json::json!({"gpu": report.gpu, "timings": readings});
         return Ok(writeln!(stdout, "{timings:#}")?);
     }
-    writeln!(stdout, "Measured on {}", place(report))?;
+    writeln!(stdout, "Measured on {}", place(report.gpu.as_deref()))?;
     readings.iter().try_for_each(|reading| Ok(writeln!(stdout, "{reading}")?))
 }
 
@@ -186,13 +186,14 @@ fn draw(
         Ok((contender.name(), trial.run(&rows::unlike_tenants())?))
     });
     let panels = panels.collect::<Result<_>>()?;
-    let chart = Chart { place: place(report), tenants: &rows::UNLIKE_LEGEND, panels };
+    let chart =
+        Chart { place: place(report.gpu.as_deref()), tenants: &rows::UNLIKE_LEGEND, panels };
     let written = file.set_len(0).and_then(|()| file.write_all(chart.to_string().as_bytes()));
     written.context("can't write the chart")
 }
 
-fn place(report: &Report) -> String {
-    report.gpu.as_ref().map_or("the simulated GPU".into(), |name| format!("a real {name}"))
+fn place(gpu: Option<&str>) -> String {
+    gpu.map_or("the simulated GPU".into(), |name| format!("a real {name}"))
 }
 
 /// A line on a terminal that says what is running, and goes when that ends.

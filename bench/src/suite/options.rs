@@ -1,7 +1,8 @@
 //! The arguments of `gpufrac bench`.
 
 use super::crowd::{GPUS, MOST_TENANTS};
-use clap::builder::RangedU64ValueParser;
+use super::replay::TraceArgument;
+use clap::builder::{ArgPredicate, RangedU64ValueParser};
 use gpufrac_sim::Timing;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -14,8 +15,16 @@ pub struct Options {
     /// Name the rows, and run nothing
     #[arg(long)]
     pub(super) list: bool,
-    /// How long a run is measured for; some rows take a multiple
+    /// Replay PyTorch profiler traces (.json or .json.gz) as tenants with these shares, instead
+    #[arg(long, value_name = "FILE=SHARE", num_args = 1.., value_parser = TraceArgument::parser())]
+    #[arg(conflicts_with_all = ["only", "list", "tenants", "svg", "timings"])]
+    pub(super) trace: Vec<TraceArgument>,
+    /// Don't give what the traces' shares leave to a tenant that saturates the GPU
+    #[arg(long, requires = "trace")]
+    pub(super) no_hog: bool,
+    /// How long a run is measured for; some rows take a multiple, and traces at least 5 by default
     #[arg(long, default_value = "1.5", value_parser = seconds)]
+    #[arg(default_value_if("trace", ArgPredicate::IsPresent, "5"))]
     pub(super) seconds: Duration,
     /// How many tenants, of four processes each, the scale rows start; tenfold rows start ten times N
     #[arg(long, value_name = "N", default_value_t = MOST_TENANTS)]

@@ -2,11 +2,12 @@
 
 use super::finding::{Figure, Finding};
 use super::tenant::Contender;
+use gpufrac_sim::Timing;
 use serde::Serialize;
 use std::fmt;
 
 /// Of what a contender wrote to stderr, the text shows this many different lines.
-const STDERR_LINES: usize = 5;
+pub const STDERR_LINES: usize = 5;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -52,6 +53,12 @@ pub enum Verdict {
     Failed,
 }
 
+impl From<Timing> for SimulatorTiming {
+    fn from(Timing { time_slice_ns, context_switch_ns, launch_cpu_ns, .. }: Timing) -> Self {
+        Self { time_slice_ns, context_switch_ns, launch_cpu_ns }
+    }
+}
+
 impl Cell {
     pub fn new(contender: String, result: anyhow::Result<Finding>, stderr: &[String]) -> Self {
         let verdict = match result.as_ref().map(Finding::met) {
@@ -61,9 +68,7 @@ impl Cell {
             Err(_) => Verdict::Failed,
         };
         let error = result.as_ref().err().map(|error| format!("{error:#}"));
-        let mut stderr: Vec<_> =
-            stderr.iter().flat_map(|text| text.lines()).map(From::from).collect();
-        stderr.dedup();
+        let stderr = stderr_lines(stderr);
         Self { contender, verdict, finding: result.unwrap_or_default(), error, stderr }
     }
 }
@@ -141,6 +146,13 @@ impl fmt::Display for RowReport {
     }
 }
 
-fn printable(text: &str) -> String {
+/// What several processes wrote, without repeats.
+pub fn stderr_lines(texts: &[String]) -> Vec<String> {
+    let mut lines: Vec<_> = texts.iter().flat_map(|text| text.lines()).map(From::from).collect();
+    lines.dedup();
+    lines
+}
+
+pub fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
