@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use std::io::{self, Read};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
@@ -27,4 +28,14 @@ pub fn sleep(duration: Duration) -> Result<()> {
         std::thread::sleep(left.min(Duration::from_millis(100)));
     }
     check()
+}
+
+/// A reader that fails once there has been an interrupt.
+pub struct Interruptible<R>(pub R);
+
+impl<R: Read> Read for Interruptible<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        check().map_err(io::Error::other)?;
+        self.0.read(buffer)
+    }
 }

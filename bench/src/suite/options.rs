@@ -15,14 +15,14 @@ pub struct Options {
     /// Name the rows, and run nothing
     #[arg(long)]
     pub(super) list: bool,
-    /// Replay PyTorch profiler traces (.json or .json.gz) as tenants with these shares, instead
+    /// Instead of the rows, replay PyTorch profiler traces (.json or .json.gz) as tenants with these shares
     #[arg(long, value_name = "FILE=SHARE", num_args = 1.., value_parser = TraceArgument::parser())]
     #[arg(conflicts_with_all = ["only", "list", "tenants", "svg", "timings"])]
     pub(super) trace: Vec<TraceArgument>,
-    /// Don't give what the traces' shares leave to a tenant that saturates the GPU
+    /// With --trace, leave any remaining share unused; by default a saturating tenant takes it
     #[arg(long, requires = "trace")]
     pub(super) no_hog: bool,
-    /// How long a run is measured for; some rows take a multiple, and traces at least 5 by default
+    /// How long a run is measured for; some rows take a multiple; with --trace the default is 5
     #[arg(long, default_value = "1.5", value_parser = seconds)]
     #[arg(default_value_if("trace", ArgPredicate::IsPresent, "5"))]
     pub(super) seconds: Duration,

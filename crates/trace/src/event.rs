@@ -186,13 +186,19 @@ fn block(value: &Value) -> [u16; 3] {
     (if fits { block } else { [MAX_BLOCK_THREADS, 1, 1] }).map(|size| size.try_into().unwrap_or(1))
 }
 
+fn number(value: &Value) -> Option<f64> {
+    value.as_f64().or_else(|| value.as_str()?.parse().ok())
+}
+
+/// Tools that rewrite a trace may turn 7 into 7.0.
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it is not negative")]
 fn integer(value: &Value) -> Option<u64> {
-    value.as_u64().or_else(|| value.as_str()?.parse().ok())
+    value.as_u64().or_else(|| number(value).filter(|&it| it >= 0.0).map(|it| it as u64))
 }
 
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
 fn ns(microseconds: &Value, max_ns: u64) -> Option<u64> {
-    let us = microseconds.as_f64().or_else(|| microseconds.as_str()?.parse().ok())?;
+    let us = number(microseconds)?;
     // Apart, because a float can't hold the nanoseconds since 1970.
     let (whole_ns, part_ns) = ((us as u64).saturating_mul(1000), (us.fract() * 1e3).round() as u64);
     Some(whole_ns.saturating_add(part_ns).min(max_ns))

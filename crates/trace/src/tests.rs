@@ -201,7 +201,8 @@ fn every_form_of_a_file_gives_the_same_program() {
     let utf16 = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let older = text.replace("cuda_runtime", "Runtime").replace("\"kernel\"", "\"Kernel\"");
     let quoted = text.replace("\"dur\":50", "\"dur\":\"50.0\"");
-    let texts = [format!("\u{feff}{text}"), bare, older, quoted].map(String::into_bytes);
+    let pointed = text.replace("\"correlation\":2", "\"correlation\":2.0").replace("[4,", "[4.0,");
+    let texts = [format!("\u{feff}{text}"), bare, older, quoted, pointed].map(String::into_bytes);
     for form in texts.into_iter().chain([gzip(&text), utf16]) {
         assert_eq!(Program::read(&form[..]).unwrap(), trace.program());
     }

@@ -3,3 +3,4 @@
 mod command;
 mod gpu_check;
 mod load;
+mod replay;

@@ -1,9 +1,11 @@
 //! A program that is ready for a load to replay: a trace's, or the hog's.
 
+use crate::interrupt::Interruptible;
 use crate::load::{Replay, Shape};
 use anyhow::{Context, Result};
 use gpufrac_sim::Timing;
 use gpufrac_trace::{Direction, Omissions, Op, Program, Step, Work};
+use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::Path;
 use tempfile::NamedTempFile;
@@ -25,8 +27,8 @@ pub struct Job {
 impl Job {
     /// `simulated` is the simulator's timing, if it is to run there.
     pub fn read(trace: &Path, simulated: Option<&Timing>) -> Result<Self> {
-        let mut program =
-            Program::open(trace).with_context(|| format!("can't replay {trace:?}"))?;
+        let read = || Program::read(Interruptible(File::open(trace)?));
+        let mut program = read().with_context(|| format!("can't replay {trace:?}"))?;
         if let Some(timing) = simulated {
             keep_transfer_times(&mut program, timing);
         }

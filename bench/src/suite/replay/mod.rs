@@ -18,27 +18,28 @@ use gpufrac_sim::Spec;
 use job::Job;
 use report::{OF_SHARE, Report, RunReport, TenantReport};
 use run::{Run, Setup};
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::io::{self, Write};
 use std::path::Path;
 
 /// Three shares of 0.333 leave nothing worth a hog.
 const MIN_HOG_SHARE: f64 = 0.005;
+const TOO_SLOW: &str = "a tenant finished too few passes to be measured";
 
 /// Each tenant's trace, or nothing for the hog, and its share.
 type Cast<'a> = Vec<(Option<&'a Path>, f64)>;
 
 pub fn bench(options: &Options, product: &Product, contenders: &[Contender]) -> Result<()> {
     let cast = cast(options)?;
+    interrupt::watch()?;
     let gpu = if options.wants_simulator() { None } else { real_gpu(product) };
     let (timing, simulated) = (options.timing(), gpu.is_none());
-    interrupt::watch()?;
     let mut jobs = BTreeMap::new();
     for &(trace, _) in &cast {
-        if !jobs.contains_key(&trace) {
+        if let Entry::Vacant(entry) = jobs.entry(trace) {
             let _progress = trace.and_then(|trace| Progress::show(&format!("Reading {trace:?}")));
             let read = |trace| Job::read(trace, simulated.then_some(&timing));
-            jobs.insert(trace, trace.map_or_else(Job::hog, read)?);
+            entry.insert(trace.map_or_else(Job::hog, read)?);
         }
     }
 
@@ -109,8 +110,6 @@ fn alone(
     });
     Ok(reports.collect())
 }
-
-const TOO_SLOW: &str = "a tenant finished too few passes to be measured";
 
 /// Adds a run's result to each tenant's. The run with no shim comes first.
 fn record(contender: &Contender, run: Result<Run>, tenants: &mut [TenantReport]) -> RunReport {
