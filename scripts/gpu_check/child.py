@@ -92,6 +92,16 @@ class Child:
         self.send(request)
         return self.reply()
 
+    @contextlib.contextmanager
+    def within(self, timeout_s: float) -> Iterator[None]:
+        """Brings its deadline forward, so that one hang doesn't use up a whole case's time."""
+        deadline = self.deadline
+        self.deadline = min(deadline, time.monotonic() + timeout_s)
+        try:
+            yield
+        finally:
+            self.deadline = deadline
+
     def wait(self) -> int:
         """Closes its input and gives its exit status."""
         with contextlib.suppress(BrokenPipeError):

@@ -2,7 +2,6 @@
 
 import importlib.util
 import math
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +10,7 @@ from typing import Any
 from .child import Child, ChildError
 from .report import Verdict
 from .session import GIB, MIB, Case, Session
+from .steps import is_quiet
 
 QUOTA_BYTES = 8 * GIB
 BLOCK_BYTES = 256 * MIB
@@ -61,7 +61,6 @@ JAX = Framework(
 CUPY = Framework("cupy", "cupy_job", (DEFAULTS,))
 # The CUDA runtime can't run on the simulator. This takes the same steps through the driver API.
 CTYPES = Framework("ctypes", "ctypes_job", (DEFAULTS,), trio=("matmul",) * 3)
-BY_SECTION = {"pytorch": PYTORCH, "jax": JAX, "cupy": CUPY, "ctypes": CTYPES}
 
 
 @dataclass
@@ -85,25 +84,12 @@ def check(framework: Framework, session: Session) -> None:
         session.run("three processes", 60, partial(_share, framework, speeds_alone))
 
 
-def import_ahead(framework: Framework, session: Session) -> None:
-    """A first import from a cold disk can take a minute, which earlier sections can hide."""
-    if not session.simulated:
-        command = [sys.executable, "-c", f"import {framework.package}"]
-        session.background.append(Child(command, session.env, session.scratch, session.deadline))
-
-
-def _start(case: Case, framework: Framework, env: Mapping[str, str]) -> Child:
-    """It imports its framework at once, but leaves the GPU alone until it is asked something."""
-    return case.start(sys.executable, "-m", f"gpu_check.jobs.{framework.job}", env=env)
-
-
 def _compare(
     framework: Framework, variant: Variant, speeds_alone: dict[str, float], case: Case
 ) -> None:
     def start(**settings: object) -> Child:
-        return _start(
-            case, framework, {**variant.env, **(case.tenant(**settings) if settings else {})}
-        )
+        tenant = case.tenant(**settings) if settings else {}
+        return case.start_job(framework.job, env={**variant.env, **tenant})
 
     # One after another on the card: the shim rightly warns of a process outside its table.
     bare, shimmed = start(), start(memory=QUOTA_BYTES, compute=0.5)
@@ -183,8 +169,7 @@ def _is_limited(job: Child, baseline: Baseline, name: str) -> tuple[bool, str]:
 def _is_quiet(job: Child) -> tuple[bool, str]:
     # Asked first, so that a job that has died doesn't count as quiet.
     job.ask(["workloads"])
-    lines = [line for line in job.stderr().splitlines() if line.startswith("gpufrac")]
-    return not lines, lines[0] if lines else "nothing from the shim on stderr"
+    return is_quiet(job)
 
 
 def _is_refused(job: Child, lost_bytes: Callable[[], int]) -> tuple[bool, str]:
@@ -221,8 +206,8 @@ def _share(framework: Framework, speeds_alone: Mapping[str, float], case: Case) 
             speed / speeds_alone[name] for speed, name in zip(speeds, framework.trio, strict=True)
         ]
 
-    bare = [_start(case, framework, {}) for _ in SHARES]
-    shimmed = [_start(case, framework, case.tenant(fraction=share)) for share in SHARES]
+    bare = [case.start_job(framework.job) for _ in SHARES]
+    shimmed = [case.start_job(framework.job, env=case.tenant(fraction=share)) for share in SHARES]
     without, parts = parts_of_the_gpu(bare), parts_of_the_gpu(shimmed)
     holds = all(
         abs(part - share) <= SPEED_TOLERANCE for part, share in zip(parts, SHARES, strict=True)

@@ -1,10 +1,13 @@
-"""Checks gpufrac on this machine's GPU, within 8 minutes, and writes one Markdown report.
+"""Checks gpufrac on this machine's GPU, and writes one Markdown report.
 
-It changes none of the card's settings, and expects to have the card to itself. The exit status is
-1 if a case failed, and 2 if nothing could be checked.
+Each section can be run apart, and ends within 8 minutes. The check changes none of the card's
+settings, and expects to have the card to itself. The exit status is 1 if a case failed, and 2 if
+nothing could be checked.
 """
 
 import argparse
+import contextlib
+import math
 import os
 import platform
 import signal
@@ -13,36 +16,22 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 
-from . import bench, daemon, frameworks, memory, operating, product
+from . import product
 from .card import Card
+from .child import Child
 from .product import Product, SetupError
 from .report import Report, Result, Verdict
+from .sections import SECTIONS
 from .session import MIB, Session
 
-# No case runs past the first. The second ends the run even if this process is stuck in the driver.
-CASES_END_S = 450
-WATCHDOG_S = 470
+# This long after a section's budget, the run is ended even if this process is stuck in the driver.
+WATCHDOG_GRACE_S = 20
+OPEN_CARD_S = 60
 # With fewer, work in the background would disturb the measurements.
 SPARE_CORES = 8
-
-# The benchmark comes last, because it can stop after any row when time runs out.
-SECTIONS: dict[str, Callable[[Session], None]] = {
-    "timings": bench.timings,
-    "demo": operating.demo,
-    "memory": memory.quotas,
-    "nvidia-smi": memory.nvidia_smi,
-    "doctor": operating.doctor,
-    "advise": operating.advise,
-    "daemon": daemon.check,
-    "profile": operating.profile,
-    "hardware": operating.hardware,
-    **{name: partial(frameworks.check, it) for name, it in frameworks.BY_SECTION.items()},
-    "bench": bench.check,
-}
 
 
 def _sections(text: str) -> list[str]:
@@ -54,11 +43,25 @@ def _sections(text: str) -> list[str]:
     return names
 
 
+def _positive(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    return number
+
+
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
     add = parser.add_argument
     add("--report", type=Path, default="gpu-check.md", metavar="FILE", help="default: %(default)s")
-    add("--only", type=_sections, metavar="SECTION,...", help=f"some of: {', '.join(SECTIONS)}")
+    add("--list", action="store_true", help="list the sections and their budgets, and run nothing")
+    add("--only", type=_sections, metavar="SECTION,...", help="only these sections")
+    add("--minutes", type=_positive, default=math.inf, help="a budget for the whole run")
+    window = "the length of each measurement of a model or of copies; default: %(default)s"
+    add("--seconds", type=_positive, default=5, help=window)
     add("--rows", metavar="NAME,...", help="only these rows of `gpufrac bench`")
     add("--simulate", action="store_true", help="run what can run on the simulated GPU")
     add("--built", type=Path, metavar="DIR", help="use this target/release, and don't run cargo")
@@ -68,6 +71,10 @@ def _arguments() -> argparse.Namespace:
 
 def main() -> int:
     began, arguments = time.monotonic(), _arguments()
+    if arguments.list:
+        for name, section in SECTIONS.items():
+            print(f"{name:12}{section.budget_s:4} s  {section.about}")
+        return 0
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
@@ -114,13 +121,25 @@ def _open_card(built: Product, simulated: bool, scratch: Path) -> tuple[Card, di
     return Card(str(driver / "libnvidia-ml.so.1")), dict(os.environ)
 
 
+def _import_ahead(wanted: list[str], session: Session) -> None:
+    """A first import from a cold disk can take a minute, which earlier sections can hide."""
+    if session.simulated or (os.cpu_count() or 1) < SPARE_CORES:
+        return
+    for package in {package for name in wanted[1:] for package in SECTIONS[name].packages}:
+        command = [sys.executable, "-c", f"import {package}"]
+        session.background.append(Child(command, session.env, session.scratch, session.deadline))
+
+
 def _check(arguments: argparse.Namespace, built: Product, scratch: Path, began: float) -> int:
     report = Report()
     sessions: list[Session] = []
 
-    def publish() -> None:
-        report.heading += f" Took {time.monotonic() - began:.0f} s."
+    def save() -> None:
+        report.took_s = time.monotonic() - began
         arguments.report.write_text(report.markdown(), encoding="utf-8")
+
+    def publish() -> None:
+        save()
         print(f"\n{report.summary()}\nThe report is in {arguments.report}", flush=True)
 
     def give_up() -> None:
@@ -133,36 +152,54 @@ def _check(arguments: argparse.Namespace, built: Product, scratch: Path, began: 
         finally:
             os._exit(1)
 
-    watchdog = threading.Timer(began + WATCHDOG_S - time.monotonic(), give_up)
-    watchdog.daemon = True
-    watchdog.start()
+    @contextlib.contextmanager
+    def budget(budget_s: float) -> Iterator[float]:
+        """Gives the deadline, and ends the run if the body is stuck beyond it."""
+        now = time.monotonic()
+        deadline = min(now + budget_s, began + arguments.minutes * 60)
+        watchdog = threading.Timer(max(0, deadline - now) + WATCHDOG_GRACE_S, give_up)
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            yield deadline
+        finally:
+            watchdog.cancel()
 
-    card, env = _open_card(built, arguments.simulate, scratch)
+    with budget(OPEN_CARD_S):
+        card, env = _open_card(built, arguments.simulate, scratch)
     report.heading = (
         f"{'SIMULATED' if arguments.simulate else 'Real'} GPU: {card.name}, driver {card.driver}, "
         f"{os.cpu_count()} cores, Python {platform.python_version()}, {time.strftime('%Y-%m-%d')}."
     )
     print(report.heading, flush=True)
-    deadline = began + CASES_END_S
     session = Session(
-        built, card, arguments.simulate, env, scratch, deadline, report, arguments.rows
+        product=built,
+        card=card,
+        simulated=arguments.simulate,
+        env=env,
+        scratch=scratch,
+        report=report,
+        report_path=arguments.report,
+        rows=arguments.rows,
+        window_s=arguments.seconds,
     )
     sessions.append(session)
-    # On a real GPU the frameworks cover all that their stand-in would.
-    wanted = arguments.only or [name for name in SECTIONS if arguments.simulate or name != "ctypes"]
+    usual = [name for name, it in SECTIONS.items() if arguments.simulate or not it.is_stand_in]
+    wanted = [name for name in SECTIONS if name in (arguments.only or usual)]
     try:
-        for name, framework in frameworks.BY_SECTION.items():
-            if name in wanted and (os.cpu_count() or 1) >= SPARE_CORES:
-                frameworks.import_ahead(framework, session)
-        for session.section in (name for name in SECTIONS if name in wanted):
+        _import_ahead(wanted, session)
+        for session.section in wanted:
             print(f"== {session.section}, at {time.monotonic() - began:.0f} s", flush=True)
-            SECTIONS[session.section](session)
+            section = SECTIONS[session.section]
+            with budget(section.budget_s) as session.deadline:
+                section.run(session)
+            # A run that is killed outright still leaves what it had found.
+            save()
     except KeyboardInterrupt:
         session.record("the rest", Verdict.UNPROVEN, "interrupted")
         raise
     finally:
         for child in session.background:
             child.end()
-        watchdog.cancel()
         publish()
     return int(report.has_failures())

@@ -29,6 +29,7 @@ class Result:
 @dataclass
 class Report:
     heading: str = ""
+    took_s: float = 0.0
     results: list[Result] = field(default_factory=list)
     # Section, title and text.
     details: list[tuple[str, str, str]] = field(default_factory=list)
@@ -40,6 +41,9 @@ class Report:
     def has_failures(self) -> bool:
         return any(result.verdict is Verdict.FAILED for result in self.results)
 
+    def _title(self) -> str:
+        return f"{self.heading} Took {self.took_s:.0f} s."
+
     def _sections(self) -> dict[str, list[Result]]:
         sections: dict[str, list[Result]] = {}
         for result in self.results:
@@ -50,10 +54,10 @@ class Report:
         lines = [f"{name}: {_tally(results)}" for name, results in self._sections().items()]
         short = [Verdict.FAILED, Verdict.UNPROVEN]
         lines += [str(result)[:200] for result in self.results if result.verdict in short]
-        return "\n".join([_printable(self.heading), *lines])
+        return "\n".join([_printable(self._title()), *lines])
 
     def markdown(self) -> str:
-        parts = ["# gpu-check", _inline(self.heading), f"{_tally(self.results)}."]
+        parts = ["# gpu-check", _inline(self._title()), f"{_tally(self.results)}."]
         for section, results in self._sections().items():
             rows = [
                 f"| {_inline(r.name)} | {r.verdict.value} | {_inline(r.found)} |" for r in results

@@ -1,6 +1,7 @@
 """Runs cases so that none can hang, outlive its turn or stop the others."""
 
 import contextlib
+import sys
 import tempfile
 import time
 import traceback
@@ -27,11 +28,16 @@ class Session:
     # For a process with no shim.
     env: Mapping[str, str]
     scratch: Path
-    deadline: float
     report: Report
+    # Traces are kept beside it.
+    report_path: Path
     # The benchmark's rows, if the user chose some.
     rows: str | None
+    # The length of each measurement of a model or of copies.
+    window_s: float
+    # The current section, and when its budget ends.
     section: str = ""
+    deadline: float = 0.0
     # Those of the current case, and those that may last as long as the run.
     children: list[Child] = field(default_factory=list)
     background: list[Child] = field(default_factory=list)
@@ -74,7 +80,7 @@ class Case:
         try:
             yield
         except (ChildError, SetupError, OSError) as error:
-            # A case that was cut short by the whole run's limit has shown nothing.
+            # A case that was cut short by its section's budget has shown nothing.
             cut_short = time.monotonic() >= self.session.deadline
             self.record(Verdict.UNPROVEN if cut_short else Verdict.FAILED, str(error), part)
         except Exception as error:  # noqa: BLE001 - a fault in one check must not stop the rest
@@ -92,6 +98,10 @@ class Case:
         child = Child(command, {**session.env, **(env or {})}, session.scratch, self.deadline)
         session.children.append(child)
         return child
+
+    def start_job(self, job: str, *arguments: str, env: Mapping[str, str] | None = None) -> Child:
+        """It imports its framework at once, but leaves the GPU alone until it is asked to work."""
+        return self.start(sys.executable, "-m", f"gpu_check.jobs.{job}", *arguments, env=env)
 
     def record(self, verdict: Verdict, found: str, part: str = "") -> None:
         self.session.record(f"{self.name}, {part}" if part else self.name, verdict, found)

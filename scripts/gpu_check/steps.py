@@ -29,6 +29,11 @@ def is_granted(load: Child, size_bytes: int) -> bool:
     return not load.ask({"fill": {"block_bytes": size_bytes, "max_blocks": 1}})["refused"]
 
 
+def is_quiet(tenant: Child) -> tuple[bool, str]:
+    lines = [line for line in tenant.stderr().splitlines() if line.startswith("gpufrac")]
+    return not lines, lines[0] if lines else "nothing from the shim on stderr"
+
+
 def share(load: Child) -> float:
     """The part of the GPU's time that it gets, by its kernels' own count."""
     load.ask("go")

@@ -89,12 +89,17 @@ class Job(abc.ABC):
         gc.collect()
 
     def serve(self) -> None:
-        for line in sys.stdin:
-            name, *arguments = json.loads(line)
-            try:
-                reply = {"Ok": getattr(self, name)(*arguments)}
-            except Exception as error:  # noqa: BLE001 - reported, and later requests may still work
-                traceback.print_exc()
-                reply = {"Err": f"{type(error).__name__}: {error}"[:300]}
-            # On a line of its own, whatever a library has left unfinished.
-            print(f"\n{json.dumps(reply)}", flush=True)
+        answer_requests(self)
+
+
+def answer_requests(job: object) -> None:
+    """A request is the name of one of the job's methods, and its arguments."""
+    for line in sys.stdin:
+        name, *arguments = json.loads(line)
+        try:
+            reply = {"Ok": getattr(job, name)(*arguments)}
+        except Exception as error:  # noqa: BLE001 - reported, and later requests may still work
+            traceback.print_exc()
+            reply = {"Err": f"{type(error).__name__}: {error}"[:300]}
+        # On a line of its own, whatever a library has left unfinished.
+        print(f"\n{json.dumps(reply)}", flush=True)
