@@ -26,7 +26,7 @@ TRACE_TIMEOUT_S = 60
 TRIO_TIMEOUT_S = 300
 # A warm-up may take what it took alone, slowed by its share or limit, and this much more.
 WARM_UP_SLACK_S = 15
-# XLA's autotuner holds the GPU until the kernel to be timed is queued, and says this if it gives up.
+# XLA's autotuner holds the GPU until the kernel to be timed is queued, and says this on giving up.
 AUTOTUNER_TIMEOUT = "Delay kernel timed out"
 
 
@@ -162,7 +162,7 @@ def _trace(case: Case, job: Child) -> traces.Trace:
 
 def _demand(case: Case, model: Model, job: Child, steps_per_s: float, keep: bool) -> float | None:
     """Traces the job and ends it, since a process stays slower once it has been profiled."""
-    part = f"trace of {model.name}"
+    part = "trace" if keep else f"trace of {model.name}"
     try:
         trace = _trace(case, job)
     except (ChildError, OSError, ValueError) as error:
@@ -196,8 +196,8 @@ def _with_a_share(case: Case, model: Model, job: Child, baseline: Baseline) -> N
     (together,), hog_together = speeds.beside_hog(case, [job], hog)
     speed, hog_speed = together / baseline.steps_per_s, hog_together / baseline.hog_demand
     outcomes = [
-        Outcome(model.name, SHARE, speed, baseline.speed_beside_hog, baseline.demand),
-        Outcome("a hog", HOG_SHARE, hog_speed, baseline.hog_speed, baseline.hog_demand),
+        Outcome("beside a hog", SHARE, speed, baseline.speed_beside_hog, baseline.demand),
+        Outcome("the hog", HOG_SHARE, hog_speed, baseline.hog_speed, baseline.hog_demand),
     ]
     promises.judge_sharing(case, outcomes)
     case.judge(*is_quiet(job), "quiet with a share")

@@ -13,7 +13,7 @@ LIGHT_TENANT_SPEED = 0.97
 LIMIT_REACHED_WITHIN = 0.01
 # The GPU stays this busy, against the same jobs with no shim.
 BUSY_KEPT = 0.95
-UNTRACED = "there is no trace to give its GPU time"
+UNTRACED = "GPU time is not known without a trace"
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def judge_sharing(case: Case, outcomes: list[Outcome]) -> None:
     busy = busy_with_no_shim = 0.0
     for it in outcomes:
         if it.demand is None:
-            case.record(Verdict.UNPROVEN, f"{it.name}: {UNTRACED}", "GPU busy")
+            case.record(Verdict.UNPROVEN, UNTRACED, "GPU busy")
             return
         busy += it.speed * it.demand
         busy_with_no_shim += it.speed_with_no_shim * it.demand

@@ -1,7 +1,7 @@
 """Puts what JAX's profiler recorded into the PyTorch profiler's form.
 
-XLA names a host call after the work that it caused, and the two share a correlation id. So the call's
-own name is worked out from that work. The job marks its waits itself, with an annotation.
+A host call and the work that it caused share a correlation id. XLA may name the call after that
+work, so its CUDA name is worked out here. The job marks its waits itself, with an annotation.
 """
 
 import re
@@ -37,18 +37,22 @@ def events(profile: Any) -> list[Any]:
                 elif "correlation_id" not in stats:
                     continue
                 elif plane.name.startswith("/host:"):
-                    calls[int(stats["correlation_id"])] = event
+                    calls[_correlation(stats)] = event
                 elif plane.name == "/device:GPU:0" and stream:
-                    work[int(stats["correlation_id"])].append(_work(event, stats, int(stream[1])))
+                    work[_correlation(stats)].append(_work(event, stats, int(stream[1])))
     launches = [_call(calls[it], it, work[it]) for it in work if it in calls]
-    unused_id = max([0, *work, *calls]) + 1
-    synchronises = [_wait(wait, launches, unused_id + i) for i, wait in enumerate(waits)]
+    synchronises = [_wait(wait, launches) for wait in waits]
     return [*(event for caused in work.values() for event in caused), *launches, *synchronises]
+
+
+def _correlation(stats: dict[str, Any]) -> int:
+    """Ids rise from call to call, so the odd ones are left for the waits."""
+    return 2 * int(stats["correlation_id"])
 
 
 def _work(event: Any, stats: dict[str, Any], stream: int) -> Any:
     args: dict[str, Any] = {
-        "correlation": int(stats["correlation_id"]),
+        "correlation": _correlation(stats),
         "device": 0,
         "stream": stream,
     }
@@ -72,10 +76,11 @@ def _call(event: Any, correlation: int, caused: list[Any]) -> Any:
     return trace_event("cuda_runtime", name, start_us, length_us, correlation=correlation)
 
 
-def _wait(event: Any, launches: list[Any], correlation: int) -> Any:
-    """XLA's own threads may still be launching when the job starts to wait, so it goes after them."""
+def _wait(event: Any, launches: list[Any]) -> Any:
+    """XLA's threads may still be launching when the job starts to wait, so it goes after them."""
     end_us = (event.start_ns + event.duration_ns) / 1e3
-    ends_us = (launch["ts"] + launch["dur"] for launch in launches)
-    start_us = max([event.start_ns / 1e3, *(it for it in ends_us if it <= end_us)])
+    earlier = [it for it in launches if it["ts"] + it["dur"] <= end_us]
+    start_us = max([event.start_ns / 1e3, *(it["ts"] + it["dur"] for it in earlier)])
+    correlation = max((it["args"]["correlation"] for it in earlier), default=0) + 1
     name = "cudaDeviceSynchronize"
     return trace_event("cuda_runtime", name, start_us, end_us - start_us, correlation=correlation)
