@@ -22,6 +22,17 @@ fn gpu_check(built: &Path) -> Command {
     command
 }
 
+/// Runs on the simulator with no site packages, so with no framework, and gives the report.
+fn simulate(dir: &Path, arguments: &[&str]) -> String {
+    let mut check = Command::new("python3");
+    check.arg("-S").arg(repository().join("scripts/gpu-check")).arg("--built").arg(product_dir());
+    let finished = Process::run(check.arg("--simulate").args(arguments).current_dir(dir));
+    let report = fs::read_to_string(dir.join("gpu-check.md")).unwrap();
+    assert!(!report.contains("the check itself failed"), "{report}");
+    assert_eq!(finished.status.success(), !report.contains("| FAILED |"), "{finished:?}");
+    report
+}
+
 #[test]
 fn a_bundle_runs_on_its_own() {
     if !has_python() {
@@ -77,11 +88,97 @@ fn a_shim_that_does_nothing_is_found_out() {
     fs::copy(idle_shim, rig.dir().join("libgpufrac.so")).unwrap();
     let report = rig.dir().join("report.md");
     let mut check = gpu_check(rig.dir());
-    let finished =
-        Process::run(check.args(["--simulate", "--only", "ctypes", "--report"]).arg(&report));
+    check.args(["--simulate", "--only", "ctypes,stand-in", "--seconds", "0.3", "--report"]);
+    let finished = Process::run(check.arg(&report));
     assert_eq!(finished.status.code(), Some(1), "{finished:?}");
     let report = fs::read_to_string(report).unwrap();
-    for case in ["sees its quota", "out of memory", "three processes"] {
+    for case in
+        ["sees its quota", "out of memory", "three processes", "a hog at 0.8", "limit holds"]
+    {
         assert!(report.contains(&format!("{case} | FAILED |")), "{report}");
     }
+}
+
+#[test]
+fn a_model_is_judged_in_every_setting_and_leaves_an_anonymous_trace() {
+    if !has_python() {
+        return;
+    }
+    let dir = tempfile::tempdir().unwrap();
+    let sections = "decoder,autotune,together,stand-in,stand-ins";
+    let report = simulate(dir.path(), &["--only", sections, "--seconds", "0.2"]);
+    // Verdicts on speed need a quiet machine, so only their presence is checked.
+    for expected in [
+        "| decoder | unproven | not installed: torch, transformers |",
+        "| autotune | unproven | not installed: jax |",
+        "| decoder + resnet + compile | unproven | not installed:",
+        "| stand-in, trace | measured | gpu-check-stand-in.json.gz,",
+        "| stand-in, alone with a share |",
+        "| stand-in, beside a hog at 0.8 |",
+        "| stand-in, the hog at 0.2 |",
+        "(≥ 0.190); no shim: ",
+        "| stand-in, GPU busy |",
+        "| stand-in, warms up under a limit | passed |",
+        "| stand-in, a 0.3 limit is reached |",
+        "| stand-in, a 0.3 limit holds |",
+        "| stand-in, quiet under a limit | passed |",
+        "| stand-in + stand-in + stand-in, stand-in at 0.5 |",
+    ] {
+        assert!(report.contains(expected), "no {expected:?} in\n{report}");
+    }
+
+    let mut unzip = Command::new("gzip");
+    unzip.arg("-dc").arg(dir.path().join("gpu-check-stand-in.json.gz"));
+    let text = Process::run(&mut unzip).succeeded().stdout;
+    assert!(!text.contains('/') && !text.contains("host_name"), "{text}");
+    let trace: serde_json::Value = serde_json::from_str(&text).unwrap();
+    let events = trace["traceEvents"].as_array().unwrap();
+    assert_eq!(events[0]["ts"], 0.0);
+    let correlations = |key: &str, value: &str| -> Vec<_> {
+        let matching = events.iter().filter(|event| event[key] == value);
+        matching.map(|event| event["args"]["correlation"].as_u64().unwrap()).collect()
+    };
+    assert_eq!(correlations("cat", "kernel").len(), 40);
+    assert_eq!(correlations("cat", "kernel"), correlations("name", "cuLaunchKernel"));
+    assert_eq!(correlations("name", "cuCtxSynchronize").len(), 2);
+}
+
+#[test]
+fn a_hog_is_measured_beside_each_kind_of_copy() {
+    if !has_python() {
+        return;
+    }
+    let dir = tempfile::tempdir().unwrap();
+    let report = simulate(dir.path(), &["--only", "copies", "--seconds", "0.1"]);
+    for kind in ["host-to-device", "device-to-host", "device-to-device", "memset"] {
+        let rows = report.lines().filter(|row| row.contains(&format!("beside {kind} of")));
+        assert_eq!(rows.filter(|row| row.contains("GiB/s were written")).count(), 2, "{report}");
+    }
+}
+
+#[test]
+fn every_section_has_a_budget_under_8_minutes() {
+    if !has_python() {
+        return;
+    }
+    let list = Process::run(gpu_check(product_dir()).arg("--list")).succeeded().stdout;
+    assert!(list.contains("resnet"), "{list}");
+    for line in list.lines() {
+        let budget_s: u32 = line.split_whitespace().nth(1).unwrap().parse().unwrap();
+        // The rest is for ending a run that is stuck.
+        assert!(budget_s <= 450, "{line}");
+    }
+}
+
+#[test]
+fn a_section_that_outlasts_its_budget_is_stopped_and_unproven() {
+    if !has_python() {
+        return;
+    }
+    let dir = tempfile::tempdir().unwrap();
+    let arguments = ["--only", "copies,stand-in", "--seconds", "600", "--minutes", "0.1"];
+    let report = simulate(dir.path(), &arguments);
+    // On a busy machine, even the first case may have too little time to start.
+    assert!(report.contains("| a hog with no shim | unproven |"), "{report}");
+    assert!(report.contains("| stand-in | unproven | no time was left |"), "{report}");
 }
