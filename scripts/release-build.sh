@@ -9,16 +9,16 @@ simulator=(--package gpufrac-sim-cuda --package gpufrac-sim-nvml)
 target_dir=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 linker_dir=$target_dir/release-tools
 
-# built ARCH PROFILE: prints the folder of that build's files.
+# built ARCH: prints the folder of that build's files.
 built() {
-    echo "$target_dir/$1-unknown-linux-gnu/$2"
+    echo "$target_dir/$1-unknown-linux-gnu/release"
 }
 
-# build ARCH PROFILE CARGO-FLAGS...
+# build ARCH CARGO-FLAGS...
 build() {
     local settings=() package
-    # Saves minutes where the files are only tested. The shim has its own profile, so it is the same.
-    if [[ ${GPUFRAC_QUICK_BUILD:-} && $2 == release ]]; then
+    # Saves minutes where the files are only tested.
+    if [[ ${GPUFRAC_QUICK_BUILD:-} ]]; then
         for package in '"*"' gpufrac gpufrac-daemon; do
             settings+=(--config "profile.release.package.$package.opt-level=0")
         done
@@ -26,10 +26,11 @@ build() {
     [[ -d $linker_dir ]] || python3 -m venv "$linker_dir"
     "$linker_dir/bin/python" -m pip install --quiet --disable-pip-version-check "${linker[@]}"
     PATH=$linker_dir/bin:$PATH cargo zigbuild --locked "${settings[@]}" \
-        --target "$1-unknown-linux-gnu.$glibc" --profile "$2" "${@:3}"
+        --target "$1-unknown-linux-gnu.$glibc" --release "${@:2}"
 }
 
+# Never a quick build: the shim that is tested is the one that is released.
 build_shim() {
-    build "$1" shim --package gpufrac-shim
-    scripts/check-shim "$(built "$1" shim)/libgpufrac.so"
+    GPUFRAC_QUICK_BUILD='' build "$1" --package gpufrac-shim
+    scripts/check-shim "$(built "$1")/libgpufrac.so"
 }
