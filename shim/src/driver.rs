@@ -24,6 +24,7 @@ pub fn is_sticky(error: CUresult) -> bool {
 }
 
 /// Whether the driver failed in itself, and may do better next time.
+#[cold]
 fn is_mishap(error: CUresult) -> bool {
     matches!(
         error,
@@ -38,13 +39,7 @@ fn is_mishap(error: CUresult) -> bool {
 /// For a call that does no harm if it is repeated: a mishap gets one more try.
 #[inline(always)]
 pub fn patiently(mut call: impl FnMut() -> Status) -> Status {
-    let mut is_last_try = false;
-    loop {
-        match call() {
-            Err(error) if !is_last_try && is_mishap(error) => is_last_try = true,
-            status => return status,
-        }
-    }
+    call().or_else(|error| if is_mishap(error) { call() } else { Err(error) })
 }
 
 /// [`real!`], called [`patiently`]: `ask!(cuCtxGetDevice(&raw mut device))`.

@@ -10,7 +10,7 @@ use gpufrac_policy::{Declaration, Limits, TenantKey, TenantName};
 use gpufrac_table::Folder;
 use std::ffi::c_uint;
 use std::hash::{BuildHasher, RandomState};
-use std::ptr::null_mut;
+use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
@@ -34,36 +34,38 @@ pub struct Session {
     pub compute: compute::Compute,
 }
 
-enum Start {
-    Active(&'static Session),
-    /// Nothing asks for a limit.
-    Inert,
-    /// A setting is bad. That never means unlimited.
-    Refused,
-}
-
 /// Not a `OnceLock`: a fork could leave that held, and a child has to be able to empty this.
-static START: AtomicPtr<Start> = AtomicPtr::new(null_mut());
+/// It is null, [`INERT`], [`REFUSED`] or a leaked session, so that a hook needs one load.
+static START: AtomicPtr<Session> = AtomicPtr::new(null_mut());
+/// Nothing asks for a limit.
+const INERT: *mut Session = without_provenance_mut(1);
+/// A setting is bad. That never means unlimited.
+const REFUSED: *mut Session = without_provenance_mut(2);
 
 impl Session {
     /// `None` if the shim is inert. The first call reads the settings.
     #[inline(always)]
     pub fn get() -> Status<Option<&'static Self>> {
-        // SAFETY: `START` is null or a leaked `Start`.
-        match unsafe { START.load(Acquire).as_ref() }.unwrap_or_else(start) {
-            Start::Active(session) => Ok(Some(session)),
-            Start::Inert => Ok(None),
-            Start::Refused => Err(CUDA_ERROR_INVALID_VALUE),
-        }
+        Self::running().map_or_else(Self::start_once, |session| Ok(Some(session)))
     }
 
     /// The session if there is one already. Starts nothing.
-    #[inline]
+    #[inline(always)]
     pub fn running() -> Option<&'static Self> {
-        // SAFETY: `START` is null or a leaked `Start`.
-        match unsafe { START.load(Acquire).as_ref() } {
-            Some(Start::Active(session)) => Some(session),
-            _ => None,
+        let start = START.load(Acquire);
+        // SAFETY: any other value is a leaked session.
+        (start > REFUSED).then(|| unsafe { &*start })
+    }
+
+    #[cold]
+    fn start_once() -> Status<Option<&'static Self>> {
+        if START.load(Acquire).is_null() {
+            start();
+        }
+        if START.load(Acquire) == REFUSED {
+            Err(CUDA_ERROR_INVALID_VALUE)
+        } else {
+            Ok(Self::running())
         }
     }
 
@@ -81,8 +83,8 @@ impl Session {
 }
 
 /// Threads may race here. Reading settings changes nothing, so the losers' work is just dropped.
-#[cold]
-fn start() -> &'static Start {
+#[inline(never)]
+fn start() {
     extern "C" fn forget_in_child() {
         START.store(null_mut(), Relaxed);
     }
@@ -94,18 +96,15 @@ fn start() -> &'static Start {
     let start = match gpufrac_table::settings_in_force() {
         Ok(settings) if settings.is_active() => {
             crate::log::set_level(settings.log());
-            Start::Active(Box::leak(Box::new(Session::new(settings))))
+            Box::into_raw(Box::new(Session::new(settings)))
         }
-        Ok(_) => Start::Inert,
+        Ok(_) => INERT,
         Err(problem) => {
             log_once!(Error, "{problem}");
-            Start::Refused
+            REFUSED
         }
     };
-    let ours = Box::into_raw(Box::new(start));
-    let first = START.compare_exchange(null_mut(), ours, AcqRel, Acquire).err().unwrap_or(ours);
-    // SAFETY: whichever it is, it was leaked.
-    unsafe { &*first }
+    _ = START.compare_exchange(null_mut(), start, AcqRel, Acquire);
 }
 
 fn identity(settings: &Settings) -> Declaration {

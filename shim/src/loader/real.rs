@@ -33,13 +33,15 @@ impl Real {
         }
     }
 
+    /// The address, if it has been looked up for good.
+    #[inline(always)]
+    pub fn known(&self) -> Option<*mut c_void> {
+        Some(self.address.load(Acquire)).filter(|&address| address > MISSING)
+    }
+
     #[inline(always)]
     pub fn address(&self) -> Status<*mut c_void> {
-        match self.address.load(Acquire) {
-            known if known > MISSING => Ok(known),
-            MISSING => Err(self.library.absent),
-            _ => self.look_up(),
-        }
+        self.known().map_or_else(|| self.look_up(), Ok)
     }
 
     #[cold]
