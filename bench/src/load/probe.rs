@@ -7,6 +7,7 @@ use crate::percentile;
 use anyhow::{Context, Result, bail, ensure};
 use gpufrac_driver::cuda::*;
 use gpufrac_driver::nvml::{NVML_ERROR_NOT_FOUND, NVML_GPU_UTILIZATION_SAMPLES, nvmlSample_t};
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
@@ -23,24 +24,39 @@ pub struct Prober {
     stream: CUstream,
     timed: CUevent,
     untimed: CUevent,
+    more_streams: RefCell<Vec<CUstream>>,
+    last_number: Cell<u32>,
 }
 
 impl Prober {
     pub fn new(device: &'static Device) -> Result<Self, Failure> {
         let stream = new_stream(CU_STREAM_NON_BLOCKING)?;
         let (timed, untimed) = (new_event(CU_EVENT_DEFAULT)?, new_event(CU_EVENT_DISABLE_TIMING)?);
-        Ok(Self { device, stream, timed, untimed })
+        let (more_streams, last_number) = Default::default();
+        Ok(Self { device, stream, timed, untimed, more_streams, last_number })
     }
 
     pub fn measure(&self, probe: Probe) -> Result<f64> {
         self.synchronise()?;
         let figure = match probe {
             Probe::LaunchCpuNs { batch } => mean_ns(batch, || self.launch(0))?,
+            Probe::NewShapeLaunchCpuNs { batch } => mean_ns(batch, || self.launch_new_shape())?,
+            Probe::StreamsLaunchCpuNs { batch, live, used } => {
+                self.round_robin_ns(batch, live, used)?
+            }
             Probe::RecordCpuNs { batch, timed } => {
                 mean_ns(batch, || self.record(if timed { self.timed } else { self.untimed }))?
             }
             Probe::AllocationCpuNs { batch, bytes } => {
                 mean_ns(batch, || Block::new(bytes).map(drop))?
+            }
+            Probe::NewSizeAllocationCpuNs { batch } => {
+                mean_ns(batch, || Block::new(self.new_size()).map(drop))?
+            }
+            Probe::PoolAllocationCpuNs { batch } => {
+                // The synchronise has emptied the pool.
+                self.launch_with_pool_block()?;
+                mean_ns(batch, || self.launch_with_pool_block())?
             }
             Probe::LaunchAndSynchroniseNs => {
                 mean_ns(200, || self.launch(0).and_then(|()| self.synchronise()))?
@@ -68,8 +84,55 @@ impl Prober {
 
     #[inline]
     fn launch(&self, ns: u64) -> Result<(), Failure> {
+        self.launch_on(self.stream, 1, ns)
+    }
+
+    #[inline]
+    fn launch_on(&self, stream: CUstream, grid: u32, ns: u64) -> Result<(), Failure> {
         // SAFETY: the handles are live, and `spin` takes a null address.
-        unsafe { device::launch(self.device.spin, 1, self.stream, false, [ns, 0]) }
+        unsafe { device::launch(self.device.spin, grid, stream, false, [ns, 0]) }
+    }
+
+    fn next_number(&self) -> u32 {
+        self.last_number.set(self.last_number.get() % i32::MAX.cast_unsigned() + 1);
+        self.last_number.get()
+    }
+
+    fn launch_new_shape(&self) -> Result<(), Failure> {
+        self.launch_on(self.stream, self.next_number(), 0)
+    }
+
+    /// Each power of two is the bound as often as any other.
+    fn new_size(&self) -> usize {
+        let number = self.next_number();
+        1 + (number.wrapping_mul(0x9e37_79b9) >> (9 + number % 15)) as usize
+    }
+
+    fn launch_with_pool_block(&self) -> Result<(), Failure> {
+        let mut address = 0;
+        // SAFETY: the stream is live, and the output is a local.
+        unsafe { cuda!(cuMemAllocAsync(&mut address, self.new_size(), self.stream)) }?;
+        self.launch_new_shape()?;
+        // SAFETY: the block is ours.
+        unsafe { cuda!(cuMemFreeAsync(address, self.stream)) }
+    }
+
+    fn round_robin_ns(&self, batch: u32, live: usize, used: usize) -> Result<f64> {
+        ensure!((1..=live).contains(&used), "can't use {used} of {live} streams");
+        let mut streams = self.more_streams.borrow_mut();
+        while streams.len() < live {
+            let stream = new_stream(CU_STREAM_NON_BLOCKING)?;
+            self.launch_on(stream, 1, 0)?;
+            streams.push(stream);
+        }
+        let mut index = 0;
+        let mean_ns = mean_ns(batch, || {
+            index = if index + 1 < used { index + 1 } else { 0 };
+            self.launch_on(streams[index], 1, 0)
+        })?;
+        // SAFETY: it takes nothing.
+        unsafe { cuda!(cuCtxSynchronize()) }?;
+        Ok(mean_ns)
     }
 
     fn record(&self, event: CUevent) -> Result<(), Failure> {

@@ -57,6 +57,16 @@ pub enum Probe {
     LaunchCpuNs {
         batch: u32,
     },
+    /// The same with a grid that no earlier launch has had.
+    NewShapeLaunchCpuNs {
+        batch: u32,
+    },
+    /// The same with `live` streams, which have all been used. It goes round the first `used`.
+    StreamsLaunchCpuNs {
+        batch: u32,
+        live: usize,
+        used: usize,
+    },
     RecordCpuNs {
         batch: u32,
         timed: bool,
@@ -65,6 +75,14 @@ pub enum Probe {
     AllocationCpuNs {
         batch: u32,
         bytes: usize,
+    },
+    /// The same with sizes that keep changing, from 1 B to 8 MiB.
+    NewSizeAllocationCpuNs {
+        batch: u32,
+    },
+    /// `cuMemAllocAsync`, a launch with a new grid, and `cuMemFreeAsync`.
+    PoolAllocationCpuNs {
+        batch: u32,
     },
     LaunchAndSynchroniseNs,
     /// What a queued kernel takes beyond its length.

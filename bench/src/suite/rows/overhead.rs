@@ -21,19 +21,31 @@ use std::time::Instant;
 const PROCESS_PAIRS: usize = 7;
 const ROUNDS: usize = 25;
 /// Long enough to take in whatever a shim does once in so many launches.
-const LAUNCH: Probe = Probe::LaunchCpuNs { batch: 2048 };
-const RECORD: Probe = Probe::RecordCpuNs { batch: 2048, timed: true };
+const LAUNCHES: u32 = 2048;
+const LAUNCH: Probe = Probe::LaunchCpuNs { batch: LAUNCHES };
+const NEW_SHAPES: Probe = Probe::NewShapeLaunchCpuNs { batch: LAUNCHES };
+const ALL_STREAMS: Probe = Probe::StreamsLaunchCpuNs { batch: LAUNCHES, live: 2000, used: 2000 };
+const ONE_STREAM: Probe = Probe::StreamsLaunchCpuNs { batch: LAUNCHES, live: 2000, used: 1 };
+const RECORD: Probe = Probe::RecordCpuNs { batch: LAUNCHES, timed: true };
+const ALLOCATIONS: u32 = 100;
+const MAX_ALLOCATION_NS: f64 = 300.0;
 
 pub fn rows() -> Vec<Row> {
+    let alone = |name, about, probe| {
+        Row::new(name, about, move |trial| launch(trial, probe, false)).simulated()
+    };
+    let metered = |name, about, probe| {
+        Row::new(name, about, move |trial| launch(trial, probe, true)).simulated()
+    };
     vec![
-        Row::new("launch-alone", "time added to a launch, alone on the GPU", |trial| {
-            launch(trial, false, 10.0)
-        })
-        .simulated(),
-        Row::new("launch-metered", "time added to a launch, beside an active tenant", |trial| {
-            launch(trial, true, 25.0)
-        })
-        .simulated(),
+        alone("launch-alone", "time added to a launch, alone on the GPU", LAUNCH),
+        alone("launch-shapes-alone", "the same with a new grid each time", NEW_SHAPES),
+        alone("launch-streams-alone", "the same going round 2,000 streams", ALL_STREAMS),
+        alone("launch-one-stream-alone", "the same on one of 2,000 streams", ONE_STREAM),
+        metered("launch-metered", "time added to a launch, beside an active tenant", LAUNCH),
+        metered("launch-shapes-metered", "the same with a new grid each time", NEW_SHAPES),
+        metered("launch-streams-metered", "the same going round 2,000 streams", ALL_STREAMS),
+        metered("launch-one-stream-metered", "the same on one of 2,000 streams", ONE_STREAM),
         Row::new("launch-events", "events added to 20 µs kernels, beside a hog", events)
             .simulated(),
         Row::new("allocation-few", "time added to an allocation and its free", |trial| {
@@ -42,6 +54,14 @@ pub fn rows() -> Vec<Row> {
         .simulated(),
         Row::new("allocation-many", "the same with 100,000 live blocks", |trial| {
             allocation(trial, 100_000)
+        })
+        .simulated(),
+        Row::new("allocation-sizes", "the same with a new size each time", |trial| {
+            changing_allocation(trial, Probe::NewSizeAllocationCpuNs { batch: ALLOCATIONS })
+        })
+        .simulated(),
+        Row::new("allocation-pool", "the same in a stream, with a launch of a new grid", |trial| {
+            changing_allocation(trial, Probe::PoolAllocationCpuNs { batch: ALLOCATIONS })
         })
         .simulated(),
         Row::new("start-up", "time added to a process that never uses CUDA", start_up).simulated(),
@@ -155,23 +175,31 @@ fn medians<const N: usize>(
     }))
 }
 
-fn launch(trial: &Trial, with_neighbour: bool, max_ns: f64) -> Result<Finding> {
+fn launch(trial: &Trial, probe: Probe, with_neighbour: bool) -> Result<Finding> {
     let [bare_ns, added_ns, events, net_ns] =
         medians(trial, &probed_tenants(with_neighbour), |stages| {
+            // The median leaves the first batch out, so its events must not be subtracted.
+            stages[1].load(0).probe(probe)?;
+            let before = events_and_kernels(&stages[1])?;
             let [bare_ns, added_ns] =
-                bare_and_added_ns(stages, |stage| stage.load(0).probe(LAUNCH))?;
-            let usage = stages[1].usages().context("no record")?.1[0][0];
-            let events = (usage.timed_events + usage.untimed_events) as f64 / usage.kernels as f64;
+                bare_and_added_ns(stages, |stage| stage.load(0).probe(probe))?;
+            let after = events_and_kernels(&stages[1])?;
+            let events = (after.0 - before.0) as f64 / (after.1 - before.1) as f64;
             let [record_ns, _] = bare_and_added_ns(stages, |stage| stage.load(0).probe(RECORD))?;
             Ok([bare_ns, added_ns, events, added_ns - events * record_ns])
         })?;
     let figures = [
-        Figure::new("ns added", net_ns).at_most(max_ns),
+        Figure::new("ns added", net_ns).at_most(if with_neighbour { 25.0 } else { 10.0 }),
         Figure::new("events per 16 launches", 16.0 * events).at_most(1.0),
         Figure::new("ns added with its events", added_ns),
         Figure::new("ns with no shim", bare_ns),
     ];
     Ok(Finding::new(vec![], figures))
+}
+
+fn events_and_kernels(stage: &Stage) -> Result<(u64, u64)> {
+    let usage = stage.usages().context("no record")?.1[0][0];
+    Ok((usage.timed_events + usage.untimed_events, usage.kernels))
 }
 
 fn events(trial: &Trial) -> Result<Finding> {
@@ -195,16 +223,27 @@ fn allocation(trial: &Trial, live_blocks: usize) -> Result<Finding> {
         }
         let mut time = |bytes| {
             bare_and_added_ns(stages, |stage| {
-                stage.load(0).probe(Probe::AllocationCpuNs { batch: 100, bytes })
+                stage.load(0).probe(Probe::AllocationCpuNs { batch: ALLOCATIONS, bytes })
             })
         };
         let (small, large) = (time(512)?, time(4 << 20)?);
         Ok([small[1], large[1], large[0]])
     })?;
     let figures = [
-        Figure::new("ns added at 512 B", small_ns).at_most(300.0),
-        Figure::new("ns added at 4 MiB", large_ns).at_most(300.0),
+        Figure::new("ns added at 512 B", small_ns).at_most(MAX_ALLOCATION_NS),
+        Figure::new("ns added at 4 MiB", large_ns).at_most(MAX_ALLOCATION_NS),
         Figure::new("ns at 4 MiB with no shim", bare_ns),
+    ];
+    Ok(Finding::new(vec![], figures))
+}
+
+fn changing_allocation(trial: &Trial, probe: Probe) -> Result<Finding> {
+    let [bare_ns, added_ns] = medians(trial, &probed_tenants(false), |stages| {
+        bare_and_added_ns(stages, |stage| stage.load(0).probe(probe))
+    })?;
+    let figures = [
+        Figure::new("ns added", added_ns).at_most(MAX_ALLOCATION_NS),
+        Figure::new("ns with no shim", bare_ns),
     ];
     Ok(Finding::new(vec![], figures))
 }
