@@ -10,6 +10,7 @@ use crate::prelude::*;
 use std::collections::BTreeSet;
 
 const MAX_PACKED_BYTES: u64 = PAGE_BYTES / 2;
+const MAX_SPARE_BYTES: u64 = 4 * PAGE_BYTES;
 
 struct Pages {
     region: Region,
@@ -24,11 +25,19 @@ pub struct Heap {
     on_demand: bool,
     pages: BTreeMap<u64, Pages>,
     gaps: Gaps,
+    /// Freed regions, at most one of each size, if it keeps them.
+    spares: Option<BTreeMap<u64, Region>>,
 }
 
 impl Heap {
     pub fn new(gpu: Option<usize>, on_demand: bool) -> Self {
-        Self { gpu, on_demand, pages: BTreeMap::new(), gaps: Gaps::new(PAGE_BYTES) }
+        Self { gpu, on_demand, pages: BTreeMap::new(), gaps: Gaps::new(PAGE_BYTES), spares: None }
+    }
+
+    /// For a driver whose calls cost nothing. Mapping a region takes microseconds, and differs
+    /// between two processes by more than a shim adds.
+    pub fn keeping_spares(self, is_wanted: bool) -> Self {
+        Self { spares: is_wanted.then(BTreeMap::new), ..self }
     }
 
     pub fn allocate(&mut self, bytes: u64) -> Result<u64> {
@@ -51,7 +60,13 @@ impl Heap {
             || self.gaps.give(address, bytes.next_multiple_of(BLOCK_ALIGNMENT)) == PAGE_BYTES
         {
             self.gaps.remove(page);
-            self.pages.remove(&page);
+            if let Some(Pages { region, .. }) = self.pages.remove(&page)
+                && let Some(spares) = &mut self.spares
+                && region.bytes() <= MAX_SPARE_BYTES
+                && !region.is_shared()
+            {
+                spares.insert(region.bytes(), region);
+            }
         }
     }
 
@@ -92,7 +107,8 @@ impl Heap {
         if !self.on_demand {
             charge.resize(bytes)?;
         }
-        let region = Region::new(bytes)?;
+        let spare = self.spares.as_mut().and_then(|spares| spares.remove(&bytes));
+        let region = spare.map_or_else(|| Region::new(bytes), Ok)?;
         let address = region.address();
         self.pages.insert(address, Pages { region, charge, resident: BTreeSet::new() });
         Ok(address)

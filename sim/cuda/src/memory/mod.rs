@@ -82,7 +82,8 @@ pub struct Heaps {
 impl Heaps {
     pub fn new(gpu: usize) -> Self {
         Self {
-            device: Heap::new(Some(gpu), false),
+            device: Heap::new(Some(gpu), false)
+                .keeping_spares(spec().timing.allocation_cpu_ns == 0),
             managed: Heap::new(Some(gpu), true),
             code: Heap::new(Some(gpu), false),
             pinned: Heap::new(None, false),

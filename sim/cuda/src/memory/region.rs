@@ -58,6 +58,10 @@ impl Region {
         self.bytes
     }
 
+    pub fn is_shared(&self) -> bool {
+        self.shared.is_some()
+    }
+
     /// Puts part of a file, or with none fresh memory, behind part of the region.
     pub fn map(&self, address: u64, bytes: u64, source: Option<(&File, u64)>) -> Result {
         let inside =
