@@ -189,17 +189,13 @@ macro_rules! hooks {
     };
     (@shortcut [] $name:ident $parameters:tt $hook:block) => { $hook };
     (@shortcut [$target:ident $test:expr] $name:ident ($($parameter:ident: $type:ty),*) $hook:block) => {{
-        // With the export's own signature, so that reaching it is a jump too.
+        // It is reached by the same jump as the driver, so the arguments on the stack stay unread.
         #[inline(never)]
         unsafe extern "C" fn hooked($($parameter: $type),*) -> u32 $hook
 
         let $target = &$name::TARGET;
         let test = std::panic::AssertUnwindSafe(move || $test);
-        match $target.direct() {
-            Some(address) if std::panic::catch_unwind(test).unwrap_or(false) => {
-                forward(address, $($parameter),*)
-            }
-            _ => hooked($($parameter),*),
-        }
+        let direct = $target.direct().filter(|_| std::panic::catch_unwind(test).unwrap_or(false));
+        forward(direct.unwrap_or(hooked as *mut std::ffi::c_void), $($parameter),*)
     }};
 }
