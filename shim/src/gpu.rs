@@ -30,6 +30,7 @@ pub struct Gpus {
     joined: [OnceLock<&'static Gpu>; MAX_GPUS],
     joining: Mutex<()>,
     is_table_checked: AtomicBool,
+    is_only_one_visible: AtomicBool,
 }
 
 impl Default for Gpus {
@@ -38,6 +39,7 @@ impl Default for Gpus {
             joined: [const { OnceLock::new() }; MAX_GPUS],
             joining: Mutex::new(()),
             is_table_checked: AtomicBool::new(false),
+            is_only_one_visible: AtomicBool::new(false),
         }
     }
 }
@@ -55,6 +57,12 @@ impl Gpus {
     #[inline]
     pub fn get(&self, device: CUdevice) -> Option<&'static Gpu> {
         self.place(device)?.get().copied()
+    }
+
+    /// The only GPU that this process can see, once it has joined it.
+    #[inline]
+    pub fn only_device(&self) -> Option<CUdevice> {
+        self.is_only_one_visible.load(Relaxed).then_some(0)
     }
 
     /// If not, the driver has its own answer for a call that names `device`.
@@ -258,6 +266,7 @@ impl Session {
         let ledger = memory::Ledger::default();
         let gpu = Gpu { device, uuid, id, card, is_under_mps, member, ledger };
         let gpu = *place.get_or_init(|| Box::leak(Box::new(gpu)));
+        self.gpus.is_only_one_visible.store(device_count() == 1, Relaxed);
         self.start_helper();
         Ok(gpu)
     }

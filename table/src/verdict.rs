@@ -55,7 +55,24 @@ impl State {
             .chain(pool.map(|pool| (self.tally(&standing.ungranted_slots), pool)))
     }
 
+    /// Whether only this process draws on its quota, which is the usual case.
+    #[inline]
+    fn is_alone(&self) -> bool {
+        self.standing.tenant().members.len() == 1 && self.standing.ungranted_slots.is_empty()
+    }
+
+    #[inline]
     pub(crate) fn judge(&self, claim: Bytes) -> Verdict {
+        let has_room = self.held.saturating_add(claim) <= self.standing.tenant().quota;
+        if has_room && self.held.0 > 0 && self.is_alone() {
+            Verdict::Fits
+        } else {
+            self.judge_by_slots(claim)
+        }
+    }
+
+    #[inline(never)]
+    fn judge_by_slots(&self, claim: Bytes) -> Verdict {
         let is_first = self.held.0 == 0 && claim.0 > 0;
         let mut verdict = if is_first { self.judge_arrival() } else { Verdict::Fits };
         if matches!(verdict, Verdict::Over(_)) {

@@ -116,7 +116,6 @@ fn managed(session: &'static Session, making: &Making, bytes: u64, flags: c_uint
 }
 
 /// Returns the block's address.
-#[inline(never)]
 fn allocate(
     session: &'static Session,
     making: &Making,

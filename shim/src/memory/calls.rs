@@ -95,9 +95,20 @@ pub unsafe fn will_run(stream: CUstream) -> Status<bool> {
 /// The program has just passed `stream` to the driver.
 #[inline]
 pub unsafe fn stream_device(stream: CUstream) -> Status<CUdevice> {
-    // SAFETY: the caller's promise.
-    let _entered = Entered::new(unsafe { driver::stream_context(stream) }?)?;
-    driver::current_device()
+    if stream <= CU_STREAM_PER_THREAD {
+        return driver::current_device();
+    }
+    let mut device = 0;
+    // SAFETY: the caller's promise; it writes one `CUdevice`.
+    match unsafe { ask!(cuStreamGetDevice(stream, &raw mut device)) } {
+        // It came with CUDA 12.8.
+        Err(CUDA_ERROR_NOT_FOUND | CUDA_ERROR_NOT_SUPPORTED) => {
+            // SAFETY: the caller's promise.
+            let _entered = Entered::new(unsafe { driver::stream_context(stream) }?)?;
+            driver::current_device()
+        }
+        status => status.map(|()| device),
+    }
 }
 
 /// Gives `stream` a moment to finish, so that what was freed in it can be trimmed.

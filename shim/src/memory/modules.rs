@@ -102,7 +102,6 @@ fn unload(session: &'static Session, object: u64, pass: Pass) -> Status {
 
 /// The first use of `object` in a context may be what really loads it. That can't be undone, but
 /// the error stops a program from loading more.
-#[inline(never)]
 fn touch(call: &Call, object: u64) -> Status {
     let Some(session) = Session::get()? else { return call.pass() };
     let Some(gpu) = calls::current_gpu(session)? else { return call.pass() };

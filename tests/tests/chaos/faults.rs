@@ -20,7 +20,7 @@ const FUNCTIONS: &str = "
     cuCtxGetCurrent cuCtxGetDevice cuCtxPushCurrent cuDeviceGetUuid cuDeviceTotalMem cuMemGetInfo
     cuDeviceGetAttribute cuDeviceGetMemPool cuMemPoolGetAttribute cuMemPoolTrimTo cuGraphUpload
     cuGraphGetNodes cuGraphNodeGetType cuDeviceGetGraphMemAttribute cuStreamGetCtx cuStreamQuery
-    cuStreamIsCapturing cuEventCreate cuEventRecord cuEventQuery cuEventElapsedTime
+    cuStreamIsCapturing cuEventCreate cuEventRecord cuEventQuery cuEventElapsedTime cuStreamGetDevice
     nvmlInit nvmlDeviceGetHandleByUUID nvmlDeviceGetMemoryInfo nvmlDeviceGetComputeRunningProcesses";
 
 #[derive(Clone, Copy)]

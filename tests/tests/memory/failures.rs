@@ -8,22 +8,21 @@ const UNKNOWN: u32 = 999;
 const ILLEGAL_ADDRESS: u32 = 700;
 
 /// Each way of allocating that makes no such call itself, and what the shim asks on the way.
+/// It asks for a stream's GPU only where there are several.
 const QUESTIONS: &[(&str, &[&str])] = &[
     ("plain", &["cuCtxGetDevice"]),
     ("pitched", &["cuCtxGetDevice", "cuDeviceGetAttribute"]),
     ("array", &["cuCtxGetDevice", "cuArray3DCreate", "cuArrayGetMemoryRequirements"]),
     ("mipmap", &["cuMipmappedArrayGetMemoryRequirements"]),
     ("module", &["cuCtxGetDevice"]),
-    (
-        "pool-default",
-        &["cuStreamIsCapturing", "cuStreamGetCtx", "cuCtxGetDevice", "cuDeviceGetMemPool"],
-    ),
+    ("pool-default", &["cuStreamIsCapturing", "cuStreamGetDevice", "cuDeviceGetMemPool"]),
+    ("pool-per-thread", &["cuCtxGetDevice"]),
     ("graph", &["cuGraphGetNodes", "cuGraphNodeGetType", "cuGraphMemAllocNodeGetParams"]),
 ];
 
 #[test]
 fn a_question_that_fails_once_changes_nothing() {
-    let lab = Lab::default();
+    let lab = Lab::with_gpus(2);
     let mut shell = lab.tenant("MEMORY=2GiB");
     let afterwards = [
         "cuCtxGetCurrent",
@@ -50,7 +49,7 @@ fn a_question_that_fails_once_changes_nothing() {
 
 #[test]
 fn a_question_that_keeps_failing_fails_the_request() {
-    let lab = Lab::default();
+    let lab = Lab::with_gpus(2);
     let mut shell = lab.tenant("MEMORY=1GiB");
     for (path, questions) in QUESTIONS {
         for question in *questions {

@@ -2,6 +2,7 @@
 
 use crate::shell::{Lab, Shell};
 use crate::{CONTEXT, GIB, MIB, OUT_OF_MEMORY};
+use gpufrac_sim::Fault;
 use gpufrac_tests::eventually;
 
 /// Makes the default pool keep what is freed, as frameworks do, and returns it.
@@ -111,4 +112,22 @@ fn a_pool_is_charged_where_it_lives() {
     shell.ok(&allocate(GIB, on_gpu_1));
     assert_eq!(shell.status(&allocate(1, on_gpu_1)), OUT_OF_MEMORY);
     assert_eq!((shell.charged(), shell.true_use_on(1)), (CONTEXT, GIB));
+}
+
+#[test]
+fn a_stream_on_another_gpu_draws_on_that_gpus_quota_with_an_old_driver_too() {
+    const NOT_FOUND: u32 = 500;
+    for is_old in [false, true] {
+        let lab = Lab::with_gpus(2);
+        if is_old {
+            lab.rig.machine.inject(Fault::calls("cuStreamGetDevice", NOT_FOUND, u64::MAX));
+        }
+        let mut shell = lab.tenant("MEMORY=2GiB");
+        let stream_on_0 = shell.get("cuStreamCreate [0] 1");
+        shell.open(1);
+        let allocate = format!("cuMemAllocAsync [0] {GIB} {stream_on_0}");
+        shell.ok(&allocate);
+        assert_eq!(shell.status(&allocate), OUT_OF_MEMORY);
+        assert_eq!(shell.charged(), CONTEXT);
+    }
 }

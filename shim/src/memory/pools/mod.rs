@@ -81,7 +81,8 @@ unsafe fn allocate(
         return making.call.pass();
     }
     // SAFETY: the caller's promise.
-    let chosen = pool.map_or_else(|| unsafe { current_pool(stream) }, |pool| Ok((pool, None)));
+    let chosen =
+        pool.map_or_else(|| unsafe { current_pool(session, stream) }, |pool| Ok((pool, None)));
     let Some((handle, home)) = answered(chosen)? else { return making.call.pass() };
     let pools = &session.memory.pools;
     let mut state = lock(&pools.state);
@@ -138,11 +139,14 @@ unsafe fn allocate(
 /// # Safety
 /// The program has just passed `stream` to the driver.
 #[inline]
-unsafe fn current_pool(stream: CUstream) -> Status<(CUmemoryPool, Option<Home>)> {
+unsafe fn current_pool(
+    session: &Session,
+    stream: CUstream,
+) -> Status<(CUmemoryPool, Option<Home>)> {
     let mut pool = null_mut();
     // SAFETY: the caller's promise; the second call writes one handle.
     unsafe {
-        let device = calls::stream_device(stream)?;
+        let device = session.gpus.only_device().map_or_else(|| calls::stream_device(stream), Ok)?;
         or_if_absent(ask!(cuDeviceGetMemPool(&raw mut pool, device)), || {
             ask!(cuDeviceGetDefaultMemPool(&raw mut pool, device))
         })?;
