@@ -64,6 +64,31 @@ fn the_charge_survives_nvml_failing_and_coming_back() {
     assert!(shell.charged() < CONTEXT + 110 * MIB);
 }
 
+/// A real reading of NVML takes as long as a hundred launches.
+#[test]
+fn new_grids_of_a_known_kernel_cost_allocations_no_reading_of_nvml() {
+    const MAX_NVML_CALLS: u64 = 100;
+    let lab = Lab::default();
+    let (mut shell, mut monitor) =
+        (lab.tenant("FRACTION=0.5"), lab.spawn(&mut lab.rig.bare(&lab.program)));
+    monitor.ok("nvmlInit_v2");
+    let module = shell.get("cuModuleLoadData [0] '.version\t7.0\t.entry\tidle{}");
+    let kernel = shell.get(&format!("cuModuleGetFunction [0] {module} 'idle"));
+
+    lab.rig.machine.inject(Fault::NvmlCall { passed: MAX_NVML_CALLS, code: 999 });
+    let two_ones = 1_u64 | 1 << 32;
+    for grid in two_ones..two_ones + 2000 {
+        let block = shell.get(&format!("cuMemAllocAsync [0] {MIB} 0"));
+        shell.ok(&format!("cuLaunchKernelEx [{grid},{two_ones},{two_ones}] {kernel} 0 0"));
+        shell.ok(&format!("cuMemFreeAsync {block} 0"));
+    }
+    shell.assert_exact();
+    drop(shell);
+    // The fault is left for the monitor only if the tenant didn't get that far.
+    let is_left = (0..=MAX_NVML_CALLS).any(|_| monitor.status("nvmlDeviceGetCount_v2 [0]") == 999);
+    assert!(is_left, "the tenant made more than {MAX_NVML_CALLS} calls to NVML");
+}
+
 fn warnings_of(shell: &crate::shell::Shell) -> usize {
     shell.process.stderr().matches("can't be guaranteed").count()
 }
