@@ -122,7 +122,7 @@ impl Peer {
     /// Borrowed time is not owed, so the bucket remembers no more than the latest turn.
     pub(crate) fn charge_share(self, shared: &impl SharedState, now: Ns, gpu_ns: Ns, whole_ns: Ns) {
         let rate = self.reservation();
-        let turn_ns = TUNING.round_ns + earning_ns(TUNING.min_turn_ns + whole_ns, rate);
+        let turn_ns = TUNING.round_ns + earning_ns(whole_ns, rate);
         adjust(shared, Word::ShareBucket(self.slot), now, |debt_ns| {
             let spent_ns = debt_ns.max(-TUNING.credit_ns - gpu_ns) + earning_ns(gpu_ns, rate);
             spent_ns.min(debt_ns.max(turn_ns))

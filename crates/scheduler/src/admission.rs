@@ -80,12 +80,12 @@ impl Scheduler {
         }
         let occasion = Occasion::Launch(launch.stream, self.is_enforcing);
         self.observe(shared, driver, now, if is_first_try { occasion } else { Occasion::Held(launch.stream) });
-        if is_first_try && self.held_launches == 0 && !self.tracker.queue.is_busy {
-            self.note_relaunch(now);
+        if is_first_try && self.held_launches == 0 {
+            if self.tracker.queue.is_busy { self.note_launch_behind(now) } else { self.note_relaunch(now) }
         }
         let held_since = *launch.held_since.get_or_insert(now);
         self.held_launches += u32::from(is_first_try);
-        self.next_launch_ns = launch.prediction.ns * i64::from((launch.prediction.samples > 0));
+        self.next_launch_ns = launch.prediction.ns * i64::from(launch.prediction.samples > 0);
         self.decide(shared, driver, now);
         self.next_launch_ns = 0;
         let verdict = self.judge(shared, now, launch, now - held_since);
@@ -108,14 +108,15 @@ impl Scheduler {
             return Verdict::Go(Plan::Untimed);
         };
         // Another thread is between its two events, which takes microseconds.
-        if stream.is_being_marked && held_ns < TUNING.credit_ns {
-            return Verdict::Wait { until: now + TUNING.drain_poll_ns.max(held_ns / 64) };
+        let marking_ns = now - stream.marking_since;
+        if stream.is_being_marked && marking_ns < TUNING.credit_ns {
+            return Verdict::Wait { until: now + TUNING.drain_poll_ns.max(marking_ns / 8) };
         }
         let queue = stream.queue;
         // Until a kernel has been timed, nothing says how long a queue of them is.
-        let is_guesswork = (launch.prediction.samples == 0 || (is_enforcing && launch.prediction.samples < 4 && !off(32)))
+        let is_guesswork = !launch.prediction.is_settled
             && room_ns != Ns::MAX
-            && stream.segments().filter(|it| it.sample.is_some_and(|it| it.kernel == launch.kernel)).count() as i64 >= if is_enforcing { 1 + launch.prediction.samples } else { 2 }
+            && stream.segments().filter(|it| it.sample.is_some_and(|it| it.kernel == launch.kernel)).count() as i64 >= (1 + launch.prediction.samples) * if is_enforcing { 1 } else { 2 }
             && !off(15);
         if may_launch && queue.left_ns < room_ns && !is_guesswork {
             return Verdict::Go(self.plan(now, launch, room_ns - queue.left_ns));
@@ -126,7 +127,7 @@ impl Scheduler {
         let is_full = may_launch && queue.is_running && !is_guesswork && queue.runnable_ns >= room_ns;
         // The end of the queue is then known exactly, which is the end of a turn.
         if stream.unmarked().counts.launches > 0 && stream.can_mark() && !stream.is_unmarkable && is_enforcing && !off(16) {
-            stream.is_being_marked = true;
+            stream.is_being_marked = true; stream.marking_since = now;
             return Verdict::Mark;
         }
         self.is_saturating |= is_full && !off(31);
@@ -196,7 +197,7 @@ impl Scheduler {
         (stream.had_transfer, stream.is_unmarkable) = (false, false);
         let is_wanted = is_due
             || is_exact
-            || launch.prediction.samples < 4
+            || !launch.prediction.is_settled
             || stream.unmarked().has_dependency
             || unmarked.predicted_ns + unmarked.launches * TUNING.launch_ns >= mean_ns / 4;
         let following_ns = if is_exact { 0 } else { run_ns.min(room_ns - launch.prediction.ns) };
@@ -211,7 +212,7 @@ impl Scheduler {
         stream.tally.close();
         (stream.is_being_marked, stream.following_ns) = (true, following_ns.max(0));
         let plan = if stream.ends_with_event() { Plan::EndOnly } else { Plan::StartAndEnd };
-        stream.is_raced = false;
+        stream.is_raced = false; stream.marking_since = now;
         self.sampled_at = now;
         plan
     }
@@ -225,7 +226,7 @@ impl Scheduler {
         if is_accepted {
             let counts = Counts { launches: 1, predicted_ns: launch.prediction.ns, transfer_ns: 0 };
             let is_bracketed = start.is_some() || plan == Plan::EndOnly;
-            let is_measured = (launch.prediction.samples > 0);
+            let is_measured = launch.prediction.samples > 0;
             let sample = Sample { kernel: launch.kernel, is_measured, call };
             stream.add_launch(counts, call, (is_bracketed && end.is_some()).then_some(sample));
         }
@@ -256,7 +257,7 @@ impl Scheduler {
         stream.collect(now);
         let has_kernels = stream.unmarked().counts.launches > 0;
         let is_wanted = is_apart && is_enforcing && has_kernels && stream.can_mark();
-        stream.is_being_marked |= is_wanted;
+        stream.is_being_marked |= is_wanted; if is_wanted { stream.marking_since = now; }
         is_wanted
     }
 

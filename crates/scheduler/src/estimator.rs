@@ -10,6 +10,13 @@ struct Estimate {
     mean_ns: Ns,
     /// The latest sample was over twice the mean.
     was_long: bool,
+    is_varied: bool,
+}
+
+impl Estimate {
+    fn is_settled(&self) -> bool {
+        self.samples >= if self.is_varied && !crate::off(40) { TUNING.samples_kept / 2 } else { 4 } || crate::off(32)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -17,6 +24,7 @@ pub(crate) struct Prediction {
     pub ns: Ns,
     /// With none it is only a guess.
     pub samples: i64,
+    pub is_settled: bool,
     /// The function has never been launched.
     pub is_new_function: bool,
 }
@@ -30,9 +38,9 @@ pub(crate) struct Estimator {
 impl Estimator {
     pub fn predict(&mut self, kernel: Kernel) -> Prediction {
         let known = self.estimates.get(&kernel).copied();
-        if let Some(Estimate { samples: samples @ 1.., mean_ns, .. }) = known {
-            if samples >= 4 || crate::off(32) { self.prices.set(kernel, mean_ns); }
-            return Prediction { ns: mean_ns, samples, is_new_function: false };
+        if let Some(estimate @ Estimate { samples: samples @ 1.., mean_ns, .. }) = known {
+            if estimate.is_settled() { self.prices.set(kernel, mean_ns); }
+            return Prediction { ns: mean_ns, samples, is_settled: estimate.is_settled(), is_new_function: false };
         }
         let sizes = Kernel::new(kernel.function, 0)..=Kernel::new(kernel.function, u32::MAX);
         let is_new_function = self.estimates.range(sizes.clone()).next().is_none();
@@ -46,7 +54,7 @@ impl Estimator {
             self.estimates.clear();
         }
         self.estimates.entry(kernel).or_default();
-        Prediction { ns: ns.min(TUNING.max_depth_ns), samples: 0, is_new_function }
+        Prediction { ns: ns.min(TUNING.max_depth_ns), samples: 0, is_settled: false, is_new_function }
     }
 
     /// Returns the new estimate.
@@ -57,11 +65,12 @@ impl Estimator {
         if std::mem::replace(&mut estimate.was_long, is_long) && is_long && !crate::off(25) {
             estimate.samples = estimate.samples.min(2);
         }
+        estimate.is_varied |= estimate.samples > 1 && (sample_ns - estimate.mean_ns).abs() > estimate.mean_ns / 2 + TUNING.launch_ns;
         // The first launch also loads the kernel, so the second replaces it.
         estimate.mean_ns +=
             (sample_ns - estimate.mean_ns) / estimate.samples.clamp(1, TUNING.samples_kept);
         estimate.samples += 1;
-        if estimate.samples >= 4 || crate::off(32) { self.prices.set(kernel, estimate.mean_ns); }
+        if estimate.is_settled() { self.prices.set(kernel, estimate.mean_ns); }
         estimate.mean_ns
     }
 }

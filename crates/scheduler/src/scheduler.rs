@@ -32,6 +32,7 @@ pub struct Scheduler {
     batch_ns: Ns,
     batch_began_at: Ns,
     drained_at: Ns,
+    near_limit_at: Ns,
     total: Ns, // DEBUG
     draining_since: Ns,
     /// A token bucket for what it costs a neighbour that is owed time: the instant spent up to.
@@ -73,6 +74,7 @@ impl Scheduler {
             batch_ns: 0,
             batch_began_at: now,
             drained_at: now,
+            near_limit_at: long_ago,
             total: 0, // DEBUG
             draining_since: now,
             intruded_until: long_ago,
@@ -188,9 +190,13 @@ impl Scheduler {
         me.follow_terms(shared, self.survey.min_vtime, now);
         let was_busy = self.tracker.queue.is_busy;
         self.tracker.poll(driver, &self.survey, now, occasion);
+        let was_busy = was_busy || self.tracker.queue.is_busy || !self.tracker.bills.is_empty();
         let elapsed_ns = (now - self.stepped_at).max(0);
         self.charge(shared, now, elapsed_ns);
         self.stepped_at = now;
+        if self.tracker.queue.is_busy {
+            self.progress.expect_work(self.tracker.queue.began_at);
+        }
 
         let is_shared = self.is_shared_since(self.drained_at.min(self.blocked_since));
         if self.held_launches > 0 {
@@ -200,7 +206,7 @@ impl Scheduler {
             }
         } else if self.blocked_threads > 0 && was_busy && is_shared {
             self.progress.wait(self.blocked_since, now);
-        } else if self.is_saturating && self.tracker.queue.is_running && !off(5) {
+        } else if self.tracker.queue.is_busy && is_shared && !off(5) {
             // A full queue blocks launches inside the driver, where no hook sees it.
             self.progress.stall((self.progress.lateness_ns(now) - TUNING.round_ns).max(0));
         }
@@ -216,7 +222,7 @@ impl Scheduler {
         let (me, survey) = (shared.me(), &self.survey);
         let (mut gpu_ns, mut whole_ns, mut launches, mut started_at) = (0, 0, 0, now);
         for bill in self.tracker.bills.drain(..) {
-            self.progress.add_work(bill.submitted_at, bill.gpu_ns + bill.transfer_ns, now);
+            self.progress.add_work(&bill);
             self.batch_ns += bill.gpu_ns;
             (gpu_ns, launches) = (gpu_ns + bill.gpu_ns, launches + bill.launches);
             (whole_ns, started_at) = (whole_ns.max(bill.whole_ns), started_at.min(bill.started_at));
@@ -226,7 +232,7 @@ impl Scheduler {
         self.total += gpu_ns; // DEBUG
         if gpu_ns > 0 {
             shared.add(Word::GpuTime(me.slot), gpu_ns);
-            me.charge_share(shared, now, gpu_ns, whole_ns);
+            me.charge_share(shared, now, gpu_ns, whole_ns + if survey.rival.is_some() { self.turn_ns(me) } else { TUNING.min_turn_ns });
             me.charge_limit(shared, started_at, gpu_ns);
         }
 
@@ -237,7 +243,7 @@ impl Scheduler {
             // The holder pays for keeping the others off, through its own pauses too.
             elapsed_ns.min(TUNING.lease_ns) - absent_ns
         } else {
-            elapsed_ns.min(TUNING.lease_ns) / (1 + survey.saturating_crowd)
+            elapsed_ns.min(TUNING.lease_ns) / (1 + survey.saturating_crowd) - absent_ns
         };
         if taken_ns != 0 {
             me.charge_vtime(shared, survey.min_vtime, taken_ns, survey.rival_lead_ns);
@@ -259,7 +265,15 @@ impl Scheduler {
 
     /// The next in line, if it is due the GPU whatever the leads.
     fn protected_rival(&self) -> Option<Contender> {
-        self.survey.rival.filter(|rival| rival.rank.class < Class::Ordinary)
+        self.survey.rival.filter(|rival| rival.rank.class < Class::Ordinary && (rival.tenant != self.survey.tenant || off(38)))
+    }
+
+    pub(crate) fn note_launch_behind(&mut self, now: Ns) {
+        let since = self.tracker.queue.submitted_at;
+        if now - since > TUNING.slice_ns && self.unblocked_at < since && self.blocked_threads == 0 && self.is_shared_since(since) && !off(37) {
+            self.progress.wait(since, now);
+            self.progress.end_wait();
+        }
     }
 
     /// A launch has found all the queues empty.
@@ -273,8 +287,11 @@ impl Scheduler {
             self.progress.wait(submitted_at, ended_at);
             self.progress.end_wait();
         }
+        if has_blocked && !off(36) {
+            self.progress.catch_up(self.unblocked_at, 0);
+        }
         self.drained_at = now;
-        let alone_ns = self.progress.own_time(now) - self.batch_began_at;
+        let alone_ns = self.progress.position(now) - self.batch_began_at;
         if alone_ns > TUNING.slice_ns / 2 || gap_ns > TUNING.preemption_ns {
             let batch_ns = std::mem::take(&mut self.batch_ns);
             self.batch_began_at += alone_ns;
@@ -305,6 +322,9 @@ impl Scheduler {
         if !me.terms.is_enforced && self.limit_credit_ns.is_some() {
             shared.add(Word::Throttled(me.slot), me.waive_limit(shared, now));
         }
+        if self.limit_credit_ns.is_some_and(|credit_ns| credit_ns < TUNING.limit_burst_ns / 2) {
+            self.near_limit_at = now;
+        }
         let is_limited = self.limit_credit_ns.is_some();
         let has_neighbours = survey.has_high_priority_neighbour
             || survey.neighbours.has(Status::CONTENDING.with(Status::PRESSED, true))
@@ -316,7 +336,7 @@ impl Scheduler {
         let is_urgent = me.terms.priority == Priority::High && queue.is_running && self.blocked_threads > 0;
         let needs_lease = me.terms.is_enforced
             && has_company
-            && (self.is_saturating || is_urgent || (self.is_owed && (queue.is_busy || idle_ns < TUNING.lease_ns)));
+            && (self.is_saturating || is_urgent || ((self.is_owed || survey.leader.has(Status::HOLDING) && !off(42)) && (queue.is_running || (queue.is_busy || idle_ns < TUNING.lease_ns) && (!survey.siblings.has(Status::CONTENDING) || off(38)))));
         let mut has_lease = Lease::read(shared).holder() == Some(me.slot);
         // The lease may change hands twice: a vacant one may be taken, and found to be of no use.
         for _ in 0..3 {
@@ -349,6 +369,7 @@ impl Scheduler {
     fn enter(&mut self, shared: &impl SharedState, now: Ns, needs_lease: bool, has_lease: bool) {
         if has_lease && !self.state.has_lease() {
             self.turn_began_at = now;
+            if !off(39) { self.tracker.absent_ns += TUNING.switch_ns; }
         }
         let is_enforced = shared.me().terms.is_enforced;
         let share_room_ns = match has_lease && needs_lease {
@@ -401,7 +422,7 @@ impl Scheduler {
         let Some(rival) = survey.rival else { return Ns::MAX };
         let rank = Contender::new(shared, me, self.status(), survey.min_vtime, now).rank;
         let turn_left_ns = self.turn_ns(me) - (now - self.turn_began_at);
-        let cuts_in = rival.status.has(Status::PREEMPTING.with(Status::FAVOURED, true)) && rival.tenant != me.tenant && !off(9)
+        let cuts_in = rival.status.has(Status::PREEMPTING.with(Status::FAVOURED, true).with(Status::PRESSED, true)) && rival.tenant != me.tenant && !off(9)
             || rival.rank.class == Class::Urgent && rank.class != Class::Urgent;
         let status = self.status();
         match rival.rank.class.cmp(&rank.class) {
@@ -425,11 +446,15 @@ impl Scheduler {
         let credit_ns = self.share_credit_ns(shared, now);
         if self.survey.rival.is_none() || !self.is_enforcing {
             Ns::MAX
+        } else if self.status().has(Status::DEFERRED) && !off(42) {
+            0
+        } else if self.protected_rival().is_some() && !off(11) {
+            let is_burst = !self.is_saturating || now - self.burst_began_at < TUNING.credit_ns;
+            let is_urgent = me.terms.priority == Priority::High;
+            if self.intruded_until < now && is_burst && (!self.is_owed || is_urgent || off(34)) { credit_ns.min(TUNING.backlog_ns) } else { 0 }
         } else if self.is_saturating {
             // A burst need not wait for the lease. Work that goes on and on takes turns.
             if now - self.burst_began_at < TUNING.credit_ns && !off(10) { credit_ns } else { 0 }
-        } else if self.protected_rival().is_some() {
-            if self.intruded_until < now || off(11) { credit_ns } else { 0 }
         } else if me.terms.priority == Priority::Low && self.survey.rival_lead_ns.is_some() {
             credit_ns
         } else {
@@ -442,6 +467,8 @@ impl Scheduler {
         let survey = &self.survey;
         let depth_ns = if survey.has_high_priority_neighbour && !self.is_owed {
             TUNING.probe_ns
+        } else if survey.ranks.has(Status::CONTENDING) && survey.rival.is_some() && !off(35) {
+            TUNING.backlog_ns
         } else if survey.neighbours.has(Status::PRESSED) && !off(12) {
             // Credit buys depth. Borrowed time comes in small pieces.
             self.share_credit_ns(shared, now).max(TUNING.backlog_ns)
@@ -450,7 +477,7 @@ impl Scheduler {
         };
         let allowed_ns = match self.limit_credit_ns {
             // A kernel that grows then costs little before it is noticed.
-            Some(credit_ns) if self.is_near_limit() && !off(13) => credit_ns.min(TUNING.backlog_ns),
+            Some(credit_ns) if credit_ns < TUNING.limit_burst_ns * 3 / 4 && !off(13) => credit_ns.min(TUNING.backlog_ns),
             Some(credit_ns) => credit_ns / 2 / (1 + survey.active_siblings),
             None => TUNING.max_depth_ns,
         };
@@ -459,11 +486,11 @@ impl Scheduler {
 
     /// The limit is what slows it, so measuring closely costs it nothing.
     pub(crate) fn is_near_limit(&self) -> bool {
-        self.limit_credit_ns.is_some_and(|credit_ns| credit_ns < TUNING.limit_burst_ns * 3 / 4)
+        self.stepped_at - self.near_limit_at < TUNING.credit_ns
     }
 
     fn wants_probes(&self, now: Ns) -> bool {
-        (self.state.is_contending() || self.is_saturating || self.is_near_limit())
+        (self.state.is_contending() || self.is_saturating || self.is_near_limit() || self.tracker.queue.overdue_ns > 0 && !off(33))
             && self.is_enforcing
             && self.tracker.queue.is_running
             && self.is_shared_since(now - TUNING.period_ns * i64::from(self.has_light_company()))
@@ -480,18 +507,19 @@ impl Scheduler {
     }
 
     fn status(&self) -> Status {
-        let is_resting = self.state == State::Throttled && self.is_saturating;
+        let is_resting = self.is_saturating && self.is_near_limit() && !off(41);
         Status::ACTIVE
             .with(Status::CONTENDING, self.state.is_contending())
             .with(Status::PREEMPTING, self.state == State::Preempting)
             .with(Status::OWED, self.is_owed)
-            .with(Status::PRESSED, (self.lag_ns > -TUNING.period_ns && !(self.is_saturating && self.state.is_contending())) || is_resting)
+            .with(Status::PRESSED, (self.lag_ns > -TUNING.period_ns && !self.state.is_contending()) || is_resting)
             .with(Status::SATURATING, self.is_saturating)
-            .with(Status::BACKLOGGED, self.is_saturating && self.stepped_at - self.drained_at > TUNING.backlog_ns)
-            .with(Status::HOLDING, self.state == State::Holding)
+            .with(Status::BACKLOGGED, self.is_saturating && self.stepped_at - self.drained_at > TUNING.backlog_ns && !self.tracker.queue.has_transfers)
+            .with(Status::HOLDING, self.state == State::Holding && (self.is_owed || self.survey.rival.is_some()))
+            .with(Status::HELD, !self.state.may_launch() && self.limit_credit_ns.is_none_or(|c| c > 0))
             .with(Status::DRAINING, self.state == State::Draining)
             .with(Status::FAVOURED, self.survey.leader.has(Status::HOLDING) && !off(26))
-            .with(Status::DEFERRED, self.survey.leader.has(Status::CONTENDING) && !self.survey.leader.has(Status::HOLDING) && !off(26))
+            .with(Status::DEFERRED, self.survey.leader.has(Status::HELD) && self.lag_ns < 2 * TUNING.round_ns && !off(26))
             .with(Status::RUNNING, self.tracker.queue.is_running && self.state == State::Draining)
             .with(Status::STUCK, self.is_stuck())
     }

@@ -123,6 +123,7 @@ impl Status {
     pub(crate) const DRAINING: Self = Self(1 << 9);
     pub(crate) const FAVOURED: Self = Self(1 << 10);
     pub(crate) const DEFERRED: Self = Self(1 << 11);
+    pub(crate) const HELD: Self = Self(1 << 13);
     pub(crate) const RUNNING: Self = Self(1 << 12);
 
     /// Waiters wake once in each lease, so this outlasts two of those.

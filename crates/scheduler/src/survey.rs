@@ -38,7 +38,7 @@ impl Contender {
         let lead_ns = peer.lead_ns(shared, origin);
         let class = match peer.terms.priority {
             Priority::High if is_within_share() && lead_ns < TUNING.round_ns => Class::Urgent,
-            _ if status.has(Status::OWED) && !status.has(Status::DEFERRED.with(Status::FAVOURED, true)) => Class::Owed,
+            _ if status.has(Status::OWED) && !status.has(Status::DEFERRED) => Class::Owed,
             Priority::Low if !is_within_share() => Class::Last,
             _ => Class::Ordinary,
         };
@@ -57,6 +57,7 @@ fn recent(word: u64, now: Ns) -> Ns {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Survey {
     pub min_vtime: Ns,
+    pub tenant: usize,
     /// The first among the others who want or hold the lease.
     pub rival: Option<Contender>,
     /// The least lead among those of other tenants, leaving out those that only borrow last.
@@ -86,7 +87,7 @@ pub(crate) struct Survey {
 impl Survey {
     pub fn take(shared: &impl SharedState, now: Ns) -> Self {
         let me = shared.me();
-        let mut survey = Self { min_vtime: min_vtime(shared), ..Self::default() };
+        let mut survey = Self { min_vtime: min_vtime(shared), tenant: me.tenant, ..Self::default() };
         let mut counted_tenant = me.tenant;
         for &peer in shared.peers() {
             let is_neighbour = peer.tenant != me.tenant;
@@ -123,7 +124,7 @@ impl Survey {
         for (word, relation) in shared.relatives() {
             let status = Status::read(word, now);
             survey.ranks = survey.ranks.with(status, relation != Relation::OtherTenant);
-            if relation == Relation::EarlierRank && !survey.leader.has(Status::CONTENDING) {
+            if relation == Relation::EarlierRank && !survey.leader.has(Status::HOLDING.with(Status::HELD, true)) {
                 survey.leader = status;
             }
             survey.relatives = survey.relatives.with(status, true);

@@ -14,8 +14,9 @@ use crate::{Ns, TUNING, scale};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Bill {
     pub gpu_ns: Ns,
-    /// The time that the same work spent in copies and waits.
-    pub transfer_ns: Ns,
+    /// The time that it took of its own stream, with its copies.
+    pub stream: usize,
+    pub stream_ns: Ns,
     /// What its segment has been billed in all.
     pub whole_ns: Ns,
     pub launches: i64,
@@ -39,6 +40,7 @@ pub(super) struct Meter {
 
 /// What billing needs to know of the whole process and its neighbours.
 pub(super) struct Books<'a> {
+    pub stream: usize,
     pub survey: &'a Survey,
     pub probes: &'a Probes,
     pub coverage: &'a mut Coverage,
@@ -79,8 +81,10 @@ impl Meter {
         }
         // Work that found the queue dry may have had to wait for the GPU first.
         let waited_ns = if is_dense { 0 } else { books.slice_wait_ns() };
+        // After each copy it may have had to again.
+        let doubtful_ns = if segment.counts.transfer_ns > TUNING.event_ns { 0 } else { self.doubtful_ns };
         // Copies are predicted at the fastest that they go.
-        self.own_ns + books.sliced_ns(self.doubtful_ns - waited_ns)
+        self.own_ns + books.sliced_ns(doubtful_ns - waited_ns)
             - 4 * segment.counts.transfer_ns
             - TUNING.event_ns
     }
@@ -101,7 +105,7 @@ impl Meter {
         if counts.launches == 0 {
             let waited_ns = TUNING.slice_wait_ns(books.survey.crowd);
             let transfer_ns = (span_ns - waited_ns).max(counts.transfer_ns.min(span_ns));
-            if segment.has_dependency {
+            if counts.transfer_ns >= TUNING.preemption_ns {
                 self.bill(books, segment, span, 0, Some(transfer_ns));
             }
             return 0;
@@ -122,7 +126,7 @@ impl Meter {
         let is_guess = sample.is_some_and(|sample| !sample.is_measured);
         let expected_ns = if is_guess { most_ns - unseen_ns } else { counts.predicted_ns };
         let gpu_ns = expected_ns.min(most_ns).max(self.least_ns(books, segment, is_exact));
-        let transfer_ns = if is_dense { (most_ns - gpu_ns).max(0) } else { counts.transfer_ns };
+        let transfer_ns = (self.own_ns - gpu_ns).clamp(counts.transfer_ns, 4 * counts.transfer_ns);
         self.bill(books, segment, span, gpu_ns, Some(transfer_ns));
         gpu_ns.max(0)
     }
@@ -138,6 +142,7 @@ impl Meter {
     ) {
         let started_at = span.start.max(self.billed_until).min(span.end);
         let (mut gpu_ns, length_ns) = (whole_ns - self.billed_ns, span.end - started_at);
+        let stream_ns = gpu_ns + transfer_ns.unwrap_or(0);
         let filled_ns = gpu_ns + books.probes.absent_ns(started_at, span.end);
         // Where in a sparse span its kernels ran isn't known, so only full ones can overlap.
         if whole_ns > 0 && length_ns > 0 && (segment.sample.is_some() || 2 * filled_ns > length_ns) {
@@ -152,7 +157,8 @@ impl Meter {
         (self.billed_ns, self.billed_until) = (whole_ns, span.end);
         books.bills.push(Bill {
             gpu_ns,
-            transfer_ns: transfer_ns.unwrap_or(0),
+            stream: books.stream,
+            stream_ns,
             whole_ns,
             launches: transfer_ns.map_or(0, |_| segment.counts.launches),
             submitted_at: segment.began_at,

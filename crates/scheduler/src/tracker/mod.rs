@@ -140,8 +140,8 @@ impl Tracker {
             let gpu_ns = stream.segments().map(|segment| segment.counts.predicted_ns).sum::<Ns>();
             let (gpu_ns, started_at) = (gpu_ns.min(now - stream.reached_at), stream.reached_at);
             let (whole_ns, submitted_at) = (gpu_ns, started_at);
-            let (transfer_ns, launches) = (0, 0);
-            self.bills.push(Bill { gpu_ns, transfer_ns, whole_ns, launches, submitted_at, started_at });
+            let (stream, stream_ns, launches) = (index, gpu_ns, 0);
+            self.bills.push(Bill { gpu_ns, stream, stream_ns, whole_ns, launches, submitted_at, started_at });
             self.vacancies.push(index);
         }
         self.polled.retain(|&index| self.streams[index].is_some());
@@ -298,8 +298,9 @@ impl Tracker {
 
     fn bill(&mut self, survey: &Survey, now: Ns, looked_at: &[usize]) {
         let Self { probes, coverage, bills, .. } = self;
-        let mut books = Books { survey, probes, coverage, bills };
+        let mut books = Books { stream: 0, survey, probes, coverage, bills };
         for Finished { stream, segment, start, end } in self.finished.drain(..) {
+            books.stream = stream;
             let Some(stream) = &mut self.streams[stream] else { continue };
             let mut meter: Meter = std::mem::take(&mut stream.meter);
             meter.count(&books, &segment, start, end.0);
@@ -321,6 +322,7 @@ impl Tracker {
         for &index in looked_at {
             let Some(stream) = &mut self.streams[index] else { continue };
             let Some(&segment) = stream.segments().next() else { continue };
+            books.stream = index;
             let start = stream.reached_at.max(segment.began_at);
             stream.meter.count(&books, &segment, start, stream.seen_busy_at.min(known_until));
             stream.meter.bill_so_far(&mut books, &segment, start);
@@ -337,6 +339,9 @@ impl Tracker {
             let queue = stream.queue;
             all.is_running |= queue.is_running;
             all.is_busy |= queue.is_busy;
+            all.has_transfers |= queue.has_transfers;
+            if queue.began_at > 0 { all.began_at = if all.began_at == 0 { queue.began_at } else { all.began_at.min(queue.began_at) }; }
+            all.submitted_at = all.submitted_at.max(queue.submitted_at);
             all.is_dense |= queue.is_dense;
             all.left_ns = all.left_ns.max(queue.left_ns);
             all.runnable_ns = all.runnable_ns.max(queue.runnable_ns);

@@ -43,6 +43,9 @@ pub(crate) struct Queue {
     pub is_busy: bool,
     /// It is mostly kernels, rather than copies.
     pub is_dense: bool,
+    pub has_transfers: bool,
+    pub began_at: Ns,
+    pub submitted_at: Ns,
     /// The predicted length of the kernels, and of those before the next dependency.
     pub left_ns: Ns,
     pub runnable_ns: Ns,
@@ -72,6 +75,7 @@ pub(crate) struct Stream {
     pub forced_launches: u32,
     /// Something else was submitted meanwhile, on one side of those events or the other.
     pub is_raced: bool,
+    pub marking_since: Ns,
     pub following_ns: Ns,
     pub had_transfer: bool,
     /// The driver would not record the last event that only marked the tail.
@@ -99,6 +103,7 @@ impl Stream {
             is_being_marked: false,
             forced_launches: 0,
             is_raced: false,
+            marking_since: now,
             following_ns: 0,
             had_transfer: false,
             is_unmarkable: false,
@@ -184,7 +189,9 @@ impl Stream {
         let (mut is_runnable, mut excess_ns) = (true, 0);
         for (index, segment) in self.segments().enumerate() {
             let mut left_ns = segment.counts.predicted_ns;
+            queue.submitted_at = segment.submitted_at;
             if index == 0 {
+                queue.began_at = segment.began_at;
                 let started_at = self.reached_at.max(segment.began_at);
                 let expected_ns = (2 + crowd) * left_ns + TUNING.slice_wait_ns(crowd);
                 let since = started_at.max(segment.submitted_at);
@@ -193,6 +200,7 @@ impl Stream {
             }
             excess_ns += segment.counts.predicted_ns - 6 * segment.counts.transfer_ns;
             queue.is_busy = true;
+            queue.has_transfers |= segment.counts.transfer_ns >= TUNING.event_ns / 8;
             queue.is_running |= is_runnable && segment.counts.launches > 0;
             is_runnable &= !segment.has_dependency;
             queue.left_ns += left_ns;

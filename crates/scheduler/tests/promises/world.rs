@@ -133,6 +133,9 @@ impl World {
     pub fn kill(&mut self, process: usize) {
         self.set_stopped(process, true);
         self.machine.close(process);
+        for shim in self.processes.iter_mut().filter_map(|other| other.shim.as_mut()) {
+            shim.roster.peers.retain(|peer| peer.slot != process);
+        }
     }
 
     pub fn run_for(&mut self, ns: Ns) {
