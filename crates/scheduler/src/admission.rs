@@ -188,13 +188,14 @@ impl Scheduler {
         let run_ns = mean_ns / 2 + (self.random % mean_ns.cast_unsigned()).cast_signed();
         let is_due = now - self.sampled_at >= run_ns || launch.prediction.ns >= mean_ns / 4;
         let is_near_limit = self.is_near_limit();
+        let has_transfers = now - self.transfer_at < TUNING.round_ns;
         let Some(stream) = self.tracker.stream(launch.stream) else { return Plan::Untimed };
         let unmarked = stream.unmarked().counts;
         // Only in a queue that can run dry does a bill depend on the prediction.
         let is_exact = is_near_limit
-            && (stream.queue.left_ns < TUNING.slice_ns / 2 || unmarked.transfer_ns > 0 || stream.had_transfer)
+            && (stream.queue.left_ns < TUNING.slice_ns / 2 || has_transfers)
             && !off(20);
-        (stream.had_transfer, stream.is_unmarkable) = (false, false);
+        stream.is_unmarkable = false;
         let is_wanted = is_due
             || is_exact
             || !launch.prediction.is_settled
@@ -274,7 +275,6 @@ impl Scheduler {
         let ns = ns.unwrap_or(0);
         let Some(stream) = self.tracker.stream(stream) else { return };
         stream.add_transfer(ns, is_dependency, now);
-        stream.had_transfer = true;
         if is_dependency {
             stream.tally.close();
         }

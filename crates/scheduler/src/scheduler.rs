@@ -32,6 +32,7 @@ pub struct Scheduler {
     batch_ns: Ns,
     batch_began_at: Ns,
     drained_at: Ns,
+    pub(crate) transfer_at: Ns,
     near_limit_at: Ns,
     total: Ns, // DEBUG
     draining_since: Ns,
@@ -74,6 +75,7 @@ impl Scheduler {
             batch_ns: 0,
             batch_began_at: now,
             drained_at: now,
+            transfer_at: long_ago,
             near_limit_at: long_ago,
             total: 0, // DEBUG
             draining_since: now,
@@ -270,6 +272,12 @@ impl Scheduler {
 
     pub(crate) fn note_launch_behind(&mut self, now: Ns) {
         let since = self.tracker.queue.submitted_at;
+        let alone_ns = self.progress.position(now) - self.batch_began_at;
+        if alone_ns > TUNING.backlog_ns && !off(46) {
+            let batch_ns = std::mem::take(&mut self.batch_ns);
+            self.batch_began_at += alone_ns;
+            self.is_saturating = 4 * batch_ns > 3 * alone_ns;
+        }
         if now - since > TUNING.slice_ns && self.unblocked_at < since && self.blocked_threads == 0 && self.is_shared_since(since) && !off(37) {
             self.progress.wait(since, now);
             self.progress.end_wait();
@@ -325,6 +333,7 @@ impl Scheduler {
         if self.limit_credit_ns.is_some_and(|credit_ns| credit_ns < TUNING.limit_burst_ns / 2) {
             self.near_limit_at = now;
         }
+        if queue.has_transfers { self.transfer_at = now; }
         let is_limited = self.limit_credit_ns.is_some();
         let has_neighbours = survey.has_high_priority_neighbour
             || survey.neighbours.has(Status::CONTENDING.with(Status::PRESSED, true))
@@ -386,7 +395,7 @@ impl Scheduler {
             needs_lease,
             has_room: share_room_ns > 0,
             is_over_limit: is_enforced && self.limit_credit_ns.is_some_and(|credit| credit <= 0),
-            can_drain: (queue.is_running && queue.overdue_ns < TUNING.period_ns)
+            can_drain: (queue.is_running && queue.overdue_ns < TUNING.period_ns) || (queue.left_ns > 0 && queue.overdue_ns < TUNING.slice_ns && !off(45))
                 || (self.survey.ranks.has(Status::HOLDING.with(Status::RUNNING, true)) && self.survey.ranks.has(Status::HOLDING.with(Status::DRAINING, true)) && now - self.draining_since < 2 * TUNING.min_turn_ns && !off(27)),
         });
         if self.state.may_launch() && !state.may_launch() {
@@ -454,7 +463,7 @@ impl Scheduler {
             if self.intruded_until < now && is_burst && (!self.is_owed || is_urgent || off(34)) { credit_ns.min(TUNING.backlog_ns) } else { 0 }
         } else if self.is_saturating {
             // A burst need not wait for the lease. Work that goes on and on takes turns.
-            if now - self.burst_began_at < TUNING.credit_ns && !off(10) { credit_ns } else { 0 }
+            if now - self.burst_began_at < TUNING.credit_ns && !off(10) && (!self.is_near_limit() || off(44)) { credit_ns } else { 0 }
         } else if me.terms.priority == Priority::Low && self.survey.rival_lead_ns.is_some() {
             credit_ns
         } else {

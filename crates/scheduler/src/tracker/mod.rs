@@ -382,10 +382,10 @@ impl Tracker {
         // A probe with no work of ours on the GPU would cost the neighbours two switches.
         let mut streams = self.polled.iter().rev().filter_map(|&it| self.streams[it].as_ref());
         let running = streams.find(|stream| stream.queue.is_running && stream.seen_busy_at == now);
-        if let Some(context) = running.map(|stream| stream.context)
+        if let Some((context, head_ns)) = running.map(|stream| (stream.context, stream.segments().next().map_or(0, |it| it.counts.predicted_ns)))
             && let Some(recorded) = driver.probe(context)
         {
-            self.probes.start(context, recorded, self.last_event_at);
+            self.probes.start(context, recorded, self.last_event_at, head_ns);
         }
     }
 

@@ -37,10 +37,11 @@ impl Probes {
         self.pending.is_none().then_some(last_at + TUNING.probe_ns / 2)
     }
 
-    pub fn start(&mut self, context: ContextId, recorded: Recorded, last_event_at: Ns) {
+    pub fn start(&mut self, context: ContextId, recorded: Recorded, last_event_at: Ns, head_ns: Ns) {
         let Recorded { event, called_at, returned_at: recorded_at } = recorded;
         let (_, last_at) = *self.watched.get_or_insert((recorded_at, recorded_at));
-        let blind_ns = recorded_at - last_at.max(last_event_at);
+        let since_ns = recorded_at - last_at.max(last_event_at);
+        let blind_ns = if crate::off(43) { since_ns } else { 2 * since_ns - since_ns.min(head_ns.max(TUNING.launch_ns)) };
         self.pending = Some(Probe { context, event, called_at, recorded_at, blind_ns });
     }
 

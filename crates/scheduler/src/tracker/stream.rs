@@ -77,7 +77,6 @@ pub(crate) struct Stream {
     pub is_raced: bool,
     pub marking_since: Ns,
     pub following_ns: Ns,
-    pub had_transfer: bool,
     /// The driver would not record the last event that only marked the tail.
     pub is_unmarkable: bool,
 }
@@ -105,7 +104,6 @@ impl Stream {
             is_raced: false,
             marking_since: now,
             following_ns: 0,
-            had_transfer: false,
             is_unmarkable: false,
         }
     }
