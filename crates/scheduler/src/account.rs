@@ -133,7 +133,11 @@ impl Peer {
     pub(crate) fn limit_credit_ns(self, shared: &impl SharedState, now: Ns) -> Option<Ns> {
         let limit = self.terms.limit.filter(|&limit| limit < Share::WHOLE)?.as_f64();
         let refilled_at = if crate::off(2) { now } else { now - now % TUNING.period_ns };
-        let debt_ns = sealed::after(shared.load(Word::LimitBucket(self.slot)), refilled_at);
+        let word = Word::LimitBucket(self.slot);
+        let debt_ns = sealed::after(shared.load(word), refilled_at);
+        if debt_ns.is_none() {
+            adjust(shared, word, refilled_at, |debt_ns| debt_ns);
+        }
         Some(scale(-debt_ns.unwrap_or(0), limit).min(TUNING.limit_burst_ns))
     }
 

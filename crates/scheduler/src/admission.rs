@@ -122,11 +122,15 @@ impl Scheduler {
             return Verdict::Go(self.plan(now, launch, room_ns - queue.left_ns));
         }
         if is_awaited || may_unstick(stream, launch, all.overdue_ns) {
+            if stream.queue.overdue_ns > TUNING.backlog_ns {
+                stream.extend(Counts { launches: 1, predicted_ns: launch.prediction.ns, transfer_ns: 0 }, now);
+                return Verdict::Go(Plan::Untimed);
+            }
             return Verdict::Go(self.plan(now, launch, 0));
         }
         let is_full = may_launch && queue.is_running && !is_guesswork && queue.runnable_ns >= room_ns;
         // The end of the queue is then known exactly, which is the end of a turn.
-        if stream.unmarked().counts.launches > 0 && stream.can_mark() && !stream.is_unmarkable && is_enforcing && !off(16) {
+        if stream.unmarked().counts.launches > 0 && queue.overdue_ns == 0 && stream.can_mark() && !stream.is_unmarkable && is_enforcing && !off(16) {
             stream.is_being_marked = true; stream.marking_since = now;
             return Verdict::Mark;
         }
@@ -295,7 +299,7 @@ fn may_unstick(stream: &mut Stream, launch: &Launch, overdue_ns: Ns) -> bool {
     // More of the very kernel that is late is much more likely to be long than to be awaited.
     let oldest = stream.segments().find_map(|segment| segment.sample);
     let is_repeat = oldest.is_some_and(|sample| sample.kernel == launch.kernel) && !off(22);
-    let doublings = overdue_ns / TUNING.patience_ns / if is_repeat { 10 } else { 1 };
+    let doublings = overdue_ns / TUNING.patience_ns / if is_repeat { 25 } else { 1 };
     let allowed = (1 << doublings.min(20)) - u32::from(is_repeat);
     let is_allowed = stream.forced_launches < allowed;
     stream.forced_launches += u32::from(is_allowed);

@@ -59,8 +59,8 @@ impl Lease {
         now: Ns,
     ) -> bool {
         // A holder that let it lapse is stopped or dead. If not, it will say so again.
-        if let Some(lapsed) = self.holder() {
-            shared.store(Word::Status(lapsed), 0);
+        if let Some(lapsed) = shared.peers().iter().find(|peer| Some(peer.slot) == self.holder()) {
+            shared.store(Word::Status(lapsed.slot), 0);
         }
         let rival = rival.map(|rival| rival.rank).filter(|rank| Some(rank.slot) != self.holder());
         let next = rival.map_or(me.rank, |rank| rank.min(me.rank));

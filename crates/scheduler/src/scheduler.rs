@@ -32,6 +32,9 @@ pub struct Scheduler {
     batch_ns: Ns,
     batch_began_at: Ns,
     drained_at: Ns,
+    handover_ns: Ns,
+    anticipation_ns: Ns,
+    preempting_since: Ns,
     pub(crate) transfer_at: Ns,
     near_limit_at: Ns,
     total: Ns, // DEBUG
@@ -75,6 +78,9 @@ impl Scheduler {
             batch_ns: 0,
             batch_began_at: now,
             drained_at: now,
+            handover_ns: 0,
+            anticipation_ns: TUNING.backlog_ns,
+            preempting_since: now,
             transfer_at: long_ago,
             near_limit_at: long_ago,
             total: 0, // DEBUG
@@ -232,36 +238,39 @@ impl Scheduler {
         let owed_ns = gpu_ns.min(now - started_at) - self.refund_ns;
         (gpu_ns, self.refund_ns) = (owed_ns.max(0), (-owed_ns).max(0));
         self.total += gpu_ns; // DEBUG
-        if gpu_ns > 0 {
-            shared.add(Word::GpuTime(me.slot), gpu_ns);
-            me.charge_share(shared, now, gpu_ns, whole_ns + if survey.rival.is_some() { self.turn_ns(me) } else { TUNING.min_turn_ns });
-            me.charge_limit(shared, started_at, gpu_ns);
-        }
-
-        let absent_ns = std::mem::take(&mut self.tracker.absent_ns);
-        let taken_ns = if !self.state.has_lease() {
-            gpu_ns
-        } else if self.tracker.is_probed(now - elapsed_ns) {
-            // The holder pays for keeping the others off, through its own pauses too.
-            elapsed_ns.min(TUNING.lease_ns) - absent_ns
-        } else {
-            elapsed_ns.min(TUNING.lease_ns) / (1 + survey.saturating_crowd) - absent_ns
-        };
-        if taken_ns != 0 {
-            me.charge_vtime(shared, survey.min_vtime, taken_ns, survey.rival_lead_ns);
-        }
-
-        if let Some(rival) = self.protected_rival().filter(|_| !self.state.has_lease()) {
-            // Each time that we get the GPU costs two switches. A saturating rival keeps it for a
-            // slice, and any other may lose it after each kernel.
+        // Each time that we get the GPU costs two switches. A backlogged rival keeps it for a
+        // slice, and any other may lose it after each kernel.
+        let switches_ns = survey.rival.map_or(0, |rival| {
             let turnover_ns = match rival.status.has(Status::BACKLOGGED) {
                 true => TUNING.slice_wait_ns(1),
                 false => TUNING.preemption_ns,
             };
             let visits = (launches as f64).min((now - started_at) as f64 / turnover_ns as f64);
-            let cost_ns = gpu_ns + scale(TUNING.preemption_ns, visits);
+            scale(TUNING.preemption_ns, visits)
+        });
+        let absent_ns = self.tracker.take_absent_ns(now) + std::mem::take(&mut self.handover_ns);
+        let taken_ns = if !self.state.has_lease() {
+            gpu_ns + switches_ns * i64::from(!off(48))
+        } else if self.tracker.is_probed(now - elapsed_ns) {
+            // The holder pays for keeping the others off, through its own pauses too.
+            (elapsed_ns - absent_ns).min(TUNING.lease_ns)
+        } else {
+            elapsed_ns.min(TUNING.lease_ns) / (1 + survey.saturating_crowd) - absent_ns.min(elapsed_ns + TUNING.switch_ns)
+        };
+        if taken_ns != 0 {
+            me.charge_vtime(shared, survey.min_vtime, taken_ns, survey.rival_lead_ns);
+        }
+        let spent_ns = if me.terms.priority == Priority::High && !off(49) { taken_ns } else { gpu_ns };
+        if spent_ns > 0 {
+            me.charge_share(shared, now, spent_ns, whole_ns + if survey.rival.is_some() { self.turn_ns(me) } else { TUNING.min_turn_ns });
+        }
+        if gpu_ns > 0 {
+            shared.add(Word::GpuTime(me.slot), gpu_ns);
+            me.charge_limit(shared, started_at, gpu_ns);
+        }
+        if self.protected_rival().is_some() && !self.state.has_lease() {
             self.intruded_until = self.intruded_until.max(now - TUNING.round_ns)
-                + scale(cost_ns, me.share().recip()).min(TUNING.round_ns);
+                + scale(gpu_ns + switches_ns, me.share().recip()).min(TUNING.round_ns);
         }
     }
 
@@ -287,12 +296,13 @@ impl Scheduler {
     /// A launch has found all the queues empty.
     pub(crate) fn note_relaunch(&mut self, now: Ns) {
         let Tracker { ended_at, submitted_at, .. } = self.tracker;
-        let ended_at = if self.is_saturating && self.tracker.is_end_vague && !off(29) { now } else { ended_at };
+        let was_quiet = ended_at > submitted_at + TUNING.switch_ns;
+        let (ended_at, submitted_at) = if was_quiet && self.tracker.is_end_vague && !off(29) { (now.min(ended_at + TUNING.probe_ns), submitted_at) } else { (ended_at, submitted_at) };
         let has_blocked = self.unblocked_at > submitted_at;
         let gap_ns = now - if has_blocked { ended_at.max(self.unblocked_at) } else { ended_at };
         // The host fell silent, and spoke again soon after its results came. So it waited for them.
         if !has_blocked && gap_ns < self.progress.lateness_ns(ended_at) && self.is_shared_since(submitted_at) && !off(6) {
-            self.progress.wait(submitted_at, ended_at);
+            self.progress.wait(submitted_at - TUNING.probe_ns * i64::from(was_quiet), ended_at);
             self.progress.end_wait();
         }
         if has_blocked && !off(36) {
@@ -324,7 +334,7 @@ impl Scheduler {
 
         let reservation = me.reservation() / (1 + survey.active_siblings) as f64;
         self.lag_ns = self.progress.lag_ns(now, reservation).min(me.unspent_ns(shared, now));
-        self.is_owed = self.lag_ns > if self.is_owed { 0 } else { TUNING.lease_ns } && !off(8);
+        self.is_owed = self.lag_ns > if self.is_owed { 0 } else { TUNING.period_ns } && !off(8);
 
         self.limit_credit_ns = me.limit_credit_ns(shared, now);
         if !me.terms.is_enforced && self.limit_credit_ns.is_some() {
@@ -336,8 +346,7 @@ impl Scheduler {
         if queue.has_transfers { self.transfer_at = now; }
         let is_limited = self.limit_credit_ns.is_some();
         let has_neighbours = survey.has_high_priority_neighbour
-            || survey.neighbours.has(Status::CONTENDING.with(Status::PRESSED, true))
-            || survey.neighbours_busy_until > now - TUNING.period_ns;
+            || survey.neighbours.has(Status::ACTIVE);
         // Siblings that overlap would be billed for each other, which matters under a limit.
         let has_company = has_neighbours || (is_limited && survey.active_siblings > 0);
         self.is_enforcing = has_company || is_limited;
@@ -345,7 +354,7 @@ impl Scheduler {
         let is_urgent = me.terms.priority == Priority::High && queue.is_running && self.blocked_threads > 0;
         let needs_lease = me.terms.is_enforced
             && has_company
-            && (self.is_saturating || is_urgent || ((self.is_owed || survey.leader.has(Status::HOLDING) && !off(42)) && (queue.is_running || (queue.is_busy || idle_ns < TUNING.lease_ns) && (!survey.siblings.has(Status::CONTENDING) || off(38)))));
+            && (self.is_saturating || is_urgent || ((self.is_owed || survey.leader.has(Status::HOLDING) && !off(42)) && (queue.is_running || (queue.is_busy || idle_ns < if off(50) { TUNING.lease_ns } else { self.anticipation_ns }) && (!survey.siblings.has(Status::CONTENDING) || off(38)))));
         let mut has_lease = Lease::read(shared).holder() == Some(me.slot);
         // The lease may change hands twice: a vacant one may be taken, and found to be of no use.
         for _ in 0..3 {
@@ -378,7 +387,8 @@ impl Scheduler {
     fn enter(&mut self, shared: &impl SharedState, now: Ns, needs_lease: bool, has_lease: bool) {
         if has_lease && !self.state.has_lease() {
             self.turn_began_at = now;
-            if !off(39) { self.tracker.absent_ns += TUNING.switch_ns; }
+            if !off(39) { self.handover_ns = TUNING.switch_ns; }
+            if self.state == State::Preempting { self.anticipation_ns = (2 * (now - self.preempting_since)).clamp(TUNING.backlog_ns, TUNING.lease_ns); }
         }
         let is_enforced = shared.me().terms.is_enforced;
         let share_room_ns = match has_lease && needs_lease {
@@ -401,6 +411,7 @@ impl Scheduler {
         if self.state.may_launch() && !state.may_launch() {
             self.tracker.close_tallies();
         }
+        if self.state != State::Preempting { self.preempting_since = now; }
         self.state = state;
         self.room_ns = match is_enforced {
             true => share_room_ns.min(self.depth_ns(shared, now)),
@@ -463,7 +474,7 @@ impl Scheduler {
             if self.intruded_until < now && is_burst && (!self.is_owed || is_urgent || off(34)) { credit_ns.min(TUNING.backlog_ns) } else { 0 }
         } else if self.is_saturating {
             // A burst need not wait for the lease. Work that goes on and on takes turns.
-            if now - self.burst_began_at < TUNING.credit_ns && !off(10) && (!self.is_near_limit() || off(44)) { credit_ns } else { 0 }
+            if now - self.burst_began_at < TUNING.credit_ns && !off(10) && (!self.is_near_limit() || off(44)) && (!self.survey.ranks.has(Status::CONTENDING) || off(51)) { credit_ns } else { 0 }
         } else if me.terms.priority == Priority::Low && self.survey.rival_lead_ns.is_some() {
             credit_ns
         } else {
@@ -501,7 +512,7 @@ impl Scheduler {
     fn wants_probes(&self, now: Ns) -> bool {
         (self.state.is_contending() || self.is_saturating || self.is_near_limit() || self.tracker.queue.overdue_ns > 0 && !off(33))
             && self.is_enforcing
-            && self.tracker.queue.is_running
+            && (self.tracker.queue.is_running || self.is_near_limit() && self.state.may_launch() && !off(47))
             && self.is_shared_since(now - TUNING.period_ns * i64::from(self.has_light_company()))
             && !off(14)
     }

@@ -37,7 +37,7 @@ impl Contender {
         let is_within_share = || peer.unspent_ns(shared, now) > 0;
         let lead_ns = peer.lead_ns(shared, origin);
         let class = match peer.terms.priority {
-            Priority::High if is_within_share() && lead_ns < TUNING.round_ns => Class::Urgent,
+            Priority::High if is_within_share() => Class::Urgent,
             _ if status.has(Status::OWED) && !status.has(Status::DEFERRED) => Class::Owed,
             Priority::Low if !is_within_share() => Class::Last,
             _ => Class::Ordinary,

@@ -122,7 +122,7 @@ impl Meter {
         }
         let most_ns = self.own_ns + books.sliced_ns(self.doubtful_ns) + unseen_ns - TUNING.event_ns;
         // Too short to hold anybody else's slice.
-        let is_exact = is_dense || (sample.is_some() && span_ns < TUNING.preemption_ns);
+        let is_exact = is_dense || (sample.is_some() && unseen_ns == 0);
         let is_guess = sample.is_some_and(|sample| !sample.is_measured);
         let expected_ns = if is_guess { most_ns - unseen_ns } else { counts.predicted_ns };
         let gpu_ns = expected_ns.min(most_ns).max(self.least_ns(books, segment, is_exact));

@@ -93,7 +93,8 @@ pub(crate) struct Tracker {
     pub queue: Queue,
     /// What has been used since the scheduler last took them.
     pub bills: Vec<Bill>,
-    pub absent_ns: Ns,
+    absent_ns: Ns,
+    absent_ahead_ns: Ns,
     /// When the latest work that has ended probably did, and when it had all been submitted.
     pub ended_at: Ns,
     pub submitted_at: Ns,
@@ -373,7 +374,7 @@ impl Tracker {
 
     /// Keeps up the probes, if they are `wanted` and there is work that they would tell about.
     pub fn probe(&mut self, driver: &mut impl Driver, now: Ns, is_wanted: bool) {
-        if !is_wanted || !self.queue.is_running {
+        if !is_wanted {
             return self.probes.stop();
         }
         if self.probes.due_at().is_none_or(|due_at| now < due_at) {
@@ -387,6 +388,11 @@ impl Tracker {
         {
             self.probes.start(context, recorded, self.last_event_at, head_ns);
         }
+    }
+
+    pub fn take_absent_ns(&mut self, now: Ns) -> Ns {
+        let pending_ns = self.probes.pending.map_or(0, |probe| (now - probe.called_at - TUNING.probe_ns).max(0));
+        std::mem::take(&mut self.absent_ns) + pending_ns - std::mem::replace(&mut self.absent_ahead_ns, pending_ns)
     }
 
     pub fn is_probed(&self, time: Ns) -> bool {

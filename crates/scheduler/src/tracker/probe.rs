@@ -40,7 +40,7 @@ impl Probes {
     pub fn start(&mut self, context: ContextId, recorded: Recorded, last_event_at: Ns, head_ns: Ns) {
         let Recorded { event, called_at, returned_at: recorded_at } = recorded;
         let (_, last_at) = *self.watched.get_or_insert((recorded_at, recorded_at));
-        let since_ns = recorded_at - last_at.max(last_event_at);
+        let since_ns = (recorded_at - last_at.max(last_event_at)).min(2 * TUNING.probe_ns);
         let blind_ns = if crate::off(43) { since_ns } else { 2 * since_ns - since_ns.min(head_ns.max(TUNING.launch_ns)) };
         self.pending = Some(Probe { context, event, called_at, recorded_at, blind_ns });
     }

@@ -74,6 +74,7 @@ fn j(v:&[(Terms,Recipe)])->Vec<Job>{v.iter().enumerate().map(|(i,&(t,r))|job(i,S
       show(&format!("t-{n}-1%"),vec![tj(0,k,s(0.5)),job(1,Some(s(0.5)),rq(1,10,500000))]);
       show(&format!("t-{n}-lim"),vec![tj(0,k,limit(0.3))]);
     }
+    for sh in [0.2,0.4,0.5,0.6,0.7] { show(&format!("t-ddp{sh}"),vec![tj(0,0,s(sh)),job(1,Some(s(1.0-sh)),h)]); }
     show("t-three",vec![tj(0,0,s(0.2)),tj(1,1,s(0.5)),tj(2,2,s(0.3))]);
     show("t-three2",vec![tj(0,2,s(0.2)),tj(1,0,s(0.5)),tj(2,3,s(0.3))]);
 }

@@ -9,6 +9,8 @@ mod shim;
 mod table;
 mod world;
 mod dev;
+mod hazards;
+mod scenarios;
 mod mixes;
 mod promises;
 

@@ -52,6 +52,10 @@ pub struct Figure {
 }
 
 impl Figure {
+    pub fn is_kept(&self) -> bool {
+        self.excuse.is_some() || self.shortfall() <= 0.0
+    }
+
     /// Positive if the promise was missed.
     pub fn shortfall(&self) -> f64 {
         let (target, is_floor) = self.promise.target();

@@ -1,0 +1,95 @@
+//! Whatever befalls a process or the table, nobody waits for ever.
+
+use crate::driver::H100;
+use crate::generator::job;
+use crate::program::{Call, Recipe};
+use crate::scenarios::{hog, jobs, launch, scripted};
+use crate::world::{Job, World};
+use crate::{limit, ratio, share};
+use gpufrac_scheduler::*;
+
+/// The part of the next `ns` for which each process's kernels did work.
+fn measure(world: &mut World, ns: Ns) -> Vec<f64> {
+    let before = world.machine.contexts.clone();
+    world.run_for(ns);
+    let pairs = world.machine.contexts.iter().zip(before);
+    pairs.map(|(after, before)| ratio(after.work_ns - before.work_ns, ns)).collect()
+}
+
+fn started(jobs: &[Job]) -> World {
+    let mut world = World::new(H100, jobs);
+    world.run_for(SECOND / 2);
+    world
+}
+
+#[test]
+fn a_stopped_holder_costs_its_neighbour_one_lease() {
+    for offset_ms in (0..100).step_by(3) {
+        let mut world = started(&jobs(&[(share(0.5), hog()), (share(0.5), hog())]));
+        world.run_for(offset_ms * MILLISECOND);
+        world.set_stopped(0, true);
+        let parts = measure(&mut world, SECOND);
+        assert!(parts[0] + parts[1] > 0.935, "{offset_ms}: {parts:?}");
+    }
+}
+
+#[test]
+fn idle_time_is_lent_and_never_owed() {
+    let mut world = started(&jobs(&[(share(0.2), hog()), (share(0.8), hog())]));
+    world.set_stopped(1, true);
+    assert!(measure(&mut world, 10 * SECOND)[0] > 0.98);
+    world.set_stopped(1, false);
+    world.run_for(SECOND / 2);
+    assert!((measure(&mut world, 2 * SECOND)[0] - 0.2).abs() < 0.02);
+}
+
+#[test]
+fn an_observed_tenant_is_never_delayed() {
+    let observed = Terms { is_enforced: false, ..limit(0.1) };
+    assert!(measure(&mut started(&jobs(&[(observed, hog())])), SECOND)[0] > 0.99);
+}
+
+#[test]
+fn a_persistent_kernel_stops_neither_its_neighbour_nor_its_own_launches_nor_its_sibling() {
+    let persistent = Recipe { is_persistent: true, ..hog() };
+    let mut world = started(&jobs(&[(share(0.5), persistent), (share(0.5), hog())]));
+    let parts = measure(&mut world, 5 * SECOND);
+    assert!(parts[0] > 0.8 && parts[1] > 0.455, "{parts:?}");
+
+    let ours = |id, recipe| Job { id, ..job(0, Some(share(0.02)), recipe) };
+    let mut world = started(&[ours(0, persistent), ours(1, hog()), job(1, Some(share(0.98)), hog())]);
+    world.run_for(5 * SECOND);
+    let parts = measure(&mut world, 5 * SECOND);
+    assert!(parts[1] > 0.001 && parts[2] > 0.45, "{parts:?}");
+}
+
+#[test]
+fn a_kernel_can_wait_for_a_launch_on_another_stream_however_late() {
+    let meet = |stream| Call::Collective { stream, step: 0, ns: 100 * MICROSECOND };
+    let finish = [Call::Record { stream: 0, event: 0 }, Call::Synchronise { event: 0, is_hooked: true }];
+    for (between, least_part) in [(0, 0.2), (1, 0.15), (900, 0.01)] {
+        let calls = [vec![meet(0)], vec![launch(0, 0, 100); between], vec![meet(1)], finish.into()];
+        let jobs = [scripted(0, limit(0.3), 2, calls.concat()), job(1, Some(share(0.5)), hog())];
+        let parts = measure(&mut started(&jobs), 30 * SECOND);
+        assert!(parts[0] > least_part && parts[1] > 0.6, "{between}: {parts:?}");
+    }
+}
+
+#[test]
+fn shares_come_back_whatever_is_written_to_the_table() {
+    for seed in 0..40 {
+        let mut world = started(&jobs(&[(share(0.2), hog()), (share(0.5), hog()), (limit(0.3), hog())]));
+        let mut random = fastrand::Rng::with_seed(seed);
+        for _ in 0..200 {
+            let word = &world.tables[0].words[random.usize(..2 + 3 * 9)];
+            let flipped = word.get() ^ 1 << random.u32(..64);
+            word.set(random.choice([0, u64::MAX, random.clone().u64(..), flipped]).unwrap());
+            world.run_for(random.i64(0..2 * MILLISECOND));
+        }
+        world.run_for(SECOND);
+        let parts = measure(&mut world, 3 * SECOND);
+        for (part, due) in parts.iter().zip([0.2, 0.5, 0.3]) {
+            assert!((part - due).abs() < 0.02, "{seed}: {parts:?}");
+        }
+    }
+}
