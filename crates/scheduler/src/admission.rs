@@ -87,10 +87,10 @@ impl Scheduler {
         self.held_launches += u32::from(is_first_try);
         self.next_launch_ns = launch.prediction.ns * i64::from(launch.prediction.samples > 0);
         self.decide(shared, driver, now);
-        self.next_launch_ns = 0;
         let verdict = self.judge(shared, now, launch, now - held_since);
         if let Verdict::Go(_) = verdict {
             self.held_launches -= 1;
+            self.next_launch_ns = 0;
             self.launched_at = now;
             self.tracker.queue.is_running = true;
             self.tracker.queue.is_busy = true;
@@ -101,7 +101,7 @@ impl Scheduler {
     }
 
     fn judge(&mut self, shared: &impl SharedState, now: Ns, launch: &Launch, held_ns: Ns) -> Verdict {
-        let may_launch = self.state.may_launch() && !self.is_too_long(shared, now, launch);
+        let may_launch = self.state.may_launch();
         let (room_ns, all, is_enforcing) = (self.room_ns, self.tracker.queue, self.is_enforcing);
         let is_awaited = self.is_awaited(shared, held_ns);
         let Some(stream) = self.tracker.stream(launch.stream) else {
@@ -155,8 +155,8 @@ impl Scheduler {
 
     /// Whether one long launch would take from neighbours that have only paused. It waits until
     /// they have been idle for as long as it would run.
-    fn is_too_long(&self, shared: &impl SharedState, now: Ns, launch: &Launch) -> bool {
-        let (me, survey, ns) = (shared.me(), &self.survey, launch.prediction.ns);
+    pub(crate) fn is_too_long(&self, shared: &impl SharedState, now: Ns) -> bool {
+        let (me, survey, ns) = (shared.me(), &self.survey, self.next_launch_ns);
         ns > TUNING.min_turn_ns
             && me.terms.is_enforced
             && survey.rival.is_none()

@@ -351,9 +351,10 @@ impl Scheduler {
         let has_company = has_neighbours || (is_limited && survey.active_siblings > 0);
         self.is_enforcing = has_company || is_limited;
 
-        let is_urgent = me.terms.priority == Priority::High && queue.is_running && self.blocked_threads > 0;
+        let is_urgent = me.terms.priority == Priority::High && (queue.is_running && self.blocked_threads > 0 || self.state.is_contending() && idle_ns <= TUNING.preemption_ns) && me.unspent_ns(shared, now) > 0;
         let needs_lease = me.terms.is_enforced
             && has_company
+            && !self.is_too_long(shared, now)
             && (self.is_saturating || is_urgent || ((self.is_owed || survey.leader.has(Status::HOLDING) && !off(42)) && (queue.is_running || (queue.is_busy || idle_ns < if off(50) { TUNING.lease_ns } else { self.anticipation_ns }) && (!survey.siblings.has(Status::CONTENDING) || off(38)))));
         let mut has_lease = Lease::read(shared).holder() == Some(me.slot);
         // The lease may change hands twice: a vacant one may be taken, and found to be of no use.
@@ -393,6 +394,7 @@ impl Scheduler {
         let is_enforced = shared.me().terms.is_enforced;
         let share_room_ns = match has_lease && needs_lease {
             _ if !is_enforced => Ns::MAX,
+            _ if self.is_too_long(shared, now) => 0,
             true => self.holders_room_ns(shared, now),
             false => self.guests_room_ns(shared, now),
         };
@@ -486,7 +488,7 @@ impl Scheduler {
     fn depth_ns(&self, shared: &impl SharedState, now: Ns) -> Ns {
         let survey = &self.survey;
         let depth_ns = if survey.has_high_priority_neighbour && !self.is_owed {
-            TUNING.probe_ns
+            TUNING.slice_ns / 5
         } else if survey.ranks.has(Status::CONTENDING) && survey.rival.is_some() && !off(35) {
             TUNING.backlog_ns
         } else if survey.neighbours.has(Status::PRESSED) && !off(12) {

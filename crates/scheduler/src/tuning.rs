@@ -74,7 +74,7 @@ impl Tuning {
             max_depth_ns: 2 * round_ns,
             period_ns: round_ns / 4,
             patience_ns: round_ns,
-            probe_ns: slice_ns / 5,
+            probe_ns: 2 * switch_ns,
             relaxed_run_ns: 8 * slice_ns,
             drain_poll_ns: switch_ns / 3,
             limit_burst_ns: 35 * MILLISECOND,

@@ -21,6 +21,7 @@ fn run(seeds: Range<u64>) -> Results {
 }
 
 fn report(results: &Results) {
+    if std::env::var("BRIEF").is_ok() { for ((p, e), all) in results { if e.is_none() || *p == Promise::Speed { print!("{}{} {}/{:.2} ", &format!("{p:?}")[..4], e.map_or("", |e| &e[..1]), all.iter().filter(|f| f.0.shortfall() > 0.0).count(), all.iter().map(|f| f.0.shortfall().max(0.0)).sum::<f64>()); } } println!(); return; } // DEBUG
     for ((promise, excuse), all) in results {
         let missed = all.iter().filter(|(figure, _)| figure.shortfall() > 0.0).count();
         let at = |part: usize| all[all.len() / part].0.value;
