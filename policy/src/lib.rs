@@ -4,7 +4,6 @@
 
 #![forbid(unsafe_code)]
 
-pub mod compute;
 mod gpu;
 mod grant;
 mod keywords;

@@ -1,10 +1,9 @@
 //! Finding a tenant's account with the scheduler, and opening one.
 
-use crate::atomic::AtomicU64;
 use crate::layout::{Account, MAX_PROCESSES};
 use crate::live::{Live, bounded};
-use gpufrac_policy::compute::is_in_debt;
-use gpufrac_policy::{Limits, Roster, Share, TenantKey};
+use gpufrac_policy::{Roster, TenantKey};
+use gpufrac_scheduler::is_in_debt;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -64,7 +63,7 @@ impl Live {
                     return found;
                 }
                 if account.key.compare_exchange(former, key.0, SeqCst, SeqCst).is_ok() {
-                    account.reset(layout.schedule.floor.clock.load(SeqCst), now);
+                    account.reset();
                     // Our roster may be stale, and the account a newcomer's. It will open another.
                     self.announce_change();
                     return index;
@@ -78,46 +77,16 @@ impl Live {
 
 impl Account {
     fn owes(&self, now: u64) -> bool {
-        [&self.limit_bucket, &self.share_bucket].iter().any(|it| is_in_debt(it.load(SeqCst), now))
+        let buckets = [&self.limit_bucket, &self.share_bucket];
+        buckets.iter().any(|bucket| is_in_debt(bucket.load(SeqCst), now.cast_signed()))
     }
 
-    /// Debts are kept as time to wait, so a grant that has grown must shorten them. At the old
-    /// rate they could put off the change for many seconds.
-    pub(crate) fn follow_grant(&self, grant: &Limits, clock: u64, now: u64) {
-        if let Some(scale) = growth(&self.granted_share, grant.share().unwrap_or(Share::NONE)) {
-            shorten(&self.share_bucket, now, scale);
-            shorten(&self.virtual_time, clock, scale);
-        }
-        if let Some(scale) = growth(&self.granted_limit, grant.limit().unwrap_or(Share::WHOLE)) {
-            shorten(&self.limit_bucket, now, scale);
-        }
+    /// The scheduler takes zeros for a newcomer.
+    fn reset(&self) {
+        let Self { gpu_time_ns, throttled_ns, refusals, .. } = self;
+        let Self { vtime, share_bucket, limit_bucket, rates, .. } = self;
+        let words = [gpu_time_ns, throttled_ns, refusals, vtime, share_bucket, limit_bucket, rates];
+        let unused = self.retired.iter().chain(&self.more_retired).chain(&self.spare);
+        words.into_iter().chain(unused).for_each(|word| word.store(0, SeqCst));
     }
-
-    /// A newcomer starts level with the others, and with no burst saved up under its limit.
-    fn reset(&self, clock: u64, now: u64) {
-        self.gpu_time_ns.store(0, SeqCst);
-        self.throttled_ns.store(0, SeqCst);
-        self.refusals.store(0, SeqCst);
-        self.granted_share.store(0, SeqCst);
-        self.granted_limit.store(0, SeqCst);
-        self.spare.iter().for_each(|word| word.store(0, SeqCst));
-        self.virtual_time.store(clock, SeqCst);
-        self.share_bucket.store(0, SeqCst);
-        self.limit_bucket.store(now, SeqCst);
-    }
-}
-
-/// Records `rate`. The one process that finds a lower one there gets the old over the new.
-fn growth(recorded: &AtomicU64, rate: Share) -> Option<Share> {
-    let new = rate.billionths().into();
-    let old = recorded.swap(new, SeqCst);
-    (1..new).contains(&old).then(|| Share::ratio(old, new))
-}
-
-/// Scales the distance by which `word` is ahead of `origin`.
-fn shorten(word: &AtomicU64, origin: u64, scale: Share) {
-    _ = word.fetch_update(SeqCst, SeqCst, |value| {
-        let ahead = u64::try_from(value.wrapping_sub(origin).cast_signed()).ok()?;
-        Some(origin.wrapping_add(scale.of(ahead)))
-    });
 }

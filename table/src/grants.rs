@@ -92,7 +92,7 @@ impl Folder {
         // A shim whose file can't be told still finds the new grants at its next upkeep.
         for live in self.gpus()?.into_iter().filter_map(|gpu| Live::open(self, gpu, true).ok()?) {
             live.announce_change();
-            live.ring_all();
+            live.wake_all();
         }
         Ok(())
     }

@@ -14,7 +14,10 @@ pub(crate) const MAGIC: u64 = u64::from_le_bytes(*b"gpufracL");
 /// Covers the header and the slots, which quotas depend on.
 pub(crate) const MEMORY_VERSION: u64 = 1;
 /// Covers the [`Schedule`], so that scheduling can change while quotas keep working.
-pub(crate) const SCHEDULER_VERSION: u64 = 1;
+pub(crate) const SCHEDULER_VERSION: u64 = 2;
+/// The scheduler's words lie where the versions from this one on left room, so it can use their
+/// files as they are. Their shims count as processes outside the table.
+pub(crate) const OLDEST_SCHEDULER_VERSION: u64 = 1;
 
 #[repr(C)]
 pub(crate) struct Layout {
@@ -66,34 +69,35 @@ pub(crate) struct Slot {
     pub spare: [AtomicU64; 12],
 }
 
-/// The scheduler's words. `gpufrac_policy::compute::Word` says what each means.
+/// The scheduler's words. `gpufrac_scheduler::Word` says what each means. The retired ones belong
+/// to version 1.
 #[repr(C)]
 pub(crate) struct Schedule {
-    pub floor: Floor,
-    /// One for each slot.
-    pub seats: [SeatWords; MAX_PROCESSES],
+    pub header: SchedulerHeader,
+    pub slots: [SlotWords; MAX_PROCESSES],
     pub accounts: [Account; MAX_PROCESSES],
 }
 
 #[repr(C, align(64))]
-pub(crate) struct Floor {
-    pub turn: AtomicU64,
-    pub clock: AtomicU64,
-    pub light_time: AtomicU64,
-    pub asked_at: AtomicU64,
-    _spare: [AtomicU64; 28],
+pub(crate) struct SchedulerHeader {
+    _retired: [AtomicU64; 4],
+    pub lease: AtomicU64,
+    pub min_vtime: AtomicU64,
+    _spare: [AtomicU64; 26],
 }
 
 #[repr(C, align(64))]
-pub(crate) struct SeatWords {
+pub(crate) struct SlotWords {
     /// The index of its tenant's account.
     pub account: AtomicU64,
-    pub want: AtomicU64,
-    pub active_at: AtomicU64,
+    _retired: [AtomicU64; 2],
     pub served_at: AtomicU64,
-    /// A futex, which changes whenever the seat is rung.
-    pub bell: AtomicU32,
-    _spare: [AtomicU32; 7],
+    /// Changes whenever the slot is woken.
+    pub futex: AtomicU32,
+    _padding: AtomicU32,
+    pub status: AtomicU64,
+    pub busy_until: AtomicU64,
+    _spare: AtomicU64,
 }
 
 /// One tenant's standing with the scheduler. It outlives the tenant's processes.
@@ -102,12 +106,12 @@ pub(crate) struct Account {
     pub key: AtomicU64,
     pub gpu_time_ns: AtomicU64,
     pub throttled_ns: AtomicU64,
-    pub virtual_time: AtomicU64,
+    pub retired: [AtomicU64; 3],
+    pub refusals: AtomicU64,
+    pub more_retired: [AtomicU64; 2],
+    pub vtime: AtomicU64,
     pub share_bucket: AtomicU64,
     pub limit_bucket: AtomicU64,
-    pub refusals: AtomicU64,
-    /// Its grant's share and limit when it last took a seat, in billionths.
-    pub granted_share: AtomicU64,
-    pub granted_limit: AtomicU64,
-    pub spare: [AtomicU64; 7],
+    pub rates: AtomicU64,
+    pub spare: [AtomicU64; 3],
 }

@@ -9,7 +9,7 @@
 
 mod account;
 mod clock;
-mod elsewhere;
+mod cross_gpu;
 mod encoding;
 mod error;
 mod folder;
@@ -23,7 +23,7 @@ mod mapping;
 mod member;
 mod own_command;
 mod reservation;
-mod seat;
+mod scheduler_slot;
 mod settings;
 mod slot;
 mod snapshot;
@@ -39,7 +39,7 @@ use std::sync::atomic;
 
 pub use account::Totals;
 pub use clock::now_ns;
-pub use elsewhere::Elsewhere;
+pub use cross_gpu::CrossGpuActivity;
 pub use error::Error;
 pub use folder::Folder;
 pub use grants::MAX_GRANTS;
@@ -47,7 +47,7 @@ pub use identity::declared_tenant;
 pub use layout::MAX_PROCESSES;
 pub use member::Member;
 pub use own_command::OwnCommand;
-pub use seat::{Bell, Seat};
+pub use scheduler_slot::{Futex, SchedulerSlot};
 pub use settings::{read_settings, settings_in_force};
 pub use snapshot::{GpuSnapshot, ProcessSnapshot, TenantSnapshot};
 pub use standing::Standing;

@@ -3,7 +3,9 @@
 use crate::atomic::AtomicU64;
 use crate::error::{Cause, Error};
 use crate::folder::Folder;
-use crate::layout::{Layout, MAGIC, MAX_PROCESSES, MEMORY_VERSION, SCHEDULER_VERSION, Slot};
+use crate::layout::{
+    Layout, MAGIC, MAX_PROCESSES, MEMORY_VERSION, OLDEST_SCHEDULER_VERSION, SCHEDULER_VERSION, Slot,
+};
 use crate::mapping::Mapping;
 use crate::slot::{Occupant, restore};
 use gpufrac_policy::{Bytes, Declaration, GpuUuid};
@@ -41,8 +43,13 @@ impl Live {
         self.mapping.layout()
     }
 
+    fn names_our_scheduler(&self) -> bool {
+        let version = self.layout().header.scheduler_version.load(SeqCst);
+        (OLDEST_SCHEDULER_VERSION..=SCHEDULER_VERSION).contains(&version)
+    }
+
     pub(crate) fn has_our_scheduler(&self) -> bool {
-        if self.layout().header.scheduler_version.load(SeqCst) == SCHEDULER_VERSION {
+        if self.names_our_scheduler() {
             self.had_our_scheduler.store(true, Relaxed);
         }
         self.had_our_scheduler.load(Relaxed)
@@ -88,8 +95,8 @@ impl Live {
         restore(&header.memory_version, MEMORY_VERSION);
         restore(&header.magic, MAGIC);
         let was_hidden = header.slots_used.fetch_max(slot as u64 + 1, SeqCst) <= slot as u64;
-        (self.has_our_scheduler() && restore(&header.scheduler_version, SCHEDULER_VERSION))
-            || was_hidden
+        let is_garbled = self.has_our_scheduler() && !self.names_our_scheduler();
+        (is_garbled && restore(&header.scheduler_version, SCHEDULER_VERSION)) || was_hidden
     }
 
     /// Frees those of `slots` whose owners have died. Returns whether there were any.

@@ -25,7 +25,7 @@ pub(crate) struct State {
     pub held: Bytes,
     /// What the others were claiming when they were last waited for in vain.
     pub stalled_claims: Option<Bytes>,
-    /// The account that its seat was given, and for which tenant.
+    /// The account that its scheduler was given, and for which tenant.
     pub account: Option<(usize, TenantKey)>,
     /// The living slot at which its round of the table has arrived.
     pub patrolled: usize,

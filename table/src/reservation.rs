@@ -12,11 +12,10 @@ use crate::clock::{now_ns, pause};
 use crate::member::{Member, State};
 use crate::verdict::{Refusal, Verdict};
 use gpufrac_policy::Bytes;
-use gpufrac_policy::compute::MILLISECOND;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 /// How long a claim waits for a rival to make up its mind. Only a stopped one takes this long.
-const COLLISION_PATIENCE_NS: u64 = 200 * MILLISECOND;
+const COLLISION_PATIENCE_NS: u64 = 200_000_000;
 
 impl State {
     pub(crate) fn others_claims(&self) -> Bytes {

@@ -40,10 +40,10 @@ impl Member {
 }
 
 impl State {
-    /// An announcement then has the seat made anew.
+    /// An announcement then has the scheduler's slot made anew.
     fn has_lost_account(&mut self) -> bool {
         let (live, slot) = (self.standing.live, self.standing.slot);
-        let published = &live.layout().schedule.seats[slot].account;
+        let published = &live.layout().schedule.slots[slot].account;
         let lost = self.account.take_if(|&mut (account, key)| {
             live.find_account(key) != Some(account) || published.load(SeqCst) != account as u64
         });

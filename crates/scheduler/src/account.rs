@@ -73,6 +73,10 @@ impl Peer {
         self.terms.share.max(Share::from_billionths(1)).as_f64()
     }
 
+    fn limit(self) -> Option<f64> {
+        self.terms.limit.filter(|&limit| limit < Share::WHOLE).map(Share::as_f64)
+    }
+
     /// The part of its own speed that the tenant is held to.
     pub(crate) fn reservation(self) -> f64 {
         self.share() * TUNING.reserved
@@ -117,25 +121,26 @@ impl Peer {
         (-debt_ns.unwrap_or(0)).min(TUNING.credit_ns)
     }
 
-    /// Counts `gpu_ns` against the reservation. It was part of work that has taken `whole_ns`.
+    /// Counts `gpu_ns` against the reservation. It was part of a turn of up to `turn_ns`.
     ///
     /// Borrowed time is not owed, so the bucket remembers no more than the latest turn.
-    pub(crate) fn charge_share(self, shared: &impl SharedState, now: Ns, gpu_ns: Ns, whole_ns: Ns) {
+    pub(crate) fn charge_share(self, shared: &impl SharedState, now: Ns, gpu_ns: Ns, turn_ns: Ns) {
         let rate = self.reservation();
-        let turn_ns = TUNING.round_ns + earning_ns(whole_ns, rate);
+        let most_ns = TUNING.round_ns + earning_ns(turn_ns, rate);
         adjust(shared, Word::ShareBucket(self.slot), now, |debt_ns| {
             let spent_ns = debt_ns.max(-TUNING.credit_ns - gpu_ns) + earning_ns(gpu_ns, rate);
-            spent_ns.min(debt_ns.max(turn_ns))
+            spent_ns.min(debt_ns.max(most_ns))
         });
     }
 
     /// The GPU time that the limit allows from now on. It is refilled at the start of each period.
     pub(crate) fn limit_credit_ns(self, shared: &impl SharedState, now: Ns) -> Option<Ns> {
-        let limit = self.terms.limit.filter(|&limit| limit < Share::WHOLE)?.as_f64();
-        let refilled_at = if crate::off(2) { now } else { now - now % TUNING.period_ns };
+        let limit = self.limit()?;
+        let refilled_at = now - now % TUNING.period_ns;
         let word = Word::LimitBucket(self.slot);
         let debt_ns = sealed::after(shared.load(word), refilled_at);
         if debt_ns.is_none() {
+            // It would otherwise read as empty for ever.
             adjust(shared, word, refilled_at, |debt_ns| debt_ns);
         }
         Some(scale(-debt_ns.unwrap_or(0), limit).min(TUNING.limit_burst_ns))
@@ -143,7 +148,7 @@ impl Peer {
 
     /// Counts `gpu_ns` against the limit, as of when that work began. Nothing is ever forgiven.
     pub(crate) fn charge_limit(self, shared: &impl SharedState, began_at: Ns, gpu_ns: Ns) {
-        let Some(limit) = self.terms.limit.map(Share::as_f64) else { return };
+        let Some(limit) = self.limit() else { return };
         adjust(shared, Word::LimitBucket(self.slot), began_at, |debt_ns| {
             debt_ns.max(-earning_ns(TUNING.limit_burst_ns, limit)) + earning_ns(gpu_ns, limit)
         });
@@ -153,7 +158,9 @@ impl Peer {
     pub(crate) fn waive_limit(self, shared: &impl SharedState, now: Ns) -> Ns {
         let word = Word::LimitBucket(self.slot);
         let debt_ns = sealed::after(shared.load(word), now).unwrap_or(0);
-        adjust(shared, word, now, |debt_ns| debt_ns.min(0));
+        if debt_ns > 0 {
+            adjust(shared, word, now, |debt_ns| debt_ns.min(0));
+        }
         debt_ns
     }
 

@@ -2,7 +2,6 @@
 
 use crate::estimator::Prediction;
 use crate::lease::Lease;
-use crate::tally::Counts;
 use crate::tracker::{Occasion, Sample, Stream};
 use crate::*;
 
@@ -14,15 +13,17 @@ pub struct Launch {
     prediction: Prediction,
     is_new_function: bool,
     held_since: Option<Ns>,
+    /// How much work may follow it before the next checkpoint.
+    run_ns: Ns,
 }
 
 impl Launch {
     pub fn new(stream: StreamId, kernel: Kernel) -> Self {
         let prediction = Prediction::default();
-        Self { stream, kernel, prediction, is_new_function: false, held_since: None }
+        Self { stream, kernel, prediction, is_new_function: false, held_since: None, run_ns: 0 }
     }
 
-    /// Whether the process has never launched this function or graph before.
+    /// Whether the process had never launched this function or graph before.
     pub fn is_new_function(&self) -> bool {
         self.is_new_function
     }
@@ -31,13 +32,11 @@ impl Launch {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Go(Plan),
-    /// Record an event in the stream, pass it to [`Scheduler::marked`], and ask again.
-    Mark,
     /// Ask again at that time, or when the slot is woken.
     Wait { until: Ns },
 }
 
-/// Which events to record around a launch. Any that are go to [`Scheduler::submitted`].
+/// Which events to record around a launch. Unless it is untimed, tell [`Scheduler::submitted`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Plan {
     Untimed,
@@ -59,249 +58,160 @@ pub struct Submission {
 
 impl Scheduler {
     /// For a launch that [`Tally::try_launch`] turned down.
-    pub fn admit(
-        &mut self,
-        shared: &impl SharedState,
-        driver: &mut impl Driver,
-        now: Ns,
-        launch: &mut Launch,
-    ) -> Verdict {
+    pub fn admit(&mut self, shared: &impl SharedState, driver: &mut impl Driver, now: Ns, launch: &mut Launch) -> Verdict {
         launch.prediction = self.tracker.estimator.predict(launch.kernel);
         launch.is_new_function |= launch.prediction.is_new_function;
-        let prices = self.prices();
-        let is_first_try = launch.held_since.is_none();
-        let Some(stream) = self.tracker.stream(launch.stream) else {
-            self.held_launches -= u32::from(!is_first_try);
+        if launch.held_since.is_some() {
+            self.observe(shared, driver, now, Occasion::Held(launch.stream));
+        } else if self.tracker.try_launch(launch.stream, launch.kernel) {
+            // Only its price had been forgotten.
             return Verdict::Go(Plan::Untimed);
-        };
-        // Only its price had been forgotten.
-        if is_first_try && stream.tally.try_launch(&prices, launch.kernel) {
-            return Verdict::Go(Plan::Untimed);
+        } else {
+            let may_ask = self.is_enforcing;
+            self.observe(shared, driver, now, Occasion::Launch { stream: launch.stream, may_ask });
+            if self.activity.held_launches == 0 {
+                let shared_until = self.shared_until();
+                self.activity.note_launch(now, &self.tracker, shared_until);
+            }
+            self.activity.held_launches += 1;
         }
-        let occasion = Occasion::Launch(launch.stream, self.is_enforcing);
-        self.observe(shared, driver, now, if is_first_try { occasion } else { Occasion::Held(launch.stream) });
-        if is_first_try && self.held_launches == 0 {
-            if self.tracker.queue.is_busy { self.note_launch_behind(now) } else { self.note_relaunch(now) }
-        }
-        let held_since = *launch.held_since.get_or_insert(now);
-        self.held_launches += u32::from(is_first_try);
-        self.next_launch_ns = launch.prediction.ns * i64::from(launch.prediction.samples > 0);
+        let held_ns = now - *launch.held_since.get_or_insert(now);
+        self.next_launch_ns = if launch.prediction.samples > 0 { launch.prediction.ns } else { 0 };
         self.decide(shared, driver, now);
-        let verdict = self.judge(shared, now, launch, now - held_since);
+        let verdict = self.judge(shared, now, launch, held_ns);
         if let Verdict::Go(_) = verdict {
-            self.held_launches -= 1;
-            self.next_launch_ns = 0;
-            self.launched_at = now;
-            self.tracker.queue.is_running = true;
-            self.tracker.queue.is_busy = true;
-            self.tracker.queue.runnable_ns += launch.prediction.ns;
+            self.activity.held_launches -= 1;
+            (self.activity.launched_at, self.next_launch_ns) = (now, 0);
+            self.tracker.queue.add_launch(launch.prediction.ns);
             self.publish_work(shared, now);
         }
         verdict
     }
 
-    fn judge(&mut self, shared: &impl SharedState, now: Ns, launch: &Launch, held_ns: Ns) -> Verdict {
-        let may_launch = self.state.may_launch();
-        let (room_ns, all, is_enforcing) = (self.room_ns, self.tracker.queue, self.is_enforcing);
-        let is_awaited = self.is_awaited(shared, held_ns);
+    fn judge(&mut self, shared: &impl SharedState, now: Ns, launch: &mut Launch, held_ns: Ns) -> Verdict {
+        let Self { state, room_ns, is_enforcing, .. } = *self;
+        let (all, is_awaited) = (self.tracker.queue, self.is_awaited(shared, held_ns));
         let Some(stream) = self.tracker.stream(launch.stream) else {
             return Verdict::Go(Plan::Untimed);
         };
         // Another thread is between its two events, which takes microseconds.
-        let marking_ns = now - stream.marking_since;
-        if stream.is_being_marked && marking_ns < TUNING.credit_ns {
+        if let Some(marking_ns) = stream.marking_since.map(|since| now - since)
+            && marking_ns < TUNING.credit_ns
+        {
             return Verdict::Wait { until: now + TUNING.drain_poll_ns.max(marking_ns / 8) };
         }
-        let queue = stream.queue;
-        // Until a kernel has been timed, nothing says how long a queue of them is.
+        // Slow start: until a kernel's length is known, a queue of them may be any length.
+        let window = (1 + launch.prediction.samples) * if is_enforcing { 1 } else { 2 };
         let is_guesswork = !launch.prediction.is_settled
             && room_ns != Ns::MAX
-            && stream.segments().filter(|it| it.sample.is_some_and(|it| it.kernel == launch.kernel)).count() as i64 >= (1 + launch.prediction.samples) * if is_enforcing { 1 } else { 2 }
-            && !off(15);
-        if may_launch && queue.left_ns < room_ns && !is_guesswork {
+            && stream.samples().filter(|sample| sample.kernel == launch.kernel).count() >= window;
+        let queue = stream.queue;
+        if state.may_launch() && queue.left_ns < room_ns && !is_guesswork {
             return Verdict::Go(self.plan(now, launch, room_ns - queue.left_ns));
         }
         if is_awaited || may_unstick(stream, launch, all.overdue_ns) {
-            if stream.queue.overdue_ns > TUNING.backlog_ns {
-                stream.extend(Counts { launches: 1, predicted_ns: launch.prediction.ns, transfer_ns: 0 }, now);
-                return Verdict::Go(Plan::Untimed);
+            if queue.overdue_ns <= TUNING.backlog_ns {
+                return Verdict::Go(self.plan(now, launch, 0));
             }
-            return Verdict::Go(self.plan(now, launch, 0));
+            // Events take places in the driver's queue, which the program may need.
+            stream.add_launch(launch.prediction.ns, now);
+            return Verdict::Go(Plan::Untimed);
         }
-        let is_full = may_launch && queue.is_running && !is_guesswork && queue.runnable_ns >= room_ns;
-        // The end of the queue is then known exactly, which is the end of a turn.
-        if stream.unmarked().counts.launches > 0 && queue.overdue_ns == 0 && stream.can_mark() && !stream.is_unmarkable && is_enforcing && !off(16) {
-            stream.is_being_marked = true; stream.marking_since = now;
-            return Verdict::Mark;
-        }
-        self.is_saturating |= is_full && !off(31);
-        let until = match self.state {
-            _ if may_launch => {
-                let paced_ns = queue.left_ns.max(queue.overdue_ns) / 4;
-                now + paced_ns.max(2 * TUNING.drain_poll_ns)
-            }
+        let until = match state {
             State::Waiting => Lease::read(shared).end(now).unwrap_or(now + TUNING.slice_ns),
-            State::Throttled if self.limit_credit_ns.is_some_and(|credit| credit <= 0) => {
-                now - now % TUNING.period_ns + TUNING.period_ns
-            }
-            _ => now + TUNING.slice_ns,
+            State::Throttled if self.is_over_limit() => now - now % TUNING.period_ns + TUNING.period_ns,
+            State::Throttled | State::Draining => now + TUNING.slice_ns,
+            _ => now + (queue.left_ns.max(queue.overdue_ns) / 4).max(2 * TUNING.drain_poll_ns),
         };
-        let review_at = self.next_review().filter(|_| all.is_busy || self.state.has_lease());
+        let review_at = self.next_review().filter(|_| all.is_busy || state.has_lease());
         // A rank elsewhere may come to be waiting for this launch.
-        let has_relatives = self.survey.relatives.has(Status::ACTIVE);
-        let look_at = has_relatives.then_some(now + TUNING.probe_ns);
+        let look_at = self.survey.relatives.has(Status::ACTIVE).then_some(now + TUNING.preemption_ns);
         Verdict::Wait { until: [review_at, look_at].into_iter().flatten().fold(until, Ns::min) }
     }
 
-    /// Whether one long launch would take from neighbours that have only paused. It waits until
-    /// they have been idle for as long as it would run.
-    pub(crate) fn is_too_long(&self, shared: &impl SharedState, now: Ns) -> bool {
-        let (me, survey, ns) = (shared.me(), &self.survey, self.next_launch_ns);
-        ns > TUNING.min_turn_ns
-            && me.terms.is_enforced
-            && survey.rival.is_none()
-            && survey.neighbours_busy_until > now - ns
-            && scale(me.lead_ns(shared, survey.min_vtime), me.share()) > TUNING.min_turn_ns
-            && me.unspent_ns(shared, now) < 0
-            && !off(17)
-    }
-
-    /// Whether another process's stuck kernel may be waiting for this launch.
+    /// Whether another process's stuck kernel may be waiting for this launch. A collective spins
+    /// until its peers launch, so they go one at a time, for as long as an overdraft lasts.
     fn is_awaited(&self, shared: &impl SharedState, held_ns: Ns) -> bool {
-        let survey = &self.survey;
-        if self.tracker.queue.is_busy && !self.is_stuck() {
-            return false;
-        }
-        let is_affordable = match self.limit_credit_ns.filter(|&credit_ns| credit_ns <= 0) {
+        let (me, survey, queue) = (shared.me(), &self.survey, self.tracker.queue);
+        let is_affordable = match self.limit_credit_ns.filter(|_| self.is_over_limit()) {
             Some(credit_ns) => survey.relatives.has(Status::STUCK) && credit_ns > -TUNING.overdraft_ns,
             None => {
-                let me = shared.me();
-                let lead_ns = me.lead_ns(shared, survey.min_vtime);
-                survey.ranks.has(Status::STUCK) && lead_ns < TUNING.credit_ns + scale(TUNING.overdraft_ns, me.share().recip())
+                let most_ns = TUNING.credit_ns + scale(TUNING.overdraft_ns, me.share().recip());
+                survey.ranks.has(Status::STUCK) && me.lead_ns(shared, survey.min_vtime) < most_ns
             }
         };
-        let is_anyone_stuck = survey.siblings.with(survey.ranks, true).has(Status::STUCK);
-        (is_affordable && !self.tracker.queue.is_busy && !off(18)) || (is_anyone_stuck && held_ns > TUNING.credit_ns && !off(19))
+        // After that they still trickle, or a kernel that never ends could hold them for ever.
+        let is_starved = held_ns > TUNING.credit_ns
+            && (survey.siblings.has(Status::STUCK) || survey.ranks.has(Status::STUCK));
+        if queue.is_busy { is_starved && queue.is_stuck() } else { is_starved || is_affordable }
     }
 
     /// Counts a launch that may go, and lets up to `room_ns` of work follow it unseen.
-    fn plan(&mut self, now: Ns, launch: &Launch, room_ns: Ns) -> Plan {
+    fn plan(&mut self, now: Ns, launch: &mut Launch, room_ns: Ns) -> Plan {
         let mean_ns = if self.is_enforcing { TUNING.slice_ns } else { TUNING.relaxed_run_ns };
-        // A random length, so that samples don't keep falling on one kernel of a repeating step.
-        self.random = scatter(self.random).rotate_left(29).wrapping_add(1);
-        let run_ns = mean_ns / 2 + (self.random % mean_ns.cast_unsigned()).cast_signed();
-        let is_due = now - self.sampled_at >= run_ns || launch.prediction.ns >= mean_ns / 4;
+        // Uneven, so that samples don't keep falling on one kernel of a repeating step.
+        let run_ns = jittered(mean_ns, now);
+        let Prediction { ns, is_settled, .. } = launch.prediction;
+        let is_due = now - self.sampled_at >= run_ns || ns >= mean_ns / 4 || !is_settled;
+        let has_transfers = now - self.tracker.transferred_at < TUNING.round_ns;
         let is_near_limit = self.is_near_limit();
-        let has_transfers = now - self.transfer_at < TUNING.round_ns;
         let Some(stream) = self.tracker.stream(launch.stream) else { return Plan::Untimed };
-        let unmarked = stream.unmarked().counts;
-        // Only in a queue that can run dry does a bill depend on the prediction.
-        let is_exact = is_near_limit
-            && (stream.queue.left_ns < TUNING.slice_ns / 2 || has_transfers)
-            && !off(20);
-        stream.is_unmarkable = false;
-        let is_wanted = is_due
-            || is_exact
-            || !launch.prediction.is_settled
-            || stream.unmarked().has_dependency
-            || unmarked.predicted_ns + unmarked.launches * TUNING.launch_ns >= mean_ns / 4;
-        let following_ns = if is_exact { 0 } else { run_ns.min(room_ns - launch.prediction.ns) };
-        if !is_wanted || !stream.can_mark() {
-            let predicted_ns = launch.prediction.ns;
-            stream.extend(Counts { launches: 1, predicted_ns, transfer_ns: 0 }, now);
-            if !stream.is_being_marked {
-                stream.tally.open(following_ns.max(0));
-            }
-            return Plan::Untimed;
+        // A bill depends on predictions only among copies, or in a queue that can run dry.
+        let times_all = is_near_limit && (has_transfers || stream.queue.left_ns < TUNING.slice_ns / 2);
+        launch.run_ns = if times_all { 0 } else { run_ns.min(room_ns - ns).max(0) };
+        if (is_due || times_all || stream.ends_a_run(mean_ns / 4)) && stream.begin_marking(now) {
+            let plan = if stream.ends_with_event() { Plan::EndOnly } else { Plan::StartAndEnd };
+            self.sampled_at = now;
+            return plan;
         }
-        stream.tally.close();
-        (stream.is_being_marked, stream.following_ns) = (true, following_ns.max(0));
-        let plan = if stream.ends_with_event() { Plan::EndOnly } else { Plan::StartAndEnd };
-        stream.is_raced = false; stream.marking_since = now;
-        self.sampled_at = now;
-        plan
+        stream.add_launch(ns, now);
+        stream.let_through(launch.run_ns);
+        Plan::Untimed
     }
 
-    /// After a launch that was to be timed.
     pub fn submitted(&mut self, launch: &Launch, submission: Submission) {
         let Submission { plan, start, end, call, is_accepted } = submission;
-        let may_launch = self.state.may_launch();
+        let run_ns = if self.state.may_launch() { launch.run_ns } else { 0 };
         let Some(stream) = self.tracker.stream(launch.stream) else { return };
         start.into_iter().for_each(|start| stream.mark(start));
         if is_accepted {
-            let counts = Counts { launches: 1, predicted_ns: launch.prediction.ns, transfer_ns: 0 };
-            let is_bracketed = start.is_some() || plan == Plan::EndOnly;
-            let is_measured = launch.prediction.samples > 0;
-            let sample = Sample { kernel: launch.kernel, is_measured, call };
-            stream.add_launch(counts, call, (is_bracketed && end.is_some()).then_some(sample));
+            let sample = Sample { kernel: launch.kernel, is_guess: launch.prediction.samples == 0, call };
+            let is_between_events = (start.is_some() || plan == Plan::EndOnly) && end.is_some();
+            stream.add_sample(launch.prediction.ns, sample, is_between_events);
         }
-        end.into_iter().for_each(|end| stream.mark(end));
-        stream.is_being_marked = false;
-        if may_launch {
-            stream.tally.open(stream.following_ns);
-        }
+        stream.end_marking(end);
+        stream.let_through(run_ns);
     }
 
-    /// After [`Verdict::Mark`], or a [`Self::transfer`] that asked for an event.
-    pub fn marked(&mut self, stream: StreamId, event: Option<Recorded>) {
-        if let Some(stream) = self.tracker.stream(stream) {
-            stream.is_being_marked = false;
-            match event {
-                Some(event) => stream.mark(event),
-                None => stream.is_unmarkable = true,
-            }
-        }
-    }
-
-    /// Before a copy or a wait that [`Tally::try_transfer`] turned down. It is never delayed.
-    /// Returns whether to record an event first, so that it isn't billed with the kernels before it.
+    /// Before a copy or a wait of at least `ns` that [`Tally::try_transfer`] turned down. Neither is
+    /// ever delayed. Returns whether to record an event first, and pass it to [`Self::marked`], so
+    /// that it isn't billed with the kernels before it.
     pub fn wants_mark_before(&mut self, stream: StreamId, ns: Ns, now: Ns) -> bool {
-        let is_apart = ns >= TUNING.preemption_ns || self.is_near_limit();
-        let is_enforcing = self.is_enforcing;
+        let is_apart = self.is_enforcing && (ns >= TUNING.preemption_ns || self.is_near_limit());
         let Some(stream) = self.tracker.stream(stream) else { return false };
         stream.collect(now);
-        let has_kernels = stream.unmarked().counts.launches > 0;
-        let is_wanted = is_apart && is_enforcing && has_kernels && stream.can_mark();
-        stream.is_being_marked |= is_wanted; if is_wanted { stream.marking_since = now; }
-        is_wanted
+        is_apart && stream.has_unmarked_launches() && stream.begin_marking(now)
     }
 
-    /// What a wait for an event should take. Unless the program makes long copies, it waits for its
-    /// own kernels, which keep the GPU busy meanwhile.
-    pub fn predicted_wait_ns(&self, now: Ns) -> Ns {
-        if now - self.dependency_at < TUNING.credit_ns && !off(23) { TUNING.preemption_ns } else { 0 }
+    pub fn marked(&mut self, stream: StreamId, event: Option<Recorded>) {
+        self.tracker.stream(stream).into_iter().for_each(|stream| stream.end_marking(event));
     }
 
-    /// Counts that copy or wait, which should take at least `ns`.
-    pub fn transfer(&mut self, stream: StreamId, ns: Option<Ns>, now: Ns) {
-        if ns >= Some(TUNING.preemption_ns) { self.dependency_at = now; }
-        let is_dependency = ns.unwrap_or(self.predicted_wait_ns(now)) >= TUNING.preemption_ns;
-        let ns = ns.unwrap_or(0);
-        let Some(stream) = self.tracker.stream(stream) else { return };
-        stream.add_transfer(ns, is_dependency, now);
-        if is_dependency {
-            stream.tally.close();
-        }
+    /// Counts that copy or wait.
+    pub fn transfer(&mut self, stream: StreamId, ns: Ns, now: Ns) {
+        self.tracker.stream(stream).into_iter().for_each(|stream| stream.add_transfer(ns, now));
     }
 }
 
 /// Whether the process's own stuck work may be waiting for this launch. One is let through at
-/// once, and twice as many each time that patience runs out, so a program that needs a thousand to
-/// unstick itself waits ten times.
+/// once, and twice as many in each round, so a program that needs a thousand to unstick itself
+/// waits for ten rounds.
 fn may_unstick(stream: &mut Stream, launch: &Launch, overdue_ns: Ns) -> bool {
-    if overdue_ns <= TUNING.backlog_ns {
-        return false;
-    }
-    if overdue_ns > TUNING.patience_ns && stream.queue.overdue_ns == 0 && !off(21) {
-        // A kernel that never ends has the GPU anyway, so its other streams take nothing more.
-        return stream.queue.left_ns < TUNING.backlog_ns;
-    }
-    // More of the very kernel that is late is much more likely to be long than to be awaited.
-    let oldest = stream.segments().find_map(|segment| segment.sample);
-    let is_repeat = oldest.is_some_and(|sample| sample.kernel == launch.kernel) && !off(22);
-    let doublings = overdue_ns / TUNING.patience_ns / if is_repeat { 25 } else { 1 };
-    let allowed = (1 << doublings.min(20)) - u32::from(is_repeat);
-    let is_allowed = stream.forced_launches < allowed;
+    // More of the very kernel that is late is far more likely to be long than to be awaited.
+    let is_repeat = stream.samples().next().is_some_and(|it| it.kernel == launch.kernel);
+    let doublings = overdue_ns / if is_repeat { TUNING.repeat_patience_ns } else { TUNING.round_ns };
+    let allowed = (1 << doublings.min(30)) - u32::from(is_repeat);
+    let is_allowed = overdue_ns > TUNING.backlog_ns && stream.forced_launches < allowed;
     stream.forced_launches += u32::from(is_allowed);
     is_allowed
 }

@@ -1,21 +1,19 @@
 //! How long each kernel takes, learnt from timed launches.
 
-use crate::{Kernel, Ns, Prices, TUNING, scale};
+use crate::{Kernel, Ns, Prices, TUNING};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 #[derive(Clone, Copy, Default)]
 struct Estimate {
-    samples: i64,
+    samples: u8,
     mean_ns: Ns,
-    /// The latest sample was over twice the mean.
-    was_long: bool,
     is_varied: bool,
 }
 
 impl Estimate {
-    fn is_settled(&self) -> bool {
-        self.samples >= if self.is_varied && !crate::off(40) { TUNING.samples_kept / 2 } else { 4 } || crate::off(32)
+    fn is_settled(self) -> bool {
+        self.samples >= TUNING.samples_kept / if self.is_varied { 2 } else { 8 }
     }
 }
 
@@ -23,9 +21,10 @@ impl Estimate {
 pub(crate) struct Prediction {
     pub ns: Ns,
     /// With none it is only a guess.
-    pub samples: i64,
+    pub samples: usize,
+    /// There are enough of them that it need not be timed each time.
     pub is_settled: bool,
-    /// The function has never been launched.
+    /// The function has never been launched, with any grid.
     pub is_new_function: bool,
 }
 
@@ -37,41 +36,39 @@ pub(crate) struct Estimator {
 
 impl Estimator {
     pub fn predict(&mut self, kernel: Kernel) -> Prediction {
-        let known = self.estimates.get(&kernel).copied();
-        if let Some(estimate @ Estimate { samples: samples @ 1.., mean_ns, .. }) = known {
-            if estimate.is_settled() { self.prices.set(kernel, mean_ns); }
-            return Prediction { ns: mean_ns, samples, is_settled: estimate.is_settled(), is_new_function: false };
-        }
-        let sizes = Kernel::new(kernel.function, 0)..=Kernel::new(kernel.function, u32::MAX);
-        let is_new_function = self.estimates.range(sizes.clone()).next().is_none();
-        // A size that is new takes after the largest that is known. Guessing high keeps a queue
-        // of unknown kernels short.
-        let largest = self.estimates.range(sizes).rfind(|(_, estimate)| estimate.samples > 0 && !crate::off(1));
-        let ns = largest.map_or(TUNING.slice_ns, |(other, estimate)| {
-            scale(estimate.mean_ns, (kernel.blocks() / other.blocks().max(1.0)).max(1.0))
-        });
+        let is_new_function = self.estimates.range(kernel.sizes()).next().is_none();
         if self.estimates.len() >= TUNING.max_kernels {
             self.estimates.clear();
         }
-        self.estimates.entry(kernel).or_default();
-        Prediction { ns: ns.min(TUNING.max_depth_ns), samples: 0, is_settled: false, is_new_function }
+        let estimate = *self.estimates.entry(kernel).or_default();
+        self.publish(kernel, estimate);
+        Prediction {
+            // Guessing high keeps a queue of unknown kernels short.
+            ns: if estimate.samples > 0 { estimate.mean_ns } else { TUNING.slice_ns },
+            samples: estimate.samples.into(),
+            is_settled: estimate.is_settled(),
+            is_new_function,
+        }
     }
 
     /// Returns the new estimate.
     pub fn learn(&mut self, kernel: Kernel, sample_ns: Ns) -> Ns {
         let estimate = self.estimates.entry(kernel).or_default();
-        // One long sample is the tail of a distribution. Two running mean that the kernel has grown.
-        let is_long = sample_ns > 2 * estimate.mean_ns && estimate.samples > 0;
-        if std::mem::replace(&mut estimate.was_long, is_long) && is_long && !crate::off(25) {
-            estimate.samples = estimate.samples.min(2);
-        }
-        estimate.is_varied |= estimate.samples > 1 && (sample_ns - estimate.mean_ns).abs() > estimate.mean_ns / 2 + TUNING.launch_ns;
+        let error_ns = sample_ns - estimate.mean_ns;
         // The first launch also loads the kernel, so the second replaces it.
-        estimate.mean_ns +=
-            (sample_ns - estimate.mean_ns) / estimate.samples.clamp(1, TUNING.samples_kept);
-        estimate.samples += 1;
-        if estimate.is_settled() { self.prices.set(kernel, estimate.mean_ns); }
+        estimate.is_varied |=
+            estimate.samples > 1 && error_ns.abs() > estimate.mean_ns / 2 + TUNING.launch_ns;
+        estimate.mean_ns += error_ns / Ns::from(estimate.samples.max(1));
+        estimate.samples = (estimate.samples + 1).min(TUNING.samples_kept);
+        let estimate = *estimate;
+        self.publish(kernel, estimate);
         estimate.mean_ns
+    }
+
+    fn publish(&self, kernel: Kernel, estimate: Estimate) {
+        if estimate.is_settled() {
+            self.prices.set(kernel, estimate.mean_ns);
+        }
     }
 }
 
@@ -89,8 +86,8 @@ mod tests {
     fn a_function_is_new_once_whatever_its_shapes() {
         let mut estimator = Estimator::default();
         let kernels = [(64, 1), (64, 1), (64, 5000), (128, 1)];
-        let are_new =
+        let predictions =
             kernels.map(|(function, blocks)| estimator.predict(Kernel::new(function, blocks)));
-        assert_eq!(are_new.map(|it| it.is_new_function), [true, false, false, true]);
+        assert_eq!(predictions.map(|it| it.is_new_function), [true, false, false, true]);
     }
 }

@@ -1,10 +1,13 @@
 //! Sharing a GPU's time.
 
 mod account;
+mod activity;
 mod admission;
+mod charges;
 mod estimator;
 mod lease;
 mod progress;
+mod room;
 mod scheduler;
 mod shared;
 mod state;
@@ -34,4 +37,7 @@ fn scale(ns: Ns, factor: f64) -> Ns {
     (ns as f64 * factor) as Ns
 }
 
-pub fn off(n: u32) -> bool { static M: std::sync::LazyLock<u32> = std::sync::LazyLock::new(|| std::env::var("OFF").map_or(0, |v| v.parse().unwrap())); *M == n } // ABLATE
+/// From a half to one and a half times `ns`, in an order that no program falls in step with.
+fn jittered(ns: Ns, now: Ns) -> Ns {
+    ns / 2 + (scatter(now.cast_unsigned()) >> u32::BITS).cast_signed() % ns
+}

@@ -40,6 +40,7 @@ impl Progress {
         self.done_at.max(now - self.stalled_ns)
     }
 
+    /// Streams may overlap or wait for each other, so the later of two bounds is taken.
     pub fn add_work(&mut self, bill: &Bill) {
         let began_at = self.host_time(bill.submitted_at);
         self.streams_done_at.resize(self.streams_done_at.len().max(bill.stream + 1), 0);
@@ -73,14 +74,10 @@ impl Progress {
         self.stalled_ns += ns;
     }
 
-    /// The host was no more than `ns` behind its queue at `time`.
-    pub fn catch_up(&mut self, time: Ns, ns: Ns) {
-        self.stalled_ns -= (self.done_at - ns - self.host_time(time)).max(0);
-    }
-
     /// Brings the lag up to date, for a process that is due `reservation` of its speed.
     pub fn lag_ns(&mut self, now: Ns, reservation: f64) -> Ns {
-        self.catch_up(now, TUNING.max_depth_ns);
+        // Alone, a host can't run further ahead of its queue than this, so nor can it fall behind.
+        self.stalled_ns -= (self.done_at - TUNING.max_depth_ns - self.host_time(now)).max(0);
         let position = self.position(now);
         let (then, position_then) = std::mem::replace(&mut self.updated, (now, position));
         let earned_ns = scale(position - position_then, reservation.recip());

@@ -66,8 +66,8 @@ pub trait SharedState {
     fn update(&self, word: Word, change: impl Fn(u64) -> Option<u64>) -> bool;
     /// Wakes that slot's waiting threads.
     fn wake(&self, slot: usize);
-    /// The [`Word::Status`] of this user's processes on other GPUs.
-    fn relatives(&self) -> impl Iterator<Item = (u64, Relation)>;
+    /// The [`Word::Status`] of this user's processes on other GPUs, in the GPUs' order.
+    fn relatives(&self) -> &[(u64, Relation)];
 
     fn add(&self, word: Word, amount: Ns) {
         if amount > 0 {
@@ -80,9 +80,9 @@ pub trait SharedState {
 pub(crate) mod expiring {
     use crate::Ns;
 
-    const TAG_BITS: u32 = 14;
-    /// Ends are kept in units of 4096 ns, which leaves room for a century.
-    const TIME_SHIFT: u32 = 12;
+    const TAG_BITS: u32 = 12;
+    /// Ends are kept in units of 1024 ns, which leaves room for a century.
+    const TIME_SHIFT: u32 = 10;
 
     pub fn pack(tag: usize, until: Ns) -> u64 {
         (until.cast_unsigned() >> TIME_SHIFT) << TAG_BITS | tag as u64
@@ -108,29 +108,34 @@ impl Status {
     pub(crate) const ACTIVE: Self = Self(1);
     /// It wants the lease, or has it.
     pub(crate) const CONTENDING: Self = Self(1 << 1);
-    /// It launches without waiting for the lease that it wants.
-    pub(crate) const PREEMPTING: Self = Self(1 << 2);
     /// It has run at less than its share of its own speed.
-    pub(crate) const OWED: Self = Self(1 << 3);
-    /// It soon will have, or it is about to come back from a pause under its limit.
-    pub(crate) const PRESSED: Self = Self(1 << 4);
+    pub(crate) const OWED: Self = Self(1 << 2);
+    /// It soon will have, or it will soon come back from a pause under its limit.
+    pub(crate) const PRESSED: Self = Self(1 << 3);
     /// It would keep the GPU busy by itself.
-    pub(crate) const SATURATING: Self = Self(1 << 5);
+    pub(crate) const SATURATING: Self = Self(1 << 4);
+    /// What is more, its queue never runs dry.
+    pub(crate) const BACKLOGGED: Self = Self(1 << 5);
     /// Its work is late enough to be waiting for somebody else's launch.
     pub(crate) const STUCK: Self = Self(1 << 6);
-    pub(crate) const BACKLOGGED: Self = Self(1 << 7);
-    pub(crate) const HOLDING: Self = Self(1 << 8);
-    pub(crate) const DRAINING: Self = Self(1 << 9);
-    pub(crate) const FAVOURED: Self = Self(1 << 10);
-    pub(crate) const DEFERRED: Self = Self(1 << 11);
-    pub(crate) const HELD: Self = Self(1 << 13);
-    pub(crate) const RUNNING: Self = Self(1 << 12);
+    /// It is using a turn that it had to contend for.
+    pub(crate) const IN_TURN: Self = Self(1 << 7);
+    /// Its share holds its launches back.
+    pub(crate) const HELD: Self = Self(1 << 8);
+    /// Its tenant's leading rank, on another GPU, is in its turn.
+    pub(crate) const FAVOURED: Self = Self(1 << 9);
+    /// That rank is held.
+    pub(crate) const DEFERRED: Self = Self(1 << 10);
 
     /// Waiters wake once in each lease, so this outlasts two of those.
     const LENGTH_NS: Ns = TUNING.lease_ns * 5 / 2;
 
     pub(crate) fn read(word: u64, now: Ns) -> Self {
         Self(expiring::end(word, now, Self::LENGTH_NS).map_or(0, |_| expiring::tag(word)))
+    }
+
+    pub fn is_active(word: u64, now: Ns) -> bool {
+        Self::read(word, now).has(Self::ACTIVE)
     }
 
     pub(crate) fn publish(self, shared: &impl SharedState, now: Ns) {

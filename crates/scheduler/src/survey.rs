@@ -43,6 +43,7 @@ impl Contender {
             _ => Class::Ordinary,
         };
         let served_at = recent(shared.load(Word::ServedAt(peer.slot)), now);
+        // So the ranks of a job come to the front together, unless one is more than a round ahead.
         let bias_ns = TUNING.round_ns * (i64::from(status.has(Status::DEFERRED)) - i64::from(status.has(Status::FAVOURED)));
         let rank = Rank { class, lead_ns: lead_ns + bias_ns, served_at, slot: peer.slot };
         Self { rank, status, tenant: peer.tenant }
@@ -57,7 +58,6 @@ fn recent(word: u64, now: Ns) -> Ns {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Survey {
     pub min_vtime: Ns,
-    pub tenant: usize,
     /// The first among the others who want or hold the lease.
     pub rival: Option<Contender>,
     /// The least lead among those of other tenants, leaving out those that only borrow last.
@@ -73,21 +73,23 @@ pub(crate) struct Survey {
     pub leader: Status,
     /// The same for all of this user's processes on other GPUs.
     pub relatives: Status,
-    pub active_siblings: i64,
+    active_siblings: i64,
     /// Until when another tenant had work here, and until when anyone else did.
     pub neighbours_busy_until: Ns,
     pub others_busy_until: Ns,
     /// How many others have work now, and how many of those would fill their time slices.
     pub crowd: i64,
     pub saturating_crowd: i64,
+    /// One that has credit, and so may want the GPU at once.
     pub has_high_priority_neighbour: bool,
+    /// Someone has lately run without taking turns.
     pub has_guests: bool,
 }
 
 impl Survey {
     pub fn take(shared: &impl SharedState, now: Ns) -> Self {
         let me = shared.me();
-        let mut survey = Self { min_vtime: min_vtime(shared), tenant: me.tenant, ..Self::default() };
+        let mut survey = Self { min_vtime: min_vtime(shared), ..Self::default() };
         let mut counted_tenant = me.tenant;
         for &peer in shared.peers() {
             let is_neighbour = peer.tenant != me.tenant;
@@ -100,7 +102,7 @@ impl Survey {
                 survey.neighbours = survey.neighbours.with(status, true);
                 survey.neighbours_busy_until = survey.neighbours_busy_until.max(busy_until);
                 survey.has_high_priority_neighbour |=
-                    peer.terms.priority > me.terms.priority.max(Priority::Normal) && peer.unspent_ns(shared, now) > -TUNING.slice_ns * 0 + if crate::off(30) { -TUNING.credit_ns*1000 } else { TUNING.period_ns };
+                    peer.terms.priority > me.terms.priority.max(Priority::Normal) && peer.unspent_ns(shared, now) > TUNING.period_ns;
             } else {
                 survey.siblings = survey.siblings.with(status, true);
                 survey.active_siblings += i64::from(status.has(Status::ACTIVE));
@@ -121,14 +123,24 @@ impl Survey {
                 }
             }
         }
-        for (word, relation) in shared.relatives() {
+        for &(word, relation) in shared.relatives() {
             let status = Status::read(word, now);
             survey.ranks = survey.ranks.with(status, relation != Relation::OtherTenant);
-            if relation == Relation::EarlierRank && !survey.leader.has(Status::HOLDING.with(Status::HELD, true)) {
+            if relation == Relation::EarlierRank && !survey.leader.has(Status::IN_TURN.with(Status::HELD, true)) {
                 survey.leader = status;
             }
             survey.relatives = survey.relatives.with(status, true);
         }
         survey
+    }
+
+    /// How many of this tenant's processes are active here, counting this one.
+    pub fn processes(&self) -> i64 {
+        1 + self.active_siblings
+    }
+
+    /// Whether the next in line is due the GPU whatever the leads.
+    pub fn has_protected_rival(&self) -> bool {
+        self.rival.is_some_and(|rival| rival.rank.class < Class::Ordinary)
     }
 }

@@ -13,7 +13,7 @@ pub fn scatter(value: u64) -> u64 {
 /// count as one, so shapes that never repeat still come to a few kernels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Kernel {
-    pub(crate) function: usize,
+    function: usize,
     size: u32,
 }
 
@@ -26,8 +26,9 @@ impl Kernel {
         Self { function, size: (blocks as f32).to_bits() >> Self::SIZE_SHIFT }
     }
 
-    pub(crate) fn blocks(self) -> f64 {
-        f32::from_bits(self.size << Self::SIZE_SHIFT).into()
+    /// The same function with every grid.
+    pub(crate) fn sizes(self) -> std::ops::RangeInclusive<Self> {
+        Self { size: 0, ..self }..=Self { size: u32::MAX, ..self }
     }
 
     #[inline]
@@ -154,12 +155,11 @@ impl Tally {
         let since = |new: u64, old| new.wrapping_sub(old).cast_signed();
         let (total, transfer_ns) =
             (since(reading.total, last.total), since(reading.transfer_ns, last.transfer_ns));
-        // A thread that was preempted can store an old total. It has been read once already.
+        *last = reading;
+        // A thread that was preempted can store an old total, which has been read already.
         if total < 0 || transfer_ns < 0 {
-            *last = reading;
             return Counts::default();
         }
-        *last = reading;
         let predicted_ns = (total & LOW_HALF.cast_signed()).min(total >> u32::BITS);
         let launches = ((total >> u32::BITS) - predicted_ns) / TUNING.launch_ns;
         Counts { launches, predicted_ns, transfer_ns }

@@ -13,7 +13,7 @@ pub struct Tuning {
     /// What changing contexts costs the GPU.
     pub switch_ns: Ns,
     /// What letting another context in costs: a switch there and one back. A shorter pause, copy
-    /// or delay is not worth acting on.
+    /// or delay is not worth acting on, and probes this far apart miss none.
     pub preemption_ns: Ns,
     /// A queue this long doesn't come from waiting out a neighbour's slice. It is also the depth
     /// of a queue on borrowed time, which is enough to keep the GPU fed.
@@ -31,10 +31,10 @@ pub struct Tuning {
     pub max_depth_ns: Ns,
     /// Limits are refilled this often, on the shared clock, so that a job's ranks resume together.
     pub period_ns: Ns,
-    /// How long a launch waits for stuck work, which may itself be waiting for that launch.
-    pub patience_ns: Ns,
-    /// The time between two probes of whether the context has the GPU.
-    pub probe_ns: Ns,
+    /// The depth of a queue beside a high-priority tenant, which waits for it to run out.
+    pub urgent_depth_ns: Ns,
+    /// How long a launch waits behind a late one of the same kernel before it may be what that awaits.
+    pub repeat_patience_ns: Ns,
     /// The predicted work between two timed launches, while no share or limit depends on it.
     pub relaxed_run_ns: Ns,
     /// How often the end of a turn's last kernel is looked for.
@@ -56,7 +56,7 @@ pub struct Tuning {
     /// Past this many estimates, they are dropped and learnt again.
     pub max_kernels: usize,
     /// An estimate follows about this many of the latest samples.
-    pub samples_kept: i64,
+    pub samples_kept: u8,
 }
 
 impl Tuning {
@@ -73,8 +73,8 @@ impl Tuning {
             credit_ns: round_ns * 5 / 2,
             max_depth_ns: 2 * round_ns,
             period_ns: round_ns / 4,
-            patience_ns: round_ns,
-            probe_ns: 2 * switch_ns,
+            urgent_depth_ns: slice_ns / 5,
+            repeat_patience_ns: 25 * round_ns,
             relaxed_run_ns: 8 * slice_ns,
             drain_poll_ns: switch_ns / 3,
             limit_burst_ns: 35 * MILLISECOND,

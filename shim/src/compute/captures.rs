@@ -1,7 +1,7 @@
 //! The stream captures that are open. While there is one, every launch asks whether it is part of it.
 
 use super::device::{Context, Stream};
-use super::tally::StreamKey;
+use super::streams::StreamKey;
 use crate::Status;
 use crate::memory::lock;
 use crate::session::Session;
@@ -17,12 +17,12 @@ pub struct Captures {
 }
 
 impl Captures {
-    #[inline(always)]
+    #[inline]
     pub fn are_open(&self) -> bool {
         self.count.load(SeqCst) > 0
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn include(&self, stream: Stream) -> bool {
         self.are_open() && stream.is_capturing()
     }

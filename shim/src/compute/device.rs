@@ -7,6 +7,7 @@ pub use crate::driver::RelaxedCapture;
 use crate::Status;
 use crate::driver::{self, Entered, or_if_absent};
 use gpufrac_driver::cuda::*;
+use gpufrac_scheduler::{ContextId, Ns};
 use std::ptr::null_mut;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,9 +33,17 @@ fn is_finished(status: Status) -> Status<bool> {
 
 impl Context {
     /// Null if the thread has none.
-    #[inline(always)]
+    #[inline]
     pub fn current() -> Self {
         Self(driver::current_context())
+    }
+
+    pub fn id(self) -> ContextId {
+        ContextId(self.0.expose_provenance())
+    }
+
+    pub fn of(id: ContextId) -> Self {
+        Self(std::ptr::with_exposed_provenance_mut(id.0))
     }
 
     /// Runs `action` with this context current, and leaves the thread's own as it was.
@@ -46,7 +55,7 @@ impl Context {
 
 impl Stream {
     /// Whether the handle means another stream in each context.
-    #[inline(always)]
+    #[inline]
     pub fn is_default(self) -> bool {
         self.0 <= CU_STREAM_PER_THREAD
     }
@@ -67,6 +76,14 @@ impl Stream {
         unsafe { driver::is_capturing(self.0) }.unwrap_or(true)
     }
 
+    /// A stream of our own, which waits for no other. It goes with its context.
+    pub fn new(context: Context) -> Status<Self> {
+        let mut stream = null_mut();
+        // SAFETY: it writes one handle.
+        context.enter(|| unsafe { ask!(cuStreamCreate(&raw mut stream, CU_STREAM_NON_BLOCKING)) })?;
+        Ok(Self(stream))
+    }
+
     pub fn is_idle(self, context: Context) -> Status<bool> {
         // SAFETY: the stream is alive.
         context.enter(|| is_finished(unsafe { ask!(cuStreamQuery(self.0)) }))
@@ -82,9 +99,12 @@ impl Event {
         Ok(Self(event))
     }
 
-    /// One of the program's own, to be queried only.
-    pub fn borrowed(event: CUevent) -> Self {
-        Self(event)
+    pub fn id(self) -> gpufrac_scheduler::Event {
+        gpufrac_scheduler::Event(self.0.expose_provenance())
+    }
+
+    pub fn of(id: gpufrac_scheduler::Event) -> Self {
+        Self(std::ptr::with_exposed_provenance_mut(id.0))
     }
 
     pub fn record(self, stream: Stream) -> Status {
@@ -97,7 +117,7 @@ impl Event {
         is_finished(unsafe { ask!(cuEventQuery(self.0)) })
     }
 
-    pub fn nanos_since(self, earlier: Self) -> Status<u64> {
+    pub fn nanos_since(self, earlier: Self) -> Status<Ns> {
         let mut millis = 0.0;
         // SAFETY: both events are alive, and the call writes one float.
         unsafe {
@@ -105,8 +125,8 @@ impl Event {
                 ask!(cuEventElapsedTime_v2(&raw mut millis, earlier.0, self.0))
             })?;
         }
-        #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]
-        Ok((f64::from(millis) * 1e6) as u64)
+        #[expect(clippy::cast_possible_truncation, reason = "it saturates")]
+        Ok((f64::from(millis) * 1e6) as Ns)
     }
 
     pub fn destroy(self) {

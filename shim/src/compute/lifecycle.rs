@@ -3,12 +3,12 @@
 //! The meter queries only under its lock, so taking the lock once waits out any call in progress.
 
 use super::device::{Context, Stream};
-use super::tally::StreamKey;
+use super::now;
+use super::streams::StreamKey;
+use super::waiting::UNKNOWN_NS;
 use crate::Status;
 use crate::session::Session;
 use gpufrac_driver::cuda::CUcontext;
-use gpufrac_table::now_ns;
-use std::sync::atomic::Ordering::SeqCst;
 
 pub fn destroy_stream(stream: Stream, pass: impl Fn() -> Status) -> Status {
     let Some(Session { compute, .. }) = Session::running().filter(|_| !stream.is_default()) else {
@@ -17,17 +17,16 @@ pub fn destroy_stream(stream: Stream, pass: impl Fn() -> Status) -> Status {
     let key = StreamKey::of(stream);
     for meter in compute.meters.iter() {
         let mut state = meter.lock();
-        let Some(tally) =
-            state.lanes.iter().map(|lane| lane.tally).find(|tally| tally.key() == key)
-        else {
-            continue;
-        };
-        if !compute.captures.include(stream) {
-            state = meter.end_run(state, tally, stream);
+        let Some(id) = state.entries.get(&key).map(|entry| entry.id()) else { continue };
+        // Its last launches can then be timed without it.
+        if !compute.captures.include(stream)
+            && state.scheduler.wants_mark_before(id, UNKNOWN_NS, now())
+        {
+            state = meter.mark(state, id);
         }
-        if let Some(lane) = state.lane_of(tally) {
-            lane.lose_stream();
-        }
+        state.scheduler.close_stream(id, now());
+        state.forget_stream(key);
+        meter.set_alarm(&mut state);
     }
     pass().map(|()| compute.captures.forget(|origin, _| origin == key))
 }
@@ -40,22 +39,35 @@ pub struct Closing {
 
 impl Closing {
     pub fn new(session: &'static Session, context: CUcontext) -> Self {
-        session.compute.closing_contexts.fetch_add(1, SeqCst);
-        session.compute.meters.iter().for_each(|meter| drop(meter.lock()));
-        Self { session, context: Context(context) }
+        let context = Context(context);
+        session.compute.meters.iter().for_each(|meter| meter.lock().handles.closing.push(context));
+        Self { session, context }
     }
 
     /// The context is gone, or was reset, and its streams and events with it.
     pub fn destroyed(self) {
         self.session.compute.captures.forget(|_, context| context == self.context);
         for meter in self.session.compute.meters.iter() {
-            meter.lock().drop_lanes(now_ns(), false, |lane| lane.context == self.context);
+            let mut state = meter.lock();
+            state.scheduler.close_context(self.context.id(), now());
+            let entries = state.entries.iter();
+            let gone = entries.filter(|(_, it)| state.handles.context_of(it.id()) == Some(self.context));
+            for key in Vec::from_iter(gone.map(|(&key, _)| key)) {
+                state.forget_stream(key);
+            }
+            state.handles.close_context(self.context);
+            meter.set_alarm(&mut state);
         }
     }
 }
 
 impl Drop for Closing {
     fn drop(&mut self) {
-        self.session.compute.closing_contexts.fetch_sub(1, SeqCst);
+        for meter in self.session.compute.meters.iter() {
+            let closing = &mut meter.lock().handles.closing;
+            if let Some(index) = closing.iter().position(|&context| context == self.context) {
+                closing.swap_remove(index);
+            }
+        }
     }
 }

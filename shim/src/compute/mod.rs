@@ -1,41 +1,43 @@
-//! The compute share: measuring what a program runs, and delaying its launches.
+//! The compute share: the part that talks to the driver.
 //!
-//! `gpufrac_policy::compute` decides. This module tells it what is in flight. Most launches only add
-//! to their stream's [`tally`]. Every few hundred, or every millisecond of work, one is a
-//! [`checkpoint`]: it is timed between two events, which also close the run of launches before it,
-//! and it is the only place where a launch can wait.
+//! `gpufrac_scheduler` measures and decides. This module tells it of the program's calls, answers
+//! its questions, and carries out what it says: record an event, sleep, or go on.
 
 mod captures;
-mod checkpoint;
 mod device;
+mod handles;
 mod hooks;
-mod kernels;
-mod lane;
+mod launch;
 mod lifecycle;
 mod meter;
-mod tally;
+mod streams;
 mod waiting;
 
 pub use hooks::HOOKS;
 pub use lifecycle::Closing;
 
 use crate::session::Session;
+use gpufrac_scheduler::Ns;
 use meter::{Meter, Meters};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
 #[derive(Default)]
 pub struct Compute {
-    tallies: tally::Cache,
+    streams: streams::Cache,
     meters: Meters,
     captures: captures::Captures,
-    closing_contexts: AtomicUsize,
-    /// A long copy or a wait has been submitted since the last synchronise.
-    is_copying: AtomicBool,
+}
+
+fn now() -> Ns {
+    gpufrac_table::now_ns().cast_signed()
+}
+
+fn time_until(time: Ns) -> Duration {
+    Duration::from_nanos((time - now()).max(0).cast_unsigned())
 }
 
 /// The helper thread's turn. Returns when it next wants one.
 pub fn tick(session: &'static Session) -> Option<Instant> {
     let due = session.compute.meters.iter().filter_map(Meter::tick).min()?;
-    Some(Instant::now() + Duration::from_nanos(due.saturating_sub(gpufrac_table::now_ns())))
+    Some(Instant::now() + time_until(due))
 }

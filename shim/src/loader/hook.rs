@@ -151,7 +151,7 @@ const fn is_per_thread(export: &[u8]) -> bool {
 /// test is cheapest if it calls nothing. It isn't always tried, so the hook has to manage without it.
 macro_rules! hooks {
     ($(
-        $(#[inline])? $library:ident::[$($name:ident),+ $(,)?] $parameters:tt
+        $library:ident::[$($name:ident),+ $(,)?] $parameters:tt
             $(shortcut |$target:ident| $test:expr)? => |$call:ident| $body:expr;
     )+) => {
         $(hooks!(@group $library [$($name)+] $parameters [$($target $test)?] $call $body);)+

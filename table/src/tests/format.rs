@@ -3,15 +3,16 @@
 
 use super::*;
 use crate::layout::*;
-use gpufrac_policy::compute::{Board, Launch, Scheduler, Verdict, Word, Work};
+use super::busy_process::{BusyProcess, NOW};
+use gpufrac_scheduler::{SharedState, State, Word};
 use std::mem::offset_of;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
 const FILE_BYTES: usize = 590_336;
 const SLOTS_AT: usize = 256;
-const FLOOR_AT: usize = 393_472;
-const SEATS_AT: usize = 393_728;
+const SCHEDULE_AT: usize = 393_472;
+const SLOT_WORDS_AT: usize = 393_728;
 const ACCOUNTS_AT: usize = 459_264;
 
 const EVERY_LIMIT: &str = "MEMORY=3G COMPUTE=0.25 COMPUTE_LIMIT=0.5 PRIORITY=high MODE=observe";
@@ -47,18 +48,18 @@ macro_rules! assert_fields {
 
 #[test]
 fn no_field_of_the_live_file_moves() {
-    assert_fields!(Layout, FILE_BYTES, header 0, slots SLOTS_AT, schedule FLOOR_AT);
-    assert_fields!(Schedule, FILE_BYTES - FLOOR_AT,
-        floor 0, seats SEATS_AT - FLOOR_AT, accounts ACCOUNTS_AT - FLOOR_AT);
+    assert_fields!(Layout, FILE_BYTES, header 0, slots SLOTS_AT, schedule SCHEDULE_AT);
+    assert_fields!(Schedule, FILE_BYTES - SCHEDULE_AT,
+        header 0, slots SLOT_WORDS_AT - SCHEDULE_AT, accounts ACCOUNTS_AT - SCHEDULE_AT);
     assert_fields!(Header, 256, magic 0, memory_version 8, scheduler_version 16, card_bytes 24,
         epoch 32, slots_used 40, accounts_used 48, context_bytes 56);
     assert_fields!(Slot, 384, state 0, held_bytes 8, goal_bytes 16, refusals 24, key 32,
         is_named 40, owner_uid 48, pid 56, limits 64, name 128, pid_namespace 256, peak_bytes 264,
         former_peak_bytes 272, is_under_mps 280);
-    assert_fields!(Floor, 256, turn 0, clock 8, light_time 16, asked_at 24);
-    assert_fields!(SeatWords, 64, account 0, want 8, active_at 16, served_at 24, bell 32);
-    assert_fields!(Account, 128, key 0, gpu_time_ns 8, throttled_ns 16, virtual_time 24,
-        share_bucket 32, limit_bucket 40, refusals 48, granted_share 56, granted_limit 64);
+    assert_fields!(SchedulerHeader, 256, lease 32, min_vtime 40);
+    assert_fields!(SlotWords, 64, account 0, served_at 24, futex 32, status 40, busy_until 48);
+    assert_fields!(Account, 128, key 0, gpu_time_ns 8, throttled_ns 16, refusals 48,
+        vtime 72, share_bucket 80, limit_bucket 88, rates 96);
 }
 
 #[test]
@@ -112,7 +113,7 @@ fn a_member_writes_these_words_in_this_file() {
     member.count_refusal();
     let path = table.folder.path().join("GPU-07070707-0707-0707-0707-070707070707.live");
     assert_eq!(path.metadata().unwrap().len(), FILE_BYTES as u64);
-    let header = [text(b"gpufracL"), 1, 1, CARD.0, 2, 1, 1];
+    let header = [text(b"gpufracL"), 1, 2, CARD.0, 2, 1, 1];
     assert_eq!(table.words(0, 32), [&header[..], &[0; 25]].concat());
 
     let (key, environment) = (member.standing().tenant().key.0, 3 << 56);
@@ -159,47 +160,45 @@ fn a_slot_is_alive_while_its_byte_is_locked() {
 
 #[test]
 fn the_scheduler_writes_these_words() {
-    const NOW: u64 = 1 << 40;
     let table = Table::new();
-    let members = ["a", "b"].map(|name| table.join(name, "COMPUTE=0.5 COMPUTE_LIMIT=0.5"));
-    let seats = members.each_ref().map(|member| member.seat(None));
-    for (index, seat) in seats.iter().enumerate() {
-        seat.store(Word::ActiveAt(index), NOW);
-        seat.store(Word::LimitBucket(index), NOW);
+    let members = ["a", "b"].map(|name| table.join(name, "COMPUTE=0.5"));
+    let mut processes = BusyProcess::start(members.each_ref().map(|it| it.scheduler_slot(None)));
+    processes.iter_mut().for_each(BusyProcess::review);
+    assert_eq!(processes.each_ref().map(BusyProcess::state), [State::Holding, State::Waiting]);
+    let now = NOW.cast_unsigned();
+    let expiring = |micros: u64, tag: u64| (now + micros * 1000) >> 12 << 14 | tag;
+    let (zero_time, busy_until) = (ZERO_TIME, now + 50_160_000);
+    assert_eq!(table.words(SCHEDULE_AT, 6), [0, 0, 0, 0, expiring(50_160, 1), zero_time]);
+    assert_eq!(table.words(SLOT_WORDS_AT, 7), [0, 0, 0, now, 0, expiring(125_400, HOLDING), busy_until]);
+    assert_eq!(table.words(SLOT_WORDS_AT + 64, 7), [1, 0, 0, 0, 0, expiring(125_400, WAITING), busy_until]);
+    let (key, rates) = (process("a", "").key.0, 500_000_000 << 32 | 1_000_000_000);
+    assert_eq!(table.words(ACCOUNTS_AT, 13), [key, 0, 0, 0, 0, 0, 0, 0, 0, zero_time, NOW_TIME, NOW_TIME, rates]);
+
+    // The holder leaves, which bills its four launches, offers the lease and wakes the other.
+    processes[0].finish();
+    assert_eq!(table.words(SCHEDULE_AT + 32, 1), [expiring(60_160, 2)]);
+    assert_eq!(table.words(SLOT_WORDS_AT + 64 + 32, 1), [1]);
+    assert_eq!(table.words(ACCOUNTS_AT + 8, 1), [4 * 2_090_000]);
+}
+
+#[test]
+fn a_file_of_the_first_scheduler_is_shared_as_it_is_and_that_schedulers_words_are_left_alone() {
+    let table = Table::new();
+    table.file().write_all_at(&to_bytes(&[1]), 16).unwrap();
+    let members = ["a", "b"].map(|name| table.join(name, "COMPUTE=0.5"));
+    let slots = members.each_ref().map(|member| member.scheduler_slot(None));
+    let its_words = [(SCHEDULE_AT, 4), (SLOT_WORDS_AT + 8, 2), (ACCOUNTS_AT + 24, 3), (ACCOUNTS_AT + 56, 2)];
+    for (offset, count) in its_words {
+        table.file().write_all_at(&to_bytes(&vec![7; count]), offset as u64).unwrap();
     }
-    let mut schedulers = [Scheduler::default(), Scheduler::default()];
-    for (index, scheduler) in schedulers.iter_mut().enumerate() {
-        scheduler.note_saturated(NOW);
-        let verdict = scheduler.admit(&seats[index], NOW, &Work::default(), &mut Launch::default());
-        assert_eq!(verdict == Verdict::Go, index == 0);
-    }
-    let lease = |millis: u64, tag: u64| (NOW + millis * 1_000_000) >> 10 << 12 | tag;
-    assert_eq!(table.words(FLOOR_AT, 4), [lease(50, 1), 0, 0, 0]);
-    assert_eq!(table.words(SEATS_AT, 5), [0, lease(120, 2), NOW, 0, 0]);
-    assert_eq!(table.words(SEATS_AT + 64, 5), [1, lease(120, 1), NOW, 0, 0]);
-
-    // The holder leaves, which offers the turn and rings the bell.
-    schedulers[0].review(&seats[0], NOW, &Work { is_parked: true, ..Work::default() });
-    assert_eq!(table.words(FLOOR_AT, 1), [lease(20, 2)]);
-    assert_eq!(table.words(SEATS_AT, 5), [0, 0, NOW, NOW, 0]);
-    assert_eq!(table.words(SEATS_AT + 64 + 32, 1), [1]);
-
-    // A microsecond takes two to earn.
-    let before = table.words(ACCOUNTS_AT, 6);
-    Scheduler::default().bill(&seats[0], NOW, Default::default(), 1000);
-    let key = process("a", "").key.0;
-    let share_bucket = NOW - 100_000_000 + 2000;
-    assert_eq!(
-        table.words(ACCOUNTS_AT, 6),
-        [key, 1000, 0, before[3] + 2000, share_bucket, NOW + 2000]
-    );
-    assert_eq!(table.words(FLOOR_AT + 16, 1), [1000]);
-
-    // With its results still to come, a light process asks, and one that spans GPUs is loose.
-    for (spans_gpus, tag) in [(false, 3), (true, 4)] {
-        let work = Work { is_running: true, is_blocked: true, spans_gpus, ..Work::default() };
-        Scheduler::default().review(&seats[0], NOW, &work);
-        assert_eq!(table.words(SEATS_AT + 8, 1), [lease(120, tag)]);
+    let mut processes = BusyProcess::start(slots);
+    processes.iter_mut().for_each(BusyProcess::review);
+    assert_eq!(processes.each_ref().map(BusyProcess::state), [State::Holding, State::Waiting]);
+    processes[0].finish();
+    members[0].upkeep().unwrap();
+    assert_eq!(table.words(16, 1), [1]);
+    for (offset, count) in its_words {
+        assert_eq!(table.words(offset, count), vec![7; count], "at {offset}");
     }
 }
 
@@ -245,13 +244,13 @@ fn a_later_versions_spare_words_and_longer_file_are_left_alone() {
     let table = Table::new();
     let later = table.join("a", "MEMORY=1000M");
     later.reserve(Bytes::mib(600)).unwrap();
-    later.seat(None);
+    later.scheduler_slot(None);
     let spares = [
         (64, 24),
         (SLOTS_AT + 288, 12),
-        (FLOOR_AT + 32, 28),
-        (SEATS_AT + 40, 3),
-        (ACCOUNTS_AT + 72, 7),
+        (SCHEDULE_AT + 48, 26),
+        (SLOT_WORDS_AT + 56, 1),
+        (ACCOUNTS_AT + 104, 3),
         (FILE_BYTES, 1000),
     ];
     // Its limits' spare words, and what one that has gone left in the next slot.
@@ -261,7 +260,7 @@ fn a_later_versions_spare_words_and_longer_file_are_left_alone() {
     }
     let member = table.join("a", "");
     member.upkeep().unwrap();
-    assert!(member.seat(None).is_shared());
+    assert!(member.scheduler_slot(None).is_shared());
     assert_eq!(member.used_and_free(), (Bytes::mib(600), Bytes::mib(400)));
     for (offset, count) in spares {
         assert_eq!(table.words(offset, count), vec![u64::MAX; count], "at {offset}");
@@ -272,16 +271,16 @@ fn a_later_versions_spare_words_and_longer_file_are_left_alone() {
 #[test]
 fn a_later_scheduler_keeps_its_words_and_quotas_still_hold() {
     let table = Table::new();
-    table.file().write_all_at(&to_bytes(&[2]), 16).unwrap();
+    table.file().write_all_at(&to_bytes(&[3]), 16).unwrap();
     let [first, second] = ["a", "a"].map(|name| table.join(name, "MEMORY=1000M"));
     first.reserve(Bytes::mib(600)).unwrap();
     assert!(second.reserve(Bytes::mib(600)).is_err());
     second.count_refusal();
-    let seat = second.seat(None);
-    seat.store(Word::Turn, 1);
+    let slot = second.scheduler_slot(None);
+    slot.store(Word::Lease, 1);
     second.upkeep().unwrap();
     table.grant("b", "");
-    assert!(!seat.is_shared() && seat.peers().is_empty());
-    assert_eq!(table.words(16, 1), [2]);
-    assert!(table.words(FLOOR_AT, (FILE_BYTES - FLOOR_AT) / 8).iter().all(|&word| word == 0));
+    assert!(!slot.is_shared() && slot.peers().is_empty());
+    assert_eq!(table.words(16, 1), [3]);
+    assert!(table.words(SCHEDULE_AT, (FILE_BYTES - SCHEDULE_AT) / 8).iter().all(|&word| word == 0));
 }

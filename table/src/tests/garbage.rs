@@ -1,9 +1,10 @@
 //! Stray writes to the live file, and how its members put it right.
 
 use super::*;
-use crate::Seat;
-use crate::layout::{Account, Layout, Schedule, SeatWords, Slot};
-use gpufrac_policy::compute::{Board, Word};
+use crate::SchedulerSlot;
+use crate::layout::{Account, Layout, Schedule, SlotWords, Slot};
+use super::busy_process::{BusyProcess, NOW};
+use gpufrac_scheduler::{Relation, SharedState, Word};
 use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
 
@@ -16,7 +17,7 @@ const EXTREMES: [u64; 6] = [0, 1, 2, u64::MAX - 1, u64::MAX, 1 << 56 | 1];
 struct Scene {
     table: Table,
     members: [Member; 3],
-    seats: [Seat; 3],
+    slots: [SchedulerSlot; 3],
 }
 
 impl Scene {
@@ -24,14 +25,14 @@ impl Scene {
         let table = Table::new();
         let members = NAMES.map(|name| table.join(name, SETTINGS));
         members.iter().for_each(|member| member.reserve(Bytes::mib(300)).unwrap());
-        Self { seats: members.each_ref().map(|member| member.seat(None)), members, table }
+        Self { slots: members.each_ref().map(|member| member.scheduler_slot(None)), members, table }
     }
 
     /// As each shim does when it next launches.
-    fn reseat(&mut self) {
-        for (seat, member) in self.seats.iter_mut().zip(&self.members) {
-            if !seat.is_current() {
-                *seat = member.seat(Some(seat));
+    fn refresh(&mut self) {
+        for (slot, member) in self.slots.iter_mut().zip(&self.members) {
+            if !slot.is_current() {
+                *slot = member.scheduler_slot(Some(slot));
             }
         }
     }
@@ -39,7 +40,7 @@ impl Scene {
     /// Everyone reads the garbage, and nobody can pass their own quota for it.
     fn carry_on(&mut self) {
         self.members[0].standing().live.announce_change();
-        self.reseat();
+        self.refresh();
         for member in &self.members {
             assert!(member.reserve(Bytes::mib(701)).is_err());
             assert_eq!(member.held(), Bytes::mib(300));
@@ -51,7 +52,7 @@ impl Scene {
     fn assert_recovers(&mut self, case: &str) {
         for _ in 0..2 {
             self.members.iter().for_each(|member| member.upkeep().unwrap());
-            (0..2).for_each(|_| self.reseat());
+            (0..2).for_each(|_| self.refresh());
         }
         let (live, expected) = (self.table.live(), NAMES.map(|name| process(name, SETTINGS)));
         let expected = expected.map(|process| Declaration { is_present: true, ..process });
@@ -65,10 +66,10 @@ impl Scene {
             member.reserve(free).expect(case);
             member.release(free);
         }
-        // Each bills through a neighbour's seat, and so into the account that it has published.
-        for (seat, of) in self.seats.iter().zip([1, 2, 0]) {
-            assert!(seat.is_shared() && seat.is_current(), "{case}");
-            seat.add(Word::GpuTime(of), 1);
+        // Each bills through a neighbour's slot, and so into the account that it has published.
+        for (slot, of) in self.slots.iter().zip([1, 2, 0]) {
+            assert!(slot.is_shared() && slot.is_current(), "{case}");
+            slot.add(Word::GpuTime(of), 1);
         }
         let billed = (self.table.snapshot().tenants.iter().zip(before.tenants))
             .map(|(after, before)| after.gpu_time_ns.wrapping_sub(before.gpu_time_ns))
@@ -94,7 +95,7 @@ fn any_one_word_that_is_overwritten_is_put_right() {
         (offset_of!(Layout, slots) + size_of::<Slot>(), size_of::<Slot>()),
         // A slot that nobody has.
         (offset_of!(Layout, slots) + 3 * size_of::<Slot>(), 8),
-        (schedule + offset_of!(Schedule, seats), 2 * size_of::<SeatWords>()),
+        (schedule + offset_of!(Schedule, slots), 2 * size_of::<SlotWords>()),
         (schedule + offset_of!(Schedule, accounts), size_of::<Account>()),
     ];
     let mut scene = Scene::new();
@@ -135,12 +136,13 @@ fn slots_that_only_look_taken_do_not_fill_the_table() {
 }
 
 #[test]
-fn a_time_still_to_come_is_no_work_on_another_gpu() {
+fn a_rank_on_another_gpu_is_seen_but_garbage_there_is_not() {
     let table = Table::new();
     let here = table.join("a", "");
     let there = Member::join(&table.folder, GpuUuid([8; 16]), CARD, process("a", "")).unwrap();
-    for (active_at, was_active) in [(crate::now_ns(), true), (u64::MAX, false)] {
-        there.seat(None).store(Word::ActiveAt(0), active_at);
-        assert_eq!(here.elsewhere().was_active(1), was_active);
-    }
+    let relations = || Vec::from_iter(here.cross_gpu_activity().statuses(NOW).map(|(_, it)| it));
+    let [rank] = BusyProcess::start([there.scheduler_slot(None)]);
+    assert_eq!(relations(), [Relation::LaterRank]);
+    rank.slot.store(Word::Status(0), u64::MAX);
+    assert_eq!(relations(), []);
 }

@@ -200,10 +200,10 @@ fn other_gpus_are_listed_again_only_after_the_folder_has_changed() {
     let table = Table::new();
     let here = table.join("a", "");
     // A folder that has only just changed could change again with no sign of it.
-    assert!(!here.elsewhere().is_current(here.folder_changed_at()));
+    assert!(!here.cross_gpu_activity().is_current(here.folder_changed_at()));
     let folder = fs::File::open(table.folder.path()).unwrap();
     folder.set_modified(std::time::UNIX_EPOCH).unwrap();
-    let listed = here.elsewhere();
+    let listed = here.cross_gpu_activity();
     assert!(listed.is_current(here.folder_changed_at()));
     Member::join(&table.folder, GpuUuid([8; 16]), CARD, process("a", "")).unwrap();
     assert!(!listed.is_current(here.folder_changed_at()));

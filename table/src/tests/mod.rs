@@ -1,5 +1,6 @@
 //! Several members in one process behave as several processes do, since each has its own locks.
 
+mod busy_process;
 mod folder;
 mod format;
 mod garbage;

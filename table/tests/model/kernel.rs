@@ -1,9 +1,9 @@
 //! What the table asks of the kernel.
 
 pub mod clock {
-    /// Time stands still, so no wait is cut short and no lease rescues a lost turn.
+    /// Time stands still, so no wait is cut short and no lease rescues a lost wake-up.
     pub fn now_ns() -> u64 {
-        1000 * gpufrac_policy::compute::SECOND
+        crate::busy_process::NOW.cast_unsigned()
     }
 
     /// Every retry multiplies the orders to try, so from its second pause a run goes on to its end
@@ -23,7 +23,7 @@ pub mod futex {
 
     pub fn wake(_: &AtomicU32) {}
 
-    /// A model sleeps only once everyone who might ring has finished.
+    /// A model sleeps only once everyone who might wake it has finished.
     pub fn wait(futex: &AtomicU32, seen: u32, _: std::time::Duration) {
         assert_ne!(futex.load(SeqCst), seen, "nobody woke a waiter");
     }

@@ -7,6 +7,8 @@
 
 #[path = "../../src/account.rs"]
 mod account;
+#[path = "../../src/tests/busy_process.rs"]
+mod busy_process;
 #[path = "../../src/encoding.rs"]
 mod encoding;
 #[path = "../../src/error.rs"]
@@ -23,8 +25,8 @@ mod live;
 mod member;
 #[path = "../../src/reservation.rs"]
 mod reservation;
-#[path = "../../src/seat.rs"]
-mod seat;
+#[path = "../../src/scheduler_slot.rs"]
+mod scheduler_slot;
 #[path = "../../src/slot.rs"]
 mod slot;
 #[path = "../../src/staging.rs"]
@@ -41,8 +43,8 @@ mod verdict;
 mod atomic;
 mod claims;
 mod kernel;
+mod lease;
 mod slots;
-mod turns;
 
 use folder::Folder;
 use gpufrac_policy::*;

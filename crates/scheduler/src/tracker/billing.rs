@@ -9,13 +9,14 @@ use super::probe::Probes;
 use super::stream::Segment;
 use crate::survey::Survey;
 use crate::{Ns, TUNING, scale};
+use std::ops::Range;
 
 /// GPU time that has been used.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Bill {
     pub gpu_ns: Ns,
-    /// The time that it took of its own stream, with its copies.
     pub stream: usize,
+    /// The time that it took of its stream, with its copies.
     pub stream_ns: Ns,
     /// What its segment has been billed in all.
     pub whole_ns: Ns,
@@ -23,6 +24,14 @@ pub(crate) struct Bill {
     /// The earliest that the work can have been submitted, and have started.
     pub submitted_at: Ns,
     pub started_at: Ns,
+}
+
+impl Bill {
+    /// For work of which no more is known than when it started and how long it ran.
+    pub(super) fn plain(stream: usize, started_at: Ns, gpu_ns: Ns) -> Self {
+        let (stream_ns, whole_ns, submitted_at) = (gpu_ns, gpu_ns, started_at);
+        Self { gpu_ns, stream, stream_ns, whole_ns, launches: 0, submitted_at, started_at }
+    }
 }
 
 /// What is known so far of a stream's oldest segment.
@@ -40,6 +49,7 @@ pub(super) struct Meter {
 
 /// What billing needs to know of the whole process and its neighbours.
 pub(super) struct Books<'a> {
+    /// The one that is being billed.
     pub stream: usize,
     pub survey: &'a Survey,
     pub probes: &'a Probes,
@@ -99,7 +109,7 @@ impl Meter {
     }
 
     /// Bills a segment that ran within `span`, and returns how long its kernels took.
-    pub fn finish(mut self, books: &mut Books, segment: &Segment, span: std::ops::Range<Ns>) -> Ns {
+    pub fn finish(mut self, books: &mut Books, segment: &Segment, span: Range<Ns>) -> Ns {
         let Segment { counts, sample, .. } = *segment;
         let span_ns = span.end - span.start;
         if counts.launches == 0 {
@@ -121,9 +131,8 @@ impl Meter {
             unseen_ns = 0;
         }
         let most_ns = self.own_ns + books.sliced_ns(self.doubtful_ns) + unseen_ns - TUNING.event_ns;
-        // Too short to hold anybody else's slice.
         let is_exact = is_dense || (sample.is_some() && unseen_ns == 0);
-        let is_guess = sample.is_some_and(|sample| !sample.is_measured);
+        let is_guess = sample.is_some_and(|sample| sample.is_guess);
         let expected_ns = if is_guess { most_ns - unseen_ns } else { counts.predicted_ns };
         let gpu_ns = expected_ns.min(most_ns).max(self.least_ns(books, segment, is_exact));
         let transfer_ns = (self.own_ns - gpu_ns).clamp(counts.transfer_ns, 4 * counts.transfer_ns);
@@ -136,7 +145,7 @@ impl Meter {
         &mut self,
         books: &mut Books,
         segment: &Segment,
-        span: std::ops::Range<Ns>,
+        span: Range<Ns>,
         whole_ns: Ns,
         transfer_ns: Option<Ns>,
     ) {

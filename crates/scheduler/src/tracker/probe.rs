@@ -25,23 +25,25 @@ pub(super) struct Probes {
     pub pending: Option<Probe>,
     /// Since when there have been probes without a break, and when the last one happened.
     watched: Option<(Ns, Ns)>,
+    /// When a probe was last found to be behind our own work.
     disbelieved_at: Ns,
     /// The ends and lengths of the latest times at which we were off the GPU.
     absences: VecDeque<(Ns, Ns)>,
+    /// The part of those that has not been taken yet. Negative if one was taken before it ended.
+    untaken_ns: Ns,
 }
 
 impl Probes {
-    /// When the next is wanted, if the last has happened.
-    pub fn due_at(&self) -> Option<Ns> {
+    pub fn is_due(&self, now: Ns) -> bool {
         let last_at = self.watched.map_or(0, |(_, last_at)| last_at);
-        self.pending.is_none().then_some(last_at + TUNING.probe_ns / 2)
+        self.pending.is_none() && now - last_at >= TUNING.switch_ns
     }
 
-    pub fn start(&mut self, context: ContextId, recorded: Recorded, last_event_at: Ns, head_ns: Ns) {
+    /// Another event of ours showed that we had the GPU at `last_event_at`.
+    pub fn start(&mut self, context: ContextId, recorded: Recorded, last_event_at: Ns) {
         let Recorded { event, called_at, returned_at: recorded_at } = recorded;
         let (_, last_at) = *self.watched.get_or_insert((recorded_at, recorded_at));
-        let since_ns = (recorded_at - last_at.max(last_event_at)).min(2 * TUNING.probe_ns);
-        let blind_ns = if crate::off(43) { since_ns } else { 2 * since_ns - since_ns.min(head_ns.max(TUNING.launch_ns)) };
+        let blind_ns = (recorded_at - last_at.max(last_event_at)).min(2 * TUNING.preemption_ns);
         self.pending = Some(Probe { context, event, called_at, recorded_at, blind_ns });
     }
 
@@ -68,15 +70,23 @@ impl Probes {
             return 0;
         }
         // We lost the GPU at some time since we last knew that we had it.
-        let absence_ns = delay_ns + probe.blind_ns.min(TUNING.slice_ns * 2) / 2;
+        let absence_ns = delay_ns + probe.blind_ns / 2;
         if self.absences.len() == TUNING.max_events {
             self.absences.pop_front();
         }
         self.absences.push_back((at, absence_ns));
+        self.untaken_ns += absence_ns;
         absence_ns
     }
 
-    /// The time up to which absences are known.
+    /// For how long we have been off the GPU since this was last called, as far as is known.
+    pub fn take_absent_ns(&mut self, now: Ns) -> Ns {
+        let waited_ns = self.pending.map_or(0, |probe| now - probe.recorded_at);
+        let ongoing_ns = (waited_ns - TUNING.preemption_ns).max(0);
+        std::mem::replace(&mut self.untaken_ns, -ongoing_ns) + ongoing_ns
+    }
+
+    /// The time up to which absences are known, while `crowd` others have work.
     pub fn known_until(&self, now: Ns, crowd: i64) -> Ns {
         let waiting_since = self.pending.map(|probe| probe.recorded_at);
         waiting_since.filter(|&since| now - since < TUNING.lease_ns + 2 * TUNING.slice_wait_ns(crowd)).unwrap_or(now)
@@ -84,7 +94,7 @@ impl Probes {
 
     /// Whether they can be trusted to have shown any absence since `time`.
     pub fn cover(&self, time: Ns) -> bool {
-        self.watched.is_some_and(|(since, _)| since <= time + TUNING.probe_ns)
+        self.watched.is_some_and(|(since, _)| since <= time + TUNING.preemption_ns)
             && self.disbelieved_at + TUNING.backlog_ns < time
     }
 

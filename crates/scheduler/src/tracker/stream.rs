@@ -11,20 +11,21 @@ use std::sync::Arc;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sample {
     pub kernel: Kernel,
-    pub is_measured: bool,
+    /// Its kernel has never been timed.
+    pub is_guess: bool,
     /// When the driver was called, and when it returned.
     pub call: (Ns, Ns),
 }
 
 /// The work between two events, or since the last.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Segment {
+pub(super) struct Segment {
     pub counts: Counts,
     /// None of it was submitted before the first time, and all of it by the second.
     pub began_at: Ns,
     pub submitted_at: Ns,
     pub sample: Option<Sample>,
-    /// It holds a long copy, or a wait for something else that is not our own kernel.
+    /// It holds a long copy, or a wait for something that is not our own kernel.
     pub has_dependency: bool,
 }
 
@@ -34,27 +35,50 @@ impl Segment {
     }
 }
 
-/// What a stream, or a whole process, has in flight.
+/// What a stream has in flight. For a whole process, each is the most of any of its streams.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Queue {
-    /// Kernels are executing, or would be but for other processes.
-    pub is_running: bool,
     /// Anything is unfinished.
     pub is_busy: bool,
+    /// Kernels are executing, or would be but for other processes.
+    pub is_running: bool,
+    pub has_transfers: bool,
     /// It is mostly kernels, rather than copies.
     pub is_dense: bool,
-    pub has_transfers: bool,
-    pub began_at: Ns,
-    pub submitted_at: Ns,
     /// The predicted length of the kernels, and of those before the next dependency.
     pub left_ns: Ns,
     pub runnable_ns: Ns,
     /// How much longer the oldest work has taken than any sharing of the GPU explains.
     pub overdue_ns: Ns,
+    /// The earliest that the oldest work can have been submitted.
+    pub began_at: Option<Ns>,
+}
+
+impl Queue {
+    /// Whether its work is late enough to be waiting for somebody's launch.
+    pub fn is_stuck(self) -> bool {
+        self.overdue_ns > TUNING.slice_ns / 2
+    }
+
+    pub fn add_launch(&mut self, ns: Ns) {
+        (self.is_busy, self.is_running) = (true, true);
+        self.runnable_ns += ns;
+    }
+
+    pub(super) fn merge(&mut self, other: Self) {
+        self.is_busy |= other.is_busy;
+        self.is_running |= other.is_running;
+        self.has_transfers |= other.has_transfers;
+        self.is_dense |= other.is_dense;
+        self.left_ns = self.left_ns.max(other.left_ns);
+        self.runnable_ns = self.runnable_ns.max(other.runnable_ns);
+        self.overdue_ns = self.overdue_ns.max(other.overdue_ns);
+        self.began_at = self.began_at.into_iter().chain(other.began_at).min();
+    }
 }
 
 pub(crate) struct Stream {
-    pub tally: Arc<Tally>,
+    pub(super) tally: Arc<Tally>,
     pub(super) context: ContextId,
     reading: Reading,
     read_at: Ns,
@@ -69,16 +93,12 @@ pub(crate) struct Stream {
     /// The program has destroyed it. Its events still happen, and are still billed.
     pub(super) is_closed: bool,
     pub queue: Queue,
-    /// A thread is putting events in it, outside the scheduler's lock.
-    pub is_being_marked: bool,
+    /// Since when a thread has been putting events in it, outside the scheduler's lock.
+    pub marking_since: Option<Ns>,
+    /// Something else was submitted meanwhile, on one side of those events or the other.
+    is_raced: bool,
     /// Launches let through because the work ahead of them may be waiting for them.
     pub forced_launches: u32,
-    /// Something else was submitted meanwhile, on one side of those events or the other.
-    pub is_raced: bool,
-    pub marking_since: Ns,
-    pub following_ns: Ns,
-    /// The driver would not record the last event that only marked the tail.
-    pub is_unmarkable: bool,
 }
 
 impl Stream {
@@ -99,12 +119,9 @@ impl Stream {
             is_polled: false,
             is_closed: false,
             queue: Queue::default(),
-            is_being_marked: false,
-            forced_launches: 0,
+            marking_since: None,
             is_raced: false,
-            marking_since: now,
-            following_ns: 0,
-            is_unmarkable: false,
+            forced_launches: 0,
         }
     }
 
@@ -113,28 +130,57 @@ impl Stream {
         let counts = self.tally.read(&mut self.reading);
         let is_news = counts != Counts::default();
         if is_news {
-            self.extend(counts, now);
+            self.extend(counts, self.read_at, now);
         }
         self.read_at = now;
         is_news
     }
 
-    pub fn extend(&mut self, counts: Counts, now: Ns) {
-        self.is_raced |= self.is_being_marked;
+    fn extend(&mut self, counts: Counts, began_at: Ns, submitted_at: Ns) {
+        self.is_raced |= self.marking_since.is_some();
         let tail = &mut self.tail;
         if tail.is_empty() {
-            tail.began_at = self.read_at;
+            tail.began_at = began_at;
         }
-        tail.submitted_at = now;
+        tail.submitted_at = submitted_at;
         tail.counts.launches += counts.launches;
         tail.counts.predicted_ns += counts.predicted_ns;
         tail.counts.transfer_ns += counts.transfer_ns;
     }
 
-    /// Adds a copy or a wait that the tally did not count.
-    pub fn add_transfer(&mut self, ns: Ns, is_dependency: bool, now: Ns) {
-        self.extend(Counts { transfer_ns: ns.max(1), ..Counts::default() }, now);
-        self.tail.has_dependency |= is_dependency;
+    pub fn add_launch(&mut self, predicted_ns: Ns, now: Ns) {
+        self.extend(Counts { launches: 1, predicted_ns, transfer_ns: 0 }, now, now);
+    }
+
+    /// A launch is a sample only if it is alone between its two events.
+    pub fn add_sample(&mut self, predicted_ns: Ns, sample: Sample, is_between_events: bool) {
+        let is_alone = is_between_events && self.tail.is_empty() && !self.is_raced;
+        self.extend(Counts { launches: 1, predicted_ns, transfer_ns: 0 }, sample.call.0, sample.call.1);
+        self.tail.sample = is_alone.then_some(sample);
+    }
+
+    pub fn add_transfer(&mut self, ns: Ns, now: Ns) {
+        let transfer_ns = ns.clamp(1, TUNING.credit_ns);
+        self.extend(Counts { transfer_ns, ..Counts::default() }, now, now);
+        if ns >= TUNING.preemption_ns {
+            self.tail.has_dependency = true;
+            self.tally.close();
+        }
+    }
+
+    /// Lets about `ns` of work pass with no checkpoint.
+    pub fn let_through(&self, ns: Ns) {
+        self.tally.open(if self.marking_since.is_some() { 0 } else { ns });
+    }
+
+    /// Returns whether events may be recorded, until [`Self::end_marking`].
+    pub fn begin_marking(&mut self, now: Ns) -> bool {
+        let may_mark = self.marked.len() < TUNING.max_events && self.marking_since.is_none();
+        if may_mark {
+            self.tally.close();
+            (self.marking_since, self.is_raced) = (Some(now), false);
+        }
+        may_mark
     }
 
     /// Ends the tail with an event.
@@ -147,19 +193,19 @@ impl Stream {
         self.marked.push_back((segment, event));
     }
 
-    /// Adds the launch that was to be timed. It is a sample only if it is alone between its events.
-    pub fn add_launch(&mut self, counts: Counts, call: (Ns, Ns), sample: Option<Sample>) {
-        self.read_at = call.0;
-        self.tail.sample = sample.filter(|_| self.tail.is_empty() && !self.is_raced);
-        self.extend(counts, call.1);
+    pub fn end_marking(&mut self, event: Option<Recorded>) {
+        event.into_iter().for_each(|event| self.mark(event));
+        self.marking_since = None;
     }
 
-    pub fn can_mark(&self) -> bool {
-        self.marked.len() < TUNING.max_events && !self.is_being_marked
+    pub fn has_unmarked_launches(&self) -> bool {
+        self.tail.counts.launches > 0
     }
 
-    pub fn unmarked(&self) -> &Segment {
-        &self.tail
+    /// Whether the tail should have its event: it holds a dependency, or `ns` of work and calls.
+    pub fn ends_a_run(&self, ns: Ns) -> bool {
+        let Counts { launches, predicted_ns, .. } = self.tail.counts;
+        self.tail.has_dependency || predicted_ns + launches * TUNING.launch_ns >= ns
     }
 
     /// Whether the newest event will happen just before a launch that is added now starts.
@@ -167,45 +213,51 @@ impl Stream {
         !self.marked.is_empty() && self.tail.is_empty() && self.queue.left_ns > TUNING.switch_ns
     }
 
-    pub fn segments(&self) -> impl Iterator<Item = &Segment> {
+    pub(super) fn segments(&self) -> impl Iterator<Item = &Segment> {
         let tail = Some(&self.tail).filter(|tail| !tail.is_empty());
         self.marked.iter().map(|(segment, _)| segment).chain(tail)
     }
 
-    /// `kernel` is now expected to take `ns`.
+    /// The timed launches in flight, oldest first.
+    pub fn samples(&self) -> impl Iterator<Item = Sample> {
+        self.marked.iter().filter_map(|(segment, _)| segment.sample)
+    }
+
+    /// `kernel` has been timed at last, at `ns`.
     pub(super) fn reprice(&mut self, kernel: Kernel, ns: Ns) {
         for (segment, _) in &mut self.marked {
             if let Some(sample) = segment.sample.as_mut().filter(|it| it.kernel == kernel) {
-                (segment.counts.predicted_ns, sample.is_measured) = (ns, true);
+                (segment.counts.predicted_ns, sample.is_guess) = (ns, false);
             }
         }
     }
 
     /// Works out [`Self::queue`], while `crowd` other contexts have work.
     pub(super) fn sum_up(&mut self, now: Ns, crowd: i64) {
-        let mut queue = Queue { is_running: self.is_being_marked, ..Queue::default() };
-        let (mut is_runnable, mut excess_ns) = (true, 0);
-        for (index, segment) in self.segments().enumerate() {
-            let mut left_ns = segment.counts.predicted_ns;
-            queue.submitted_at = segment.submitted_at;
-            if index == 0 {
-                queue.began_at = segment.began_at;
-                let started_at = self.reached_at.max(segment.began_at);
-                let expected_ns = (2 + crowd) * left_ns + TUNING.slice_wait_ns(crowd);
-                let since = started_at.max(segment.submitted_at);
-                queue.overdue_ns = (self.seen_busy_at - since - expected_ns).max(0);
-                left_ns = (left_ns - (now - started_at)).max(0);
+        let is_marking = self.marking_since.is_some();
+        let mut queue = Queue { is_busy: is_marking, is_running: is_marking, ..Queue::default() };
+        let (mut is_runnable, mut kernels_ns, mut transfers_ns) = (true, 0, 0);
+        for segment in self.segments() {
+            let Counts { launches, predicted_ns, transfer_ns } = segment.counts;
+            let mut left_ns = predicted_ns;
+            if queue.began_at.is_none() {
+                queue.began_at = Some(segment.began_at);
+                let expected_ns = (2 + crowd) * predicted_ns + TUNING.slice_wait_ns(crowd);
+                let late_since = self.reached_at.max(segment.submitted_at) + expected_ns;
+                queue.overdue_ns = (self.seen_busy_at - late_since).max(0);
+                left_ns = (left_ns - (now - self.reached_at.max(segment.began_at))).max(0);
             }
-            excess_ns += segment.counts.predicted_ns - 6 * segment.counts.transfer_ns;
             queue.is_busy = true;
-            queue.has_transfers |= segment.counts.transfer_ns >= TUNING.event_ns / 8;
-            queue.is_running |= is_runnable && segment.counts.launches > 0;
+            queue.is_running |= is_runnable && launches > 0;
+            // A wait for an event is counted as a nanosecond.
+            queue.has_transfers |= transfer_ns >= TUNING.event_ns / 8;
             is_runnable &= !segment.has_dependency;
             queue.left_ns += left_ns;
             queue.runnable_ns += if is_runnable { left_ns } else { 0 };
+            (kernels_ns, transfers_ns) = (kernels_ns + predicted_ns, transfers_ns + transfer_ns);
         }
-        queue.is_busy |= queue.is_running;
-        queue.is_dense = queue.is_busy && excess_ns > -TUNING.preemption_ns;
+        // Copies take about twice as long as predicted, so this is a quarter of the time.
+        queue.is_dense = queue.is_busy && 6 * transfers_ns < kernels_ns + TUNING.preemption_ns;
         self.queue = queue;
     }
 }

@@ -44,7 +44,7 @@ impl Handles {
 }
 
 impl Driver for Questions<'_> {
-    fn has_happened(&mut self, event: Event) -> Option<bool> {
+    fn has_happened(&mut self, _: ContextId, event: Event) -> Option<bool> {
         Some(self.machine.events[event.0] != NEVER)
     }
 
@@ -99,7 +99,7 @@ impl Shim {
         machine: &mut Machine,
         call: impl FnOnce(&mut Scheduler, &Member, &mut Questions) -> T,
     ) -> T {
-        let member = Member { tables, roster: &self.roster };
+        let member = Member::new(tables, &self.roster);
         let now = machine.now;
         let questions = &mut Questions { machine, handles: &mut self.handles };
         let result = call(&mut self.scheduler, &member, questions);

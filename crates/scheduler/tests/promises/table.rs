@@ -32,11 +32,19 @@ pub struct Roster {
 }
 
 pub struct Member<'a> {
-    pub tables: &'a [Table; 2],
-    pub roster: &'a Roster,
+    tables: &'a [Table; 2],
+    roster: &'a Roster,
+    relatives: Vec<(u64, Relation)>,
 }
 
-impl Member<'_> {
+impl<'a> Member<'a> {
+    pub fn new(tables: &'a [Table; 2], roster: &'a Roster) -> Self {
+        let member = Self { tables, roster, relatives: Vec::new() };
+        let status = |slot| member.word(1 - roster.gpu, Word::Status(slot)).get();
+        let relatives = roster.ranks.iter().map(|&(slot, it)| (status(slot), it)).collect();
+        Self { relatives, ..member }
+    }
+
     #[inline]
     fn word(&self, gpu: usize, word: Word) -> &Cell<u64> {
         let tenant = |slot: usize| self.roster.tenants[slot];
@@ -85,8 +93,7 @@ impl SharedState for Member<'_> {
         self.tables[self.roster.gpu].woken.borrow_mut().push(slot);
     }
 
-    fn relatives(&self) -> impl Iterator<Item = (u64, Relation)> {
-        let status = |slot| self.word(1 - self.roster.gpu, Word::Status(slot)).get();
-        self.roster.ranks.iter().map(move |&(slot, relation)| (status(slot), relation))
+    fn relatives(&self) -> &[(u64, Relation)] {
+        &self.relatives
     }
 }

@@ -274,7 +274,7 @@ impl World {
                 self.launch(id, stream, Kernel::new(64, 1), command, held)
             }
             Call::Copy { stream, ns, predicted_ns } => {
-                self.transfer(id, stream, Some(predicted_ns), Command::Copy(ns)) + LAUNCH_CALL_NS
+                self.transfer(id, stream, predicted_ns, Command::Copy(ns)) + LAUNCH_CALL_NS
             }
             Call::Record { stream, event } => {
                 let stream = process.streams[stream];
@@ -283,33 +283,31 @@ impl World {
                 now
             }
             Call::StreamWait { stream, event } => match process.events.get(event) {
-                Some(&Some(place)) => self.transfer(id, stream, None, Command::Wait(place)),
+                Some(&Some(place)) => self.transfer(id, stream, 0, Command::Wait(place)),
                 _ => now,
             },
             Call::Synchronise { event, is_hooked } => {
                 let place = process.events.get(event).copied().flatten();
                 let Some(place) = place.filter(|&it| !self.machine.is_reached(it)) else { return now };
                 let shim = process.shim.as_mut().filter(|it| is_hooked && it.scheduler.is_enforcing());
-                let since = shim.map(|shim| shim.with(&self.tables, &mut self.machine, |it, shared, driver| it.block(shared, driver, now))).map(|()| now);
+                let since = shim.map(|shim| shim.scheduler.block(now)).map(|()| now);
                 self.wait_for(id, place, since)
             }
         }
     }
 
-    /// `predicted_ns` is `None` for a wait for an event.
-    fn transfer(&mut self, id: usize, stream: usize, predicted_ns: Option<Ns>, command: Command) -> Ns {
+    fn transfer(&mut self, id: usize, stream: usize, ns: Ns, command: Command) -> Ns {
         let (process, mut at) = (&mut self.processes[self.threads[id].process], self.machine.now);
         let queue = process.streams[stream];
         if let Some(shim) = &mut process.shim {
             let (stream, now) = (shim.tallies[stream].clone(), at);
-            let ns = predicted_ns.unwrap_or_else(|| shim.scheduler.predicted_wait_ns(now));
             if !stream.1.try_transfer(ns) {
                 if shim.scheduler.wants_mark_before(stream.0, ns, now) {
                     let event = shim.handles.record(&mut self.machine, queue, now);
                     shim.scheduler.marked(stream.0, Some(event));
                     at = event.returned_at;
                 }
-                shim.with(&self.tables, &mut self.machine, |it, _, _| it.transfer(stream.0, predicted_ns, now));
+                shim.with(&self.tables, &mut self.machine, |it, _, _| it.transfer(stream.0, ns, now));
             }
         }
         at += RECORD_CALL_NS;
@@ -331,14 +329,9 @@ impl World {
         let verdict = shim.with(&self.tables, machine, |it, shared, driver| it.admit(shared, driver, now, &mut launch));
         let plan = match verdict {
             Verdict::Go(plan) => plan,
-            Verdict::Mark | Verdict::Wait { .. } => {
+            Verdict::Wait { until } => {
                 shim.waiting_threads += 1;
                 thread.doing = Doing::Held(launch);
-                let Verdict::Wait { until } = verdict else {
-                    let event = shim.handles.record(machine, queue, now);
-                    shim.scheduler.marked(stream, Some(event));
-                    return event.returned_at;
-                };
                 return until.max(now) + LATE_NS;
             }
         };

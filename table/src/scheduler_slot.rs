@@ -3,27 +3,29 @@
 use crate::atomic::{AtomicU32, AtomicU64};
 use crate::clock::now_ns;
 use crate::futex;
-use crate::layout::{MAX_PROCESSES, Schedule, SeatWords};
+use crate::layout::{MAX_PROCESSES, Schedule, SlotWords};
 use crate::live::Live;
 use crate::member::Member;
 use crate::standing::Standing;
-use gpufrac_policy::compute::{Board, Peer, Terms, Word};
 use gpufrac_policy::{Mode, Tenant};
+use gpufrac_scheduler::{Peer, Relation, SharedState, Terms, Word};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 /// Good for as long as the roster that it was made from.
-pub struct Seat {
+pub struct SchedulerSlot {
     standing: Arc<Standing>,
     schedule: &'static Schedule,
     is_shared: bool,
     account: usize,
     me: Peer,
     peers: Vec<Peer>,
+    /// The statuses of the user's processes on other GPUs, as last read.
+    pub relatives: Vec<(u64, Relation)>,
 }
 
-fn peer(seat: usize, index: usize, tenant: &Tenant) -> Peer {
+fn peer(slot: usize, index: usize, tenant: &Tenant) -> Peer {
     let limits = &tenant.limits;
     let terms = Terms {
         share: tenant.entitled,
@@ -31,19 +33,19 @@ fn peer(seat: usize, index: usize, tenant: &Tenant) -> Peer {
         priority: limits.priority(),
         is_enforced: limits.mode() == Mode::Enforce,
     };
-    Peer { seat, tenant: index, terms }
+    Peer { slot, tenant: index, terms }
 }
 
 impl Member {
-    /// This process's seat as things stand. `earlier` is the one that it replaces.
-    pub fn seat(&self, earlier: Option<&Seat>) -> Seat {
+    /// This process's part of the scheduler's words as things stand. `earlier` is the one that it replaces.
+    pub fn scheduler_slot(&self, earlier: Option<&SchedulerSlot>) -> SchedulerSlot {
         let standing = self.standing();
         let (live, roster, key) = (standing.live, standing.roster(), standing.tenant().key);
         let mut peers = Vec::new();
         let mut me = peer(standing.slot, 0, standing.tenant());
         for (index, tenant) in roster.tenants.iter().enumerate() {
-            for member in tenant.members.iter().map(|&seat| peer(seat, index, tenant)) {
-                if member.seat == me.seat {
+            for member in tenant.members.iter().map(|&slot| peer(slot, index, tenant)) {
+                if member.slot == me.slot {
                     me = member;
                 } else if tenant.limits.is_metered() {
                     peers.push(member);
@@ -57,21 +59,14 @@ impl Member {
             peers.clear();
             (
                 earlier
-                    .filter(|seat| !seat.is_shared)
-                    .map_or_else(private_schedule, |seat| seat.schedule),
+                    .filter(|slot| !slot.is_shared)
+                    .map_or_else(private_schedule, |slot| slot.schedule),
                 0,
             )
         };
-        if let Some(grant) = &standing.tenant().grant {
-            schedule.accounts[account].follow_grant(
-                grant,
-                schedule.floor.clock.load(SeqCst),
-                now_ns(),
-            );
-        }
-        schedule.seats[me.seat].account.store(account as u64, SeqCst);
+        schedule.slots[me.slot].account.store(account as u64, SeqCst);
         self.lock().account = is_shared.then_some((account, key));
-        Seat { standing, schedule, is_shared, account, me, peers }
+        SchedulerSlot { standing, schedule, is_shared, account, me, peers, relatives: Vec::new() }
     }
 }
 
@@ -83,8 +78,8 @@ fn private_schedule() -> &'static Schedule {
         .unwrap_or_else(|| std::alloc::handle_alloc_error(layout))
 }
 
-impl Seat {
-    /// One load. When false, [`Member::seat`] has a newer one.
+impl SchedulerSlot {
+    /// One load. When false, [`Member::scheduler_slot`] has a newer one.
     pub fn is_current(&self) -> bool {
         self.standing.is_current()
     }
@@ -100,37 +95,37 @@ impl Seat {
         self.is_shared
     }
 
-    /// Take it before deciding to wait, so that a ring in between isn't missed.
-    pub fn bell(&self) -> Bell {
-        let futex = &self.schedule.seats[self.me.seat].bell;
-        Bell { futex, seen: futex.load(SeqCst) }
+    /// Take it before deciding to wait, so that a wake-up in between isn't missed.
+    pub fn futex(&self) -> Futex {
+        let futex = &self.schedule.slots[self.me.slot].futex;
+        Futex { futex, seen: futex.load(SeqCst) }
     }
 
+    #[inline]
     fn word(&self, word: Word) -> &AtomicU64 {
-        let Schedule { floor, seats, accounts } = self.schedule;
-        let seat = |seat: usize| &seats[seat % MAX_PROCESSES];
+        let Schedule { header, slots, accounts } = self.schedule;
+        let slot = |slot: usize| &slots[slot % MAX_PROCESSES];
         let account = |of: usize| {
-            let published = || usize::try_from(seat(of).account.load(SeqCst)).unwrap_or_default();
-            &accounts[if of == self.me.seat { self.account } else { published() } % MAX_PROCESSES]
+            let published = || usize::try_from(slot(of).account.load(SeqCst)).unwrap_or_default();
+            &accounts[if of == self.me.slot { self.account } else { published() } % MAX_PROCESSES]
         };
         match word {
-            Word::Turn => &floor.turn,
-            Word::Clock => &floor.clock,
-            Word::LightTime => &floor.light_time,
-            Word::AskedAt => &floor.asked_at,
-            Word::Want(of) => &seat(of).want,
-            Word::ActiveAt(of) => &seat(of).active_at,
-            Word::ServedAt(of) => &seat(of).served_at,
-            Word::VirtualTime(of) => &account(of).virtual_time,
+            Word::Lease => &header.lease,
+            Word::MinVtime => &header.min_vtime,
+            Word::Status(of) => &slot(of).status,
+            Word::BusyUntil(of) => &slot(of).busy_until,
+            Word::ServedAt(of) => &slot(of).served_at,
+            Word::Vtime(of) => &account(of).vtime,
             Word::ShareBucket(of) => &account(of).share_bucket,
             Word::LimitBucket(of) => &account(of).limit_bucket,
+            Word::Rates(of) => &account(of).rates,
             Word::GpuTime(of) => &account(of).gpu_time_ns,
             Word::Throttled(of) => &account(of).throttled_ns,
         }
     }
 }
 
-impl Board for Seat {
+impl SharedState for SchedulerSlot {
     fn me(&self) -> Peer {
         self.me
     }
@@ -154,35 +149,39 @@ impl Board for Seat {
         self.word(word).fetch_update(SeqCst, SeqCst, change).is_ok()
     }
 
-    fn ring(&self, seat: usize) {
-        self.schedule.seats[seat % MAX_PROCESSES].ring();
+    fn wake(&self, slot: usize) {
+        self.schedule.slots[slot % MAX_PROCESSES].wake();
+    }
+
+    fn relatives(&self) -> &[(u64, Relation)] {
+        &self.relatives
     }
 }
 
-impl SeatWords {
-    fn ring(&self) {
-        self.bell.fetch_add(1, SeqCst);
-        futex::wake(&self.bell);
+impl SlotWords {
+    fn wake(&self) {
+        self.futex.fetch_add(1, SeqCst);
+        futex::wake(&self.futex);
     }
 }
 
 impl Live {
     /// Wakes every launch that is waiting, so that it is judged again.
-    pub(crate) fn ring_all(&self) {
+    pub(crate) fn wake_all(&self) {
         if self.has_our_scheduler() {
-            let seats = self.slots().iter().zip(&self.layout().schedule.seats);
-            seats.filter(|(slot, _)| slot.is_in_use()).for_each(|(_, seat)| seat.ring());
+            let slots = self.slots().iter().zip(&self.layout().schedule.slots);
+            slots.filter(|(slot, _)| slot.is_in_use()).for_each(|(_, words)| words.wake());
         }
     }
 }
 
-pub struct Bell {
+pub struct Futex {
     futex: &'static AtomicU32,
     seen: u32,
 }
 
-impl Bell {
-    /// Sleeps until the seat is rung or `timeout` has passed. A signal can end it sooner.
+impl Futex {
+    /// Sleeps until the slot is woken or `timeout` has passed. A signal can end it sooner.
     pub fn wait(self, timeout: Duration) {
         futex::wait(self.futex, self.seen, timeout);
     }
