@@ -12,6 +12,8 @@ pub(crate) struct Activity {
     pub burst_began_at: Ns,
     pub drained_at: Ns,
     pub launched_at: Ns,
+    /// When it last ended a silence although its work was unfinished, as a poller would not.
+    ran_ahead_at: Ns,
     /// The GPU time billed since the program's own position was `counted_from`.
     used_ns: Ns,
     counted_from: Ns,
@@ -31,6 +33,7 @@ impl Activity {
             burst_began_at: now,
             drained_at: now,
             launched_at: 0,
+            ran_ahead_at: 0,
             used_ns: 0,
             counted_from: now,
             blocked_threads: 0,
@@ -80,11 +83,11 @@ impl Activity {
         // silent behind its work, and speaks again soon after that has ended.
         let may_have_polled = self.blocked_threads == 0
             && self.unblocked_at < submitted_at
+            && now - self.ran_ahead_at > TUNING.round_ns
             && shared_until > submitted_at;
         if queue.is_busy {
-            if may_have_polled && now - submitted_at > TUNING.slice_ns {
-                self.progress.wait(submitted_at, now);
-                self.progress.end_wait();
+            if now - submitted_at > TUNING.preemption_ns {
+                self.ran_ahead_at = now;
             }
             return self.judge_saturation(now, TUNING.backlog_ns);
         }

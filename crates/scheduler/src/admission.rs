@@ -208,7 +208,8 @@ impl Scheduler {
 /// waits for ten rounds.
 fn may_unstick(stream: &mut Stream, launch: &Launch, overdue_ns: Ns) -> bool {
     // More of the very kernel that is late is far more likely to be long than to be awaited.
-    let is_repeat = stream.samples().next().is_some_and(|it| it.kernel == launch.kernel);
+    let is_repeat = stream.queue.overdue_ns > 0
+        && stream.samples().next().is_some_and(|it| it.kernel == launch.kernel);
     let doublings = overdue_ns / if is_repeat { TUNING.repeat_patience_ns } else { TUNING.round_ns };
     let allowed = (1 << doublings.min(30)) - u32::from(is_repeat);
     let is_allowed = overdue_ns > TUNING.backlog_ns && stream.forced_launches < allowed;

@@ -14,7 +14,7 @@ impl Scheduler {
     }
 
     /// This process's part of what the tenant has earned of its share and not spent.
-    fn share_credit_ns(&self, shared: &impl SharedState, now: Ns) -> Ns {
+    pub(crate) fn share_credit_ns(&self, shared: &impl SharedState, now: Ns) -> Ns {
         let me = shared.me();
         scale(me.unspent_ns(shared, now), me.share()) / self.survey.processes()
     }
@@ -60,11 +60,16 @@ impl Scheduler {
         if takes_turns || self.status().has(Status::DEFERRED) {
             return 0;
         }
+        if self.survey.is_siblings_turn && !activity.is_saturating {
+            return TUNING.backlog_ns;
+        }
         let credit_ns = self.share_credit_ns(shared, now);
         if self.survey.has_protected_rival() {
             // Two that are both owed time lose less by taking turns than by switching.
             let may_intrude = !self.is_owed || me.terms.priority == Priority::High;
-            let may_intrude = may_intrude && self.intruded_until < now;
+            // Each restart costs switches too, so pauses are few and long.
+            let rest_ns = if self.state.may_launch() { 0 } else { TUNING.period_ns };
+            let may_intrude = may_intrude && self.intruded_until + rest_ns < now;
             return if may_intrude { credit_ns.min(TUNING.backlog_ns) } else { 0 };
         }
         match self.survey.rival_lead_ns {
@@ -73,6 +78,18 @@ impl Scheduler {
             Some(_) if me.terms.priority == Priority::Low => credit_ns,
             Some(lead_ns) => credit_ns.max(self.turn_ns(me) - self.ahead_ns(shared, lead_ns)),
         }
+    }
+
+    /// Whether to leave two jobs on several GPUs to the driver's slices. Each hand-over leaves a
+    /// rank spinning for a while, so jobs with like shares take no turns while they stay level.
+    pub(crate) fn may_overlap(&self, shared: &impl SharedState) -> bool {
+        let (me, survey) = (shared.me(), &self.survey);
+        let is_level = |lead_ns| self.ahead_ns(shared, lead_ns) < TUNING.round_ns;
+        survey.ranks.has(Status::CONTENDING)
+            && survey.rival.is_some_and(|rival| rival.status.has(Status::SPANNING))
+            && (survey.rival_shares / me.share() - 1.0).abs() < 0.1
+            && survey.rival_lead_ns.is_some_and(is_level)
+            && !(self.is_owed || survey.has_protected_rival())
     }
 
     /// Whether the next launch is so long that it would take from neighbours that have only paused.

@@ -74,7 +74,7 @@ impl Scheduler {
     }
 
     /// The id is good until the stream or its context is closed. The tally may then be used again.
-    pub fn open_stream(&mut self, context: ContextId, tally: Arc<Tally>, now: Ns) -> StreamId {
+    pub fn open_stream(&mut self, context: ContextId, tally: &'static Tally, now: Ns) -> StreamId {
         self.tracker.open(context, tally, now)
     }
 
@@ -118,14 +118,15 @@ impl Scheduler {
             return None;
         }
         let (queue, now) = (self.tracker.queue, self.stepped_at);
+        let has_contention = self.survey.rival.is_some() || self.state.is_contending();
         // Looks come closer together as the predicted end nears, and further apart once it is past.
         let paced = |least_ns| (queue.runnable_ns.max(queue.overdue_ns) / 8).clamp(least_ns, TUNING.backlog_ns);
         let pause_ns = match self.state {
             _ if !self.is_enforcing => TUNING.period_ns,
             State::Draining => paced(TUNING.drain_poll_ns),
-            _ if self.activity.may_be_polling(now) => TUNING.preemption_ns,
+            _ if has_contention && self.activity.may_be_polling(now) => TUNING.preemption_ns,
             State::Holding if self.survey.rival.is_some() => paced(TUNING.preemption_ns),
-            _ => TUNING.backlog_ns,
+            _ => TUNING.slice_ns,
         };
         // Uneven, so that probes don't fall in step with the driver's slices.
         let probe_ns = self.wants_probes().then(|| jittered(TUNING.preemption_ns, now));
@@ -158,9 +159,8 @@ impl Scheduler {
     pub(crate) fn decide(&mut self, shared: &impl SharedState, driver: &mut impl Driver, now: Ns) {
         let me = shared.me();
         self.activity.follow_queue(now, &self.tracker, self.next_launch_ns);
-        // Its speed is at least its part of the GPU's time, which is all that its siblings show.
-        let reservation = me.reservation() / self.survey.processes() as f64;
-        self.lag_ns = self.activity.lag_ns(now, reservation).min(me.unspent_ns(shared, now));
+        // A tenant's speed is at least its part of the GPU's time, which counts all its processes.
+        self.lag_ns = self.activity.lag_ns(now, me.reservation()).min(me.unspent_ns(shared, now));
         self.is_owed = self.lag_ns > if self.is_owed { 0 } else { TUNING.period_ns };
 
         self.limit_credit_ns = me.limit_credit_ns(shared, now);
@@ -188,11 +188,11 @@ impl Scheduler {
     fn needs_lease(&self, shared: &impl SharedState, now: Ns) -> bool {
         let (me, queue) = (shared.me(), self.tracker.queue);
         let idle_ns = self.activity.idle_ns(now, &self.tracker);
-        let is_request = self.state.is_contending()
-            || self.activity.blocked_threads > 0
-            || queue.runnable_ns > TUNING.slice_ns / 2;
+        // It starts only with enough credit for a turn, or the GPU would change hands all the time.
+        let is_request = (self.activity.blocked_threads > 0 || queue.runnable_ns > TUNING.slice_ns / 2)
+            && self.share_credit_ns(shared, now) > TUNING.min_turn_ns.min(scale(TUNING.round_ns, me.share()));
         let is_urgent = me.terms.priority == Priority::High
-            && is_request
+            && (is_request || self.state.is_contending())
             && idle_ns <= TUNING.preemption_ns
             && me.unspent_ns(shared, now) > 0;
         // One that is owed time keeps the GPU through its pauses, or it would wait for it after each.
@@ -232,7 +232,7 @@ impl Scheduler {
         }
         let is_enforced = shared.me().terms.is_enforced;
         let room_ns = match has_lease && needs_lease {
-            _ if !is_enforced => Ns::MAX,
+            _ if !is_enforced || self.may_overlap(shared) => Ns::MAX,
             _ if self.is_too_long(shared, now) => 0,
             true => self.holders_room_ns(shared, now),
             false => self.guests_room_ns(shared, now),
@@ -299,6 +299,7 @@ impl Scheduler {
             .with(Status::STUCK, queue.is_stuck())
             .with(Status::IN_TURN, is_in_turn)
             .with(Status::HELD, !state.may_launch() && !self.is_over_limit())
+            .with(Status::SPANNING, survey.ranks.has(Status::CONTENDING))
             .with(Status::FAVOURED, is_favoured)
             .with(Status::DEFERRED, is_deferred)
     }

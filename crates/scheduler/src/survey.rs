@@ -82,6 +82,8 @@ pub(crate) struct Survey {
     pub saturating_crowd: i64,
     /// One that has credit, and so may want the GPU at once.
     pub has_high_priority_neighbour: bool,
+    /// Another process of this tenant has the lease.
+    pub is_siblings_turn: bool,
     /// Someone has lately run without taking turns.
     pub has_guests: bool,
 }
@@ -105,10 +107,11 @@ impl Survey {
                     peer.terms.priority > me.terms.priority.max(Priority::Normal) && peer.unspent_ns(shared, now) > TUNING.period_ns;
             } else {
                 survey.siblings = survey.siblings.with(status, true);
+                survey.is_siblings_turn |= status.has(Status::IN_TURN) && !status.has(Status::HELD);
                 survey.active_siblings += i64::from(status.has(Status::ACTIVE));
             }
+            survey.has_guests |= busy_until > now - TUNING.period_ns && !status.has(Status::HELD);
             if !status.has(Status::CONTENDING) {
-                survey.has_guests |= busy_until > now - TUNING.period_ns && !status.has(Status::SATURATING);
                 continue;
             }
             let contender = Contender::new(shared, peer, status, survey.min_vtime, now);

@@ -106,6 +106,10 @@ pub(crate) struct Counts {
 }
 
 impl Tally {
+    pub const fn new() -> Self {
+        Self { total: AtomicU64::new(0), end: AtomicU64::new(0), transfer_ns: AtomicU64::new(0) }
+    }
+
     /// Counts a launch, unless it has to go to [`Scheduler::admit`](crate::Scheduler::admit).
     #[inline]
     pub fn try_launch(&self, prices: &Prices, kernel: Kernel) -> bool {

@@ -11,7 +11,7 @@ use gpufrac_table::{CrossGpuActivity, SchedulerSlot};
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 /// The helper isn't woken to save less than this.
 const WAKE_SLACK_NS: Ns = 100 * MICROSECOND;
@@ -104,7 +104,7 @@ impl Meter {
         state.entries.entry(key).or_insert_with(|| {
             let new = || Entry::new(self, state.scheduler.prices());
             let entry = state.spare_entries.pop().unwrap_or_else(new);
-            let id = state.scheduler.open_stream(context.id(), Arc::clone(&entry.tally), now());
+            let id = state.scheduler.open_stream(context.id(), &entry.tally, now());
             state.handles.open_stream(id, stream, context);
             entry.assign(key, id);
             entry

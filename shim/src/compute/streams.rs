@@ -36,11 +36,12 @@ pub fn this_thread() -> u64 {
     unsafe { libc::pthread_self() }
 }
 
-/// A stream that the scheduler knows of. Entries are reused and never freed.
+/// A stream that the scheduler knows of. Entries fill one cache line, and are reused and never freed.
+#[repr(align(64))]
 pub struct Entry {
     handle: AtomicU64,
     scope: AtomicU64,
-    pub tally: Arc<Tally>,
+    pub tally: Tally,
     prices: Arc<Prices>,
     pub meter: &'static Meter,
     id: AtomicUsize,

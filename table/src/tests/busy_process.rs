@@ -40,7 +40,7 @@ impl BusyProcess {
     pub fn start<const N: usize>(slots: [SchedulerSlot; N]) -> [Self; N] {
         let started = slots.map(|slot| {
             let mut scheduler = Scheduler::new(NOW);
-            let stream = scheduler.open_stream(ContextId(0), Default::default(), NOW);
+            let stream = scheduler.open_stream(ContextId(0), Box::leak(Box::default()), NOW);
             for function in 1..=4 {
                 let (mut launch, driver) =
                     (Launch::new(stream, Kernel::new(function, 1)), &mut Stream { is_idle: false });

@@ -84,7 +84,7 @@ pub(crate) struct Tracker {
 }
 
 impl Tracker {
-    pub fn open(&mut self, context: ContextId, tally: Arc<Tally>, now: Ns) -> StreamId {
+    pub fn open(&mut self, context: ContextId, tally: &'static Tally, now: Ns) -> StreamId {
         let index = self.vacancies.pop().unwrap_or(self.streams.len());
         self.streams.resize_with(self.streams.len().max(index + 1), || None);
         self.streams[index] = Some(Stream::new(context, tally, now));
@@ -101,10 +101,11 @@ impl Tracker {
     }
 
     pub fn close(&mut self, id: StreamId, now: Ns) {
+        static UNUSED: Tally = Tally::new();
         if let Some(stream) = self.stream(id) {
             stream.collect(now);
             stream.tally.close();
-            (stream.tally, stream.is_closed) = (Arc::default(), true);
+            (stream.tally, stream.is_closed) = (&UNUSED, true);
         }
     }
 

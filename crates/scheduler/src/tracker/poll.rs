@@ -33,7 +33,11 @@ impl Tracker {
     /// Bills what has run, and works out what is still in flight.
     pub fn poll(&mut self, driver: &mut impl Driver, survey: &Survey, now: Ns, occasion: Occasion) {
         let probe_at = self.read_probe(driver, now);
-        let count = self.polled.len().min(TUNING.max_polled_streams);
+        let count = match (self.polled.len(), occasion) {
+            (count, _) if count <= TUNING.max_polled_streams => count,
+            (_, Occasion::Launch { .. }) => 0,
+            _ => TUNING.max_polled_streams,
+        };
         let mut looked_at = std::mem::take(&mut self.looked_at);
         looked_at.extend(self.polled.iter().take(count));
         self.polled.rotate_left(count);
@@ -131,15 +135,16 @@ impl Tracker {
         if stream.marking_since.is_some() {
             return;
         }
-        let is_quiet = !stream.collect(now);
+        stream.is_quiet = !stream.collect(now);
         let (segment, start) = (stream.tail, stream.reached_at.max(stream.tail.began_at));
         let is_asked = match occasion {
             Occasion::Launch { stream, may_ask } => may_ask && stream.0 == index,
             Occasion::Unblocked(_) => true,
             // A stream that is still being fed will soon have an event.
-            Occasion::Timer | Occasion::Held(_) => is_quiet || now - start > TUNING.lease_ns,
+            Occasion::Timer | Occasion::Held(_) => stream.is_quiet || now - start > TUNING.lease_ns,
         };
-        if is_asked && !matches!(occasion, Occasion::Launch { .. }) {
+        let is_launching = matches!(occasion, Occasion::Launch { .. });
+        if (stream.is_quiet && !is_launching) || matches!(occasion, Occasion::Unblocked(_)) {
             // The host may be waiting. Its next launch will tell.
             stream.tally.close();
         }
@@ -205,7 +210,7 @@ impl Tracker {
             all.merge(stream.queue);
             let newest = stream.segments().last().filter(|segment| !segment.is_empty());
             self.submitted_at = self.submitted_at.max(newest.map_or(0, |it| it.submitted_at));
-            if stream.queue.is_busy || occasion != Occasion::Timer {
+            if stream.queue.is_busy || !stream.is_quiet || occasion != Occasion::Timer {
                 continue;
             }
             // Closed first, so that a launch is either collected here or comes to the scheduler.

@@ -69,8 +69,9 @@ impl Probes {
         if delay_ns < 8 * TUNING.event_ns || self.disbelieved_at > probe.recorded_at {
             return 0;
         }
-        // We lost the GPU at some time since we last knew that we had it.
-        let absence_ns = delay_ns + probe.blind_ns / 2;
+        // We lost the GPU at some time since we last knew that we had it. An absence that is shorter
+        // than that blind time also stands for those that fell between two probes.
+        let absence_ns = (delay_ns + probe.blind_ns / 2).max(probe.blind_ns);
         if self.absences.len() == TUNING.max_events {
             self.absences.pop_front();
         }
@@ -81,7 +82,7 @@ impl Probes {
 
     /// For how long we have been off the GPU since this was last called, as far as is known.
     pub fn take_absent_ns(&mut self, now: Ns) -> Ns {
-        let waited_ns = self.pending.map_or(0, |probe| now - probe.recorded_at);
+        let waited_ns = self.pending.filter(|_| self.cover(now)).map_or(0, |probe| now - probe.recorded_at);
         let ongoing_ns = (waited_ns - TUNING.preemption_ns).max(0);
         std::mem::replace(&mut self.untaken_ns, -ongoing_ns) + ongoing_ns
     }
@@ -95,7 +96,7 @@ impl Probes {
     /// Whether they can be trusted to have shown any absence since `time`.
     pub fn cover(&self, time: Ns) -> bool {
         self.watched.is_some_and(|(since, _)| since <= time + TUNING.preemption_ns)
-            && self.disbelieved_at + TUNING.backlog_ns < time
+            && self.disbelieved_at + TUNING.round_ns < time
     }
 
     /// The length of the absences that ended after `from`, and by `to`.

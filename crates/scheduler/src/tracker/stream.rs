@@ -5,7 +5,6 @@ use super::{ContextId, Recorded};
 use crate::tally::{Counts, Reading};
 use crate::{Kernel, Ns, TUNING, Tally};
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 /// A launch that is timed by itself.
 #[derive(Clone, Copy, Debug)]
@@ -78,7 +77,7 @@ impl Queue {
 }
 
 pub(crate) struct Stream {
-    pub(super) tally: Arc<Tally>,
+    pub(super) tally: &'static Tally,
     pub(super) context: ContextId,
     reading: Reading,
     read_at: Ns,
@@ -90,6 +89,8 @@ pub(crate) struct Stream {
     pub(super) seen_busy_at: Ns,
     pub(super) meter: Meter,
     pub(super) is_polled: bool,
+    /// Nothing was submitted between the last two looks.
+    pub(super) is_quiet: bool,
     /// The program has destroyed it. Its events still happen, and are still billed.
     pub(super) is_closed: bool,
     pub queue: Queue,
@@ -102,7 +103,7 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
-    pub(super) fn new(context: ContextId, tally: Arc<Tally>, now: Ns) -> Self {
+    pub(super) fn new(context: ContextId, tally: &'static Tally, now: Ns) -> Self {
         let mut reading = Reading::default();
         tally.close();
         tally.read(&mut reading);
@@ -117,6 +118,7 @@ impl Stream {
             seen_busy_at: now,
             meter: Meter::default(),
             is_polled: false,
+            is_quiet: false,
             is_closed: false,
             queue: Queue::default(),
             marking_since: None,

@@ -50,6 +50,7 @@ fn j(v:&[(Terms,Recipe)])->Vec<Job>{v.iter().enumerate().map(|(i,&(t,r))|job(i,S
     show("high",j(&[(Terms{priority:Priority::High,..s(0.4)},rq(10,500,20000)),(s(0.3),h),(s(0.3),h)]));
     show("xhigh",j(&[(Terms{priority:Priority::High,..s(0.5)},Recipe{copies:Some((3,170000)),..rq(3,36,0)}),(s(0.5),h)]));
     show("xcop",j(&[(s(0.4),Recipe{copies:Some((1,150000)),..lb(40,112)}),(s(0.6),h)]));
+    show("xpoll",j(&[(s(0.7),Recipe{waiting:Waiting::Poll(0),..rq(10,50,300)}),(s(0.3),h)]));
     show("low",j(&[(Terms{priority:Priority::Low,..s(0.2)},h),(s(0.2),h)]));
     show("normal",j(&[(s(0.4),rq(10,500,20000)),(s(0.3),h),(s(0.3),h)]));
     show("phases",j(&[(s(0.5),rq(10,1000,15000)),(s(0.5),rq(14,500,10000))]));

@@ -54,7 +54,7 @@ fn a_persistent_kernel_stops_neither_its_neighbour_nor_its_own_launches_nor_its_
     let persistent = Recipe { is_persistent: true, ..hog() };
     let mut world = started(&jobs(&[(share(0.5), persistent), (share(0.5), hog())]));
     let parts = measure(&mut world, 5 * SECOND);
-    assert!(parts[0] > 0.8 && parts[1] > 0.455, "{parts:?}");
+    assert!(parts[0] > 0.9 && parts[1] > 0.455, "{parts:?}");
 
     let ours = |id, recipe| Job { id, ..job(0, Some(share(0.02)), recipe) };
     let mut world = started(&[ours(0, persistent), ours(1, hog()), job(1, Some(share(0.98)), hog())]);

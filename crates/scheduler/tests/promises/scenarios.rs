@@ -93,7 +93,7 @@ fn thirty_two_tenants_each_get_theirs() {
 #[test]
 fn every_way_of_waiting_keeps_its_share_of_its_speed() {
     let each = Recipe::requests(1, 100, 0);
-    let pipelined = Recipe { copies: Some((7, 640_000)), ..Recipe::requests(2, 1000, 0) };
+    let pipelined = Recipe::requests(2, 1000, 0);
     let programs = [
         (0.5, each),
         (0.5, Recipe::requests(1, 100, 400)),
@@ -141,6 +141,7 @@ fn tenants_that_fit_beside_each_other_are_left_alone() {
     let mixes = [
         [(share(0.1), bound), (share(0.9), bound)],
         [(share(0.5), bound), (share(0.5), hog())],
+        [(share(0.8), Recipe::launch_bound(70, 820)), (share(0.2), hog())],
         [(share(0.5), phases[0]), (share(0.5), phases[1])],
         [(share(0.5), phases[0]), (share(0.5), hog())],
         [(share(0.5), Recipe::requests(1, 50_000, 150_000)), (share(0.5), Recipe::hog(30_000))],
@@ -287,7 +288,7 @@ fn the_ranks_of_a_job_take_their_turns_together() {
     for recipe in [Recipe::requests(1, 1000, 100), deep] {
         for part in [0.5, 0.25] {
             let outcomes = kept(mix([ranks(0, share(part), recipe), ranks(1, share(1.0 - part), recipe)].concat()));
-            assert!(outcomes[0].speed > 0.8 * part && outcomes[1].speed > 0.9 * (1.0 - part), "{outcomes:?}");
+            assert!(outcomes[0].speed > 0.8 * part && outcomes[1].speed > 0.9 * (1.0 - part), "{part} {recipe:?} {outcomes:?}");
         }
     }
 }
@@ -299,7 +300,7 @@ fn ranks_under_a_limit_pause_together_with_or_without_a_name() {
         let mut world = crate::world::World::new(H100, &[first, Job { tenant: second_tenant, ..second }]);
         world.run_for(10 * SECOND);
         for context in &world.machine.contexts {
-            assert!(context.busy_ns < 3050 * MILLISECOND && context.work_ns > 2400 * MILLISECOND);
+            assert!(context.busy_ns < 3050 * MILLISECOND && context.work_ns > 2400 * MILLISECOND, "{} {}", context.busy_ns, context.work_ns);
         }
     }
 }

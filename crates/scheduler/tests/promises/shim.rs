@@ -10,7 +10,7 @@ pub struct Shim {
     pub roster: Roster,
     pub prices: Arc<Prices>,
     /// For each of the program's streams.
-    pub tallies: Vec<(StreamId, Arc<Tally>)>,
+    pub tallies: Vec<(StreamId, &'static Tally)>,
     pub handles: Handles,
     /// While a thread waits for the scheduler, it does the reviews itself.
     pub waiting_threads: u32,
@@ -76,8 +76,8 @@ impl Shim {
     pub fn new(machine: &mut Machine, context: usize, streams: &[usize], roster: Roster) -> Self {
         let mut scheduler = Scheduler::new(machine.now);
         let open = |_| {
-            let tally = Arc::<Tally>::default();
-            (scheduler.open_stream(ContextId(context), Arc::clone(&tally), machine.now), tally)
+            let tally: &Tally = Box::leak(Box::default());
+            (scheduler.open_stream(ContextId(context), tally, machine.now), tally)
         };
         let tallies = streams.iter().map(open).collect();
         let probe_stream = machine.add_stream(context);

@@ -300,7 +300,7 @@ impl World {
         let (process, mut at) = (&mut self.processes[self.threads[id].process], self.machine.now);
         let queue = process.streams[stream];
         if let Some(shim) = &mut process.shim {
-            let (stream, now) = (shim.tallies[stream].clone(), at);
+            let (stream, now) = (shim.tallies[stream], at);
             if !stream.1.try_transfer(ns) {
                 if shim.scheduler.wants_mark_before(stream.0, ns, now) {
                     let event = shim.handles.record(&mut self.machine, queue, now);
