@@ -33,7 +33,10 @@ impl Member {
         gpus.sort();
         let open = |gpu| {
             let live = Live::open(&self.folder, gpu, false).inspect_err(|_| is_whole = false);
-            Some((live.ok()??, if gpu < ours { Relation::EarlierRank } else { Relation::LaterRank }))
+            Some((
+                live.ok()??,
+                if gpu < ours { Relation::EarlierRank } else { Relation::LaterRank },
+            ))
         };
         CrossGpuActivity {
             key: self.occupant.declaration.key,
@@ -62,7 +65,9 @@ impl CrossGpuActivity {
             self.searched_at = now;
             self.search(now);
         }
-        self.active.iter().map(|&(gpu, slot, relation)| (status(&self.others[gpu].0, slot), relation))
+        self.active
+            .iter()
+            .map(|&(gpu, slot, relation)| (status(&self.others[gpu].0, slot), relation))
     }
 
     fn search(&mut self, now: Ns) {

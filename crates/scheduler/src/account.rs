@@ -61,7 +61,8 @@ pub(crate) fn min_vtime(shared: &impl SharedState) -> Ns {
     let found = shared.load(Word::MinVtime);
     sealed::unpack(found).unwrap_or_else(|| {
         let everyone = shared.peers().iter().copied().chain([shared.me()]);
-        let vtimes = everyone.filter_map(|peer| sealed::unpack(shared.load(Word::Vtime(peer.slot))));
+        let vtimes =
+            everyone.filter_map(|peer| sealed::unpack(shared.load(Word::Vtime(peer.slot))));
         let restart = vtimes.max().unwrap_or(0);
         shared.update(Word::MinVtime, |word| (word == found).then(|| sealed::pack(restart)));
         restart

@@ -63,7 +63,14 @@ impl Activity {
 
     /// Counts how much of the last `elapsed_ns` the program lost. It `had_work` if any was
     /// unfinished in that time. Others may have had the GPU up to `shared_until`.
-    pub fn pass_time(&mut self, now: Ns, elapsed_ns: Ns, queue: Queue, had_work: bool, shared_until: Ns) {
+    pub fn pass_time(
+        &mut self,
+        now: Ns,
+        elapsed_ns: Ns,
+        queue: Queue,
+        had_work: bool,
+        shared_until: Ns,
+    ) {
         queue.began_at.into_iter().for_each(|at| self.progress.expect_work(at));
         let is_shared = shared_until > self.drained_at.min(self.blocked_since);
         if self.held_launches > 0 {
@@ -92,14 +99,16 @@ impl Activity {
             return self.judge_saturation(now, TUNING.backlog_ns);
         }
         // Without an event, both ends of the silence are seen up to one look late.
-        let slack_ns = if ended_at > submitted_at + TUNING.switch_ns { TUNING.preemption_ns } else { 0 };
+        let slack_ns =
+            if ended_at > submitted_at + TUNING.switch_ns { TUNING.preemption_ns } else { 0 };
         let polled_until = now.min(ended_at + slack_ns);
         if may_have_polled && now - polled_until < self.progress.lateness_ns(polled_until) {
             self.progress.wait(submitted_at - slack_ns, polled_until);
             self.progress.end_wait();
         }
         self.drained_at = now;
-        let resumed_at = if may_have_polled { polled_until } else { ended_at.max(self.unblocked_at) };
+        let resumed_at =
+            if may_have_polled { polled_until } else { ended_at.max(self.unblocked_at) };
         if now - resumed_at > TUNING.preemption_ns {
             self.judge_saturation(now, 0);
             self.is_saturating = false;

@@ -33,7 +33,9 @@ impl Launch {
 pub enum Verdict {
     Go(Plan),
     /// Ask again at that time, or when the slot is woken.
-    Wait { until: Ns },
+    Wait {
+        until: Ns,
+    },
 }
 
 /// Which events to record around a launch. Unless it is untimed, tell [`Scheduler::submitted`].
@@ -58,7 +60,13 @@ pub struct Submission {
 
 impl Scheduler {
     /// For a launch that [`Tally::try_launch`] turned down.
-    pub fn admit(&mut self, shared: &impl SharedState, driver: &mut impl Driver, now: Ns, launch: &mut Launch) -> Verdict {
+    pub fn admit(
+        &mut self,
+        shared: &impl SharedState,
+        driver: &mut impl Driver,
+        now: Ns,
+        launch: &mut Launch,
+    ) -> Verdict {
         launch.prediction = self.tracker.estimator.predict(launch.kernel);
         launch.is_new_function |= launch.prediction.is_new_function;
         if launch.held_since.is_some() {
@@ -88,7 +96,13 @@ impl Scheduler {
         verdict
     }
 
-    fn judge(&mut self, shared: &impl SharedState, now: Ns, launch: &mut Launch, held_ns: Ns) -> Verdict {
+    fn judge(
+        &mut self,
+        shared: &impl SharedState,
+        now: Ns,
+        launch: &mut Launch,
+        held_ns: Ns,
+    ) -> Verdict {
         let Self { state, room_ns, is_enforcing, .. } = *self;
         let (all, is_awaited) = (self.tracker.queue, self.is_awaited(shared, held_ns));
         let Some(stream) = self.tracker.stream(launch.stream) else {
@@ -119,13 +133,16 @@ impl Scheduler {
         }
         let until = match state {
             State::Waiting => Lease::read(shared).end(now).unwrap_or(now + TUNING.slice_ns),
-            State::Throttled if self.is_over_limit() => now - now % TUNING.period_ns + TUNING.period_ns,
+            State::Throttled if self.is_over_limit() => {
+                now - now % TUNING.period_ns + TUNING.period_ns
+            }
             State::Throttled | State::Draining => now + TUNING.slice_ns,
             _ => now + (queue.left_ns.max(queue.overdue_ns) / 4).max(2 * TUNING.drain_poll_ns),
         };
         let review_at = self.next_review().filter(|_| all.is_busy || state.has_lease());
         // A rank elsewhere may come to be waiting for this launch.
-        let look_at = self.survey.relatives.has(Status::ACTIVE).then_some(now + TUNING.preemption_ns);
+        let look_at =
+            self.survey.relatives.has(Status::ACTIVE).then_some(now + TUNING.preemption_ns);
         Verdict::Wait { until: [review_at, look_at].into_iter().flatten().fold(until, Ns::min) }
     }
 
@@ -134,7 +151,9 @@ impl Scheduler {
     fn is_awaited(&self, shared: &impl SharedState, held_ns: Ns) -> bool {
         let (me, survey, queue) = (shared.me(), &self.survey, self.tracker.queue);
         let is_affordable = match self.limit_credit_ns.filter(|_| self.is_over_limit()) {
-            Some(credit_ns) => survey.relatives.has(Status::STUCK) && credit_ns > -TUNING.overdraft_ns,
+            Some(credit_ns) => {
+                survey.relatives.has(Status::STUCK) && credit_ns > -TUNING.overdraft_ns
+            }
             None => {
                 let most_ns = TUNING.credit_ns + scale(TUNING.overdraft_ns, me.share().recip());
                 survey.ranks.has(Status::STUCK) && me.lead_ns(shared, survey.min_vtime) < most_ns
@@ -157,7 +176,8 @@ impl Scheduler {
         let is_near_limit = self.is_near_limit();
         let Some(stream) = self.tracker.stream(launch.stream) else { return Plan::Untimed };
         // A bill depends on predictions only among copies, or in a queue that can run dry.
-        let times_all = is_near_limit && (has_transfers || stream.queue.left_ns < TUNING.slice_ns / 2);
+        let times_all =
+            is_near_limit && (has_transfers || stream.queue.left_ns < TUNING.slice_ns / 2);
         launch.run_ns = if times_all { 0 } else { run_ns.min(room_ns - ns).max(0) };
         if (is_due || times_all || stream.ends_a_run(mean_ns / 4)) && stream.begin_marking(now) {
             let plan = if stream.ends_with_event() { Plan::EndOnly } else { Plan::StartAndEnd };
@@ -175,7 +195,8 @@ impl Scheduler {
         let Some(stream) = self.tracker.stream(launch.stream) else { return };
         start.into_iter().for_each(|start| stream.mark(start));
         if is_accepted {
-            let sample = Sample { kernel: launch.kernel, is_guess: launch.prediction.samples == 0, call };
+            let sample =
+                Sample { kernel: launch.kernel, is_guess: launch.prediction.samples == 0, call };
             let is_between_events = (start.is_some() || plan == Plan::EndOnly) && end.is_some();
             stream.add_sample(launch.prediction.ns, sample, is_between_events);
         }
@@ -210,7 +231,8 @@ fn may_unstick(stream: &mut Stream, launch: &Launch, overdue_ns: Ns) -> bool {
     // More of the very kernel that is late is far more likely to be long than to be awaited.
     let is_repeat = stream.queue.overdue_ns > 0
         && stream.samples().next().is_some_and(|it| it.kernel == launch.kernel);
-    let doublings = overdue_ns / if is_repeat { TUNING.repeat_patience_ns } else { TUNING.round_ns };
+    let doublings =
+        overdue_ns / if is_repeat { TUNING.repeat_patience_ns } else { TUNING.round_ns };
     let allowed = (1 << doublings.min(30)) - u32::from(is_repeat);
     let is_allowed = overdue_ns > TUNING.backlog_ns && stream.forced_launches < allowed;
     stream.forced_launches += u32::from(is_allowed);

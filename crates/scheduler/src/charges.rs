@@ -26,8 +26,7 @@ impl Scheduler {
             // Any longer, and we were stopped and lost the lease.
             (elapsed_ns - absent_ns).min(TUNING.lease_ns)
         } else {
-            elapsed_ns.min(TUNING.lease_ns) / (1 + self.survey.saturating_crowd)
-                - absent_ns.min(0)
+            elapsed_ns.min(TUNING.lease_ns) / (1 + self.survey.saturating_crowd) - absent_ns.min(0)
         };
         if taken_ns != 0 {
             me.charge_vtime(shared, self.survey.min_vtime, taken_ns, self.survey.rival_lead_ns);

@@ -27,7 +27,15 @@ pub(crate) struct Progress {
 impl Progress {
     pub fn new(now: Ns) -> Self {
         let lag_ns = -TUNING.lease_ns;
-        Self { stalled_ns: 0, tentative_ns: 0, done_at: now, kernels_done_at: now, streams_done_at: Vec::new(), lag_ns, updated: (now, now) }
+        Self {
+            stalled_ns: 0,
+            tentative_ns: 0,
+            done_at: now,
+            kernels_done_at: now,
+            streams_done_at: Vec::new(),
+            lag_ns,
+            updated: (now, now),
+        }
     }
 
     /// When the host would have got to where it was at `time`, leaving out a wait in progress.

@@ -72,24 +72,14 @@ impl Scheduler {
             let may_intrude = may_intrude && self.intruded_until + rest_ns < now;
             return if may_intrude { credit_ns.min(TUNING.backlog_ns) } else { 0 };
         }
-        match self.survey.rival_lead_ns {
+        let room_ns = match self.survey.rival_lead_ns {
             _ if activity.is_saturating => credit_ns,
             None => Ns::MAX,
             Some(_) if me.terms.priority == Priority::Low => credit_ns,
             Some(lead_ns) => credit_ns.max(self.turn_ns(me) - self.ahead_ns(shared, lead_ns)),
-        }
-    }
-
-    /// Whether to leave two jobs on several GPUs to the driver's slices. Each hand-over leaves a
-    /// rank spinning for a while, so jobs with like shares take no turns while they stay level.
-    pub(crate) fn may_overlap(&self, shared: &impl SharedState) -> bool {
-        let (me, survey) = (shared.me(), &self.survey);
-        let is_level = |lead_ns| self.ahead_ns(shared, lead_ns) < TUNING.round_ns;
-        survey.ranks.has(Status::CONTENDING)
-            && survey.rival.is_some_and(|rival| rival.status.has(Status::SPANNING))
-            && (survey.rival_shares / me.share() - 1.0).abs() < 0.1
-            && survey.rival_lead_ns.is_some_and(is_level)
-            && !(self.is_owed || survey.has_protected_rival())
+        };
+        // Hysteresis, or it would stop and start for every launch, and each start costs two switches.
+        if self.state.may_launch() || room_ns > TUNING.backlog_ns { room_ns } else { 0 }
     }
 
     /// Whether the next launch is so long that it would take from neighbours that have only paused.

@@ -94,7 +94,13 @@ impl Scheduler {
     }
 
     /// It has them, having waited `since` then.
-    pub fn unblock(&mut self, shared: &impl SharedState, driver: &mut impl Driver, since: Ns, now: Ns) {
+    pub fn unblock(
+        &mut self,
+        shared: &impl SharedState,
+        driver: &mut impl Driver,
+        since: Ns,
+        now: Ns,
+    ) {
         // A shorter wait holds no neighbour's slice, and a step would slow a program that makes many.
         let is_worth_a_step = now - since > TUNING.switch_ns || self.state == State::Draining;
         if is_worth_a_step {
@@ -120,7 +126,9 @@ impl Scheduler {
         let (queue, now) = (self.tracker.queue, self.stepped_at);
         let has_contention = self.survey.rival.is_some() || self.state.is_contending();
         // Looks come closer together as the predicted end nears, and further apart once it is past.
-        let paced = |least_ns| (queue.runnable_ns.max(queue.overdue_ns) / 8).clamp(least_ns, TUNING.backlog_ns);
+        let paced = |least_ns| {
+            (queue.runnable_ns.max(queue.overdue_ns) / 8).clamp(least_ns, TUNING.backlog_ns)
+        };
         let pause_ns = match self.state {
             _ if !self.is_enforcing => TUNING.period_ns,
             State::Draining => paced(TUNING.drain_poll_ns),
@@ -134,7 +142,13 @@ impl Scheduler {
     }
 
     /// Bills what has run since the last step.
-    pub(crate) fn observe(&mut self, shared: &impl SharedState, driver: &mut impl Driver, now: Ns, occasion: Occasion) {
+    pub(crate) fn observe(
+        &mut self,
+        shared: &impl SharedState,
+        driver: &mut impl Driver,
+        now: Ns,
+        occasion: Occasion,
+    ) {
         let me = shared.me();
         self.survey = Survey::take(shared, now);
         me.follow_terms(shared, self.survey.min_vtime, now);
@@ -145,7 +159,9 @@ impl Scheduler {
         let elapsed_ns = (now - std::mem::replace(&mut self.stepped_at, now)).max(0);
         self.charge(shared, now, elapsed_ns);
         self.activity.pass_time(now, elapsed_ns, queue, had_work, self.shared_until());
-        if self.activity.held_launches > 0 && matches!(self.state, State::Waiting | State::Throttled) {
+        if self.activity.held_launches > 0
+            && matches!(self.state, State::Waiting | State::Throttled)
+        {
             shared.add(Word::Throttled(me.slot), elapsed_ns);
         }
     }
@@ -189,8 +205,10 @@ impl Scheduler {
         let (me, queue) = (shared.me(), self.tracker.queue);
         let idle_ns = self.activity.idle_ns(now, &self.tracker);
         // It starts only with enough credit for a turn, or the GPU would change hands all the time.
-        let is_request = (self.activity.blocked_threads > 0 || queue.runnable_ns > TUNING.slice_ns / 2)
-            && self.share_credit_ns(shared, now) > TUNING.min_turn_ns.min(scale(TUNING.round_ns, me.share()));
+        let is_request = (self.activity.blocked_threads > 0
+            || queue.runnable_ns > TUNING.slice_ns / 2)
+            && self.share_credit_ns(shared, now)
+                > TUNING.min_turn_ns.min(scale(TUNING.round_ns, me.share()));
         let is_urgent = me.terms.priority == Priority::High
             && (is_request || self.state.is_contending())
             && idle_ns <= TUNING.preemption_ns
@@ -214,7 +232,9 @@ impl Scheduler {
             let (lease, had_lease) = (Lease::read(shared), has_lease);
             has_lease = if lease.holder() != Some(me.slot) {
                 let me = || Contender::new(shared, me, status, min_vtime, now);
-                self.state.is_contending() && lease.end(now).is_none() && lease.fill(shared, me(), rival, now)
+                self.state.is_contending()
+                    && lease.end(now).is_none()
+                    && lease.fill(shared, me(), rival, now)
             } else if self.state.has_lease() || !had_lease {
                 lease.renew(shared, now)
             } else {
@@ -226,13 +246,19 @@ impl Scheduler {
         }
     }
 
-    fn enter_next_state(&mut self, shared: &impl SharedState, now: Ns, needs_lease: bool, has_lease: bool) {
+    fn enter_next_state(
+        &mut self,
+        shared: &impl SharedState,
+        now: Ns,
+        needs_lease: bool,
+        has_lease: bool,
+    ) {
         if has_lease && !self.state.has_lease() {
             self.turn_began_at = now;
         }
         let is_enforced = shared.me().terms.is_enforced;
         let room_ns = match has_lease && needs_lease {
-            _ if !is_enforced || self.may_overlap(shared) => Ns::MAX,
+            _ if !is_enforced => Ns::MAX,
             _ if self.is_too_long(shared, now) => 0,
             true => self.holders_room_ns(shared, now),
             false => self.guests_room_ns(shared, now),
@@ -299,7 +325,6 @@ impl Scheduler {
             .with(Status::STUCK, queue.is_stuck())
             .with(Status::IN_TURN, is_in_turn)
             .with(Status::HELD, !state.may_launch() && !self.is_over_limit())
-            .with(Status::SPANNING, survey.ranks.has(Status::CONTENDING))
             .with(Status::FAVOURED, is_favoured)
             .with(Status::DEFERRED, is_deferred)
     }
@@ -311,5 +336,4 @@ impl Scheduler {
         };
         shared.store(Word::BusyUntil(shared.me().slot), busy_until.cast_unsigned());
     }
-    pub fn debug(&self) -> String { let q = self.tracker.queue; format!("{:?} sat{} owed{} | run{} busy{} left {} over {} room {} lag {} held {} blk {} lim {:?} rl {:?}", self.state, self.activity.is_saturating as u8, self.is_owed as u8, q.is_running as u8, q.is_busy as u8, q.left_ns / 1000, q.overdue_ns / 1000, self.room_ns / 1000, self.lag_ns / 1000000, self.activity.held_launches, self.activity.blocked_threads, self.limit_credit_ns.map(|c| c / 1000), self.survey.rival_lead_ns.map(|c| c / 1000000)) } // DEBUG
 }

@@ -127,9 +127,6 @@ impl Status {
     /// That rank is held.
     pub(crate) const DEFERRED: Self = Self(1 << 10);
 
-    /// Its tenant contends on other GPUs too.
-    pub(crate) const SPANNING: Self = Self(1 << 11);
-
     /// Waiters wake once in each lease, so this outlasts two of those.
     const LENGTH_NS: Ns = TUNING.lease_ns * 5 / 2;
 

@@ -44,7 +44,8 @@ impl Contender {
         };
         let served_at = recent(shared.load(Word::ServedAt(peer.slot)), now);
         // So the ranks of a job come to the front together, unless one is more than a round ahead.
-        let bias_ns = TUNING.round_ns * (i64::from(status.has(Status::DEFERRED)) - i64::from(status.has(Status::FAVOURED)));
+        let bias_ns = TUNING.round_ns
+            * (i64::from(status.has(Status::DEFERRED)) - i64::from(status.has(Status::FAVOURED)));
         let rank = Rank { class, lead_ns: lead_ns + bias_ns, served_at, slot: peer.slot };
         Self { rank, status, tenant: peer.tenant }
     }
@@ -99,12 +100,14 @@ impl Survey {
             let busy_until = recent(shared.load(Word::BusyUntil(peer.slot)), now);
             survey.others_busy_until = survey.others_busy_until.max(busy_until);
             survey.crowd += i64::from(busy_until > now);
-            survey.saturating_crowd += i64::from(busy_until > now && status.has(Status::SATURATING));
+            survey.saturating_crowd +=
+                i64::from(busy_until > now && status.has(Status::SATURATING));
             if is_neighbour {
                 survey.neighbours = survey.neighbours.with(status, true);
                 survey.neighbours_busy_until = survey.neighbours_busy_until.max(busy_until);
-                survey.has_high_priority_neighbour |=
-                    peer.terms.priority > me.terms.priority.max(Priority::Normal) && peer.unspent_ns(shared, now) > TUNING.period_ns;
+                survey.has_high_priority_neighbour |= peer.terms.priority
+                    > me.terms.priority.max(Priority::Normal)
+                    && peer.unspent_ns(shared, now) > TUNING.period_ns;
             } else {
                 survey.siblings = survey.siblings.with(status, true);
                 survey.is_siblings_turn |= status.has(Status::IN_TURN) && !status.has(Status::HELD);
@@ -122,14 +125,17 @@ impl Survey {
                 survey.rival_shares += peer.share();
                 if contender.rank.class != Class::Last {
                     let least_ns = survey.rival_lead_ns.unwrap_or(Ns::MAX);
-                    survey.rival_lead_ns = Some(least_ns.min(peer.lead_ns(shared, survey.min_vtime)));
+                    survey.rival_lead_ns =
+                        Some(least_ns.min(peer.lead_ns(shared, survey.min_vtime)));
                 }
             }
         }
         for &(word, relation) in shared.relatives() {
             let status = Status::read(word, now);
             survey.ranks = survey.ranks.with(status, relation != Relation::OtherTenant);
-            if relation == Relation::EarlierRank && !survey.leader.has(Status::IN_TURN.with(Status::HELD, true)) {
+            if relation == Relation::EarlierRank
+                && !survey.leader.has(Status::IN_TURN.with(Status::HELD, true))
+            {
                 survey.leader = status;
             }
             survey.relatives = survey.relatives.with(status, true);

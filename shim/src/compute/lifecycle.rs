@@ -51,7 +51,8 @@ impl Closing {
             let mut state = meter.lock();
             state.scheduler.close_context(self.context.id(), now());
             let entries = state.entries.iter();
-            let gone = entries.filter(|(_, it)| state.handles.context_of(it.id()) == Some(self.context));
+            let gone =
+                entries.filter(|(_, it)| state.handles.context_of(it.id()) == Some(self.context));
             for key in Vec::from_iter(gone.map(|(&key, _)| key)) {
                 state.forget_stream(key);
             }

@@ -99,7 +99,12 @@ impl Meter {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn open_stream(&'static self, key: StreamKey, context: Context, stream: Stream) -> &'static Entry {
+    pub fn open_stream(
+        &'static self,
+        key: StreamKey,
+        context: Context,
+        stream: Stream,
+    ) -> &'static Entry {
         let state = &mut *self.lock();
         state.entries.entry(key).or_insert_with(|| {
             let new = || Entry::new(self, state.scheduler.prices());
@@ -155,7 +160,11 @@ impl Meter {
     }
 
     /// Records the event that the scheduler has asked for.
-    pub fn mark<'a>(&'a self, mut state: MutexGuard<'a, State>, id: StreamId) -> MutexGuard<'a, State> {
+    pub fn mark<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, State>,
+        id: StreamId,
+    ) -> MutexGuard<'a, State> {
         let marker = state.handles.marker(id);
         drop(state);
         let recorded = marker.and_then(|marker| marker.record());
@@ -167,10 +176,13 @@ impl Meter {
     /// The helper thread's turn. Returns when it next wants one.
     pub fn tick(&self) -> Option<Ns> {
         let mut state = self.lock();
-        let due_at = |state: &State| state.scheduler.next_review().filter(|_| state.waiting_threads == 0);
+        let due_at =
+            |state: &State| state.scheduler.next_review().filter(|_| state.waiting_threads == 0);
         let now = now();
         if due_at(&state).is_some_and(|at| at <= now) {
-            self.step(&mut state, |scheduler, slot, driver, now| scheduler.review(slot, driver, now));
+            self.step(&mut state, |scheduler, slot, driver, now| {
+                scheduler.review(slot, driver, now)
+            });
         }
         let next = due_at(&state);
         state.helper_wakes_at = next.unwrap_or(Ns::MAX);
@@ -178,7 +190,8 @@ impl Meter {
             state.upkeep_at = now + UPKEEP_PERIOD_NS;
             self.refresh_slot(&mut state);
             // Only a process that is competing needs to know, and an idle one should cost nothing.
-            let is_competing = state.scheduler.is_enforcing() && state.scheduler.next_review().is_some();
+            let is_competing =
+                state.scheduler.is_enforcing() && state.scheduler.next_review().is_some();
             drop(state);
             let is_current = |changed_at| self.lock().other_gpus.is_current(changed_at);
             if is_competing && !is_current(self.gpu.member.folder_changed_at()) {

@@ -99,7 +99,8 @@ impl Cache {
     #[inline]
     pub fn get(&self, key: StreamKey) -> Option<&'static Entry> {
         // SAFETY: each pointer is null or an entry, and those are never freed.
-        let mut entries = self.set_of(key).iter().map_while(|it| unsafe { it.load(Acquire).as_ref() });
+        let mut entries =
+            self.set_of(key).iter().map_while(|it| unsafe { it.load(Acquire).as_ref() });
         entries.find(|entry| entry.key() == key)
     }
 

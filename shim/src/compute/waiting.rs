@@ -49,7 +49,9 @@ fn block(meters: &mut dyn Iterator<Item = &'static Meter>, pass: &dyn Fn() -> St
     let status = block(meters, pass);
 
     let mut state = meter.lock();
-    meter.step(&mut state, |scheduler, slot, driver, now| scheduler.unblock(slot, driver, since, now));
+    meter.step(&mut state, |scheduler, slot, driver, now| {
+        scheduler.unblock(slot, driver, since, now)
+    });
     meter.set_alarm(&mut state);
     status
 }

@@ -48,7 +48,8 @@ impl BusyProcess {
                     panic!("a lone launch was held");
                 };
                 let (start, end, call) = (None, None, (NOW, NOW));
-                scheduler.submitted(&launch, Submission { plan, start, end, call, is_accepted: true });
+                scheduler
+                    .submitted(&launch, Submission { plan, start, end, call, is_accepted: true });
             }
             let word = Word::Status(slot.me().slot);
             let status = slot.load(word);

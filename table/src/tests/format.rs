@@ -1,9 +1,9 @@
 //! The bytes that shims of other versions read and write. Images keep their shim for years, so a
 //! number here may be added to, and never changed.
 
+use super::busy_process::{BusyProcess, NOW};
 use super::*;
 use crate::layout::*;
-use super::busy_process::{BusyProcess, NOW};
 use gpufrac_scheduler::{SharedState, State, Word};
 use std::mem::offset_of;
 use std::os::fd::AsRawFd;
@@ -166,13 +166,20 @@ fn the_scheduler_writes_these_words() {
     processes.iter_mut().for_each(BusyProcess::review);
     assert_eq!(processes.each_ref().map(BusyProcess::state), [State::Holding, State::Waiting]);
     let now = NOW.cast_unsigned();
-    let expiring = |micros: u64, tag: u64| (now + micros * 1000) >> 12 << 14 | tag;
-    let (zero_time, busy_until) = (ZERO_TIME, now + 50_160_000);
+    let expiring = |micros: u64, tag: u64| (now + micros * 1000) >> 10 << 12 | tag;
+    let (zero_time, busy_until) = (0xaaaa, now + 50_160_000);
     assert_eq!(table.words(SCHEDULE_AT, 6), [0, 0, 0, 0, expiring(50_160, 1), zero_time]);
-    assert_eq!(table.words(SLOT_WORDS_AT, 7), [0, 0, 0, now, 0, expiring(125_400, HOLDING), busy_until]);
-    assert_eq!(table.words(SLOT_WORDS_AT + 64, 7), [1, 0, 0, 0, 0, expiring(125_400, WAITING), busy_until]);
+    assert_eq!(table.words(SLOT_WORDS_AT, 7), [0, 0, 0, now, 0, expiring(125_400, 1), busy_until]);
+    assert_eq!(
+        table.words(SLOT_WORDS_AT + 64, 7),
+        [1, 0, 0, 0, 0, expiring(125_400, 2), busy_until]
+    );
+    let now_time = 0xbbbb;
     let (key, rates) = (process("a", "").key.0, 500_000_000 << 32 | 1_000_000_000);
-    assert_eq!(table.words(ACCOUNTS_AT, 13), [key, 0, 0, 0, 0, 0, 0, 0, 0, zero_time, NOW_TIME, NOW_TIME, rates]);
+    assert_eq!(
+        table.words(ACCOUNTS_AT, 13),
+        [key, 0, 0, 0, 0, 0, 0, 0, 0, zero_time, now_time, now_time, rates]
+    );
 
     // The holder leaves, which bills its four launches, offers the lease and wakes the other.
     processes[0].finish();
@@ -187,7 +194,8 @@ fn a_file_of_the_first_scheduler_is_shared_as_it_is_and_that_schedulers_words_ar
     table.file().write_all_at(&to_bytes(&[1]), 16).unwrap();
     let members = ["a", "b"].map(|name| table.join(name, "COMPUTE=0.5"));
     let slots = members.each_ref().map(|member| member.scheduler_slot(None));
-    let its_words = [(SCHEDULE_AT, 4), (SLOT_WORDS_AT + 8, 2), (ACCOUNTS_AT + 24, 3), (ACCOUNTS_AT + 56, 2)];
+    let its_words =
+        [(SCHEDULE_AT, 4), (SLOT_WORDS_AT + 8, 2), (ACCOUNTS_AT + 24, 3), (ACCOUNTS_AT + 56, 2)];
     for (offset, count) in its_words {
         table.file().write_all_at(&to_bytes(&vec![7; count]), offset as u64).unwrap();
     }

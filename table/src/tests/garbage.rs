@@ -1,9 +1,9 @@
 //! Stray writes to the live file, and how its members put it right.
 
+use super::busy_process::{BusyProcess, NOW};
 use super::*;
 use crate::SchedulerSlot;
-use crate::layout::{Account, Layout, Schedule, SlotWords, Slot};
-use super::busy_process::{BusyProcess, NOW};
+use crate::layout::{Account, Layout, Schedule, Slot, SlotWords};
 use gpufrac_scheduler::{Relation, SharedState, Word};
 use std::mem::offset_of;
 use std::os::unix::fs::FileExt;

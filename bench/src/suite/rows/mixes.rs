@@ -109,7 +109,8 @@ pub fn rows() -> Vec<Row> {
                 let ([first, second], bare) = (speeds(&outcome), speeds(&bare));
                 let figures = [
                     Figure::new("first's part of the steps", first / (first + second)),
-                    Figure::new("all steps / no shim", (first + second) / (bare[0] + bare[1])),
+                    Figure::new("all steps / no shim", (first + second) / (bare[0] + bare[1]))
+                        .at_least(0.85),
                 ];
                 Ok(Finding::new(outcome.shares(), figures))
             },
@@ -219,13 +220,13 @@ fn collective_jobs(processes: &[&[i32]]) -> [Tenant; 2] {
 }
 
 /// The two GPUs' time slices keep the phase in which a run starts, and that alone moves its speed by
-/// a quarter, shim or no shim. So each figure is the median of several short runs.
+/// a quarter, shim or no shim. So each figure is the median of several runs.
 fn collectives(trial: &Trial, processes: &[&[i32]]) -> Result<Finding> {
     const RUNS: usize = 5;
     let tenants = collective_jobs(processes);
     let median_speed = |trial: &Trial| {
         let slower_speed = |_| {
-            let outcome = Outcome::measure(&mut trial.start(&tenants)?, trial.window / 4)?;
+            let outcome = Outcome::measure(&mut trial.start(&tenants)?, trial.window)?;
             Ok(outcome.tenants[0].kernels_per_s.min(outcome.tenants[1].kernels_per_s))
         };
         let speeds = (0..RUNS).map(slower_speed).collect::<Result<Vec<_>>>()?;

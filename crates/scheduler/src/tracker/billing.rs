@@ -92,7 +92,8 @@ impl Meter {
         // Work that found the queue dry may have had to wait for the GPU first.
         let waited_ns = if is_dense { 0 } else { books.slice_wait_ns() };
         // After each copy it may have had to again.
-        let doubtful_ns = if segment.counts.transfer_ns > TUNING.event_ns { 0 } else { self.doubtful_ns };
+        let doubtful_ns =
+            if segment.counts.transfer_ns > TUNING.event_ns { 0 } else { self.doubtful_ns };
         // Copies are predicted at the fastest that they go.
         self.own_ns + books.sliced_ns(doubtful_ns - waited_ns)
             - 4 * segment.counts.transfer_ns
@@ -154,7 +155,8 @@ impl Meter {
         let stream_ns = gpu_ns + transfer_ns.unwrap_or(0);
         let filled_ns = gpu_ns + books.probes.absent_ns(started_at, span.end);
         // Where in a sparse span its kernels ran isn't known, so only full ones can overlap.
-        if whole_ns > 0 && length_ns > 0 && (segment.sample.is_some() || 2 * filled_ns > length_ns) {
+        if whole_ns > 0 && length_ns > 0 && (segment.sample.is_some() || 2 * filled_ns > length_ns)
+        {
             let new_ns = books.coverage.add(started_at..span.end);
             if new_ns < length_ns {
                 // What is new is mostly the end of it.

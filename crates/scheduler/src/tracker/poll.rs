@@ -12,7 +12,10 @@ use std::ops::RangeInclusive;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Occasion {
     /// A launch has arrived. It may be worth asking whether its stream is idle.
-    Launch { stream: StreamId, may_ask: bool },
+    Launch {
+        stream: StreamId,
+        may_ask: bool,
+    },
     /// That launch is still waiting.
     Held(StreamId),
     /// The host has come back from a wait that began at that time.
@@ -41,7 +44,8 @@ impl Tracker {
         let mut looked_at = std::mem::take(&mut self.looked_at);
         looked_at.extend(self.polled.iter().take(count));
         self.polled.rotate_left(count);
-        if let Occasion::Launch { stream: StreamId(index), .. } | Occasion::Held(StreamId(index)) = occasion
+        if let Occasion::Launch { stream: StreamId(index), .. } | Occasion::Held(StreamId(index)) =
+            occasion
             && !looked_at.contains(&index)
         {
             looked_at.push(index);
@@ -87,7 +91,9 @@ impl Tracker {
         let probe = self.probes.pending?;
         match driver.has_happened(probe.context, probe.event) {
             Some(false) => None,
-            Some(true) => Some(self.time_of(driver, probe.context, probe.event, probe.called_at..=now)),
+            Some(true) => {
+                Some(self.time_of(driver, probe.context, probe.event, probe.called_at..=now))
+            }
             None => {
                 driver.release(probe.context, probe.event);
                 self.probes.pending = None;

@@ -82,7 +82,8 @@ impl Probes {
 
     /// For how long we have been off the GPU since this was last called, as far as is known.
     pub fn take_absent_ns(&mut self, now: Ns) -> Ns {
-        let waited_ns = self.pending.filter(|_| self.cover(now)).map_or(0, |probe| now - probe.recorded_at);
+        let waited_ns =
+            self.pending.filter(|_| self.cover(now)).map_or(0, |probe| now - probe.recorded_at);
         let ongoing_ns = (waited_ns - TUNING.preemption_ns).max(0);
         std::mem::replace(&mut self.untaken_ns, -ongoing_ns) + ongoing_ns
     }
@@ -90,7 +91,9 @@ impl Probes {
     /// The time up to which absences are known, while `crowd` others have work.
     pub fn known_until(&self, now: Ns, crowd: i64) -> Ns {
         let waiting_since = self.pending.map(|probe| probe.recorded_at);
-        waiting_since.filter(|&since| now - since < TUNING.lease_ns + 2 * TUNING.slice_wait_ns(crowd)).unwrap_or(now)
+        waiting_since
+            .filter(|&since| now - since < TUNING.lease_ns + 2 * TUNING.slice_wait_ns(crowd))
+            .unwrap_or(now)
     }
 
     /// Whether they can be trusted to have shown any absence since `time`.

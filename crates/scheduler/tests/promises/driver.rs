@@ -31,7 +31,11 @@ pub type Place = (usize, u64);
 pub enum Command {
     Kernel(Ns),
     /// Spins until the other rank has started the same step of the job, and then runs.
-    Collective { job: usize, step: u64, ns: Ns },
+    Collective {
+        job: usize,
+        step: u64,
+        ns: Ns,
+    },
     Event(usize),
     Copy(Ns),
     Wait(Place),
@@ -167,7 +171,10 @@ impl Machine {
             let stream = &mut self.streams[index];
             let context = &mut self.contexts[stream.context];
             let gpu = &self.gpus[context.gpu];
-            if !stream.needs_gpu() || gpu.holder != Some(stream.context) || gpu.switch_end > self.now {
+            if !stream.needs_gpu()
+                || gpu.holder != Some(stream.context)
+                || gpu.switch_end > self.now
+            {
                 continue;
             }
             if stream.phase != Phase::Spinning {
@@ -307,7 +314,9 @@ impl Machine {
             next = next.min(match stream.phase {
                 Phase::Unseen => stream.queue[0].1,
                 Phase::Copying => stream.left_ns,
-                Phase::Computing | Phase::Marking if self.has_gpu(stream) => self.now + stream.left_ns,
+                Phase::Computing | Phase::Marking if self.has_gpu(stream) => {
+                    self.now + stream.left_ns
+                }
                 _ => NEVER,
             });
         }

@@ -53,7 +53,11 @@ fn training(random: &mut Rng) -> Recipe {
         lengths: lengths(random),
         gap_ns: scale(kernel_us * MICROSECOND, random.f64() * 0.8),
         waiting: waiting(random, lag),
-        ..Recipe::requests(count(step_us, kernel_us, 800), kernel_us, scale(step_us, random.f64()) / 2)
+        ..Recipe::requests(
+            count(step_us, kernel_us, 800),
+            kernel_us,
+            scale(step_us, random.f64()) / 2,
+        )
     }
 }
 
@@ -123,7 +127,8 @@ fn collectives(random: &mut Rng) -> Vec<Job> {
         ..Recipe::requests(launches, between(random, 200, 2000), 100)
     };
     let ranks = [(0, 0), (0, 1), (1, 0), (1, 1)];
-    let rank = |(tenant, gpu)| Job { gpu, ..job(tenant, Some(share([0.25, 0.75][tenant])), recipe) };
+    let rank =
+        |(tenant, gpu)| Job { gpu, ..job(tenant, Some(share([0.25, 0.75][tenant])), recipe) };
     ranks.map(rank).into()
 }
 
@@ -148,7 +153,8 @@ pub fn mix(seed: u64) -> Mix {
     };
     let tenants = *random.choice(&[1, 2, 2, 2, 2, 3, 3, 3, 4]).unwrap();
     let weights: Vec<_> = (0..tenants).map(|_| 1.0 + 8.0 * random.f64()).collect();
-    let total = weights.iter().sum::<f64>() * if one_in(random, 4) { 1.0 + random.f64() } else { 1.0 };
+    let total =
+        weights.iter().sum::<f64>() * if one_in(random, 4) { 1.0 + random.f64() } else { 1.0 };
     for (tenant, weight) in weights.iter().enumerate() {
         let mut terms = share(weight / total);
         if tenants == 1 || one_in(random, 6) {
@@ -169,7 +175,10 @@ pub fn mix(seed: u64) -> Mix {
     }
     if tenants > 1 && one_in(random, 3) {
         let arrives_ns = between(random, 300 * MILLISECOND, SECOND);
-        mix.jobs.iter_mut().filter(|job| job.tenant == 0).for_each(|job| job.arrives_ns = arrives_ns);
+        mix.jobs
+            .iter_mut()
+            .filter(|job| job.tenant == 0)
+            .for_each(|job| job.arrives_ns = arrives_ns);
     }
     if tenants > 2 && one_in(random, 4) {
         mix.exit = Some((1, between(random, 50 * MILLISECOND, 200 * MILLISECOND)));

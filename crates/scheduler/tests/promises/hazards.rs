@@ -57,7 +57,8 @@ fn a_persistent_kernel_stops_neither_its_neighbour_nor_its_own_launches_nor_its_
     assert!(parts[0] > 0.9 && parts[1] > 0.455, "{parts:?}");
 
     let ours = |id, recipe| Job { id, ..job(0, Some(share(0.02)), recipe) };
-    let mut world = started(&[ours(0, persistent), ours(1, hog()), job(1, Some(share(0.98)), hog())]);
+    let mut world =
+        started(&[ours(0, persistent), ours(1, hog()), job(1, Some(share(0.98)), hog())]);
     world.run_for(5 * SECOND);
     let parts = measure(&mut world, 5 * SECOND);
     assert!(parts[1] > 0.001 && parts[2] > 0.45, "{parts:?}");
@@ -66,7 +67,8 @@ fn a_persistent_kernel_stops_neither_its_neighbour_nor_its_own_launches_nor_its_
 #[test]
 fn a_kernel_can_wait_for_a_launch_on_another_stream_however_late() {
     let meet = |stream| Call::Collective { stream, step: 0, ns: 100 * MICROSECOND };
-    let finish = [Call::Record { stream: 0, event: 0 }, Call::Synchronise { event: 0, is_hooked: true }];
+    let finish =
+        [Call::Record { stream: 0, event: 0 }, Call::Synchronise { event: 0, is_hooked: true }];
     for (between, least_part) in [(0, 0.2), (1, 0.15), (900, 0.01)] {
         let calls = [vec![meet(0)], vec![launch(0, 0, 100); between], vec![meet(1)], finish.into()];
         let jobs = [scripted(0, limit(0.3), 2, calls.concat()), job(1, Some(share(0.5)), hog())];
@@ -78,7 +80,8 @@ fn a_kernel_can_wait_for_a_launch_on_another_stream_however_late() {
 #[test]
 fn shares_come_back_whatever_is_written_to_the_table() {
     for seed in 0..40 {
-        let mut world = started(&jobs(&[(share(0.2), hog()), (share(0.5), hog()), (limit(0.3), hog())]));
+        let mut world =
+            started(&jobs(&[(share(0.2), hog()), (share(0.5), hog()), (limit(0.3), hog())]));
         let mut random = fastrand::Rng::with_seed(seed);
         for _ in 0..200 {
             let word = &world.tables[0].words[random.usize(..2 + 3 * 9)];

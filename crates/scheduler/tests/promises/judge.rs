@@ -30,7 +30,8 @@ struct Reading {
 }
 
 fn read(world: &World, tenant: usize) -> Reading {
-    let mut processes = (0..world.processes.len()).filter(|&it| world.processes[it].job.tenant == tenant);
+    let mut processes =
+        (0..world.processes.len()).filter(|&it| world.processes[it].job.tenant == tenant);
     let first = processes.next().unwrap();
     let thread = world.first_thread(first);
     let (calls, computing_ns) = (world.threads[thread].calls_made, world.computing_ns(thread));
@@ -85,8 +86,13 @@ impl Mix {
     fn run(&self, jobs: &[Job], begins_ns: Option<Ns>) -> (Vec<Record>, Ns) {
         let mut world = World::new(self.hardware, jobs);
         let mut records = vec![Record::default(); self.tenants()];
-        let limit = |tenant| Some((tenant, jobs.iter().find(|it| it.tenant == tenant)?.terms?.limit?.as_f64()));
-        let mut limits: Vec<_> = (0..self.tenants()).filter_map(limit).map(|(tenant, limit)| (tenant, limit, 0, 0)).collect();
+        let limit = |tenant| {
+            Some((tenant, jobs.iter().find(|it| it.tenant == tenant)?.terms?.limit?.as_f64()))
+        };
+        let mut limits: Vec<_> = (0..self.tenants())
+            .filter_map(limit)
+            .map(|(tenant, limit)| (tenant, limit, 0, 0))
+            .collect();
         let mut run_until = |world: &mut World, records: &mut [Record], ns: Ns| {
             while world.machine.now < START + ns {
                 let step_ns = if limits.is_empty() { Ns::MAX } else { TICK_NS };
@@ -106,14 +112,26 @@ impl Mix {
         }
         let due_ns = jobs.iter().map(|job| job.arrives_ns).max().unwrap() + NEWCOMER_NS;
         run_until(&mut world, &mut records, due_ns);
-        let longest_ns = world.processes.iter().map(|it| it.longest_kernel_ns).filter(|&ns| ns < 100 * SECOND).max();
-        let begins_ns = begins_ns.unwrap_or((world.machine.now - START).max(due_ns + longest_ns.unwrap_or(0)));
+        let longest_ns = world
+            .processes
+            .iter()
+            .map(|it| it.longest_kernel_ns)
+            .filter(|&ns| ns < 100 * SECOND)
+            .max();
+        let begins_ns =
+            begins_ns.unwrap_or((world.machine.now - START).max(due_ns + longest_ns.unwrap_or(0)));
         type Place = fn(&mut Record) -> &mut Reading;
-        let stops: [(Ns, Place); 3] =
-            [(0, |it| &mut it.start), (SECOND, |it| &mut it.early), (self.window_ns, |it| &mut it.end)];
+        let stops: [(Ns, Place); 3] = [
+            (0, |it| &mut it.start),
+            (SECOND, |it| &mut it.early),
+            (self.window_ns, |it| &mut it.end),
+        ];
         for (ns, place) in stops {
             run_until(&mut world, &mut records, begins_ns + ns);
-            records.iter_mut().enumerate().for_each(|(tenant, it)| *place(it) = read(&world, tenant));
+            records
+                .iter_mut()
+                .enumerate()
+                .for_each(|(tenant, it)| *place(it) = read(&world, tenant));
         }
         for process in &world.processes {
             let longest_ns = &mut records[process.job.tenant].longest_kernel_ns;
@@ -131,7 +149,9 @@ impl Mix {
         world.threads[0].call_times = Some(Vec::new());
         let work_ns = readings.iter().map(|it| it.work_ns).max().unwrap();
         let mut curve = vec![0];
-        while curve[curve.len() - 1] <= work_ns && curve.len() < usize::try_from(4 * self.window_ns / TICK_NS).unwrap() {
+        while curve[curve.len() - 1] <= work_ns
+            && curve.len() < usize::try_from(4 * self.window_ns / TICK_NS).unwrap()
+        {
             world.run_for(TICK_NS);
             curve.push(read(&world, tenant).work_ns);
         }
@@ -141,19 +161,22 @@ impl Mix {
             let tick = |index: usize| TICK_NS * Ns::try_from(index).unwrap();
             let first = tick(curve.partition_point(|&ns| ns < reading.work_ns)) - TICK_NS;
             let last = tick(curve.partition_point(|&ns| ns <= reading.work_ns));
-            let called_at = times.get(reading.calls.saturating_sub(1)).map_or(last, |at| at - START);
+            let called_at =
+                times.get(reading.calls.saturating_sub(1)).map_or(last, |at| at - START);
             (called_at + reading.computing_ns).clamp(first, last)
         };
         (readings.map(at), ratio(read(&world, tenant).busy_ns, world.machine.now - START))
     }
 
     pub fn judge(&self) -> Vec<Outcome> {
-        let bare_jobs: Vec<_> = self.jobs.iter().map(|job| Job { terms: None, ..job.clone() }).collect();
+        let bare_jobs: Vec<_> =
+            self.jobs.iter().map(|job| Job { terms: None, ..job.clone() }).collect();
         let (ours, begins_ns) = self.run(&self.jobs, None);
         let (bare, _) = self.run(&bare_jobs, Some(begins_ns));
         let outcome = |tenant: usize| {
             let (ours, bare) = (ours[tenant], bare[tenant]);
-            let (at, alone_busy) = self.alone(&bare_jobs, tenant, [ours.start, ours.end, bare.start, bare.end]);
+            let (at, alone_busy) =
+                self.alone(&bare_jobs, tenant, [ours.start, ours.end, bare.start, bare.end]);
             Outcome {
                 terms: self.job_of(tenant).terms,
                 has_left: self.exit.is_some_and(|(left, _)| left == tenant),

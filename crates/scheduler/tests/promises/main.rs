@@ -2,17 +2,16 @@
 
 mod driver;
 mod generator;
+mod hazards;
 mod judge;
+mod mixes;
 mod program;
+mod promises;
 mod replay;
+mod scenarios;
 mod shim;
 mod table;
 mod world;
-mod dev;
-mod hazards;
-mod scenarios;
-mod mixes;
-mod promises;
 
 use gpufrac_policy::{Priority, Share};
 use gpufrac_scheduler::{Ns, Terms};

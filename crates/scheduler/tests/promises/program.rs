@@ -9,14 +9,36 @@ use std::rc::Rc;
 pub enum Call {
     /// Time on the host.
     Compute(Ns),
-    Launch { stream: usize, function: usize, blocks: u32, ns: Ns },
-    Collective { stream: usize, step: u64, ns: Ns },
+    Launch {
+        stream: usize,
+        function: usize,
+        blocks: u32,
+        ns: Ns,
+    },
+    Collective {
+        stream: usize,
+        step: u64,
+        ns: Ns,
+    },
     /// The shim is told only `predicted_ns`, which it works out from the size.
-    Copy { stream: usize, ns: Ns, predicted_ns: Ns },
-    Record { stream: usize, event: usize },
-    StreamWait { stream: usize, event: usize },
+    Copy {
+        stream: usize,
+        ns: Ns,
+        predicted_ns: Ns,
+    },
+    Record {
+        stream: usize,
+        event: usize,
+    },
+    StreamWait {
+        stream: usize,
+        event: usize,
+    },
     /// `is_hooked` is false for polling, of the driver or of mapped memory.
-    Synchronise { event: usize, is_hooked: bool },
+    Synchronise {
+        event: usize,
+        is_hooked: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -105,7 +127,9 @@ impl Recipe {
                 (function, 1000, spread(f64::from(function * 7 % 23) / 22.0, 3.0))
             }
             Lengths::DataDependent => (0, 1000, spread(random.f64(), 20.0) / 3.3),
-            Lengths::HeavyTailed => (index % 3, 1000, if random.u8(..20) == 0 { 14.5 } else { 0.29 }),
+            Lengths::HeavyTailed => {
+                (index % 3, 1000, if random.u8(..20) == 0 { 14.5 } else { 0.29 })
+            }
             Lengths::ByShape => {
                 let blocks = random.u32(1..200_000);
                 (index % 3, blocks, f64::from(blocks) / 100_000.0)
@@ -115,9 +139,17 @@ impl Recipe {
         (function as usize, blocks, crate::scale(self.kernel_ns, factor) >> halvings)
     }
 
-    fn step(&self, thread: usize, step: u64, random: &mut fastrand::Rng, calls: &mut VecDeque<Call>) {
+    fn step(
+        &self,
+        thread: usize,
+        step: u64,
+        random: &mut fastrand::Rng,
+        calls: &mut VecDeque<Call>,
+    ) {
         let event = |step: u64, stream: usize| {
-            1 + (thread * (MAX_LAG + 1) + usize::try_from(step).unwrap() % (MAX_LAG + 1)) * self.streams + stream
+            1 + (thread * (MAX_LAG + 1) + usize::try_from(step).unwrap() % (MAX_LAG + 1))
+                * self.streams
+                + stream
         };
         if self.is_persistent && step == 0 && thread == 0 {
             let ns = 3_600_000 * MILLISECOND;
@@ -148,9 +180,13 @@ impl Recipe {
         if let Waiting::Synchronise(lag) | Waiting::Poll(lag) = waiting {
             let is_hooked = matches!(waiting, Waiting::Synchronise(_));
             let streams = 0..self.streams;
-            calls.extend(streams.clone().map(|it| Call::Record { stream: it, event: event(step, it) }));
+            calls.extend(
+                streams.clone().map(|it| Call::Record { stream: it, event: event(step, it) }),
+            );
             if let Some(awaited) = step.checked_sub(lag as u64) {
-                calls.extend(streams.map(|it| Call::Synchronise { event: event(awaited, it), is_hooked }));
+                calls.extend(
+                    streams.map(|it| Call::Synchronise { event: event(awaited, it), is_hooked }),
+                );
             }
         }
         if self.pause_ns > 0 {
@@ -163,7 +199,10 @@ impl Recipe {
 pub enum Program {
     Made(Recipe),
     /// One thread's calls, over and over.
-    Replayed { calls: Rc<[Call]>, streams: usize },
+    Replayed {
+        calls: Rc<[Call]>,
+        streams: usize,
+    },
 }
 
 impl std::fmt::Debug for Program {
@@ -188,7 +227,13 @@ impl Program {
     }
 
     /// Adds a thread's next calls.
-    pub fn step(&self, thread: usize, step: u64, random: &mut fastrand::Rng, next: &mut VecDeque<Call>) {
+    pub fn step(
+        &self,
+        thread: usize,
+        step: u64,
+        random: &mut fastrand::Rng,
+        next: &mut VecDeque<Call>,
+    ) {
         match self {
             Self::Made(recipe) => recipe.step(thread, step, random, next),
             Self::Replayed { calls, .. } => next.extend(calls.iter()),

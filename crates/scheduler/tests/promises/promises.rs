@@ -47,7 +47,7 @@ pub struct Figure {
     pub promise: Promise,
     pub tenant: usize,
     pub value: f64,
-    /// Why the driver doesn't allow the promise to be kept here, if it doesn't.
+    /// What stands against the promise here, if anything: the driver, or another promise.
     pub excuse: Option<&'static str>,
 }
 
@@ -86,21 +86,37 @@ pub fn figures(mix: &Mix, outcomes: &[Outcome]) -> Vec<Figure> {
     let any = |test: &dyn Fn(&Outcome) -> bool| present().any(|(_, it)| test(it));
     let sum = |value: &dyn Fn(&Outcome) -> f64| present().map(|(_, it)| value(it)).sum::<f64>();
     let mut figures = Vec::new();
-    let mut add = |promise, tenant, value, excuse| figures.push(Figure { promise, tenant, value, excuse });
+    let mut add =
+        |promise, tenant, value, excuse| figures.push(Figure { promise, tenant, value, excuse });
     if matches!(mix.jobs[0].program, Program::Made(recipe) if recipe.has_collective) {
         add(Promise::Collectives, 0, sum(&|it| it.speed) / sum(&|it| it.bare_speed), None);
-        present().for_each(|(tenant, it)| add(Promise::Speed, tenant, it.speed / it.share(), Some("ranks spin")));
+        present().for_each(|(tenant, it)| {
+            add(Promise::Speed, tenant, it.speed / it.share(), Some("ranks spin for each other"))
+        });
         return figures;
     }
     let has_outsider = any(&|it| it.terms.is_none());
-    let competes = |it: &Outcome| it.saturates() && it.limit().is_none() && it.priority() == Priority::Normal && it.terms.is_some();
-    let (pool, pool_shares) = (sum(&|it| it.busy * f64::from(competes(it))), sum(&|it| it.share() * f64::from(competes(it))));
+    let competes = |it: &Outcome| {
+        it.saturates()
+            && it.limit().is_none()
+            && it.priority() == Priority::Normal
+            && it.terms.is_some()
+    };
+    let (pool, pool_shares) = (
+        sum(&|it| it.busy * f64::from(competes(it))),
+        sum(&|it| it.share() * f64::from(competes(it))),
+    );
     // With no shim this tenant misses its share, so something has to be taken from the others.
     let is_short = |it: &Outcome| it.bare_speed < it.share();
     for (tenant, it) in present().filter(|(_, it)| it.terms.is_some()) {
         let others = || present().filter(move |&(other, _)| other != tenant).map(|(_, it)| it);
         if let Some(limit) = it.limit() {
-            add(Promise::LimitHolds, tenant, ratio(it.excess_ns - it.longest_kernel_ns, MILLISECOND), None);
+            add(
+                Promise::LimitHolds,
+                tenant,
+                ratio(it.excess_ns - it.longest_kernel_ns, MILLISECOND),
+                None,
+            );
             let is_allowed = match has_outsider {
                 true => limit < it.bare_busy - 0.02 && present().count() == 2,
                 false => limit <= it.share() || present().count() == 1,
@@ -110,30 +126,48 @@ pub fn figures(mix: &Mix, outcomes: &[Outcome]) -> Vec<Figure> {
             }
         }
         if competes(it) && it.share() < pool_shares {
-            add(Promise::Shares, tenant, 100.0 * (it.busy - pool * it.share() / pool_shares).abs(), None);
+            add(
+                Promise::Shares,
+                tenant,
+                100.0 * (it.busy - pool * it.share() / pool_shares).abs(),
+                None,
+            );
         }
         if has_outsider {
             continue;
         }
         let overlaps = matches!(mix.job_of(tenant).program, Program::Made(it) if it.streams > 1);
-        let excuse = (overlaps && it.busy >= 0.95 * it.share()).then_some("streams");
+        let excuse = (overlaps && it.busy >= 0.95 * it.share())
+            .then_some("its streams overlap better alone");
         add(Promise::Speed, tenant, it.speed / it.share(), excuse);
         if it.alone_busy < it.share() {
             let excuse = others().any(is_short).then_some("a neighbour's share needs the time");
-            let excuse = it.limit().map(|_| "limit").or(excuse);
+            let excuse = it.limit().map(|_| "it has a limit").or(excuse);
             add(Promise::WithinShare, tenant, it.speed / it.bare_speed, excuse);
         }
-        if it.limit().is_none() && others().count() > 0 && others().all(|other| other.alone_busy < 0.01) {
-            let excuse = others().any(|other| other.priority() == Priority::High).then_some("high priority");
+        if it.limit().is_none()
+            && others().count() > 0
+            && others().all(|other| other.alone_busy < 0.01)
+        {
+            let excuse = others()
+                .any(|other| other.priority() == Priority::High)
+                .then_some("the neighbour has high priority");
             add(Promise::QuietNeighbour, tenant, it.speed, excuse);
         }
         if mix.job_of(tenant).arrives_ns > 0 && it.saturates() {
-            let turn_ns = others().map(|other| other.longest_kernel_ns).max().unwrap_or(0) + 100 * MILLISECOND;
-            add(Promise::Newcomer, tenant, it.early_busy / it.share() + ratio(turn_ns, SECOND), None);
+            let turn_ns = others().map(|other| other.longest_kernel_ns).max().unwrap_or(0)
+                + 100 * MILLISECOND;
+            add(
+                Promise::Newcomer,
+                tenant,
+                it.early_busy / it.share() + ratio(turn_ns, SECOND),
+                None,
+            );
         }
     }
     if !any(&|it| it.limit().is_some()) {
-        let excuse = any(&|it| is_short(it) && it.alone_busy < 0.95).then_some("the GPU is held through a tenant's pauses");
+        let excuse = any(&|it| is_short(it) && it.alone_busy < 0.95)
+            .then_some("the GPU is held through a tenant's pauses");
         add(Promise::Busy, 0, sum(&|it| it.busy) / sum(&|it| it.bare_busy), excuse);
     }
     figures

@@ -7,8 +7,6 @@ use crate::table::{Roster, Table};
 use gpufrac_scheduler::*;
 use std::collections::VecDeque;
 
-static DEBUG: std::sync::LazyLock<Option<(i64, i64)>> = std::sync::LazyLock::new(|| std::env::var("DEBUG").ok().map(|v| { let (a, b) = v.split_once("..").unwrap(); (a.parse().unwrap(), b.parse().unwrap()) })); // DEBUG
-static LAST: std::sync::Mutex<[String; 64]> = std::sync::Mutex::new([const { String::new() }; 64]); // DEBUG
 pub const START: Ns = 1000 * SECOND;
 
 /// A process as it is to be started.
@@ -35,7 +33,9 @@ pub struct Process {
 
 enum Doing {
     Nothing,
-    Computing { since: Ns },
+    Computing {
+        since: Ns,
+    },
     /// A launch is waiting for the scheduler.
     Held(Launch),
     /// It is in the driver, and the events around it are yet to be reported.
@@ -68,13 +68,15 @@ pub struct World {
 }
 
 fn roster(jobs: &[Job], slot: usize) -> Option<Roster> {
-    let peer = |slot: usize| Some(Peer { slot, tenant: jobs[slot].tenant, terms: jobs[slot].terms? });
+    let peer =
+        |slot: usize| Some(Peer { slot, tenant: jobs[slot].tenant, terms: jobs[slot].terms? });
     let (me, gpu) = (peer(slot)?, jobs[slot].gpu);
     let others = (0..jobs.len()).filter(|&other| other != slot).filter_map(peer);
     let (mut peers, elsewhere): (Vec<_>, Vec<_>) = others.partition(|it| jobs[it.slot].gpu == gpu);
     peers.sort_by_key(|peer| peer.tenant);
     let rank = if gpu == 0 { Relation::LaterRank } else { Relation::EarlierRank };
-    let relation = |peer: &Peer| if peer.tenant == me.tenant { rank } else { Relation::OtherTenant };
+    let relation =
+        |peer: &Peer| if peer.tenant == me.tenant { rank } else { Relation::OtherTenant };
     let ranks = elsewhere.iter().map(|it| (it.slot, relation(it))).collect();
     Some(Roster { gpu, me, peers, tenants: jobs.iter().map(|job| job.tenant).collect(), ranks })
 }
@@ -85,15 +87,19 @@ impl World {
         let (mut processes, mut threads, mut alarms) = (Vec::new(), Vec::new(), Vec::new());
         for (process, job) in jobs.iter().enumerate() {
             let context = machine.add_context(job.gpu);
-            let streams: Vec<_> = (0..job.program.streams()).map(|_| machine.add_stream(context)).collect();
-            let shim = roster(jobs, process).map(|it| Shim::new(&mut machine, context, &streams, it));
+            let streams: Vec<_> =
+                (0..job.program.streams()).map(|_| machine.add_stream(context)).collect();
+            let shim =
+                roster(jobs, process).map(|it| Shim::new(&mut machine, context, &streams, it));
             for index in 0..job.program.threads() {
                 alarms.push(START + job.arrives_ns);
                 threads.push(Thread {
                     process,
                     index,
                     calls: VecDeque::new(),
-                    random: fastrand::Rng::with_seed((job.id * 1000 + job.gpu * 100 + index) as u64),
+                    random: fastrand::Rng::with_seed(
+                        (job.id * 1000 + job.gpu * 100 + index) as u64,
+                    ),
                     steps: 0,
                     doing: Doing::Nothing,
                     calls_made: 0,
@@ -101,10 +107,24 @@ impl World {
                 });
             }
             let (job, events) = (job.clone(), Vec::new());
-            processes.push(Process { job, shim, streams, events, longest_kernel_ns: 0, is_stopped: false });
+            processes.push(Process {
+                job,
+                shim,
+                streams,
+                events,
+                longest_kernel_ns: 0,
+                is_stopped: false,
+            });
         }
         alarms.extend(jobs.iter().map(|_| NEVER));
-        Self { machine, tables: Default::default(), processes, threads, alarms, blocked: Vec::new() }
+        Self {
+            machine,
+            tables: Default::default(),
+            processes,
+            threads,
+            alarms,
+            blocked: Vec::new(),
+        }
     }
 
     pub fn first_thread(&self, process: usize) -> usize {
@@ -166,9 +186,10 @@ impl World {
                 self.alarms[first] = self.resume(first);
             } else if let Some(shim) = &mut self.processes[process].shim {
                 let now = self.machine.now;
-                shim.with(&self.tables, &mut self.machine, |it, shared, driver| it.review(shared, driver, now));
+                shim.with(&self.tables, &mut self.machine, |it, shared, driver| {
+                    it.review(shared, driver, now)
+                });
             }
-            if let Some((a, b)) = *DEBUG && (a..b).contains(&((self.machine.now - START) / MILLISECOND)) && let Some(shim) = &self.processes[process].shim { let d = shim.scheduler.debug(); let key = d.split('|').next().unwrap().to_string(); let mut l = LAST.lock().unwrap(); if l[process] != key || b - a < 30 { println!("{:8.2} p{process} {d} busy {}", (self.machine.now - START) as f64 / 1e6, self.machine.contexts[process].busy_ns / 1000); l[process] = key; } } // DEBUG
             self.set_alarms(process);
         }
     }
@@ -222,23 +243,36 @@ impl World {
                 return self.wait_for(id, place, since);
             }
             (Doing::Waiting(_, Some(since)), Some(shim)) => {
-                shim.with(&self.tables, &mut self.machine, |it, shared, driver| it.unblock(shared, driver, since, now));
+                shim.with(&self.tables, &mut self.machine, |it, shared, driver| {
+                    it.unblock(shared, driver, since, now)
+                });
             }
             (Doing::Held(launch), Some(shim)) => {
                 shim.waiting_threads -= 1;
                 held = Some(launch);
             }
             (Doing::Launching(launch, submission), Some(shim)) => {
-                shim.with(&self.tables, &mut self.machine, |it, _, _| it.submitted(&launch, submission));
+                shim.with(&self.tables, &mut self.machine, |it, _, _| {
+                    it.submitted(&launch, submission)
+                });
             }
             _ => {}
         }
         while thread.calls.is_empty() {
-            process.job.program.step(thread.index, thread.steps, &mut thread.random, &mut thread.calls);
+            process.job.program.step(
+                thread.index,
+                thread.steps,
+                &mut thread.random,
+                &mut thread.calls,
+            );
             thread.steps += 1;
         }
         let call = thread.calls[0];
-        if let Call::Launch { stream, .. } | Call::Collective { stream, .. } | Call::Copy { stream, .. } | Call::StreamWait { stream, .. } = call {
+        if let Call::Launch { stream, .. }
+        | Call::Collective { stream, .. }
+        | Call::Copy { stream, .. }
+        | Call::StreamWait { stream, .. } = call
+        {
             let stream = process.streams[stream];
             let queue = &self.machine.streams[stream];
             if queue.depth() >= QUEUE_DEPTH && held.is_none() {
@@ -267,7 +301,13 @@ impl World {
             }
             Call::Launch { stream, function, blocks, ns } => {
                 process.longest_kernel_ns = process.longest_kernel_ns.max(ns);
-                self.launch(id, stream, Kernel::new(64 * (function + 2), blocks), Command::Kernel(ns), held)
+                self.launch(
+                    id,
+                    stream,
+                    Kernel::new(64 * (function + 2), blocks),
+                    Command::Kernel(ns),
+                    held,
+                )
             }
             Call::Collective { stream, step, ns } => {
                 let command = Command::Collective { job: process.job.id, step, ns };
@@ -288,8 +328,11 @@ impl World {
             },
             Call::Synchronise { event, is_hooked } => {
                 let place = process.events.get(event).copied().flatten();
-                let Some(place) = place.filter(|&it| !self.machine.is_reached(it)) else { return now };
-                let shim = process.shim.as_mut().filter(|it| is_hooked && it.scheduler.is_enforcing());
+                let Some(place) = place.filter(|&it| !self.machine.is_reached(it)) else {
+                    return now;
+                };
+                let shim =
+                    process.shim.as_mut().filter(|it| is_hooked && it.scheduler.is_enforcing());
                 let since = shim.map(|shim| shim.scheduler.block(now)).map(|()| now);
                 self.wait_for(id, place, since)
             }
@@ -307,7 +350,9 @@ impl World {
                     shim.scheduler.marked(stream.0, Some(event));
                     at = event.returned_at;
                 }
-                shim.with(&self.tables, &mut self.machine, |it, _, _| it.transfer(stream.0, ns, now));
+                shim.with(&self.tables, &mut self.machine, |it, _, _| {
+                    it.transfer(stream.0, ns, now)
+                });
             }
         }
         at += RECORD_CALL_NS;
@@ -315,18 +360,28 @@ impl World {
         at
     }
 
-    fn launch(&mut self, id: usize, stream: usize, kernel: Kernel, command: Command, held: Option<Launch>) -> Ns {
+    fn launch(
+        &mut self,
+        id: usize,
+        stream: usize,
+        kernel: Kernel,
+        command: Command,
+        held: Option<Launch>,
+    ) -> Ns {
         let (thread, machine) = (&mut self.threads[id], &mut self.machine);
         let (process, now) = (&mut self.processes[thread.process], machine.now);
         let queue = process.streams[stream];
-        let is_counted = |shim: &Shim| held.is_none() && shim.tallies[stream].1.try_launch(&shim.prices, kernel);
+        let is_counted =
+            |shim: &Shim| held.is_none() && shim.tallies[stream].1.try_launch(&shim.prices, kernel);
         let Some(shim) = process.shim.as_mut().filter(|shim| !is_counted(shim)) else {
             machine.submit(queue, command, now + LAUNCH_CALL_NS);
             return now + LAUNCH_CALL_NS;
         };
         let stream = shim.tallies[stream].0;
         let mut launch = held.unwrap_or(Launch::new(stream, kernel));
-        let verdict = shim.with(&self.tables, machine, |it, shared, driver| it.admit(shared, driver, now, &mut launch));
+        let verdict = shim.with(&self.tables, machine, |it, shared, driver| {
+            it.admit(shared, driver, now, &mut launch)
+        });
         let plan = match verdict {
             Verdict::Go(plan) => plan,
             Verdict::Wait { until } => {
@@ -345,7 +400,10 @@ impl World {
             return call.1;
         }
         let end = shim.handles.record(machine, queue, call.1);
-        thread.doing = Doing::Launching(launch, Submission { plan, start, end: Some(end), call, is_accepted: true });
+        thread.doing = Doing::Launching(
+            launch,
+            Submission { plan, start, end: Some(end), call, is_accepted: true },
+        );
         end.returned_at
     }
 }
