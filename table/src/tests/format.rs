@@ -167,14 +167,14 @@ fn the_scheduler_writes_these_words() {
     assert_eq!(processes.each_ref().map(BusyProcess::state), [State::Holding, State::Waiting]);
     let now = NOW.cast_unsigned();
     let expiring = |micros: u64, tag: u64| (now + micros * 1000) >> 10 << 12 | tag;
-    let (zero_time, busy_until) = (0xaaaa, now + 50_160_000);
+    let (zero_time, busy_until) = (0x61c8, now + 50_160_000);
     assert_eq!(table.words(SCHEDULE_AT, 6), [0, 0, 0, 0, expiring(50_160, 1), zero_time]);
-    assert_eq!(table.words(SLOT_WORDS_AT, 7), [0, 0, 0, now, 0, expiring(125_400, 1), busy_until]);
+    assert_eq!(table.words(SLOT_WORDS_AT, 7), [0, 0, 0, now, 0, expiring(125_400, 0b1011_0011), busy_until]);
     assert_eq!(
         table.words(SLOT_WORDS_AT + 64, 7),
-        [1, 0, 0, 0, 0, expiring(125_400, 2), busy_until]
+        [1, 0, 0, 0, 0, expiring(125_400, 0b1_0011_0011), busy_until]
     );
-    let now_time = 0xbbbb;
+    let now_time = 0x1_0000_0000_e27e;
     let (key, rates) = (process("a", "").key.0, 500_000_000 << 32 | 1_000_000_000);
     assert_eq!(
         table.words(ACCOUNTS_AT, 13),

@@ -8,7 +8,7 @@
 //! x86 implements them. Every other ordering is loom's own. The models therefore notice a write
 //! that is too weak, but not a `SeqCst` load that has been weakened to `Acquire`.
 
-use crate::layout::{Account, Floor, Header, Layout, Schedule, SeatWords, Slot};
+use crate::layout::{Account, Header, Layout, Schedule, SchedulerHeader, Slot, SlotWords};
 use loom::sync::atomic as modelled;
 pub use loom::sync::atomic::fence;
 use std::cell::{Cell, RefCell};
@@ -24,8 +24,8 @@ const SCHEDULE: usize = offset_of!(Layout, schedule);
 const PARTS: [(usize, usize); 5] = [
     (offset_of!(Layout, header), offset_of!(Header, context_bytes)),
     (offset_of!(Layout, slots), PROCESSES * size_of::<Slot>()),
-    (SCHEDULE + offset_of!(Schedule, floor), offset_of!(Floor, asked_at) + 8),
-    (SCHEDULE + offset_of!(Schedule, seats), PROCESSES * size_of::<SeatWords>()),
+    (SCHEDULE + offset_of!(Schedule, header), offset_of!(SchedulerHeader, min_vtime) + 8),
+    (SCHEDULE + offset_of!(Schedule, slots), PROCESSES * size_of::<SlotWords>()),
     (SCHEDULE + offset_of!(Schedule, accounts), PROCESSES * size_of::<Account>()),
 ];
 
