@@ -316,9 +316,13 @@ impl Scheduler {
         // A process that falls far behind by following its leader may be no rank of a job.
         let is_deferred = survey.leader.has(Status::HELD) && self.lag_ns < TUNING.max_depth_ns;
         let is_favoured = survey.leader.has(Status::IN_TURN) && !survey.leader.has(Status::HELD);
+        // A rank's lag includes its spinning, which going first out of step would only lengthen.
+        let is_starved = self.lag_ns > TUNING.credit_ns - TUNING.round_ns
+            && !survey.ranks.has(Status::CONTENDING);
         Status::ACTIVE
             .with(Status::CONTENDING, state.is_contending())
             .with(Status::OWED, self.is_owed)
+            .with(Status::STARVED, is_starved)
             .with(Status::PRESSED, is_pressed)
             .with(Status::SATURATING, activity.is_saturating)
             .with(Status::BACKLOGGED, is_backlogged)

@@ -127,6 +127,9 @@ impl Status {
     /// That rank is held.
     pub(crate) const DEFERRED: Self = Self(1 << 10);
 
+    /// It is owed so much that after another round some would be forgotten.
+    pub(crate) const STARVED: Self = Self(1 << 11);
+
     /// Waiters wake once in each lease, so this outlasts two of those.
     const LENGTH_NS: Ns = TUNING.lease_ns * 5 / 2;
 

@@ -9,6 +9,8 @@ use gpufrac_policy::Priority;
 pub(crate) enum Class {
     /// High priority, and within its share.
     Urgent,
+    /// Among several that are owed time, the leads would favour those that run best as guests.
+    Starved,
     Owed,
     Ordinary,
     /// Low priority, and beyond its share.
@@ -36,9 +38,11 @@ impl Contender {
     pub fn new(shared: &impl SharedState, peer: Peer, status: Status, origin: Ns, now: Ns) -> Self {
         let is_within_share = || peer.unspent_ns(shared, now) > 0;
         let lead_ns = peer.lead_ns(shared, origin);
+        let is_due = |flag| status.has(flag) && !status.has(Status::DEFERRED);
         let class = match peer.terms.priority {
             Priority::High if is_within_share() => Class::Urgent,
-            _ if status.has(Status::OWED) && !status.has(Status::DEFERRED) => Class::Owed,
+            _ if is_due(Status::STARVED) => Class::Starved,
+            _ if is_due(Status::OWED) => Class::Owed,
             Priority::Low if !is_within_share() => Class::Last,
             _ => Class::Ordinary,
         };

@@ -169,7 +169,10 @@ fn the_scheduler_writes_these_words() {
     let expiring = |micros: u64, tag: u64| (now + micros * 1000) >> 10 << 12 | tag;
     let (zero_time, busy_until) = (0x61c8, now + 50_160_000);
     assert_eq!(table.words(SCHEDULE_AT, 6), [0, 0, 0, 0, expiring(50_160, 1), zero_time]);
-    assert_eq!(table.words(SLOT_WORDS_AT, 7), [0, 0, 0, now, 0, expiring(125_400, 0b1011_0011), busy_until]);
+    assert_eq!(
+        table.words(SLOT_WORDS_AT, 7),
+        [0, 0, 0, now, 0, expiring(125_400, 0b1011_0011), busy_until]
+    );
     assert_eq!(
         table.words(SLOT_WORDS_AT + 64, 7),
         [1, 0, 0, 0, 0, expiring(125_400, 0b1_0011_0011), busy_until]

@@ -29,7 +29,10 @@ fn missed(all: &[(Figure, u64)]) -> usize {
 fn report(results: &Results) {
     for ((promise, excuse), all) in results {
         let at = |part: usize| all[all.len() / part].0.value;
-        let worst = all.iter().take(5).map(|(it, seed)| format!("{:.3} (seed {seed}, tenant {})", it.value, it.tenant));
+        let worst = all
+            .iter()
+            .take(5)
+            .map(|(it, seed)| format!("{:.3} (seed {seed}, tenant {})", it.value, it.tenant));
         println!(
             "{promise:?}{}: {} of {} missed; median {:.3}, 1 in 100 {:.3}, worst {}",
             excuse.map_or(String::new(), |excuse| format!(", where {excuse}")),
