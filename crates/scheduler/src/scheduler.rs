@@ -316,9 +316,11 @@ impl Scheduler {
         // A process that falls far behind by following its leader may be no rank of a job.
         let is_deferred = survey.leader.has(Status::HELD) && self.lag_ns < TUNING.max_depth_ns;
         let is_favoured = survey.leader.has(Status::IN_TURN) && !survey.leader.has(Status::HELD);
-        // A rank's lag includes its spinning, which going first out of step would only lengthen.
-        let is_starved = self.lag_ns > TUNING.credit_ns - TUNING.round_ns
-            && !survey.ranks.has(Status::CONTENDING);
+        // A lag is an estimate, and a rank's includes its spinning. Beside a backlog, whose lag is
+        // exact, virtual time decides instead.
+        let is_starved = self.lag_ns > TUNING.round_ns
+            && !survey.ranks.has(Status::CONTENDING)
+            && !survey.neighbours.has(Status::BACKLOGGED);
         Status::ACTIVE
             .with(Status::CONTENDING, state.is_contending())
             .with(Status::OWED, self.is_owed)

@@ -127,7 +127,7 @@ impl Status {
     /// That rank is held.
     pub(crate) const DEFERRED: Self = Self(1 << 10);
 
-    /// It is owed so much that after another round some would be forgotten.
+    /// It is owed more than waiting for its turn explains.
     pub(crate) const STARVED: Self = Self(1 << 11);
 
     /// Waiters wake once in each lease, so this outlasts two of those.

@@ -171,11 +171,11 @@ fn the_scheduler_writes_these_words() {
     assert_eq!(table.words(SCHEDULE_AT, 6), [0, 0, 0, 0, expiring(50_160, 1), zero_time]);
     assert_eq!(
         table.words(SLOT_WORDS_AT, 7),
-        [0, 0, 0, now, 0, expiring(125_400, 0b1011_0011), busy_until]
+        [0, 0, 0, now, 0, expiring(125_400, 0b1_0011), busy_until]
     );
     assert_eq!(
         table.words(SLOT_WORDS_AT + 64, 7),
-        [1, 0, 0, 0, 0, expiring(125_400, 0b1_0011_0011), busy_until]
+        [1, 0, 0, 0, 0, expiring(125_400, 0b1_0001_0011), busy_until]
     );
     let now_time = 0x1_0000_0000_e27e;
     let (key, rates) = (process("a", "").key.0, 500_000_000 << 32 | 1_000_000_000);

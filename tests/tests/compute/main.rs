@@ -1,7 +1,7 @@
 //! Compute shares and limits, on the wall clock.
 //!
 //! The margins here are for a busy two-core machine. Exact figures are in `gpufrac bench` and in the
-//! virtual-clock tests of `policy`.
+//! virtual-clock tests of `crates/scheduler`.
 
 mod hazards;
 mod limits;
