@@ -159,7 +159,11 @@ fn real_gpu(product: &Product) -> Option<String> {
         stage.add(&[Tenant::hog(1.0)])?;
         anyhow::Ok(stage.load(0).ready()?.gpu_name.clone())
     };
-    name().inspect_err(|why| eprintln!("No real GPU, so using the simulated one: {why:#}")).ok()
+    name()
+        .inspect_err(|why| {
+            eprintln!("No real GPU, so using the simulated one. Trying one gave: {why:#}")
+        })
+        .ok()
 }
 
 fn print_timings(lab: &Lab, report: &Report, options: &Options) -> Result<()> {

@@ -170,7 +170,7 @@ static void start(void) {
     CHECK(cuCtxSetCurrent(context));
     try_unmeasured(0);
     for (; !is_granted(TRY(cuModuleLoadData(&module, KERNELS_PTX))); board->steps++) usleep(20000);
-    CHECK(cuModuleGetFunction(&kernels.spin, module, "gpufrac_spin"));
+    while (!is_granted(TRY(cuModuleGetFunction(&kernels.spin, module, "gpufrac_spin")))) usleep(20000);
     settle_unmeasured();
     stream = own_stream();
 }

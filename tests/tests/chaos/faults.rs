@@ -21,6 +21,7 @@ const FUNCTIONS: &str = "
     cuDeviceGetAttribute cuDeviceGetMemPool cuMemPoolGetAttribute cuMemPoolTrimTo cuGraphUpload
     cuGraphGetNodes cuGraphNodeGetType cuDeviceGetGraphMemAttribute cuStreamGetCtx cuStreamQuery
     cuStreamIsCapturing cuEventCreate cuEventRecord cuEventQuery cuEventElapsedTime cuStreamGetDevice
+    cuStreamCreate
     nvmlInit nvmlDeviceGetHandleByUUID nvmlDeviceGetMemoryInfo nvmlDeviceGetComputeRunningProcesses";
 
 #[derive(Clone, Copy)]

@@ -62,6 +62,16 @@ fn a_tenant_that_waits_for_each_kernel_is_not_left_to_time_slices() {
 }
 
 #[test]
+fn a_tenant_that_copies_between_its_kernels_keeps_its_share_of_its_speed() {
+    let shape = Shape { burst: 10, copy_bytes: 1 << 20, ..Shape::saturating(50 * US) };
+    let stage = Stage::new();
+    let loads = stage.start([("COMPUTE=0.8", shape), ("COMPUTE=0.2", hog())]);
+    let parts = stage.measure(1500, &loads);
+    // Left to time slices, each copy would cost it the rest of one, and it would get 0.2.
+    assert!(parts[0] > 0.6 && parts[1] > 0.15, "{parts:?}");
+}
+
+#[test]
 fn a_launch_bound_tenant_within_its_share_is_never_throttled() {
     let stage = Stage::new();
     let loads = stage

@@ -27,7 +27,7 @@ impl fmt::Display for Report {
         writeln!(
             out,
             "\nneeds: the part of the GPU's time that it uses alone.\n\
-             promise: {OF_SHARE} × its share. If it needs less than its share, at least {OF_NO_SHIM} ×\n\
+             promise: {OF_SHARE} × its share. If it needs less than its share, also {OF_NO_SHIM} ×\n\
              its speed with no shim."
         )?;
         for RunReport { contender, error, stderr } in &self.runs {
