@@ -141,8 +141,9 @@ impl Scheduler {
         };
         let review_at = self.next_review().filter(|_| all.is_busy || state.has_lease());
         // A rank elsewhere may come to be waiting for this launch.
-        let look_at =
-            self.survey.relatives.has(Status::ACTIVE).then_some(now + TUNING.preemption_ns);
+        let elsewhere =
+            if self.is_over_limit() { self.survey.relatives } else { self.survey.ranks };
+        let look_at = elsewhere.has(Status::ACTIVE).then_some(now + TUNING.preemption_ns);
         Verdict::Wait { until: [review_at, look_at].into_iter().flatten().fold(until, Ns::min) }
     }
 
