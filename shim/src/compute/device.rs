@@ -80,8 +80,8 @@ impl Stream {
     pub fn new(context: Context) -> Status<Self> {
         let mut stream = null_mut();
         // SAFETY: it writes one handle.
-        context
-            .enter(|| unsafe { ask!(cuStreamCreate(&raw mut stream, CU_STREAM_NON_BLOCKING)) })?;
+        let create = || unsafe { ask!(cuStreamCreate(&raw mut stream, CU_STREAM_NON_BLOCKING)) };
+        context.enter(create)?;
         Ok(Self(stream))
     }
 
