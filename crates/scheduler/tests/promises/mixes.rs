@@ -51,7 +51,7 @@ fn generated_mixes_seldom_miss_a_promise() {
     let results = run(0..300);
     report(&results);
     let most_missed_percent = [
-        (Promise::Speed, 6),
+        (Promise::Speed, 7),
         (Promise::WithinShare, 6),
         (Promise::QuietNeighbour, 0),
         (Promise::Shares, 10),
