@@ -124,7 +124,7 @@ impl Meter {
         }
     }
 
-    /// Calls the scheduler, and has the helper look again when it next wants that.
+    /// Calls the scheduler with a current slot, the driver and the time.
     pub fn step<T>(
         &self,
         state: &mut State,
