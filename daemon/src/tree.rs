@@ -6,16 +6,14 @@
 //! ignored since 2.4.25. The daemon watches one process, and when that ends looks for another with
 //! the same mark.
 
+use gpufrac_table::{MARKS, set_mark};
 use serde::{Deserialize, Serialize};
 use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 
-/// Above any limit that somebody means, and exact in any JSON reader.
-const MARKS: Range<u64> = 1 << 52..1 << 53;
 /// Each lists only the processes that are new since the last, so two are usually enough.
 const MAX_SEARCH_ROUNDS: usize = 16;
 
@@ -34,9 +32,7 @@ pub fn mark_this_process() {
     let pid = std::process::id();
     static MARK: std::sync::OnceLock<u64> = std::sync::OnceLock::new();
     let mark = MARK.get_or_init(|| MARKS.start + RandomState::new().hash_one(pid) % MARKS.start);
-    let limit = libc::rlimit { rlim_cur: *mark, rlim_max: libc::RLIM_INFINITY };
-    // SAFETY: it reads one `rlimit`.
-    unsafe { libc::setrlimit(libc::RLIMIT_LOCKS, &raw const limit) };
+    set_mark(*mark);
 }
 
 fn mark_of(pid: u32) -> Option<u64> {

@@ -104,6 +104,17 @@ impl<T: Copy> PerGpu<T> {
         Self(own.chain([(GpuSelector::Any, rest)]).collect())
     }
 
+    /// Each GPU's own amount, and the least of them on any other. `None` if there is none.
+    pub fn or_least(amounts: Vec<(GpuUuid, T)>) -> Option<Self>
+    where
+        T: Ord,
+    {
+        let least = amounts.iter().map(|(_, amount)| *amount).min()?;
+        let own = amounts.into_iter().filter(|(_, amount)| *amount != least);
+        let own = own.map(|(uuid, amount)| (GpuSelector::Uuid(uuid), amount));
+        Some(Self(own.chain([(GpuSelector::Any, least)]).collect()))
+    }
+
     pub fn selectors(&self) -> impl Iterator<Item = GpuSelector> {
         self.0.iter().map(|(selector, _)| *selector)
     }

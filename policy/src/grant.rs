@@ -122,16 +122,8 @@ mod tests {
             };
             let entries = grants.into_iter().map(grant).collect();
             let (grants, gpu) = (Grants { reserve: Bytes(0), entries }, GpuUuid([0; 16]));
-            let process = Declaration {
-                key: TenantKey(0),
-                name: name(named),
-                is_named,
-                owner_uid,
-                pid: 7,
-                limits: Limits::default(),
-                is_present: true,
-                is_under_mps: false,
-            };
+            let process = Declaration::new(TenantKey(0), name(named), owner_uid, 7);
+            let process = Declaration { is_named, is_present: true, ..process };
             let wanted = grants.covering(&process).find(|grant| grant.gpu == gpu);
             prop_assert_eq!(grants.on(gpu).holding(&process), wanted);
         }

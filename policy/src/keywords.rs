@@ -47,6 +47,11 @@ keywords! {
 }
 
 keywords! {
+    /// What makes a tenant where none is named: a program with its descendants, or each process.
+    Scope, "tree or process" { #[default] Tree = "tree", Process = "process" }
+}
+
+keywords! {
     LogLevel, "off, error, warn, info or debug" {
         Off = "off", Error = "error", #[default] Warn = "warn", Info = "info", Debug = "debug"
     }

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod budget;
 mod gpu;
 mod grant;
 mod keywords;
@@ -16,9 +17,10 @@ mod roster;
 pub mod settings;
 mod units;
 
+pub use budget::{Budget, MAX_SUBTENANTS, Subtenant};
 pub use gpu::{Gpu, GpuSelector, GpuUuid, MAX_GPUS, PerGpu};
 pub use grant::{GpuGrants, Grant, Grants, is_system_user};
-pub use keywords::{LogLevel, Mode, Priority};
+pub use keywords::{LogLevel, Mode, Priority, Scope};
 pub use limits::{Limits, Source, Sourced};
 pub use name::{TenantKey, TenantName, printable};
 pub use room::Shortage;

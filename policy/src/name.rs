@@ -92,7 +92,12 @@ impl TenantKey {
         Self::hash(b'c', mount_namespace, host_name.0.bytes())
     }
 
-    /// The processes that name one file, in the folder with this device and inode.
+    /// The processes that have `seed` and `text` in common.
+    pub fn tree(seed: u64, text: &str) -> Self {
+        Self::hash(b't', seed, text.bytes())
+    }
+
+    /// The processes that name one file: it has this device and inode, or its folder has.
     pub fn file((device, inode): (u64, u64), name: &[u8]) -> Self {
         Self::hash(b'f', device, inode.to_le_bytes().into_iter().chain(name.iter().copied()))
     }

@@ -3,7 +3,7 @@
 //! Every process derives the same roster from the same declarations and grants, so none has to
 //! publish it.
 
-use crate::{Bytes, GpuUuid, Grant, Grants, Limits, Share, TenantKey, TenantName};
+use crate::{Bytes, GpuUuid, Grant, Grants, Limits, Share, Subtenant, TenantKey, TenantName};
 use std::collections::BTreeMap;
 
 /// What tenants share when nothing is left for them, so that they never starve.
@@ -20,10 +20,32 @@ pub struct Declaration {
     /// In the process's own namespace.
     pub pid: u32,
     pub limits: Limits,
+    /// What holds as well while no grant covers it.
+    pub fallback: Limits,
+    /// Outermost first.
+    pub subtenants: Vec<Subtenant>,
     /// It holds memory on this GPU, as it does while it has a context there.
     pub is_present: bool,
     /// Its launches are left alone, whatever a grant or another process says.
     pub is_under_mps: bool,
+}
+
+impl Declaration {
+    /// A process that has no limits, holds nothing and answers to no grant.
+    pub fn new(key: TenantKey, name: TenantName, owner_uid: u32, pid: u32) -> Self {
+        Self {
+            key,
+            name,
+            is_named: false,
+            owner_uid,
+            pid,
+            limits: Limits::default(),
+            fallback: Limits::default(),
+            subtenants: Vec::new(),
+            is_present: false,
+            is_under_mps: false,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,6 +62,8 @@ pub struct Tenant {
     pub entitled: Share,
     /// Its processes, as the numbers that came with their declarations.
     pub members: Vec<usize>,
+    /// Each subtenant's key, once with each of its members.
+    pub subtenants: Vec<(TenantKey, usize)>,
     /// Whose own tenant it is, if a user's.
     pub user: Option<u32>,
     /// One of its processes holds memory on this GPU.
@@ -144,6 +168,7 @@ fn group<'a>(
         quota: Bytes(0),
         entitled: Share::NONE,
         members: Vec::new(),
+        subtenants: Vec::new(),
         user: grant.and_then(Grant::user),
         is_present: false,
         is_under_mps: false,
@@ -165,9 +190,11 @@ fn group<'a>(
         });
         let tenant = &mut tenants[index];
         let is_first = tenant.members.is_empty();
-        tenant.limits =
-            if is_first { process.limits } else { tenant.limits.strictest(process.limits) };
+        let fallback = if grant.is_none() { process.fallback } else { Limits::default() };
+        let limits = process.limits.reduced_by(fallback);
+        tenant.limits = if is_first { limits } else { tenant.limits.strictest(limits) };
         tenant.members.push(member);
+        tenant.subtenants.extend(process.subtenants.iter().map(|it| (it.key, member)));
         tenant.is_under_mps = process.is_under_mps && (is_first || tenant.is_under_mps);
         tenant.is_present |= process.is_present;
     }
@@ -200,16 +227,8 @@ mod tests {
         let name = TenantName::lossy(name);
         let limits = limits(words, Source::Environment);
         let key = TenantKey::named(owner_uid, &name);
-        Declaration {
-            key,
-            name,
-            is_named: true,
-            owner_uid,
-            pid: 7,
-            limits,
-            is_present: true,
-            is_under_mps: false,
-        }
+        let process = Declaration::new(key, name, owner_uid, 7);
+        Declaration { is_named: true, limits, is_present: true, ..process }
     }
 
     fn grants(name: &str, words: &str) -> Grants {

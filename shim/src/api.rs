@@ -66,9 +66,7 @@ fn query(device: CUdevice) -> Result<Info, Failure> {
         Failure::Failed
     };
     let grants = session.folder.grants().map_err(failed)?.unwrap_or_default();
-    let ours = session
-        .declaration_on(uuid, Handle::Cuda(device))
-        .filter(|ours| !grants.leave_out(ours, uuid));
+    let ours = session.declaration_on(uuid, Handle::Cuda(device), &grants);
     let ours = ours.ok_or(Failure::NoDevice)?;
     let snapshot =
         session.folder.snapshot(uuid, Some(card), &grants, Some(&ours)).map_err(failed)?;

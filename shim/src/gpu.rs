@@ -165,9 +165,9 @@ fn unusable(error: gpufrac_table::Error) -> CUresult {
 }
 
 /// A name with no limit of its own, where a daemon is at work, is most likely a misspelt grant.
-fn warn_if_unlimited(ours: &Declaration, grants: &Grants) {
+fn warn_if_ungranted(ours: &Declaration, grants: &Grants) {
     let is_granted = grants.covering(ours).next().is_some();
-    if ours.is_named && !is_granted && !ours.limits.has_amount() {
+    if ours.is_named && !is_granted {
         log_once!(
             Warn,
             "tenant {} has no grant and no limit of its own, so it may use all that grants leave; \
@@ -199,13 +199,18 @@ impl Session {
         self.gpus.get(device).map_or_else(|| self.join(device), Ok)
     }
 
-    /// What this process declares on `uuid`. `None` if one of its lists leaves that GPU out.
-    pub fn declaration_on(&self, uuid: GpuUuid, handle: Handle) -> Option<Declaration> {
+    /// What this process declares on `uuid`. `None` if its lists or its grant leave that GPU out.
+    pub fn declaration_on(
+        &self,
+        uuid: GpuUuid,
+        handle: Handle,
+        grants: &Grants,
+    ) -> Option<Declaration> {
         let model = self.settings.has_profile().then(|| handle.model()).flatten();
         let index = self.settings.uses_indices().then(|| nvml::nvidia_smi_index(uuid)).flatten();
-        let limits =
-            self.settings.limits_on_model(gpufrac_policy::Gpu { uuid, index }, model).ok()?;
-        Some(Declaration { limits, ..self.identity.clone() })
+        let gpu = (gpufrac_policy::Gpu { uuid, index }, model);
+        let ours = self.settings.declare(self.identity.clone(), gpu, grants).ok();
+        ours.filter(|ours| !grants.leave_out(ours, uuid))
     }
 
     #[cold]
@@ -222,13 +227,10 @@ impl Session {
         };
         let id = Handle::Cuda(device).id(uuid);
         let grants = self.folder.grants().map_err(unusable)?;
-        let is_left_out =
-            |ours: &Declaration| grants.as_ref().is_some_and(|grants| grants.leave_out(ours, uuid));
-        let Some(mut declaration) =
-            self.declaration_on(uuid, Handle::Cuda(device)).filter(|ours| !is_left_out(ours))
-        else {
+        let (has_daemon, grants) = (grants.is_some(), grants.unwrap_or_default());
+        let Some(mut declaration) = self.declaration_on(uuid, Handle::Cuda(device), &grants) else {
             let Declaration { owner_uid, name, .. } = &self.identity;
-            let granted = grants.as_ref().and_then(|it| it.tenant_for(*owner_uid, Some(name)));
+            let granted = grants.tenant_for(*owner_uid, Some(name));
             log_once!(
                 Error,
                 "tenant {} may not use {id}: its settings or its grant name other GPUs only",
@@ -236,11 +238,11 @@ impl Session {
             );
             return Err(CUDA_ERROR_DEVICE_UNAVAILABLE);
         };
-        if let Some(grants) = &grants {
-            warn_if_unlimited(&declaration, grants);
+        if has_daemon && !self.settings.has_limit() {
+            warn_if_ungranted(&declaration, &grants);
         }
         let is_under_mps = is_under_mps(device);
-        if is_under_mps && declaration.limits.is_metered() {
+        if is_under_mps && self.settings.is_limited() && declaration.limits.is_metered() {
             log_once!(
                 Warn,
                 "MPS is on: memory quotas hold, but launches are left alone, \

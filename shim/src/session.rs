@@ -5,11 +5,10 @@ use crate::helper::Helper;
 use crate::loader::real::libraries;
 use crate::{Status, compute, memory};
 use gpufrac_driver::cuda::CUDA_ERROR_INVALID_VALUE;
+use gpufrac_policy::Declaration;
 use gpufrac_policy::settings::Settings;
-use gpufrac_policy::{Declaration, Limits, TenantKey, TenantName};
 use gpufrac_table::Folder;
 use std::ffi::c_uint;
-use std::hash::{BuildHasher, RandomState};
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
@@ -22,6 +21,17 @@ hooks! {
         session.map_or(Ok(()), Session::check_table)
     };
 }
+
+/// The loader runs this before the program's `main`, so that children find their tenant even if
+/// their parent never uses CUDA.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = {
+    extern "C" fn on_load() {
+        _ = std::panic::catch_unwind(gpufrac_table::hand_down);
+    }
+    on_load
+};
 
 pub struct Session {
     pub settings: Settings,
@@ -72,7 +82,7 @@ impl Session {
     fn new(settings: Settings) -> Self {
         Self {
             folder: Folder::locate(settings.dir()),
-            identity: identity(&settings),
+            identity: gpufrac_table::identify(&settings),
             settings,
             gpus: Gpus::default(),
             helper: Helper::default(),
@@ -105,26 +115,4 @@ fn start() {
         }
     };
     _ = START.compare_exchange(null_mut(), start, AcqRel, Acquire);
-}
-
-fn identity(settings: &Settings) -> Declaration {
-    // SAFETY: `geteuid` takes nothing and can't fail.
-    let (owner_uid, pid) = (unsafe { libc::geteuid() }, std::process::id());
-    let (key, name) = gpufrac_table::declared_tenant(settings).unwrap_or_else(|| {
-        let command = std::fs::read_to_string("/proc/self/comm").unwrap_or_default();
-        // Random, since PIDs repeat between containers and over time.
-        let key = TenantKey(RandomState::new().hash_one((pid, std::time::Instant::now())));
-        (key, TenantName::lossy(&format!("{}-{pid}", command.trim())))
-    });
-    let (is_named, limits) = (settings.tenant().is_some(), Limits::default());
-    Declaration {
-        key,
-        name,
-        is_named,
-        owner_uid,
-        pid,
-        limits,
-        is_present: false,
-        is_under_mps: false,
-    }
 }

@@ -49,7 +49,9 @@ impl Live {
         }
         let layout = self.layout();
         let present = roster.tenants.iter().filter(|tenant| !tenant.members.is_empty());
-        let present: BTreeSet<_> = present.map(|tenant| tenant.key.0).collect();
+        let subtenants =
+            present.clone().flat_map(|tenant| &tenant.subtenants).map(|(key, _)| key.0);
+        let present: BTreeSet<_> = present.map(|tenant| tenant.key.0).chain(subtenants).collect();
         for needs_no_debt in [true, false] {
             for (index, account) in layout.schedule.accounts.iter().enumerate() {
                 // Read first: if a sibling takes this account, one of the next two steps notices.

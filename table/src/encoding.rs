@@ -4,6 +4,8 @@ use gpufrac_policy::{Bytes, Compute, Limits, Mode, Priority, Share, Source, Sour
 
 pub(crate) const NAME_WORDS: usize = TenantName::MAX_BYTES / 8;
 pub(crate) const LIMITS_WORDS: usize = 8;
+/// How many of those are in use.
+pub(crate) const SET_WORDS: usize = 6;
 
 /// A limit's top byte is 0 if it is unset, else 1 + its source. The rest is its value.
 const SOURCE_SHIFT: u32 = 56;

@@ -117,9 +117,9 @@ impl Folder {
         })
     }
 
-    /// Fails if reading the grants would.
-    pub(crate) fn check_grants(&self) -> Result<(), Error> {
-        self.grants_where(&|_| false).map(drop)
+    /// Whether a daemon has published here. Fails if reading the grants would.
+    pub(crate) fn check_grants(&self) -> Result<bool, Error> {
+        Ok(self.grants_where(&|_| false)?.is_some())
     }
 
     fn grants_where(&self, keeps: &dyn Fn(&Record) -> bool) -> Result<Option<Grants>, Error> {

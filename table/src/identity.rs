@@ -1,29 +1,80 @@
 //! Which tenant a process's settings put it in.
 
+use crate::ancestry::own_mark;
 use crate::folder::{file_id, user};
-use gpufrac_policy::settings::{Settings, TenantSetting};
-use gpufrac_policy::{TenantKey, TenantName};
+use crate::procfs;
+use gpufrac_policy::settings::{ForeignScope, Settings, TenantSetting};
+use gpufrac_policy::{Declaration, Scope, TenantKey, TenantName};
 use std::fs;
+use std::hash::{BuildHasher, RandomState};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-/// The tenant that this process, or a program that it starts, declares. `None` if it names none.
-pub fn declared_tenant(settings: &Settings) -> Option<(TenantKey, TenantName)> {
-    Some(match settings.tenant()? {
-        TenantSetting::Named(name) => (TenantKey::named(user(), name), name.clone()),
-        TenantSetting::Auto => {
-            let host_name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-            let name = TenantName::lossy(&host_name);
-            let namespace = fs::metadata("/proc/self/ns/mnt").map_or(0, |found| found.ino());
-            let cache = settings.shared_cache.as_deref().and_then(cache_key);
-            (cache.unwrap_or(TenantKey::container(namespace, &name)), name)
-        }
-    })
+/// Who this process is. Its limits differ by GPU, and are left empty.
+pub fn identify(settings: &Settings) -> Declaration {
+    let pid = std::process::id();
+    let declared = declared_tenant(settings);
+    let is_named = declared.is_some();
+    let (key, name) = declared.unwrap_or_else(|| {
+        let command = procfs::read(pid, "comm").unwrap_or_default();
+        // Random, since PIDs repeat between containers and over time.
+        let alone = || TenantKey(RandomState::new().hash_one((pid, std::time::Instant::now())));
+        let key = program_key(settings).filter(|_| settings.scope() == Scope::Tree);
+        (key.unwrap_or_else(alone), TenantName::lossy(&format!("{}-{pid}", command.trim())))
+    });
+    Declaration { is_named, ..Declaration::new(key, name, user(), pid) }
 }
 
-/// Tells files apart as HAMi would by opening them: one path is another file in each container.
+/// The settings file limits service managers and login servers too, whose descendants aren't one
+/// program.
+fn program_key(settings: &Settings) -> Option<TenantKey> {
+    let by_file = || Some(TenantKey::tree(own_mark()?, &session()));
+    settings.program().or_else(|| by_file().filter(|_| settings.file.is_active()))
+}
+
+/// Differs between users, services, logins and cron jobs.
+fn session() -> String {
+    let read = |file| procfs::read(std::process::id(), file).unwrap_or_default();
+    format!("{} {} {}", user(), read("sessionid"), read("cgroup"))
+}
+
+/// The tenant that this process, or a program that it starts, declares. `None` if it names none.
+pub fn declared_tenant(settings: &Settings) -> Option<(TenantKey, TenantName)> {
+    if let TenantSetting::Named(name) = settings.tenant()? {
+        return Some((TenantKey::named(user(), name), name.clone()));
+    }
+    let host_name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+    let name = TenantName::lossy(&host_name);
+    let container = TenantKey::container(mount_namespace(), &name);
+    let is_contained = settings.is_contained || settings.file.tenant.is_some();
+    // On a host, HAMi's variables are given to one user's jobs and not to the whole machine.
+    let by_amounts = || {
+        let (_, amounts) = settings.levels.first().filter(|_| !is_contained)?;
+        Some(TenantKey::tree(container.0, &format!("{} {}", session(), amounts.to_fallback())))
+    };
+    let key = match &settings.foreign_scope {
+        Some(ForeignScope::Cache(file)) => cache_key(file).or_else(by_amounts),
+        Some(ForeignScope::Job(job)) if settings.file.tenant.is_none() => {
+            let name = TenantName::lossy(job);
+            return Some((TenantKey::named(user(), &name), name));
+        }
+        Some(_) => by_amounts(),
+        None => None,
+    };
+    Some((key.unwrap_or(container), name))
+}
+
+pub(crate) fn mount_namespace() -> u64 {
+    fs::metadata("/proc/self/ns/mnt").map_or(0, |found| found.ino())
+}
+
+/// Tells files apart as HAMi would by opening them: one path may be another file in each container,
+/// and one file may be mounted at several. HAMi would make a missing file, which we don't.
 fn cache_key(cache: &Path) -> Option<TenantKey> {
+    if let Ok(file) = fs::metadata(cache) {
+        return Some(TenantKey::file(file_id(&file), b""));
+    }
     let folder = fs::metadata(cache.parent()?).ok()?;
     Some(TenantKey::file(file_id(&folder), cache.file_name()?.as_bytes()))
 }

@@ -5,7 +5,8 @@
 //! its owner doesn't know them. A file's versions never change: members put them back if they do.
 
 use crate::atomic::{AtomicU32, AtomicU64};
-use crate::encoding::{LIMITS_WORDS, NAME_WORDS};
+use crate::encoding::{LIMITS_WORDS, NAME_WORDS, SET_WORDS};
+use gpufrac_policy::MAX_SUBTENANTS;
 
 /// The most processes that can share one GPU.
 pub const MAX_PROCESSES: usize = 1024;
@@ -66,7 +67,10 @@ pub(crate) struct Slot {
     pub peak_bytes: AtomicU64,
     pub former_peak_bytes: AtomicU64,
     pub is_under_mps: AtomicU64,
-    pub spare: [AtomicU64; 12],
+    pub fallback: [AtomicU64; SET_WORDS],
+    /// The keys of its subtenants, and then zeros.
+    pub subtenants: [AtomicU64; MAX_SUBTENANTS],
+    pub spare: [AtomicU64; 2],
 }
 
 /// The scheduler's words. `gpufrac_scheduler::Word` says what each means. The retired ones belong
@@ -97,7 +101,7 @@ pub(crate) struct SlotWords {
     _padding: AtomicU32,
     pub status: AtomicU64,
     pub busy_until: AtomicU64,
-    _spare: AtomicU64,
+    pub borrows_until: AtomicU64,
 }
 
 /// One tenant's standing with the scheduler. It outlives the tenant's processes.

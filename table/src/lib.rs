@@ -8,7 +8,9 @@
 //! `mapping`. `tests/model` puts loom behind those four names, and checks the rest as it is.
 
 mod account;
+mod ancestry;
 mod clock;
+mod container;
 mod cross_gpu;
 mod encoding;
 mod error;
@@ -22,6 +24,7 @@ mod liveness;
 mod mapping;
 mod member;
 mod own_command;
+mod procfs;
 mod reservation;
 mod scheduler_slot;
 mod settings;
@@ -38,12 +41,13 @@ mod verdict;
 use std::sync::atomic;
 
 pub use account::Totals;
+pub use ancestry::{MARKS, hand_down, inherited_tree, own_variables, set_mark};
 pub use clock::now_ns;
 pub use cross_gpu::CrossGpuActivity;
 pub use error::Error;
 pub use folder::Folder;
 pub use grants::MAX_GRANTS;
-pub use identity::declared_tenant;
+pub use identity::{declared_tenant, identify};
 pub use layout::MAX_PROCESSES;
 pub use member::Member;
 pub use own_command::OwnCommand;

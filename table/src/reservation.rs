@@ -27,8 +27,8 @@ impl State {
     fn reclaim_rivals(&self) {
         let standing = &self.standing;
         let users = standing.roster().tenants.iter().filter(|tenant| tenant.user.is_some());
-        let rivals = users.chain([standing.tenant()]).flat_map(|tenant| &tenant.members);
-        standing.live.reclaim(rivals.chain(&standing.ungranted_slots).copied());
+        let rivals = standing.budgets.iter().flat_map(|budget| &budget.members);
+        standing.live.reclaim(users.flat_map(|user| &user.members).chain(rivals).copied());
     }
 
     /// A claim that has been waited for in vain is not waited for again.
@@ -116,12 +116,12 @@ impl Member {
         self.lock().held
     }
 
-    /// What the whole tenant holds, and the most that it could still reserve. Dead siblings count
-    /// until they are reclaimed.
+    /// What is held of the quota that it sees, and the most that it could still reserve. Dead
+    /// siblings count until they are reclaimed.
     pub fn used_and_free(&self) -> (Bytes, Bytes) {
         let state = self.current();
-        let free = state.budgets().map(|(tally, quota)| quota.saturating_sub(tally.held)).min();
-        (state.tally(&state.standing.tenant().members).held, free.unwrap_or_default())
+        let free = state.budgets().map(|(tally, it)| it.quota.saturating_sub(tally.held)).min();
+        (state.tally(&state.standing.budgets[0].members).held, free.unwrap_or_default())
     }
 
     /// Counts an allocation that was refused, or that would have been in `observe` mode.

@@ -7,7 +7,7 @@ use crate::layout::{MAX_PROCESSES, Schedule, SlotWords};
 use crate::live::Live;
 use crate::member::Member;
 use crate::standing::Standing;
-use gpufrac_policy::{Mode, Tenant};
+use gpufrac_policy::{Limits, Mode, Priority, Tenant};
 use gpufrac_scheduler::{Peer, Relation, SharedState, Terms, Word};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -21,6 +21,9 @@ pub struct SchedulerSlot {
     account: usize,
     me: Peer,
     peers: Vec<Peer>,
+    /// Those of its subtenants that hold back its launches. Their numbers start at
+    /// [`MAX_PROCESSES`], and go on with the index of their accounts.
+    subtenants: Vec<Peer>,
     /// The statuses of the user's processes on other GPUs, as last read.
     pub relatives: Vec<(u64, Relation)>,
 }
@@ -36,37 +39,64 @@ fn peer(slot: usize, index: usize, tenant: &Tenant) -> Peer {
     Peer { slot, tenant: index, terms }
 }
 
+/// `None` if a subtenant with these `limits` may use the GPU's time as its tenant may.
+fn nested_terms(tenant: Terms, limits: &Limits) -> Option<Terms> {
+    let share = limits.share().filter(|&share| share < tenant.share);
+    let borrows_last = share.is_some() || limits.priority() == Priority::Low;
+    let priority = if borrows_last { Priority::Low } else { Priority::Normal };
+    let (share, limit) = (share.unwrap_or(tenant.share), limits.limit());
+    (borrows_last || limit.is_some()).then_some(Terms { share, limit, priority, ..tenant })
+}
+
 impl Member {
     /// This process's part of the scheduler's words as things stand. `earlier` is the one that it replaces.
     pub fn scheduler_slot(&self, earlier: Option<&SchedulerSlot>) -> SchedulerSlot {
         let standing = self.standing();
         let (live, roster, key) = (standing.live, standing.roster(), standing.tenant().key);
         let mut peers = Vec::new();
-        let mut me = peer(standing.slot, 0, standing.tenant());
+        let whole = &roster.tenants[standing.tenant_index];
+        let me = peer(standing.slot, standing.tenant_index, whole);
         for (index, tenant) in roster.tenants.iter().enumerate() {
             for member in tenant.members.iter().map(|&slot| peer(slot, index, tenant)) {
-                if member.slot == me.slot {
-                    me = member;
-                } else if tenant.limits.is_metered() {
+                if member.slot != me.slot && tenant.limits.is_metered() {
                     peers.push(member);
                 }
             }
         }
         let is_shared = live.has_our_scheduler();
-        let (schedule, account) = if is_shared {
-            (&live.layout().schedule, live.open_account(key, roster, now_ns()))
+        let schedule = if is_shared {
+            &live.layout().schedule
         } else {
             peers.clear();
-            (
-                earlier
-                    .filter(|slot| !slot.is_shared)
-                    .map_or_else(private_schedule, |slot| slot.schedule),
-                0,
-            )
+            let earlier = earlier.filter(|slot| !slot.is_shared);
+            earlier.map_or_else(private_schedule, |slot| slot.schedule)
         };
+        let open = |key, private| match is_shared {
+            true => live.open_account(key, roster, now_ns()),
+            false => private,
+        };
+        let account = open(key, 0);
+        let nested = self.occupant.declaration.subtenants.iter().zip(1..);
+        let subtenants = nested.filter_map(|(subtenant, depth)| {
+            let terms = nested_terms(me.terms, &subtenant.limits)?;
+            Some(Peer { slot: MAX_PROCESSES + open(subtenant.key, depth), terms, ..me })
+        });
+        let subtenants: Vec<_> = subtenants.collect();
+        if subtenants.is_empty() {
+            schedule.slots[me.slot].borrows_until.store(0, SeqCst);
+        }
         schedule.slots[me.slot].account.store(account as u64, SeqCst);
         self.lock().account = is_shared.then_some((account, key));
-        SchedulerSlot { standing, schedule, is_shared, account, me, peers, relatives: Vec::new() }
+        SchedulerSlot {
+            standing,
+            schedule,
+            is_shared,
+            account,
+            me,
+            peers,
+            subtenants,
+            relatives: Vec::new(),
+        }
     }
 }
 
@@ -107,7 +137,12 @@ impl SchedulerSlot {
         let slot = |slot: usize| &slots[slot % MAX_PROCESSES];
         let account = |of: usize| {
             let published = || usize::try_from(slot(of).account.load(SeqCst)).unwrap_or_default();
-            &accounts[if of == self.me.slot { self.account } else { published() } % MAX_PROCESSES]
+            let index = match of {
+                MAX_PROCESSES.. => of,
+                _ if of == self.me.slot => self.account,
+                _ => published(),
+            };
+            &accounts[index % MAX_PROCESSES]
         };
         match word {
             Word::Lease => &header.lease,
@@ -115,6 +150,7 @@ impl SchedulerSlot {
             Word::Status(of) => &slot(of).status,
             Word::BusyUntil(of) => &slot(of).busy_until,
             Word::ServedAt(of) => &slot(of).served_at,
+            Word::BorrowsUntil(of) => &slot(of).borrows_until,
             Word::Vtime(of) => &account(of).vtime,
             Word::ShareBucket(of) => &account(of).share_bucket,
             Word::LimitBucket(of) => &account(of).limit_bucket,
@@ -132,6 +168,10 @@ impl SharedState for SchedulerSlot {
 
     fn peers(&self) -> &[Peer] {
         &self.peers
+    }
+
+    fn subtenants(&self) -> &[Peer] {
+        &self.subtenants
     }
 
     #[inline]

@@ -1,10 +1,12 @@
 //! Reading a process's settings, which say where its table is and what it declares there.
 
+use crate::ancestry::{inherited_tree, own_environment, own_tree, own_variables, trusts_caller};
+use crate::container;
 use crate::error::Error;
 use crate::folder::{Folder, user};
 use crate::own_command::is_own_command;
 use gpufrac_policy::settings::{
-    FILE, Foreign, HAMI_DIR, Layer, Settings, TenantSetting, UserTenant, VARIABLES,
+    BadSetting, FILE, HAMI_DIR, Layer, Level, Settings, TenantSetting, Tree, UserTenant, VARIABLES,
 };
 use gpufrac_policy::{Grants, is_system_user};
 use std::env::{self, VarError};
@@ -14,14 +16,21 @@ use std::path::Path;
 
 const MAX_FILE_BYTES: u64 = 64 * 1024;
 /// Every user of a container can write it, even under a read-only root, and it is root's own.
-const CONTAINER_DIR: &str = "/dev/shm";
+pub(crate) const CONTAINER_DIR: &str = "/dev/shm";
 
 /// What holds for a program that the caller starts, or one line that says what is wrong.
 ///
 /// Grants that make no sense are passed over, so that a daemon can start and replace them.
 pub fn read_settings() -> Result<Settings, String> {
-    let written = read_written()?;
-    Ok(with_user(written.clone()).unwrap_or(written))
+    let mut tree = inherited_tree();
+    // A container's first process has nothing above it.
+    let above = (std::process::id() != 1).then(|| within_container(tree.clone(), true).0);
+    tree.descend(own_variables(), std::process::id(), || 0);
+    let mut written = read_written(tree)?;
+    let above = above.unwrap_or_default().0;
+    let is_inherited = |(level, _): &&(Level, _)| above.contains(level);
+    written.inherited_levels = written.levels.iter().take_while(is_inherited).count();
+    Ok(with_grants(written.clone()).unwrap_or(written))
 }
 
 /// What holds for this process. gpufrac's own commands have to see the whole card.
@@ -29,11 +38,12 @@ pub fn settings_in_force() -> Result<Settings, String> {
     if is_own_command() {
         return Ok(Settings::default());
     }
-    with_user(read_written()?).map_err(|error| error.to_string())
+    let tree = if trusts_caller() { own_tree() } else { Tree::default() };
+    with_grants(read_written(tree)?).map_err(|error| error.to_string())
 }
 
 /// Looks for the user's own tenant, in the machine's folder before any that the environment names.
-fn with_user(mut settings: Settings) -> Result<Settings, Error> {
+fn with_grants(mut settings: Settings) -> Result<Settings, Error> {
     let uid = user();
     let machines = Folder::locate(settings.file.dir.as_deref());
     if is_system_user(uid) && settings.file.is_active() && settings.file.tenant.is_none() {
@@ -43,10 +53,12 @@ fn with_user(mut settings: Settings) -> Result<Settings, Error> {
                 Layer { dir: settings.file.dir, log: settings.file.log, ..Layer::default() };
         }
     }
+    let chosen = Folder::locate(settings.dir());
+    settings.has_grants = chosen.check_grants().unwrap_or_default();
     if uid == 0 {
         return Ok(settings);
     }
-    let chosen = Some(Folder::locate(settings.dir())).filter(|chosen| *chosen != machines);
+    let chosen = Some(chosen).filter(|chosen| *chosen != machines);
     for folder in [machines].into_iter().chain(chosen) {
         if let Some(name) = readable_grants(&folder)?.tenant_for(uid, None) {
             settings.user = Some(UserTenant { name: name.clone(), dir: folder.path().into() });
@@ -64,27 +76,21 @@ fn readable_grants(folder: &Folder) -> Result<Grants, Error> {
     }
 }
 
-fn read_written() -> Result<Settings, String> {
-    let text = read_file().map_err(|error| format!("cannot read {FILE}: {error}"))?;
-    // A set-user-ID program must not create files wherever its caller says.
-    // SAFETY: `getauxval` takes an integer.
-    let trusts_caller = unsafe { libc::getauxval(libc::AT_SECURE) } == 0;
+fn read_written(tree: Tree) -> Result<Settings, String> {
+    let file = read_file()?;
     let is_garbled = |name: &&str| matches!(env::var(name), Err(VarError::NotUnicode(_)));
     if let Some(name) = VARIABLES.into_iter().find(is_garbled) {
         return Err(format!("{name} is not valid: expected UTF-8 text"));
     }
-    let variable = |name: &str| env::var(name).ok().filter(|_| trusts_caller);
-    let file = Layer::from_file(&text).map_err(|bad| bad.to_string())?;
-    let environment = Layer::from_variables(variable).map_err(|bad| bad.to_string())?;
-    let mut settings = Settings { file, environment, ..Settings::default() };
-    // Lossy, so that a garbled amount is refused rather than passed over.
-    let foreign = |name: &str| Some(env::var_os(name)?.to_string_lossy().into());
-    if let Some(foreign) = Foreign::from_variables(foreign).filter(|_| trusts_caller) {
-        foreign.fill(&mut settings.environment).map_err(|bad| bad.to_string())?;
-        settings.shared_cache = foreign.shared_cache();
-        if Path::new(HAMI_DIR).is_dir() {
-            settings.environment.dir.get_or_insert(HAMI_DIR.into());
-        }
+    if let Some(bad) = own_environment().find_map(|it| BadSetting::misspelt(&it.0, &it.1)) {
+        return Err(bad.to_string());
+    }
+    let (tree, is_contained) = within_container(tree, file.tenant.is_some());
+    let lookup = |name: &str| env::var(name).ok().filter(|_| trusts_caller());
+    let settings = Settings::new(file, tree, lookup).map_err(|bad| bad.to_string())?;
+    let mut settings = Settings { is_contained, ..settings };
+    if settings.has_foreign_variables && Path::new(HAMI_DIR).is_dir() {
+        settings.environment.dir.get_or_insert(HAMI_DIR.into());
     }
     if settings.tenant() == Some(&TenantSetting::Auto) && !Path::new(Folder::SYSTEM).is_dir() {
         settings.environment.dir.get_or_insert(CONTAINER_DIR.into());
@@ -92,7 +98,24 @@ fn read_written() -> Result<Settings, String> {
     Ok(settings)
 }
 
-fn read_file() -> io::Result<String> {
+/// `tree` below its container's level, and whether there is one. A program can leave the
+/// container's tenant as it can a parent's, unless that `is_fixed` by the file.
+fn within_container(tree: Tree, is_fixed: bool) -> (Tree, bool) {
+    let mut whole = Tree(container::level().into_iter().collect());
+    let has_left = tree.0.first().is_some_and(|root| whole.is_left_by(&root.variables));
+    if whole.0.is_empty() || (has_left && !is_fixed) {
+        return (tree, false);
+    }
+    tree.0.into_iter().for_each(|level| _ = whole.nest(level));
+    (whole, true)
+}
+
+pub(crate) fn read_file() -> Result<Layer, String> {
+    let text = read_text().map_err(|error| format!("cannot read {FILE}: {error}"))?;
+    Layer::from_file(&text).map_err(|bad| bad.to_string())
+}
+
+fn read_text() -> io::Result<String> {
     let text = match File::open(FILE) {
         Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
         file => io::read_to_string(file?.take(MAX_FILE_BYTES + 1))?,

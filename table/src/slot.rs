@@ -3,7 +3,7 @@
 use crate::atomic::{AtomicU64, fence};
 use crate::encoding::{decode_limits, decode_name, encode_limits, encode_name};
 use crate::layout::Slot;
-use gpufrac_policy::{Bytes, Declaration, GpuUuid, TenantKey};
+use gpufrac_policy::{Bytes, Declaration, GpuUuid, Limits, Subtenant, TenantKey};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 /// All that a process knows of itself on one GPU, so that it never has to read its slot back.
@@ -39,6 +39,11 @@ impl Slot {
     /// `None` if the slot is free, or changed hands while it was read.
     pub(crate) fn declaration(&self) -> Option<Declaration> {
         let state = Some(self.state.load(SeqCst)).filter(|state| state % 2 == 1)?;
+        let fallback =
+            |index| self.fallback.get(index).map_or(0, |word: &AtomicU64| word.load(Relaxed));
+        let keys =
+            self.subtenants.iter().map(|word| word.load(Relaxed)).take_while(|&key| key != 0);
+        let subtenant = |key| Subtenant { key: TenantKey(key), limits: Limits::default() };
         let declaration = Declaration {
             key: TenantKey(self.key.load(Relaxed)),
             name: decode_name(self.name.each_ref().map(|word| word.load(Relaxed))),
@@ -46,6 +51,8 @@ impl Slot {
             owner_uid: self.owner_uid.load(Relaxed).try_into().unwrap_or(u32::MAX),
             pid: self.pid.load(Relaxed).try_into().unwrap_or_default(),
             limits: decode_limits(self.limits.each_ref().map(|word| word.load(Relaxed))),
+            fallback: decode_limits(std::array::from_fn(fallback)),
+            subtenants: keys.map(subtenant).collect(),
             is_present: self.held_bytes.load(SeqCst) > 0,
             is_under_mps: self.is_under_mps.load(Relaxed) != 0,
         };
@@ -85,8 +92,11 @@ impl Slot {
         ];
         let limits = self.limits.iter().zip(encode_limits(&process.limits));
         let name = self.name.iter().zip(encode_name(&process.name));
+        let fallback = self.fallback.iter().zip(encode_limits(&process.fallback));
+        let keys = process.subtenants.iter().map(|it| it.key.0).chain(std::iter::repeat(0));
+        let nesting = fallback.chain(self.subtenants.iter().zip(keys));
         let mut was_wrong = false;
-        for (word, value) in fields.into_iter().chain(limits).chain(name) {
+        for (word, value) in fields.into_iter().chain(limits).chain(name).chain(nesting) {
             was_wrong |= restore(word, value);
         }
         was_wrong

@@ -18,6 +18,8 @@ pub struct GpuSnapshot {
     pub ungranted_memory: Option<Bytes>,
     pub shares_are_weights: bool,
     pub tenants: Vec<TenantSnapshot>,
+    /// The most that the onlooker could take.
+    pub free: Option<Bytes>,
     /// Every account, those of tenants that have left too, until a newcomer takes them.
     pub accounts: BTreeMap<TenantKey, Totals>,
 }
@@ -48,7 +50,8 @@ impl Folder {
     /// The living tenants of `gpu`, and its grants.
     ///
     /// `card` is its memory as CUDA reports it, if the caller knows. With an `onlooker`, the roster
-    /// is what it would be if that process joined, and its tenant comes first.
+    /// is what it would be if that process joined, and its tenant comes first, as that process
+    /// would see it.
     pub fn snapshot(
         &self,
         gpu: GpuUuid,
@@ -84,11 +87,17 @@ impl Folder {
             })
         };
         let accounts = live.map(Live::totals).unwrap_or_default();
-        let tenant = |tenant: Tenant| {
+        let held = |members: &[usize]| members.iter().filter_map(process).map(|it| it.held).sum();
+        let budgets = onlooker.map(|it| roster.budgets(&roster.tenants[0], it)).unwrap_or_default();
+        let tenant = |(index, tenant): (usize, Tenant)| {
+            let (used, tenant) = match onlooker.zip(budgets.first()).filter(|_| index == 0) {
+                Some((onlooker, seen)) => (held(&seen.members), tenant.as_seen_by(onlooker, seen)),
+                None => (held(&tenant.members), tenant),
+            };
             let processes: Vec<_> = tenant.members.iter().filter_map(process).collect();
             let totals = accounts.get(&tenant.key).copied().unwrap_or_default();
             TenantSnapshot {
-                used: processes.iter().map(|process| process.held).sum(),
+                used,
                 gpu_time_ns: totals.gpu_time_ns,
                 throttled_ns: totals.throttled_ns,
                 tenant,
@@ -100,7 +109,8 @@ impl Folder {
             usable: roster.usable,
             ungranted_memory: roster.ungranted_memory,
             shares_are_weights: roster.shares_are_weights,
-            tenants: roster.tenants.into_iter().map(tenant).collect(),
+            tenants: roster.tenants.into_iter().enumerate().map(tenant).collect(),
+            free: budgets.iter().map(|it| it.quota.saturating_sub(held(&it.members))).min(),
             accounts,
         })
     }

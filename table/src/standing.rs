@@ -3,7 +3,7 @@
 use crate::layout::Slot;
 use crate::live::Live;
 use crate::slot::Occupant;
-use gpufrac_policy::{Bytes, Declaration, Grants, Roster, Tenant};
+use gpufrac_policy::{Budget, Bytes, Declaration, Grants, Roster, Tenant};
 
 /// The roster as one member sees it, until somebody joins or leaves or the grants change.
 pub struct Standing {
@@ -12,9 +12,11 @@ pub struct Standing {
     pub(crate) slot: usize,
     epoch: u64,
     roster: Roster,
-    tenant: usize,
-    /// The slots that share [`Roster::ungranted_memory`], if this member is among them.
-    pub(crate) ungranted_slots: Vec<usize>,
+    /// Its tenant's place in the roster.
+    pub(crate) tenant_index: usize,
+    tenant: Tenant,
+    /// Never empty. The first is the size of the GPU that it sees.
+    pub(crate) budgets: Vec<Budget>,
 }
 
 impl Standing {
@@ -35,28 +37,23 @@ impl Standing {
         processes.sort_by_key(|(index, _)| *index);
         let mut roster = Roster::new(member.gpu, member.card, grants, processes);
         let is_ours = |tenant: &Tenant| tenant.members.contains(&slot);
-        let tenant = roster.tenants.iter().position(is_ours).unwrap_or_default();
+        let tenant_index = roster.tenants.iter().position(is_ours).unwrap_or_default();
         if grants.leave_out(&ours, member.gpu) {
-            roster.tenants[tenant].quota = Bytes(0);
+            roster.tenants[tenant_index].quota = Bytes(0);
         }
-        if ours.is_under_mps {
-            roster.tenants[tenant].limits = roster.tenants[tenant].limits.unmetered();
-        }
-        let mut ungranted_slots = Vec::new();
-        if roster.ungranted_memory.is_some() && !roster.tenants[tenant].has_granted_memory() {
-            let ungranted = roster.tenants.iter().filter(|tenant| !tenant.has_granted_memory());
-            ungranted_slots.extend(ungranted.flat_map(|tenant| &tenant.members));
-        }
-        Self { live, slot, epoch, roster, tenant, ungranted_slots }
+        let whole = &roster.tenants[tenant_index];
+        let budgets = roster.budgets(whole, &ours);
+        let tenant = whole.as_seen_by(&ours, &budgets[0]);
+        Self { live, slot, epoch, roster, tenant_index, tenant, budgets }
     }
 
     pub fn roster(&self) -> &Roster {
         &self.roster
     }
 
-    /// The tenant that this process belongs to.
+    /// The tenant that this process belongs to, with the values in force for this process.
     pub fn tenant(&self) -> &Tenant {
-        &self.roster.tenants[self.tenant]
+        &self.tenant
     }
 
     /// One load. When false, [`Member::standing`] has a newer one.

@@ -2,7 +2,7 @@
 
 use crate::member::State;
 use crate::standing::Standing;
-use gpufrac_policy::{Bytes, Shortage, Source, Tenant};
+use gpufrac_policy::{Budget, Bytes, Shortage, Source, Tenant};
 
 /// Why a claim did not fit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,20 +45,14 @@ impl State {
         tally
     }
 
-    /// The tenant's quota, then the pool that tenants without a grant share, if that applies.
-    pub(crate) fn budgets(&self) -> impl Iterator<Item = (Tally, Bytes)> {
-        let (standing, tenant) = (&self.standing, self.standing.tenant());
-        let pool =
-            standing.roster().ungranted_memory.filter(|_| !standing.ungranted_slots.is_empty());
-        [(self.tally(&tenant.members), tenant.quota)]
-            .into_iter()
-            .chain(pool.map(|pool| (self.tally(&standing.ungranted_slots), pool)))
+    pub(crate) fn budgets(&self) -> impl Iterator<Item = (Tally, &Budget)> {
+        self.standing.budgets.iter().map(|budget| (self.tally(&budget.members), budget))
     }
 
     /// Whether only this process draws on its quota, which is the usual case.
     #[inline]
     fn is_alone(&self) -> bool {
-        self.standing.tenant().members.len() == 1 && self.standing.ungranted_slots.is_empty()
+        matches!(&self.standing.budgets[..], [only] if only.members.len() == 1)
     }
 
     #[inline]
@@ -78,12 +72,12 @@ impl State {
         if matches!(verdict, Verdict::Over(_)) {
             return verdict;
         }
-        for (tally, quota) in self.budgets() {
+        for (tally, budget) in self.budgets() {
             let needed = tally.held.saturating_add(claim);
-            if needed > quota {
-                return Verdict::Over(self.refusal(tally.held, quota));
-            } else if needed.saturating_add(tally.pending) > quota {
-                let otherwise = self.refusal(tally.held, quota);
+            if needed > budget.quota {
+                return Verdict::Over(Refusal::of(budget, tally.held));
+            } else if needed.saturating_add(tally.pending) > budget.quota {
+                let otherwise = Refusal::of(budget, tally.held);
                 let must_withdraw = tally.has_lower_rival
                     || matches!(verdict, Verdict::Collides { must_withdraw: true, .. });
                 verdict = Verdict::Collides { must_withdraw, otherwise };
@@ -101,7 +95,8 @@ impl State {
         if ours.user.is_none() || tally(ours).held.0 > 0 {
             return Verdict::Fits;
         }
-        let refusal = |shortage| Refusal { shortage, ..self.refusal(Bytes(0), ours.quota) };
+        let refusal =
+            |shortage| Refusal { shortage, ..Refusal::of(&self.standing.budgets[0], Bytes(0)) };
         let is_due = |tally: Tally| tally.held.0 > 0 || tally.pending.0 > 0;
         let with_arrivals = roster.shortage(ours, |user| is_due(tally(user)));
         match roster.shortage(ours, |user| tally(user).held.0 > 0) {
@@ -114,11 +109,10 @@ impl State {
             shortage => Verdict::Over(refusal(shortage)),
         }
     }
+}
 
-    #[cold]
-    fn refusal(&self, used: Bytes, quota: Bytes) -> Refusal {
-        let set = self.standing.tenant().limits.quota(self.standing.roster().usable);
-        let source = set.filter(|set| set.value == quota).map(|set| set.source);
-        Refusal { used, quota, source, shortage: None }
+impl Refusal {
+    fn of(budget: &Budget, used: Bytes) -> Self {
+        Self { used, quota: budget.quota, source: budget.source, shortage: None }
     }
 }

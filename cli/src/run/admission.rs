@@ -1,7 +1,6 @@
 //! Asking the daemon for a job's place.
 
 use super::gpus::{self, GpuFlag};
-use super::limits::has_limit;
 use super::tenant::Tenant;
 use crate::host::Host;
 use crate::mig::hard::{self, Isolation};
@@ -55,8 +54,8 @@ impl Flags {
 pub struct Admitted {
     /// For `CUDA_VISIBLE_DEVICES`, unless the job's flags say.
     pub visible: Option<String>,
-    /// The grant was made from the job's amounts. Its processes must not declare them too, since
-    /// `set` could then never raise them.
+    /// The grant was made from the job's amounts. They must hold only while it doesn't, or `set`
+    /// could never raise them.
     pub holds_amounts: bool,
 }
 
@@ -74,7 +73,9 @@ pub fn admit(
         return Ok(None);
     };
     let is_new = tenant.granted_gpus.is_empty();
-    let can_start = has_limit(&settings.environment) && settings.file.tenant.is_none();
+    let is_apart =
+        settings.file.tenant.is_none() && !tenant.is_nested && !tenant.variable.is_empty();
+    let can_start = settings.environment.has_limit() && is_apart;
     let start = || start(flags, host, settings, tenant, &client);
     let outcome = if !is_new {
         match join(flags, host, tenant, &client) {
@@ -85,6 +86,11 @@ pub fn admit(
     } else if can_start {
         start()
     } else {
+        ensure!(
+            !needs_daemon || is_apart,
+            "--wait and --gpus need a tenant of the job's own, and this job is part of its caller's \
+             or has GPUFRAC_SCOPE=process; name one with --tenant"
+        );
         ensure!(!needs_daemon, "--wait and --gpus need an amount, such as --memory 8GiB");
         return Ok(None);
     };

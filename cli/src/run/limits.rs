@@ -1,7 +1,7 @@
 //! The flags that set a tenant's limits.
 
 use gpufrac_policy::mig::Profile;
-use gpufrac_policy::settings::Layer;
+use gpufrac_policy::settings::{FALLBACK, Layer};
 use gpufrac_policy::{Compute, Memory, PerGpu, Priority, Share};
 use std::process::Command;
 
@@ -43,26 +43,12 @@ impl LimitFlags {
     }
 }
 
-pub fn export(environment: &Layer, command: &mut Command) {
-    let variables = [
-        ("GPUFRAC_FRACTION", environment.fraction.as_ref().map(ToString::to_string)),
-        ("GPUFRAC_PROFILE", environment.profile.as_ref().map(ToString::to_string)),
-        ("GPUFRAC_MEMORY", environment.memory.as_ref().map(ToString::to_string)),
-        ("GPUFRAC_COMPUTE", environment.compute.as_ref().map(ToString::to_string)),
-        ("GPUFRAC_COMPUTE_LIMIT", environment.compute_limit.as_ref().map(ToString::to_string)),
-        ("GPUFRAC_PRIORITY", environment.priority.as_ref().map(ToString::to_string)),
-    ];
-    for (name, value) in variables {
+/// Sets the job's `own` amounts, and those that hold while no grant does.
+pub fn export(own: &Layer, fallback: Option<&Layer>, command: &mut Command) {
+    for (name, value) in own.amounts().chain([(FALLBACK, fallback.map(Layer::to_fallback))]) {
         match value {
             Some(value) => command.env(name, value),
             None => command.env_remove(name),
         };
     }
-}
-
-/// Whether `layer` holds a tenant to anything. A priority, or `off` alone, doesn't.
-pub fn has_limit(layer: &Layer) -> bool {
-    let has_share = layer.compute.is_some() && layer.compute != "off".parse().ok();
-    let has_both = layer.fraction.is_some() || layer.profile.is_some();
-    has_share || has_both || layer.memory.is_some() || layer.compute_limit.is_some()
 }

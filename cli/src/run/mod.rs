@@ -4,13 +4,14 @@
 mod admission;
 pub mod gpus;
 pub mod limits;
+mod nesting;
 pub mod tenant;
 
 use crate::mig::hard;
 use crate::text::say;
 use crate::{host, libraries};
 use anyhow::{Context, Result};
-use gpufrac_policy::settings::{Layer, TenantSetting};
+use gpufrac_policy::settings::TenantSetting;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
@@ -60,25 +61,25 @@ fn prepare(mut args: Args) -> Result<Command> {
     let (program, arguments) = args.command.split_first().context("there is no command")?;
     let mut settings = host::read_settings()?;
     args.limits.apply(&mut settings.environment);
-    // A user's own tenant needs no naming, and amounts given inside it ask for a job of their own.
-    let is_chosen = |it: &_| !matches!(it, TenantSetting::Named(name) if name.login().is_some());
-    settings.environment.tenant = args.tenant.or(settings.environment.tenant).filter(is_chosen);
     let preload = libraries::preload_with(&libraries::working_shim()?)?;
     let host = args.host.open(&settings)?;
+    let is_nested =
+        nesting::choose_tenant(&mut settings, args.tenant, &host) && !args.place.is_hard();
     host.folder.create()?;
     host.folder.check_room()?;
     args.place.isolate(&host, &mut settings)?;
-    let tenant = tenant::resolve(&settings, &host.folder, program)?;
+    let tenant = tenant::resolve(&settings, &host.folder, program, is_nested)?;
 
     let mut command = Command::new(program);
     command.args(arguments).env("LD_PRELOAD", preload).env("GPUFRAC_TENANT", &tenant.variable);
     host.enter(&mut command);
     let admitted = admission::admit(&args.place, &host, &settings, &tenant)?.unwrap_or_default();
-    let none = Layer::default();
-    limits::export(
-        if admitted.holds_amounts { &none } else { &settings.environment },
-        &mut command,
-    );
+    let mut own = settings.environment.clone();
+    let inherited = own.fallback.take().map(|fallback| *fallback);
+    let asked = admitted.holds_amounts.then(|| std::mem::take(&mut own));
+    let fallback = tenant.granted_amounts(&host.folder).or(asked).or(inherited);
+    limits::export(&own, fallback.as_ref(), &mut command);
+    nesting::hand_down(is_nested, &mut command);
     let visible = match admitted.visible {
         None => gpus::visible(&args.place.gpu, &host, &settings, &tenant)?,
         placed => placed,

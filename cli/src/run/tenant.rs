@@ -1,11 +1,10 @@
 //! Which tenant a job runs as, and what holds it.
 
-use super::limits::has_limit;
 use crate::text::say;
 use anyhow::{Result, bail, ensure};
 use gpufrac_daemon::current_uid;
-use gpufrac_policy::settings::{FILE, Settings, TenantSetting};
-use gpufrac_policy::{GpuUuid, TenantName};
+use gpufrac_policy::settings::{FILE, Layer, Settings, TenantSetting};
+use gpufrac_policy::{GpuUuid, Scope, TenantName};
 use gpufrac_table::{Folder, declared_tenant};
 use std::ffi::OsStr;
 use std::hash::{BuildHasher, RandomState};
@@ -17,23 +16,44 @@ pub struct Tenant {
     pub variable: String,
     /// Empty if it has no grant.
     pub granted_gpus: Vec<GpuUuid>,
+    /// The job stays inside the limits of the program that started it.
+    pub is_nested: bool,
+}
+
+impl Tenant {
+    /// The amounts of its grant, if it has one by now.
+    pub fn granted_amounts(&self, folder: &Folder) -> Option<Layer> {
+        let grants = folder.grants().ok()??;
+        let name =
+            grants.tenant_for(current_uid(), Some(&self.name)).filter(|it| **it == self.name)?;
+        Some(Layer::of_grants(grants.entries.iter().filter(|grant| grant.name == *name)))
+    }
 }
 
 /// Fails if the job names a tenant and nothing would limit it.
-pub fn resolve(settings: &Settings, folder: &Folder, program: &OsStr) -> Result<Tenant> {
+pub fn resolve(
+    settings: &Settings,
+    folder: &Folder,
+    program: &OsStr,
+    is_nested: bool,
+) -> Result<Tenant> {
     let asked = settings.environment.tenant.as_ref();
     ensure!(
         asked.is_none() || asked == settings.tenant(),
         "{FILE} sets the tenant of every process here, so no other can be named"
     );
     let grants = folder.grants()?;
-    let is_limited = has_limit(&settings.file) || has_limit(&settings.environment);
+    let is_limited = is_nested
+        || [&settings.file, &settings.environment]
+            .iter()
+            .any(|it| it.has_limit() || it.fallback.is_some());
     // A user with a tenant of their own is never unlimited, and asks for more with an amount.
     let own_tenant = || {
-        let name = &settings.user.as_ref().filter(|_| !has_limit(&settings.environment))?.name;
+        let asks_for_more = settings.environment.has_limit() && !is_nested;
+        let name = &settings.user.as_ref().filter(|_| !asks_for_more)?.name;
         let theirs = grants.iter().flat_map(|it| &it.entries).filter(|grant| grant.name == *name);
         let granted_gpus = theirs.map(|grant| grant.gpu).collect();
-        Some(Tenant { name: name.clone(), variable: name.to_string(), granted_gpus })
+        Some(Tenant { name: name.clone(), variable: name.to_string(), granted_gpus, is_nested })
     };
     let (name, variable) = match declared_tenant(settings) {
         Some((_, name)) if settings.tenant() == Some(&TenantSetting::Auto) => (name, "auto".into()),
@@ -46,7 +66,10 @@ pub fn resolve(settings: &Settings, folder: &Folder, program: &OsStr) -> Result<
             if !is_limited {
                 say(format_args!("{name} has no limit; --fraction, --memory or --tenant sets one"));
             }
-            return Ok(Tenant { variable: name.to_string(), name, granted_gpus: Vec::new() });
+            // A name would make its processes one tenant.
+            let variable =
+                if settings.scope() == Scope::Tree { name.to_string() } else { "".into() };
+            return Ok(Tenant { variable, name, granted_gpus: Vec::new(), is_nested });
         }
     };
     let entries = grants.iter().flat_map(|grants| &grants.entries);
@@ -65,7 +88,12 @@ pub fn resolve(settings: &Settings, folder: &Folder, program: &OsStr) -> Result<
         };
         bail!("tenant {name} would run unlimited: {why}; give a limit such as --fraction 0.2");
     }
-    Ok(Tenant { name, variable, granted_gpus: ours.iter().map(|grant| grant.gpu).collect() })
+    Ok(Tenant {
+        name,
+        variable,
+        granted_gpus: ours.iter().map(|grant| grant.gpu).collect(),
+        is_nested,
+    })
 }
 
 /// Such as `python3-5f0c9a1e`. A PID would repeat between containers, and merge their budgets.

@@ -5,7 +5,7 @@
 //! bucket through one atomic update.
 
 use crate::{Ns, Peer, SECOND, SharedState, TUNING, Word, scale, scatter};
-use gpufrac_policy::Share;
+use gpufrac_policy::{Priority, Share};
 
 /// A time with a checksum. A real debt can take hours to repay, so its size alone can't tell it
 /// from a stray write, which would then stall the tenant as long.
@@ -69,7 +69,28 @@ pub(crate) fn min_vtime(shared: &impl SharedState) -> Ns {
     })
 }
 
+/// The least that this process's tenant, or any of its subtenants, has left of its reservation.
+pub(crate) fn unspent_ns(shared: &impl SharedState, now: Ns) -> Ns {
+    shared.payers().map(|payer| payer.unspent_ns(shared, now)).min().unwrap_or(0)
+}
+
+/// Tells the others until when this process only borrows, since they can't see its subtenants.
+pub(crate) fn publish_borrowing(shared: &impl SharedState, now: Ns) {
+    let until = |subtenant: &Peer| match subtenant.terms.priority {
+        Priority::Low => now - subtenant.unspent_ns(shared, now),
+        _ => now - TUNING.credit_ns,
+    };
+    if let Some(until) = shared.subtenants().iter().map(until).max() {
+        shared.store(Word::BorrowsUntil(shared.me().slot), sealed::pack(until));
+    }
+}
+
 impl Peer {
+    /// Whether it has spent the share of one of its subtenants. `None` if it is in none.
+    pub(crate) fn is_borrowing(self, shared: &impl SharedState, now: Ns) -> Option<bool> {
+        Some(sealed::after(shared.load(Word::BorrowsUntil(self.slot)), now)? > 0)
+    }
+
     pub(crate) fn share(self) -> f64 {
         self.terms.share.max(Share::from_billionths(1)).as_f64()
     }

@@ -35,11 +35,12 @@ impl Scheduler {
         let spent_ns = if me.terms.priority == Priority::High { taken_ns } else { usage.gpu_ns };
         if spent_ns > 0 {
             let turn_ns = self.survey.rival.map_or(TUNING.min_turn_ns, |_| self.turn_ns(me));
-            me.charge_share(shared, now, spent_ns, usage.longest_ns + turn_ns);
+            let turn_ns = usage.longest_ns + turn_ns;
+            shared.payers().for_each(|payer| payer.charge_share(shared, now, spent_ns, turn_ns));
         }
         if usage.gpu_ns > 0 {
             shared.add(Word::GpuTime(me.slot), usage.gpu_ns);
-            me.charge_limit(shared, usage.started_at, usage.gpu_ns);
+            shared.payers().for_each(|it| it.charge_limit(shared, usage.started_at, usage.gpu_ns));
         }
         if !self.state.has_lease() && self.survey.has_protected_rival() {
             self.intruded_until = self.intruded_until.max(now - TUNING.round_ns)

@@ -15,8 +15,8 @@ impl Scheduler {
 
     /// This process's part of what the tenant has earned of its share and not spent.
     pub(crate) fn share_credit_ns(&self, shared: &impl SharedState, now: Ns) -> Ns {
-        let me = shared.me();
-        scale(me.unspent_ns(shared, now), me.share()) / self.survey.processes()
+        let credits = shared.payers().map(|it| scale(it.unspent_ns(shared, now), it.share()));
+        credits.min().unwrap_or(0) / self.survey.processes()
     }
 
     /// The GPU time by which the tenant is ahead of a rival that leads by `rival_lead_ns`.
@@ -75,7 +75,7 @@ impl Scheduler {
         let room_ns = match self.survey.rival_lead_ns {
             _ if activity.is_saturating => credit_ns,
             None => Ns::MAX,
-            Some(_) if me.terms.priority == Priority::Low => credit_ns,
+            Some(_) if shared.payers().any(|it| it.terms.priority == Priority::Low) => credit_ns,
             Some(lead_ns) => credit_ns.max(self.turn_ns(me) - self.ahead_ns(shared, lead_ns)),
         };
         // Hysteresis, or it would stop and start for every launch, and each start costs two switches.

@@ -1,6 +1,7 @@
 //! One process's part in sharing one GPU. Each step brings the charges, the state and the lease up
 //! to date.
 
+use crate::account::{publish_borrowing, unspent_ns};
 use crate::activity::Activity;
 use crate::lease::Lease;
 use crate::state::Situation;
@@ -176,24 +177,31 @@ impl Scheduler {
         let me = shared.me();
         self.activity.follow_queue(now, &self.tracker, self.next_launch_ns);
         // A tenant's speed is at least its part of the GPU's time, which counts all its processes.
-        self.lag_ns = self.activity.lag_ns(now, me.reservation()).min(me.unspent_ns(shared, now));
+        let reservation = shared.payers().map(Peer::reservation).fold(1.0, f64::min);
+        self.lag_ns = self.activity.lag_ns(now, reservation).min(unspent_ns(shared, now));
+        publish_borrowing(shared, now);
         self.is_owed = self.lag_ns > if self.is_owed { 0 } else { TUNING.period_ns };
 
-        self.limit_credit_ns = me.limit_credit_ns(shared, now);
+        self.limit_credit_ns =
+            shared.payers().filter_map(|it| it.limit_credit_ns(shared, now)).min();
         if self.limit_credit_ns.is_some_and(|credit_ns| credit_ns < TUNING.limit_burst_ns / 2) {
             self.near_limit_at = now;
         }
         let is_limited = self.limit_credit_ns.is_some();
-        // Siblings that overlap would be billed for each other, which matters under a limit.
+        // Siblings that overlap would be billed for each other, which matters under a limit or
+        // when they have terms of their own.
+        let has_own_terms = is_limited || !shared.subtenants().is_empty();
         let has_company = self.survey.has_high_priority_neighbour
             || self.survey.neighbours.has(Status::ACTIVE)
-            || (is_limited && self.survey.processes() > 1);
+            || self.survey.has_nested_sibling
+            || (has_own_terms && self.survey.processes() > 1);
         self.is_enforcing = has_company || is_limited;
 
         if me.terms.is_enforced {
             self.arbitrate(shared, now, has_company && self.needs_lease(shared, now));
         } else {
-            shared.add(Word::Throttled(me.slot), me.waive_limit(shared, now));
+            let delay_ns = shared.payers().map(|payer| payer.waive_limit(shared, now)).max();
+            shared.add(Word::Throttled(me.slot), delay_ns.unwrap_or(0));
             self.limit_credit_ns = None;
             self.arbitrate(shared, now, false);
         }
@@ -212,7 +220,7 @@ impl Scheduler {
         let is_urgent = me.terms.priority == Priority::High
             && (is_request || self.state.is_contending())
             && idle_ns <= TUNING.preemption_ns
-            && me.unspent_ns(shared, now) > 0;
+            && unspent_ns(shared, now) > 0;
         // One that is owed time keeps the GPU through its pauses, or it would wait for it after each.
         let anticipates = (self.is_owed || self.status().has(Status::FAVOURED))
             && (queue.is_busy || idle_ns < TUNING.lease_ns);

@@ -44,6 +44,8 @@ pub enum Word {
     BusyUntil(usize),
     /// When this slot last held the lease.
     ServedAt(usize),
+    /// Until when this slot is beyond the share of one of its subtenants. 0 if it has none.
+    BorrowsUntil(usize),
     /// The time that this slot's tenant has used, over its share.
     Vtime(usize),
     ShareBucket(usize),
@@ -60,6 +62,9 @@ pub trait SharedState {
     fn me(&self) -> Peer;
     /// Everyone else on this GPU, with each tenant's processes together.
     fn peers(&self) -> &[Peer];
+    /// The parts of its tenant that this process is in, and that have terms of their own. Each
+    /// one's `slot` only names its buckets. One of low priority borrows last beyond its share.
+    fn subtenants(&self) -> &[Peer];
     fn load(&self, word: Word) -> u64;
     fn store(&self, word: Word, value: u64);
     /// Applies `change` atomically, unless it declines. Returns whether it was applied.
@@ -68,6 +73,11 @@ pub trait SharedState {
     fn wake(&self, slot: usize);
     /// The [`Word::Status`] of this user's processes on other GPUs, in the GPUs' order.
     fn relatives(&self) -> &[(u64, Relation)];
+
+    /// Everyone whose buckets this process draws on: its tenant, and its subtenants.
+    fn payers(&self) -> impl Iterator<Item = Peer> {
+        std::iter::once(self.me()).chain(self.subtenants().iter().copied())
+    }
 
     fn add(&self, word: Word, amount: Ns) {
         if amount > 0 {

@@ -13,7 +13,7 @@ pub(crate) enum Class {
     Starved,
     Owed,
     Ordinary,
-    /// Low priority, and beyond its share.
+    /// Low priority or in a subtenant, and beyond its share.
     Last,
 }
 
@@ -40,6 +40,7 @@ impl Contender {
         let lead_ns = peer.lead_ns(shared, origin);
         let is_due = |flag| status.has(flag) && !status.has(Status::DEFERRED);
         let class = match peer.terms.priority {
+            _ if peer.is_borrowing(shared, now) == Some(true) => Class::Last,
             Priority::High if is_within_share() => Class::Urgent,
             _ if is_due(Status::STARVED) => Class::Starved,
             _ if is_due(Status::OWED) => Class::Owed,
@@ -89,6 +90,8 @@ pub(crate) struct Survey {
     pub has_high_priority_neighbour: bool,
     /// Another process of this tenant has the lease.
     pub is_siblings_turn: bool,
+    /// Another active process of this tenant has terms of its own.
+    pub has_nested_sibling: bool,
     /// Someone has lately run without taking turns.
     pub has_guests: bool,
 }
@@ -115,6 +118,8 @@ impl Survey {
             } else {
                 survey.siblings = survey.siblings.with(status, true);
                 survey.is_siblings_turn |= status.has(Status::IN_TURN) && !status.has(Status::HELD);
+                survey.has_nested_sibling |=
+                    status.has(Status::ACTIVE) && peer.is_borrowing(shared, now).is_some();
                 survey.active_siblings += i64::from(status.has(Status::ACTIVE));
             }
             survey.has_guests |= busy_until > now - TUNING.period_ns && !status.has(Status::HELD);
@@ -127,11 +132,10 @@ impl Survey {
             }
             if is_neighbour && std::mem::replace(&mut counted_tenant, peer.tenant) != peer.tenant {
                 survey.rival_shares += peer.share();
-                if contender.rank.class != Class::Last {
-                    let least_ns = survey.rival_lead_ns.unwrap_or(Ns::MAX);
-                    survey.rival_lead_ns =
-                        Some(least_ns.min(peer.lead_ns(shared, survey.min_vtime)));
-                }
+            }
+            if is_neighbour && contender.rank.class != Class::Last {
+                let least_ns = survey.rival_lead_ns.unwrap_or(Ns::MAX);
+                survey.rival_lead_ns = Some(least_ns.min(peer.lead_ns(shared, survey.min_vtime)));
             }
         }
         for &(word, relation) in shared.relatives() {

@@ -1,6 +1,6 @@
 //! The variables of HAMi and KAI Scheduler, as our own settings.
 
-use super::{BadSetting, Layer, TenantSetting};
+use super::{BadSetting, Layer};
 use crate::{Bytes, Compute, Expected, LogLevel, Memory, PerGpu, Priority, Share};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -10,11 +10,13 @@ pub const HAMI_DIR: &str = "/tmp/vgpulock";
 
 const MEMORY: &str = "CUDA_DEVICE_MEMORY_LIMIT";
 const COMPUTE: &str = "CUDA_DEVICE_SM_LIMIT";
-const CACHE: &str = "CUDA_DEVICE_MEMORY_SHARED_CACHE";
+pub(super) const CACHE: &str = "CUDA_DEVICE_MEMORY_SHARED_CACHE";
 const POLICY: &str = "GPU_CORE_UTILIZATION_POLICY";
 const PRIORITY: &str = "CUDA_TASK_PRIORITY";
 const LOG: &str = "LIBCUDA_LOG_LEVEL";
 const PORTION: &str = "GPU_PORTION";
+/// These count only beside an amount or a cache file.
+pub(super) const MODIFIERS: [&str; 2] = [POLICY, PRIORITY];
 /// HAMi's own most.
 const MOST_GPUS: u32 = 16;
 
@@ -23,6 +25,13 @@ pub struct Foreign(BTreeMap<String, String>);
 
 fn indexed(name: &str) -> impl Iterator<Item = (u32, String)> {
     (0..MOST_GPUS).map(move |index| (index, format!("{name}_{index}")))
+}
+
+pub(super) fn is_amount(name: &str) -> bool {
+    let rest = name.strip_prefix(MEMORY).or(name.strip_prefix(COMPUTE));
+    let is_index = |text: &str| text.parse::<u32>().is_ok_and(|index| index < MOST_GPUS);
+    name == PORTION
+        || rest.is_some_and(|rest| rest.is_empty() || rest.strip_prefix('_').is_some_and(is_index))
 }
 
 impl Foreign {
@@ -65,7 +74,6 @@ impl Foreign {
         }
         // A log level limits nothing, so a bad one stops nothing.
         ours.log = ours.log.or(self.get(LOG, log_level).ok().flatten());
-        ours.tenant.get_or_insert(TenantSetting::Auto);
         Ok(())
     }
 
@@ -109,9 +117,7 @@ impl Foreign {
         parse: fn(&str) -> Result<T, Expected>,
     ) -> Result<Option<T>, BadSetting> {
         let Some(value) = self.0.get(name) else { return Ok(None) };
-        let bad =
-            |expected| BadSetting { line: None, assignment: format!("{name}={value}"), expected };
-        parse(value).map(Some).map_err(bad)
+        parse(value).map(Some).map_err(|expected| BadSetting::variable(name, value, expected))
     }
 }
 

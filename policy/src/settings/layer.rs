@@ -1,16 +1,17 @@
 //! The settings of one source.
 
-use super::LeftOut;
+use super::variables::{AMOUNTS, FALLBACK};
+use super::{LeftOut, TREE, Variables, meant_for};
 use crate::mig::{Model, Profile};
 use crate::{
-    Compute, Expected, Gpu, GpuSelector, Limits, LogLevel, Memory, Mode, PerGpu, Priority, Share,
-    Source, Sourced, TenantName,
+    Compute, Expected, Gpu, GpuSelector, Grant, Limits, LogLevel, Memory, Mode, PerGpu, Priority,
+    Scope, Share, Source, Sourced, TenantName,
 };
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-pub const VARIABLES: [&str; 10] = [
+pub const VARIABLES: [&str; 13] = [
     "GPUFRAC_FRACTION",
     "GPUFRAC_MEMORY",
     "GPUFRAC_COMPUTE",
@@ -18,9 +19,12 @@ pub const VARIABLES: [&str; 10] = [
     "GPUFRAC_PRIORITY",
     "GPUFRAC_PROFILE",
     "GPUFRAC_TENANT",
+    "GPUFRAC_SCOPE",
     "GPUFRAC_MODE",
     "GPUFRAC_DIR",
     "GPUFRAC_LOG",
+    FALLBACK,
+    TREE,
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,6 +55,18 @@ pub struct BadSetting {
     pub expected: Expected,
 }
 
+impl BadSetting {
+    pub fn variable(name: &str, value: &str, expected: Expected) -> Self {
+        Self { line: None, assignment: format!("{name}={value}"), expected }
+    }
+
+    /// If `name` is a near miss of one of ours.
+    pub fn misspelt(name: &str, value: &str) -> Option<Self> {
+        let meant = meant_for(name, value).filter(|_| !value.trim().is_empty())?;
+        Some(Self::variable(name, value, Expected(meant)))
+    }
+}
+
 impl fmt::Display for BadSetting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN_CHARACTERS: usize = 200;
@@ -58,7 +74,13 @@ impl fmt::Display for BadSetting {
             write!(f, "{} line {line}: ", super::FILE)?;
         }
         let shown: String = self.assignment.chars().take(SHOWN_CHARACTERS).collect();
-        write!(f, "{} is not valid: {}", shown.escape_debug(), self.expected)
+        let shown = shown.escape_debug();
+        match self.expected {
+            Expected(name) if VARIABLES.contains(&name) => {
+                write!(f, "{shown} is not a setting; did you mean {name}?")
+            }
+            expected => write!(f, "{shown} is not valid: {expected}"),
+        }
     }
 }
 
@@ -73,22 +95,21 @@ pub struct Layer {
     pub compute_limit: Option<PerGpu<Share>>,
     pub priority: Option<Priority>,
     pub tenant: Option<TenantSetting>,
+    pub scope: Option<Scope>,
     pub mode: Option<Mode>,
     pub dir: Option<PathBuf>,
     pub log: Option<LogLevel>,
+    /// Amounts that hold while no grant does.
+    pub fallback: Option<Box<Layer>>,
 }
 
 impl Layer {
     /// Reads each of [`VARIABLES`] through `lookup`.
     pub fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, BadSetting> {
         let mut layer = Self::default();
-        for name in VARIABLES {
+        for name in VARIABLES.into_iter().filter(|name| *name != TREE) {
             if let Some(value) = lookup(name) {
-                layer.set(name, &value).map_err(|expected| BadSetting {
-                    line: None,
-                    assignment: format!("{name}={value}"),
-                    expected,
-                })?;
+                layer.set(name, &value).map_err(|it| BadSetting::variable(name, &value, it))?;
             }
         }
         Ok(layer)
@@ -107,7 +128,13 @@ impl Layer {
             "GPUFRAC_DIR" => self.dir = value.map(PathBuf::from),
             "GPUFRAC_LOG" => self.log = value.map(str::parse).transpose()?,
             "GPUFRAC_PROFILE" => self.profile = value.map(str::parse).transpose()?,
-            _ => return Err(Expected("a gpufrac setting, such as GPUFRAC_FRACTION=0.2")),
+            "GPUFRAC_SCOPE" => self.scope = value.map(str::parse).transpose()?,
+            FALLBACK => self.fallback = value.map(Self::from_fallback).transpose()?,
+            _ => {
+                let meant = meant_for(name, value.unwrap_or_default());
+                let any = "a gpufrac setting, such as GPUFRAC_FRACTION=0.2";
+                return Err(Expected(meant.unwrap_or(any)));
+            }
         }
         if self.fraction.is_some() && self.profile.is_some() {
             return Err(Expected("GPUFRAC_FRACTION or GPUFRAC_PROFILE, not both"));
@@ -115,8 +142,65 @@ impl Layer {
         Ok(())
     }
 
+    fn from_fallback(text: &str) -> Result<Box<Self>, Expected> {
+        const AMOUNT_WORDS: Expected = Expected("amounts as `gpufrac run` writes them");
+        let variables = Variables::decode(text).ok_or(AMOUNT_WORDS)?;
+        let amount = |name: &str| Some(variables.get(name).filter(|_| name != FALLBACK)?.into());
+        let layer = Self::from_variables(amount).ok().filter(Self::is_active);
+        layer.map(Box::new).ok_or(AMOUNT_WORDS)
+    }
+
+    /// Its amounts and its priority, as the variable for each and its value.
+    pub fn amounts(&self) -> impl Iterator<Item = (&'static str, Option<String>)> {
+        AMOUNTS.into_iter().zip([
+            self.fraction.as_ref().map(ToString::to_string),
+            self.memory.as_ref().map(ToString::to_string),
+            self.compute.as_ref().map(ToString::to_string),
+            self.compute_limit.as_ref().map(ToString::to_string),
+            self.priority.as_ref().map(ToString::to_string),
+            self.profile.as_ref().map(ToString::to_string),
+        ])
+    }
+
+    /// These amounts as the value of [`FALLBACK`].
+    pub fn to_fallback(&self) -> String {
+        let mode = ("GPUFRAC_MODE", self.mode.map(|mode| mode.to_string()));
+        let set = self.amounts().chain([mode]).filter_map(|(name, value)| Some((name, value?)));
+        Variables::from_iter(set).to_string()
+    }
+
+    /// The amounts of one tenant's grants, in a form that holds on any machine's GPUs.
+    pub fn of_grants<'a>(grants: impl Iterator<Item = &'a Grant> + Clone) -> Self {
+        fn list<'a, T: Copy + Ord>(
+            grants: impl Iterator<Item = &'a Grant>,
+            amount: fn(&Limits) -> Option<T>,
+        ) -> Option<PerGpu<T>> {
+            PerGpu::or_least(grants.filter_map(|it| Some((it.gpu, amount(&it.limits)?))).collect())
+        }
+        let memory = |limits: &Limits| {
+            let part = limits.memory_part.map(|part| Memory::Part(part.value));
+            limits.memory_bytes.map(|bytes| Memory::Bytes(bytes.value)).or(part)
+        };
+        let first = grants.clone().next().map(|grant| grant.limits).unwrap_or_default();
+        Self {
+            memory: list(grants.clone(), memory),
+            compute: list(grants.clone(), |limits| Some(limits.compute?.value)),
+            compute_limit: list(grants, Limits::limit),
+            priority: first.priority.map(|priority| priority.value),
+            mode: first.mode.map(|mode| mode.value),
+            ..Self::default()
+        }
+    }
+
     pub fn is_active(&self) -> bool {
-        *self != Self { dir: self.dir.clone(), log: self.log, ..Self::default() }
+        *self != Self { dir: self.dir.clone(), log: self.log, scope: self.scope, ..Self::default() }
+    }
+
+    /// Whether it holds a tenant to anything. A priority, or `off` alone, doesn't.
+    pub fn has_limit(&self) -> bool {
+        let has_share = self.compute.is_some() && self.compute != "off".parse().ok();
+        let has_both = self.fraction.is_some() || self.profile.is_some();
+        has_share || has_both || self.memory.is_some() || self.compute_limit.is_some()
     }
 
     /// Every GPU that a list names.

@@ -3,14 +3,23 @@
 mod file;
 mod foreign;
 mod layer;
+mod misspelt;
 #[cfg(test)]
 mod tests;
+mod tree;
+mod variables;
 
 pub use foreign::{Foreign, HAMI_DIR};
 pub use layer::{BadSetting, Layer, TenantSetting, VARIABLES};
+use misspelt::meant_for;
+pub use tree::{Level, TREE, Tree};
+pub use variables::{AMOUNTS, FALLBACK, Variables};
 
 use crate::mig::Model;
-use crate::{Gpu, GpuSelector, Limits, LogLevel, Source, TenantName};
+use crate::{
+    Declaration, Gpu, GpuSelector, Grants, Limits, LogLevel, MAX_SUBTENANTS, Scope, Source,
+    Subtenant, TenantKey, TenantName,
+};
 use std::path::{Path, PathBuf};
 
 /// Settings that a process can't shed by clearing its environment.
@@ -20,10 +29,31 @@ pub const FILE: &str = "/etc/gpufrac/env";
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Settings {
     pub file: Layer,
+    /// The amounts of the innermost of its levels, and the rest from the outermost.
     pub environment: Layer,
+    /// The levels of its [`Tree`], each with what its variables say.
+    pub levels: Vec<(Level, Layer)>,
+    /// How many of the levels a command's caller has from its ancestors or its container.
+    pub inherited_levels: usize,
+    /// The first level is its container's.
+    pub is_contained: bool,
     pub user: Option<UserTenant>,
-    /// HAMi's file for a tenant's state. Where it is set, `auto` is one tenant for each such file.
-    pub shared_cache: Option<PathBuf>,
+    /// A daemon has published grants in its folder.
+    pub has_grants: bool,
+    /// HAMi's or KAI's are among its variables.
+    pub has_foreign_variables: bool,
+    /// What the tenant `auto` means, if only another tool's variables asked for it.
+    pub foreign_scope: Option<ForeignScope>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ForeignScope {
+    /// The processes that name this file, in which HAMi would keep their state.
+    Cache(PathBuf),
+    /// The processes of a batch job, such as `slurm-101`.
+    Job(String),
+    /// Neither is set.
+    Unstated,
 }
 
 /// The tenant that a daemon keeps for the process's user.
@@ -38,10 +68,87 @@ pub struct UserTenant {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LeftOut(pub Source);
 
+/// What one source's variables say, with other tools' filled in.
+fn read(lookup: impl Fn(&str) -> Option<String>) -> Result<(Layer, Option<Foreign>), BadSetting> {
+    let (mut layer, foreign) = (Layer::from_variables(&lookup)?, Foreign::from_variables(lookup));
+    foreign.iter().try_for_each(|foreign| foreign.fill(&mut layer))?;
+    Ok((layer, foreign))
+}
+
 impl Settings {
-    /// False if nothing asks for a tenant or a limit, so that the shim has nothing to do.
+    /// For a process in `tree`, whose own environment `lookup` reads.
+    pub fn new(
+        file: Layer,
+        tree: Tree,
+        lookup: impl Fn(&str) -> Option<String>,
+    ) -> Result<Self, BadSetting> {
+        let (own, _) = read(lookup)?;
+        let mut settings = Self { file, ..Self::default() };
+        for level in tree.0 {
+            let (layer, foreign) = read(|name| level.variables.get(name).map(Into::into))?;
+            settings.has_foreign_variables |= foreign.is_some();
+            let is_placed = settings.levels.first().is_some_and(|(_, root)| root.is_active());
+            if let Some(foreign) = foreign.filter(|_| !is_placed && layer.tenant.is_none()) {
+                let (cache, job) = (foreign.shared_cache(), level.variables.batch_job());
+                let scope = cache.map(ForeignScope::Cache).or(job.map(ForeignScope::Job));
+                settings.foreign_scope = Some(scope.unwrap_or(ForeignScope::Unstated));
+            }
+            settings.levels.push((level, layer));
+        }
+        settings.inherited_levels = settings.levels.len();
+        let [root, innermost] = [settings.levels.first(), settings.levels.last()]
+            .map(|level| level.map_or(&own, |(_, layer)| layer).clone());
+        let scope = own.scope.or(root.scope);
+        let is_apart = settings.file.scope.or(scope) == Some(Scope::Process);
+        let implied = settings.foreign_scope.as_ref().filter(|_| !is_apart);
+        settings.environment = Layer {
+            tenant: own.tenant.or(root.tenant).or(implied.map(|_| TenantSetting::Auto)),
+            scope,
+            dir: own.dir.or(root.dir),
+            log: own.log,
+            fallback: root.fallback,
+            ..innermost
+        };
+        Ok(settings)
+    }
+
+    /// Whether anything asks for a tenant or a limit. A process with neither is only kept out of
+    /// what is granted.
+    pub fn is_limited(&self) -> bool {
+        self.user.is_some() || self.layers().any(|(layer, _)| layer.is_active())
+    }
+
+    /// False if the shim has nothing to do.
     pub fn is_active(&self) -> bool {
-        self.user.is_some() || self.file.is_active() || self.environment.is_active()
+        self.has_grants || self.is_limited()
+    }
+
+    /// The file, each level, and last the environment, which may have been changed since.
+    fn layers(&self) -> impl Iterator<Item = (&Layer, Source)> {
+        let enclosing = self.levels.iter().take(self.inherited_levels);
+        let variables = enclosing.map(|(_, layer)| layer).chain([&self.environment]);
+        [(&self.file, Source::File)]
+            .into_iter()
+            .chain(variables.map(|it| (it, Source::Environment)))
+    }
+
+    fn fallback(&self) -> Option<(&Layer, Source)> {
+        let file = self.file.fallback.as_deref().map(|layer| (layer, Source::File));
+        file.or(self.environment.fallback.as_deref().map(|layer| (layer, Source::Environment)))
+    }
+
+    /// Whether any source sets an amount, even if only for when no grant does.
+    pub fn has_limit(&self) -> bool {
+        self.layers().chain(self.fallback()).any(|(layer, _)| layer.has_limit())
+    }
+
+    pub fn scope(&self) -> Scope {
+        self.file.scope.or(self.environment.scope).unwrap_or_default()
+    }
+
+    /// The key of the program that the process is part of, if that was given variables.
+    pub fn program(&self) -> Option<TenantKey> {
+        self.levels.first().map(|(level, _)| level.key)
     }
 
     pub fn tenant(&self) -> Option<&TenantSetting> {
@@ -58,23 +165,63 @@ impl Settings {
         self.environment.log.or(self.file.log).unwrap_or_default()
     }
 
+    /// Every GPU that a list names.
+    pub fn selectors(&self) -> impl Iterator<Item = GpuSelector> {
+        self.layers().chain(self.fallback()).flat_map(|(layer, _)| layer.selectors())
+    }
+
     /// Whether any list names a GPU by its `nvidia-smi` index.
     pub fn uses_indices(&self) -> bool {
-        let mut selectors = self.file.selectors().chain(self.environment.selectors());
-        selectors.any(|selector| matches!(selector, GpuSelector::Index(_)))
-    }
-
-    /// On a GPU of no known model, where a bare profile stands for its nominal size.
-    pub fn limits_on(&self, gpu: Gpu) -> Result<Limits, LeftOut> {
-        self.limits_on_model(gpu, None)
-    }
-
-    pub fn limits_on_model(&self, gpu: Gpu, model: Option<&Model>) -> Result<Limits, LeftOut> {
-        let file = self.file.limits_on_model(gpu, model, Source::File)?;
-        Ok(file.reduced_by(self.environment.limits_on_model(gpu, model, Source::Environment)?))
+        self.selectors().any(|selector| matches!(selector, GpuSelector::Index(_)))
     }
 
     pub fn has_profile(&self) -> bool {
-        self.file.profile.is_some() || self.environment.profile.is_some()
+        self.layers().chain(self.fallback()).any(|(layer, _)| layer.profile.is_some())
+    }
+
+    /// All that holds for the process whatever its grant, on a GPU of no known model, where a bare
+    /// profile stands for its nominal size.
+    pub fn limits_on(&self, gpu: Gpu) -> Result<Limits, LeftOut> {
+        self.layers().try_fold(Limits::default(), |limits, (layer, source)| {
+            Ok(limits.reduced_by(layer.limits_on(gpu, source)?))
+        })
+    }
+
+    /// What `process` declares on `gpu`: `process` with its tenant's limits and its subtenants.
+    pub fn declare(
+        &self,
+        mut process: Declaration,
+        (gpu, model): (Gpu, Option<&Model>),
+        grants: &Grants,
+    ) -> Result<Declaration, LeftOut> {
+        let on = |layer: &Layer, source| layer.limits_on_model(gpu, model, source);
+        let grant = grants.covering(&process).find(|grant| grant.gpu == gpu.uuid);
+        let is_users = grant.is_some_and(|grant| grant.user().is_some());
+        process.limits = on(&self.file, Source::File)?;
+        process.fallback = match self.fallback().map(|(layer, source)| on(layer, source)) {
+            // A grant may have taken the job to a GPU that its own list leaves out.
+            Some(own) if own.is_ok() || grant.is_none() => own?,
+            _ => grant.filter(|_| !is_users).map(|grant| grant.limits).unwrap_or_default(),
+        };
+        // A tenant that the program didn't choose has other programs too.
+        let is_imposed = is_users || (self.file.tenant.is_some() && !self.is_contained);
+        for (index, (level, layer)) in self.levels.iter().enumerate() {
+            let limits = on(layer, Source::Environment)?;
+            let is_limited =
+                grant.is_some() || process.limits.has_amount() || process.fallback.has_amount();
+            let is_inside = index > 0 || is_imposed;
+            if !(is_inside && is_limited) {
+                process.limits = process.limits.reduced_by(limits);
+                // Jobs in a container that has no limits have nothing to share.
+                if is_inside && level.is_job && limits.has_amount() {
+                    process.key = level.key;
+                }
+            } else if let Some(last) = process.subtenants.get_mut(MAX_SUBTENANTS - 1) {
+                last.limits = last.limits.reduced_by(limits);
+            } else if limits != Limits::default() {
+                process.subtenants.push(Subtenant { key: level.key, limits });
+            }
+        }
+        Ok(process)
     }
 }

@@ -41,7 +41,7 @@ impl fmt::Display for Bytes {
 }
 
 /// A memory quota, before the card's size is known.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Memory {
     Bytes(Bytes),
     Part(Share),

@@ -20,7 +20,8 @@ impl View {
     /// `None` if the program is to get NVML's own answer.
     pub(super) fn of(device: nvmlDevice_t) -> Option<Self> {
         let (session, device) = (Session::get().ok()??, Device(device));
-        let uuid = device.uuid()?;
+        // One that is only kept out of grants may be the administrator's `nvidia-smi`.
+        let uuid = session.settings.is_limited().then(|| device.uuid())??;
         let joined = session.gpus.iter().find(|gpu| gpu.uuid == uuid);
         // No tenant has a quota on it. NVML gives the sum over its MIG devices, to root only.
         if joined.is_none() && device.is_divided() {
@@ -40,8 +41,7 @@ impl View {
         handle: Handle,
     ) -> Option<Self> {
         let grants = session.folder.grants().ok().flatten().unwrap_or_default();
-        let ours =
-            session.declaration_on(uuid, handle).filter(|ours| !grants.leave_out(ours, uuid));
+        let ours = session.declaration_on(uuid, handle, &grants);
         let look = |card| session.folder.snapshot(uuid, card, &grants, ours.as_ref()).ok();
         let mut snapshot = look(card);
         let mut card = snapshot.as_ref().map(|it| it.card).filter(|card| card.0 > 0).or(card);
@@ -58,17 +58,14 @@ impl View {
         let Some(ours) = &ours else { return Some(empty(card, Bytes(0))) };
         let Some(snapshot) = snapshot else {
             // The table can't be read, which never means unlimited.
-            let quota = Roster::new(uuid, card, &grants, [(0, ours)]).tenant_of(0)?.quota;
+            let roster = Roster::new(uuid, card, &grants, [(0, ours)]);
+            let quota = roster.budgets(roster.tenant_of(0)?, ours).first()?.quota;
             return Some(empty(quota, quota));
         };
 
         let TenantSnapshot { tenant, used, gpu_time_ns, processes, .. } =
             snapshot.tenants.first()?;
-        let mut free = tenant.quota.saturating_sub(*used);
-        if let Some(pool) = snapshot.ungranted_memory.filter(|_| !tenant.has_granted_memory()) {
-            let ungranted = snapshot.tenants.iter().filter(|it| !it.tenant.has_granted_memory());
-            free = free.min(pool.saturating_sub(ungranted.map(|it| it.used).sum()));
-        }
+        let free = snapshot.free.unwrap_or_default();
         (tenant.limits.mode() == Mode::Enforce).then(|| Self {
             uuid,
             figures: Figures { total: tenant.quota, used: *used, free },

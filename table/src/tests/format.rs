@@ -258,9 +258,8 @@ fn a_later_versions_spare_words_and_longer_file_are_left_alone() {
     later.scheduler_slot(None);
     let spares = [
         (64, 24),
-        (SLOTS_AT + 288, 12),
+        (SLOTS_AT + 368, 2),
         (SCHEDULE_AT + 48, 26),
-        (SLOT_WORDS_AT + 56, 1),
         (ACCOUNTS_AT + 104, 3),
         (FILE_BYTES, 1000),
     ];

@@ -71,16 +71,7 @@ fn limits(settings: &str, source: Source) -> Limits {
 fn process(name: &str, settings: &str) -> Declaration {
     let (name, limits) = (TenantName::lossy(name), limits(settings, Source::Environment));
     let key = TenantKey::named(1000, &name);
-    Declaration {
-        key,
-        name,
-        is_named: true,
-        owner_uid: 1000,
-        pid: 7,
-        limits,
-        is_present: false,
-        is_under_mps: false,
-    }
+    Declaration { is_named: true, limits, ..Declaration::new(key, name, 1000, 7) }
 }
 
 fn grant(name: &str, settings: &str) -> Grant {

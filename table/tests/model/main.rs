@@ -92,16 +92,7 @@ fn folder() -> Folder {
 }
 
 fn declaration(tenant: u64) -> Declaration {
-    Declaration {
-        key: TenantKey(tenant),
-        name: TenantName::lossy("a"),
-        is_named: true,
-        owner_uid: 0,
-        pid: 0,
-        limits: Limits::default(),
-        is_present: false,
-        is_under_mps: false,
-    }
+    Declaration::new(TenantKey(tenant), TenantName::lossy("a"), 0, 0)
 }
 
 /// Its quota is the whole card.

@@ -69,18 +69,53 @@ fn a_bad_value_never_means_unlimited() {
 }
 
 #[test]
-fn a_container_is_one_tenant_or_one_for_each_cache_file() {
+fn processes_are_one_tenant_for_each_cache_file_or_batch_job_or_set_of_amounts() {
     let lab = Lab::new();
-    let start = |cache: &str| {
-        let mut command = lab.with_variables("CUDA_DEVICE_MEMORY_LIMIT=2000m");
-        let path = if cache.is_empty() { PathBuf::new() } else { lab.rig.dir().join(cache) };
-        open(command.env("CUDA_DEVICE_MEMORY_SHARED_CACHE", path))
+    let cache =
+        |name: &str| format!("CUDA_DEVICE_MEMORY_SHARED_CACHE={}/{name}", lab.rig.dir().display());
+    let start = |more: &str| {
+        open(&mut lab.with_variables(&format!("CUDA_DEVICE_MEMORY_LIMIT=2000m {more}")))
     };
-    let mut processes = ["", "a.cache", "b.cache", "missing/c.cache"].map(start);
-    for (index, answer) in [(0, "0"), (1, "0"), (2, "0"), (3, "2")] {
-        expect(&mut processes[index], &[("alloc 800", answer)]);
+    let [a, b] = ["a.cache", "b.cache"].map(cache);
+    for (first, other) in [
+        (&*a, &*b),
+        ("SLURM_JOB_ID=101", "SLURM_JOB_ID=102"),
+        ("PBS_JOBID=7.head", "PBS_JOBID=8.head"),
+        ("CUDA_DEVICE_SM_LIMIT=50", "CUDA_DEVICE_SM_LIMIT=12 CUDA_DEVICE_MEMORY_LIMIT=1400m"),
+    ] {
+        let mut processes = [first, other].map(start);
+        processes.iter_mut().for_each(|process| expect(process, &[("alloc 800", "0")]));
+        expect(&mut start(first), &[("total 0", "0 2000"), ("alloc 202", "2"), ("alloc 200", "0")]);
     }
-    expect(&mut start("a.cache"), &[("alloc 202", "2"), ("alloc 200", "0")]);
+}
+
+#[test]
+fn two_users_with_the_same_plain_variables_are_two_tenants() {
+    let lab = Lab::new();
+    let Some(_) = PrivateRoot::new(&lab.rig) else { return };
+    let mut users = [1001, 1002].map(|uid| {
+        let mut command = lab.rig.tenant("unshare", "");
+        command.arg(format!("--map-user={uid}")).arg(&lab.probe);
+        open(command.env("CUDA_DEVICE_MEMORY_LIMIT", "2000m"))
+    });
+    users.iter_mut().for_each(|user| expect(user, &[("alloc 1500", "0"), ("alloc 2", "2")]));
+}
+
+#[test]
+fn containers_that_mount_one_cache_file_are_one_tenant_wherever_they_mount_it() {
+    let lab = Lab::new();
+    let Some(root) = PrivateRoot::new(&lab.rig) else { return };
+    fs::write(root.outside("/etc/host.cache"), "").unwrap();
+    let mut containers = ["/run/a", "/run/b"].map(|path| {
+        let mount = format!(
+            "mount -nt tmpfs none /run && touch {path} && mount -nB /etc/host.cache {path}"
+        );
+        let variables =
+            format!("CUDA_DEVICE_MEMORY_LIMIT=2000m CUDA_DEVICE_MEMORY_SHARED_CACHE={path}");
+        open(&mut root.enter_after(&mount, &lab.with_variables(&variables)))
+    });
+    expect(&mut containers[0], &[("alloc 800", "0")]);
+    expect(&mut containers[1], &[("alloc 202", "2"), ("alloc 200", "0")]);
 }
 
 #[test]

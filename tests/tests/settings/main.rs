@@ -1,14 +1,17 @@
 //! Every setting, from the environment and the file to what a program sees.
 
 mod api;
+mod containers;
 mod file;
 mod foreign;
 mod limits;
 mod live;
+mod lost_grants;
 mod mig;
 mod preload;
 mod profiles;
 mod table;
+mod trees;
 mod users;
 mod variables;
 

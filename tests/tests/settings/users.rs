@@ -64,6 +64,29 @@ fn a_users_processes_share_their_grant_unasked_and_cannot_leave_it() {
 }
 
 #[test]
+fn a_users_variables_lower_one_program_and_not_their_others() {
+    let Some(server) = Server::new("MEMORY=4000M") else { return };
+    let [mut large, mut small] =
+        ["", "MEMORY=1000M"].map(|it| open(&mut server.command(ALICE, it)));
+    expect(&mut small, &[("alloc 502", "2"), ("alloc 500", "0")]);
+    expect(&mut large, &[("alloc 2502", "2"), ("alloc 2500", "0")]);
+}
+
+#[test]
+fn whoever_has_no_tenant_and_no_setting_is_kept_out_of_what_is_granted() {
+    let Some(server) = Server::new("MEMORY=1000M") else { return };
+    for uid in [2000, 900, 0] {
+        server.grant("MEMORY=1000M", []);
+        let mut other = open(&mut server.command(uid, ""));
+        server
+            .grant("MEMORY=1000M", [server.lab.grant_of("chat", None, "MEMORY=7000M COMPUTE=0.7")]);
+        expect(&mut other, &[("alloc 2502", "2"), ("alloc 2500", "0"), ("nvml 0", "0 10480")]);
+        expect_info(&mut other, "share=0.3");
+        expect(&mut open(&mut server.command(0, "TENANT=chat")), &[("alloc 6500", "0")]);
+    }
+}
+
+#[test]
 fn a_user_may_join_only_the_named_grants_that_are_open_to_them() {
     let Some(server) = Server::new("MEMORY=1000M") else { return };
     let job = server.lab.grant_of("job", Some(ALICE), "MEMORY=3000M");

@@ -115,7 +115,15 @@ fn recipe(random: &mut Rng, kind: fn(&mut Rng) -> Recipe) -> Recipe {
 }
 
 pub fn job(tenant: usize, terms: Option<Terms>, recipe: Recipe) -> Job {
-    Job { tenant, terms, program: Program::Made(recipe), gpu: 0, id: tenant, arrives_ns: 0 }
+    Job {
+        tenant,
+        terms,
+        program: Program::Made(recipe),
+        gpu: 0,
+        nested: None,
+        id: tenant,
+        arrives_ns: 0,
+    }
 }
 
 /// Two jobs with a rank on each GPU.

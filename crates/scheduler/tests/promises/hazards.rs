@@ -6,6 +6,7 @@ use crate::program::{Call, Recipe};
 use crate::scenarios::{hog, jobs, launch, scripted};
 use crate::world::{Job, World};
 use crate::{limit, ratio, share};
+use gpufrac_policy::Priority;
 use gpufrac_scheduler::*;
 
 /// The part of the next `ns` for which each process's kernels did work.
@@ -41,6 +42,33 @@ fn idle_time_is_lent_and_never_owed() {
     world.set_stopped(1, false);
     world.run_for(SECOND / 2);
     assert!((measure(&mut world, 2 * SECOND)[0] - 0.2).abs() < 0.02);
+}
+
+#[test]
+fn a_subtenant_is_held_to_its_own_terms_and_counts_against_its_tenant() {
+    let member = |id, terms, nested| Job { id, nested, ..job(0, Some(terms), hog()) };
+    let less = |part| Some(Terms { priority: Priority::Low, ..share(part) });
+    let capped = |part| Some(Terms { share: share(0.5).share, ..limit(part) });
+    let (half, neighbour) = (share(0.5), || job(1, Some(share(0.5)), hog()));
+    let cases: [(Vec<Job>, &[f64]); 7] = [
+        (vec![member(2, half, capped(0.1))], &[0.1]),
+        (vec![member(2, half, capped(0.1)), member(3, half, None)], &[0.1, 0.9]),
+        (vec![member(2, limit(0.5), capped(0.1)), member(3, limit(0.5), None)], &[0.1, 0.4]),
+        (vec![member(2, half, less(0.1))], &[1.0]),
+        (vec![member(2, half, less(0.1)), member(3, half, None), neighbour()], &[0.1, 0.4, 0.5]),
+        (
+            vec![member(2, half, less(0.1)), member(3, half, less(0.3)), neighbour()],
+            &[0.1, 0.3, 0.6],
+        ),
+        (
+            vec![member(2, half, less(0.4)), member(3, half, less(0.4)), neighbour()],
+            &[0.25, 0.25, 0.5],
+        ),
+    ];
+    for (jobs, wanted) in cases {
+        let parts = measure(&mut started(&jobs), 10 * SECOND);
+        assert!(parts.iter().zip(wanted).all(|(got, it)| (got - it).abs() < 0.025), "{parts:?}");
+    }
 }
 
 #[test]

@@ -4,7 +4,7 @@ use gpufrac_scheduler::{Peer, Relation, SharedState, Word};
 use std::cell::{Cell, RefCell};
 
 pub const MAX_SLOTS: usize = 64;
-const WORDS_PER_SLOT: usize = 9;
+const WORDS_PER_SLOT: usize = 10;
 
 /// One GPU's words. Slots are numbered across the machine.
 pub struct Table {
@@ -14,7 +14,7 @@ pub struct Table {
 
 impl Default for Table {
     fn default() -> Self {
-        let words = vec![Cell::new(0); 2 + MAX_SLOTS * WORDS_PER_SLOT];
+        let words = vec![Cell::new(0); 2 + 2 * MAX_SLOTS * WORDS_PER_SLOT];
         Self { words, woken: RefCell::default() }
     }
 }
@@ -25,6 +25,8 @@ pub struct Roster {
     pub gpu: usize,
     pub me: Peer,
     pub peers: Vec<Peer>,
+    /// Numbered from [`MAX_SLOTS`].
+    pub subtenants: Vec<Peer>,
     /// The tenant of every slot.
     pub tenants: Vec<usize>,
     /// Its user's slots on the other GPU.
@@ -47,7 +49,7 @@ impl<'a> Member<'a> {
 
     #[inline]
     fn word(&self, gpu: usize, word: Word) -> &Cell<u64> {
-        let tenant = |slot: usize| self.roster.tenants[slot];
+        let tenant = |slot: usize| self.roster.tenants.get(slot).copied().unwrap_or(slot);
         let (row, column) = match word {
             Word::Lease => return &self.tables[gpu].words[0],
             Word::MinVtime => return &self.tables[gpu].words[1],
@@ -60,6 +62,7 @@ impl<'a> Member<'a> {
             Word::Rates(slot) => (tenant(slot), 6),
             Word::GpuTime(slot) => (tenant(slot), 7),
             Word::Throttled(slot) => (tenant(slot), 8),
+            Word::BorrowsUntil(slot) => (slot, 9),
         };
         &self.tables[gpu].words[2 + row * WORDS_PER_SLOT + column]
     }
@@ -72,6 +75,10 @@ impl SharedState for Member<'_> {
 
     fn peers(&self) -> &[Peer] {
         &self.roster.peers
+    }
+
+    fn subtenants(&self) -> &[Peer] {
+        &self.roster.subtenants
     }
 
     #[inline]

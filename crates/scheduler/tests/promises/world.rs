@@ -3,7 +3,7 @@
 use crate::driver::*;
 use crate::program::{Call, Program};
 use crate::shim::{LATE_NS, Shim};
-use crate::table::{Roster, Table};
+use crate::table::{MAX_SLOTS, Roster, Table};
 use gpufrac_scheduler::*;
 use std::collections::VecDeque;
 
@@ -17,6 +17,8 @@ pub struct Job {
     pub terms: Option<Terms>,
     pub program: Program,
     pub gpu: usize,
+    /// Its own terms, inside its tenant's.
+    pub nested: Option<Terms>,
     /// The same for the two ranks that meet in collectives. It also seeds the program.
     pub id: usize,
     pub arrives_ns: Ns,
@@ -78,7 +80,10 @@ fn roster(jobs: &[Job], slot: usize) -> Option<Roster> {
     let relation =
         |peer: &Peer| if peer.tenant == me.tenant { rank } else { Relation::OtherTenant };
     let ranks = elsewhere.iter().map(|it| (it.slot, relation(it))).collect();
-    Some(Roster { gpu, me, peers, tenants: jobs.iter().map(|job| job.tenant).collect(), ranks })
+    let subtenant = |terms| Peer { slot: MAX_SLOTS + slot, terms, ..me };
+    let subtenants = jobs[slot].nested.map(subtenant).into_iter().collect();
+    let tenants = jobs.iter().map(|job| job.tenant).collect();
+    Some(Roster { gpu, me, peers, subtenants, tenants, ranks })
 }
 
 impl World {

@@ -1,0 +1,185 @@
+//! How a process knows which program it is part of.
+//!
+//! Its [`Tree`] comes down in a variable. Some parents don't pass that on: Go programs never see
+//! what was added as they loaded, and others make up a child's environment. So a program also
+//! has a *mark*, a number in the soft `RLIMIT_LOCKS`, which Linux has ignored since 2.4.25. Every
+//! descendant inherits that, and it picks out the ancestors whose variables count.
+
+use crate::clock::now_ns;
+use crate::own_command::is_own_command;
+use crate::{container, procfs};
+use gpufrac_policy::TenantKey;
+use gpufrac_policy::settings::{AMOUNTS, FILE, TREE, Tree, Variables};
+use std::ffi::{CStr, CString, c_char};
+use std::ops::Range;
+use std::path::Path;
+use std::process::id as own_pid;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+/// Above any limit that somebody means, and exact in any JSON reader.
+pub const MARKS: Range<u64> = 1 << 52..1 << 53;
+/// For a program that only the settings file limits. It gives way to any other mark.
+const FILE_MARKS: Range<u64> = MARKS.end..MARKS.end + MARKS.start;
+/// A longer line of ancestors is a loop of reused PIDs.
+const MAX_ANCESTORS: usize = 256;
+
+/// What this process's mark would be made from. Workers that a script forks after setting its own
+/// variables keep it, and so get the script's mark.
+static SEED: AtomicU64 = AtomicU64::new(0);
+/// The process that added the last level of [`TREE`] as it loaded, if it is running this image.
+static ADDED_BY: AtomicU32 = AtomicU32::new(0);
+
+unsafe extern "C" {
+    static mut environ: *mut *mut c_char;
+}
+
+/// To be called as the shim is loaded, before the program can start a child.
+pub fn hand_down() {
+    reseed();
+    // SAFETY: the handler makes only system calls, and the shim is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(reseed_unless_limited)) };
+    if !trusts_caller() || is_own_command() {
+        return;
+    }
+    let (own, mut tree) = (own_variables(), inherited_tree());
+    container::record(&own);
+    if tree.descend(own, own_pid(), take_mark) {
+        ADDED_BY.store(own_pid(), Relaxed);
+    }
+    if tree.0.is_empty() {
+        return mark_for_file();
+    }
+    take_mark();
+    let text = tree.to_string();
+    if std::env::var_os(TREE).is_none_or(|found| found != *text) {
+        export(&format!("{TREE}={text}"));
+    }
+}
+
+/// This process's tree, as its variables are now. It marks the process if that begins a program.
+pub(crate) fn own_tree() -> Tree {
+    let mut tree = inherited_tree();
+    // A script may change its own variables before it loads its framework.
+    if ADDED_BY.load(Relaxed) == own_pid() {
+        tree.0.pop();
+    }
+    tree.descend(own_variables(), own_pid(), take_mark);
+    tree
+}
+
+/// The levels that come from this process's ancestors.
+pub fn inherited_tree() -> Tree {
+    let handed_down = std::env::var(TREE).ok().and_then(|text| Tree::decode(&text));
+    let mark = || own_mark().filter(|mark| MARKS.contains(mark));
+    handed_down.or_else(|| mark().map(from_ancestors)).unwrap_or_default()
+}
+
+fn from_ancestors(mark: u64) -> Tree {
+    let ancestors = std::iter::successors(procfs::parent(own_pid()), |&pid| procfs::parent(pid));
+    let marked = ancestors.take(MAX_ANCESTORS).take_while(|&pid| mark_of(pid) == Some(mark));
+    let mut tree = Tree::default();
+    for pid in marked.collect::<Vec<_>>().into_iter().rev() {
+        let environment = procfs::environment(pid);
+        let handed_down = environment.iter().find(|(name, _)| name == TREE);
+        tree = handed_down.and_then(|(_, text)| Tree::decode(text)).unwrap_or(tree);
+        tree.descend(Variables::from_iter(environment), pid, || mark);
+    }
+    tree
+}
+
+pub fn own_variables() -> Variables {
+    own_environment().collect()
+}
+
+/// Lossy, so that a garbled amount is refused rather than passed over.
+pub(crate) fn own_environment() -> impl Iterator<Item = (String, String)> {
+    let text =
+        |it: std::ffi::OsString| it.into_string().unwrap_or_else(|it| it.to_string_lossy().into());
+    std::env::vars_os().map(move |(name, value)| (text(name), text(value)))
+}
+
+/// A set-user-ID program must not create files wherever its caller says.
+pub(crate) fn trusts_caller() -> bool {
+    // SAFETY: `getauxval` takes an integer.
+    unsafe { libc::getauxval(libc::AT_SECURE) == 0 }
+}
+
+/// Puts `assignment` in the environment, in place of any other for [`TREE`].
+///
+/// Not by `setenv`: bash replaces that with one that can't be called yet. The old list is left
+/// as it is, for whoever is still reading it.
+fn export(assignment: &str) {
+    let Ok(assignment) = CString::new(assignment) else { return };
+    let is_ours = |entry: &CStr| entry.to_bytes().starts_with(format!("{TREE}=").as_bytes());
+    // SAFETY: `environ` is null, or a list of C strings that ends with a null. The new list and
+    // its new entry are never freed.
+    unsafe {
+        let entries = (0..).map_while(|index| Some(*environ.as_ref().map(|_| environ)?.add(index)));
+        let others =
+            entries.take_while(|it| !it.is_null()).filter(|&it| !is_ours(CStr::from_ptr(it)));
+        let list = others.chain([assignment.into_raw(), std::ptr::null_mut()]);
+        environ = list.collect::<Vec<_>>().leak().as_mut_ptr();
+    }
+}
+
+fn reseed() {
+    SEED.store(now_ns().rotate_left(u32::BITS) ^ u64::from(own_pid()), Relaxed);
+}
+
+extern "C" fn reseed_unless_limited() {
+    let is_set = |name: &&str| {
+        let mut text = [0; 32];
+        text[..name.len()].copy_from_slice(name.as_bytes());
+        // SAFETY: it is a C string, and a forked child has no other thread.
+        !unsafe { libc::getenv(text.as_ptr().cast()) }.is_null()
+    };
+    if !AMOUNTS.iter().any(is_set) {
+        reseed();
+    }
+}
+
+fn from_seed(marks: Range<u64>) -> u64 {
+    if SEED.load(Relaxed) == 0 {
+        reseed();
+    }
+    marks.start + TenantKey::tree(SEED.load(Relaxed), "").0 % (marks.end - marks.start)
+}
+
+/// An inherited mark stays, since the daemon may be following a job by it.
+fn take_mark() -> u64 {
+    let mark = own_mark().filter(|mark| MARKS.contains(mark)).unwrap_or_else(|| from_seed(MARKS));
+    set_mark(mark);
+    mark
+}
+
+/// Where the file limits every program, one begins at the first process that sees it, and at each
+/// command of an interactive shell, which gets a process group of its own.
+fn mark_for_file() {
+    // SAFETY: these take nothing or an integer.
+    let is_shells_job =
+        || unsafe { libc::getpgrp() == libc::getpid() && libc::getsid(0) != libc::getpid() };
+    let is_new = own_mark().is_none_or(|mark| FILE_MARKS.contains(&mark) && is_shells_job());
+    if is_new && Path::new(FILE).exists() {
+        set_mark(from_seed(FILE_MARKS));
+    }
+}
+
+/// Does nothing where the hard limit forbids it.
+pub fn set_mark(mark: u64) {
+    let limit = libc::rlimit { rlim_cur: mark, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: it reads one `rlimit`.
+    unsafe { libc::setrlimit(libc::RLIMIT_LOCKS, &raw const limit) };
+}
+
+pub(crate) fn own_mark() -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: it writes one `rlimit`.
+    unsafe { libc::getrlimit(libc::RLIMIT_LOCKS, &raw mut limit) };
+    Some(limit.rlim_cur).filter(|it| (MARKS.start..FILE_MARKS.end).contains(it))
+}
+
+fn mark_of(pid: u32) -> Option<u64> {
+    let limits = procfs::read(pid, "limits")?;
+    limits.split_once("Max file locks")?.1.split_whitespace().next()?.parse().ok()
+}
