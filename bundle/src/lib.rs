@@ -12,18 +12,18 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
 
-pub static BUNDLE: Bundle = include!(concat!(env!("OUT_DIR"), "/bundle.rs"));
+pub static BUNDLE: Bundle<'static> = include!(concat!(env!("OUT_DIR"), "/bundle.rs"));
 
 /// Whatever the umask: a job may go on as another user.
 const MODE: u32 = 0o755;
 
-pub struct Bundle {
+pub struct Bundle<'a> {
     /// Changes with the contents, so that an upgrade leaves the files of running jobs alone.
-    id: &'static str,
-    files: &'static [(&'static str, &'static [u8])],
+    pub id: &'a str,
+    pub files: &'a [(&'a str, &'a [u8])],
 }
 
-impl Bundle {
+impl Bundle<'_> {
     pub fn is_empty(&self) -> bool {
         self.files.is_empty()
     }
@@ -31,11 +31,9 @@ impl Bundle {
     /// The folder of the files, under `lib/gpufrac` in the first of `prefixes` that is fit for it.
     /// Only root, this user and `trusted_uid` may be able to replace them there.
     pub fn unpack(&self, prefixes: &[PathBuf], trusted_uid: u32) -> Result<PathBuf> {
-        // SAFETY: `geteuid` takes nothing and can't fail.
-        let trusted = [0, unsafe { libc::geteuid() }, trusted_uid];
         let mut problems = Vec::new();
         for prefix in prefixes {
-            match self.unpack_under(prefix, &trusted) {
+            match self.unpack_in(&prefix.join("lib/gpufrac"), trusted_uid) {
                 Ok(dir) => return Ok(dir),
                 Err(problem) => problems.push(format!("{problem:#}")),
             }
@@ -43,8 +41,11 @@ impl Bundle {
         bail!("cannot unpack the libraries: {}", problems.join("; "))
     }
 
-    fn unpack_under(&self, prefix: &Path, trusted: &[u32]) -> Result<PathBuf> {
-        let dir = make_dir(&prefix.join("lib/gpufrac").join(self.id), trusted)?;
+    /// The same in a folder of its own directly under `parent`.
+    pub fn unpack_in(&self, parent: &Path, trusted_uid: u32) -> Result<PathBuf> {
+        // SAFETY: `geteuid` takes nothing and can't fail.
+        let trusted = [0, unsafe { libc::geteuid() }, trusted_uid];
+        let dir = make_dir(&parent.join(self.id), &trusted)?;
         ensure!(!is_noexec(&dir)?, "{dir:?} is on a file system that is mounted noexec");
         for (name, bytes) in self.files {
             let path = dir.join(name);

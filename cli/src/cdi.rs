@@ -1,9 +1,9 @@
 //! `gpufrac cdi`: a device for each tenant that the daemon has granted.
 
+use crate::run::{gpus, numbering::Numbering};
 use crate::text::{print, print_json, say};
 use crate::{host, libraries};
 use anyhow::{Context, Result};
-use gpufrac_daemon::Card;
 use gpufrac_daemon::cdi::{Device, NAME_RULE, Spec, is_device_name};
 use gpufrac_policy::{Grant, TenantName};
 use serde_json::json;
@@ -18,6 +18,9 @@ pub struct Args {
     /// The folder in which the container runtime looks for specs
     #[arg(long, default_value = Spec::DEFAULT_DIR)]
     dir: PathBuf,
+    /// Name GPUs by UUID, for containers that aren't given all of the machine's GPUs
+    #[arg(long)]
+    uuids: bool,
     /// Print the spec's path, its devices and the tenants left out, as JSON
     #[arg(long)]
     json: bool,
@@ -27,7 +30,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let host = args.host.open_for_caller()?;
-    let cards = host.nvml().and_then(|nvml| nvml.cards()).unwrap_or_default();
+    let numbering = Numbering::of(&host);
     let (table, hint) = (host.folder.path().to_owned(), host.daemon_hint());
     let grants = host.folder.grants()?.with_context(|| {
         format!("no daemon has published grants in {table:?}; start `gpufrac daemon` first{hint}")
@@ -38,7 +41,7 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let (mut devices, mut left_out) = (Vec::new(), BTreeMap::new());
     for (name, grants) in tenants {
-        match device(name, &grants, &cards) {
+        match device(name, &grants, args.uuids, &numbering) {
             Ok(device) => devices.push(device),
             Err(why) => drop(left_out.insert(name.as_str(), why)),
         }
@@ -67,7 +70,12 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 /// It holds the name and no amount, so that a grant resized later reaches running containers.
-fn device(name: &TenantName, grants: &[&Grant], cards: &[Card]) -> Result<Device, &'static str> {
+fn device(
+    name: &TenantName,
+    grants: &[&Grant],
+    by_uuid: bool,
+    numbering: &Numbering,
+) -> Result<Device, &'static str> {
     if grants.iter().any(|grant| grant.owner_uid.is_some()) {
         return Err("its grant has an owner, so it wouldn't hold a container's other users");
     }
@@ -75,12 +83,7 @@ fn device(name: &TenantName, grants: &[&Grant], cards: &[Card]) -> Result<Device
         return Err(NAME_RULE);
     }
     let variables = match grants {
-        [only] => {
-            // A grant doesn't say whether its UUID starts with `GPU-` or `MIG-`.
-            let card = cards.iter().find(|card| card.uuid == only.gpu);
-            let id = card.map_or_else(|| only.gpu.to_string(), |card| card.id.clone());
-            vec![("CUDA_VISIBLE_DEVICES", id)]
-        }
+        [only] => gpus::container_variables(only.gpu, by_uuid, numbering),
         // CUDA drops the rest of a list at the first GPU that the container lacks.
         _ => Vec::new(),
     };

@@ -6,7 +6,7 @@ mod meter;
 mod render;
 
 use crate::run::tenant::make_up_name;
-use crate::run::{NOT_STARTED, cannot_run};
+use crate::run::{NOT_STARTED, cannot_run, gpus};
 use crate::text::say;
 use crate::{host, libraries};
 use anyhow::{Result, ensure};
@@ -54,7 +54,7 @@ fn advise(args: &Args) -> Result<u8> {
     let mut settings = host::read_settings()?;
     let name = make_up_name("advise".as_ref());
     settings.environment.tenant = Some(TenantSetting::Named(name.clone()));
-    let preload = libraries::preload_with(&libraries::working_shim()?)?;
+    let preload = libraries::preload_for_job()?;
     let host = args.host.open(&settings)?;
     host.folder.create()?;
     // NVML only adds the cards' names.
@@ -71,6 +71,7 @@ fn advise(args: &Args) -> Result<u8> {
     // This outranks other tools' variables.
     command.env("GPUFRAC_MEMORY", "100%");
     host.enter(&mut command);
+    gpus::keep_on_cuda(&mut command);
     if args.json {
         command.stdout(io::stderr());
     }

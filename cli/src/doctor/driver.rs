@@ -6,12 +6,13 @@ use crate::libraries;
 use anyhow::{Context, Result, bail};
 use gpufrac_daemon::Card;
 use gpufrac_driver::cuda::{self, ENTRY_POINTS, functions};
+use gpufrac_policy::GpuUuid;
 use libloading::Library;
 use serde::{Deserialize, Serialize};
 use std::ffi::{CStr, CString, OsStr};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::ptr::null_mut;
 
 /// The shim leaves gpufrac's own commands alone, except for the second.
@@ -25,7 +26,17 @@ const UNHOOKED: &str = "escape the limits";
 enum Answer {
     NoLibrary(String),
     NoStart(cuda::CUresult),
-    Started { version: i32, gpu_name: String, is_under_mps: bool },
+    Started(Started),
+}
+
+/// The driver, and the first GPU that it shows.
+#[derive(Serialize, Deserialize)]
+struct Started {
+    version: i32,
+    gpu_name: String,
+    uuid: Option<[u8; 16]>,
+    is_under_mps: bool,
+    is_integrated: bool,
 }
 
 /// The child's side.
@@ -39,7 +50,8 @@ pub fn probe() -> Result<()> {
 }
 
 fn ask() -> Result<Answer, libloading::Error> {
-    let (mut version, mut name, mut mps) = (0, [0u8; 256], 0);
+    let (mut version, mut name, mut uuid) = (0, [0u8; 256], None);
+    let (mut mps, mut integrated) = (0, 0);
     // SAFETY: the library is never closed, each function has its header's signature, and every
     // output is a local of the right type. `name` is longer than the length given.
     unsafe {
@@ -57,6 +69,13 @@ fn ask() -> Result<Answer, libloading::Error> {
         call!(cuDriverGetVersion(&raw mut version));
         call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, 0));
         call!(cuDeviceGetAttribute(&raw mut mps, cuda::CU_DEVICE_ATTRIBUTE_MPS_ENABLED, 0));
+        call!(cuDeviceGetAttribute(&raw mut integrated, cuda::CU_DEVICE_ATTRIBUTE_INTEGRATED, 0));
+        // Drivers before CUDA 11.4 have only the first version, which knows nothing of MIG.
+        let get = |name: &str| driver.get::<functions::cuDeviceGetUuid_v2>(name.as_bytes());
+        if let Ok(get_uuid) = get("cuDeviceGetUuid_v2").or_else(|_| get("cuDeviceGetUuid")) {
+            let mut bytes = [0u8; 16];
+            uuid = (get_uuid((&raw mut bytes).cast(), 0) == cuda::CUDA_SUCCESS).then_some(bytes);
+        }
         // Every lookup that a CUDA runtime could make. Drivers before CUDA 12 lack this function.
         if let Ok(resolve) = driver.get::<functions::cuGetProcAddress_v2>(b"cuGetProcAddress_v2") {
             for entry in ENTRY_POINTS.iter().filter(|entry| entry.since <= version) {
@@ -72,25 +91,66 @@ fn ask() -> Result<Answer, libloading::Error> {
         }
     }
     let gpu_name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into();
-    Ok(Answer::Started { version, gpu_name, is_under_mps: mps != 0 })
+    let (is_under_mps, is_integrated) = (mps != 0, integrated != 0);
+    Ok(Answer::Started(Started { version, gpu_name, uuid, is_under_mps, is_integrated }))
+}
+
+fn answer_in(stdout: &str) -> Option<Answer> {
+    stdout.lines().rev().find_map(|line| serde_json::from_str(line).ok())
+}
+
+/// The first GPU that CUDA shows a program with these variables.
+pub fn first_gpu<'a>(
+    host: &Host,
+    variables: impl Iterator<Item = (&'a str, &'a str)>,
+) -> Option<GpuUuid> {
+    let mut command = Command::new(libraries::this_program().ok()?);
+    host.enter(command.args(["doctor", BARE_PROBE]).envs(variables).env_remove("LD_PRELOAD"));
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+    let mut child = command.spawn().ok()?;
+    let stdout = child.stdout.take().map(std::io::read_to_string);
+    // There is no exit status if the caller ignores SIGCHLD.
+    let _ = child.wait();
+    match answer_in(&stdout?.ok()?)? {
+        Answer::Started(started) => started.uuid.map(GpuUuid),
+        _ => None,
+    }
 }
 
 /// The child's answer, and its stderr.
 fn run(command: &mut Command, probe: &str) -> Result<(Answer, String)> {
     let output = command.args(["doctor", probe]).output().context("cannot start a child")?;
     let [stdout, stderr] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
-    match stdout.lines().rev().find_map(|line| serde_json::from_str(line).ok()) {
+    match answer_in(&stdout) {
         Some(answer) => Ok((answer, stderr.into())),
         None => bail!("the driver crashed or hung when it was started ({})", output.status),
     }
 }
 
-pub fn check(host: &Host) -> Finding {
+/// The second finding is for an integrated GPU only.
+pub fn check(host: &Host) -> (Finding, Option<Finding>) {
     let answer = libraries::this_program().map(Command::new).and_then(|mut command| {
         host.enter(&mut command);
         run(&mut command, BARE_PROBE)
     });
-    match answer.map(|(answer, _)| answer) {
+    let answer = answer.map(|(answer, _)| answer);
+    let is_integrated = matches!(&answer, Ok(Answer::Started(started)) if started.is_integrated);
+    (judge(answer), is_integrated.then(explicit_sizes))
+}
+
+fn explicit_sizes() -> Finding {
+    Finding::warning(
+        "this GPU is integrated, so model servers size themselves by the host's free memory, and \
+         are then refused at their quota",
+        "give sizes that fit the quota beside the weights, such as: vLLM \
+         `--kv-cache-memory-bytes 4G`; SGLang `--max-total-tokens 32768`; llama.cpp `--fit off \
+         --ctx-size 8192 --n-gpu-layers 99`; Ollama `OLLAMA_CONTEXT_LENGTH=8192 \
+         OLLAMA_NUM_PARALLEL=1 OLLAMA_MAX_LOADED_MODELS=1`",
+    )
+}
+
+fn judge(answer: Result<Answer>) -> Finding {
+    match answer {
         Err(error) => Finding::failed(format!("{error:#}"), advice_for(cuda::CUDA_ERROR_UNKNOWN)),
         Ok(Answer::NoLibrary(why)) => Finding::failed(
             format!("NVIDIA's driver does not load: {why}"),
@@ -99,7 +159,7 @@ pub fn check(host: &Host) -> Finding {
         Ok(Answer::NoStart(status)) => {
             Finding::failed(format!("cuInit fails with error {status}"), advice_for(status))
         }
-        Ok(Answer::Started { version, gpu_name, is_under_mps }) => {
+        Ok(Answer::Started(Started { version, gpu_name, is_under_mps, .. })) => {
             let found = format!("CUDA {}.{}, on {gpu_name}", version / 1000, version % 1000 / 10);
             if is_under_mps {
                 Finding::warning(
@@ -150,7 +210,7 @@ pub fn check_nvml(cards: &Result<Vec<Card>>) -> Finding {
 pub fn check_hooks(lab: &Lab) -> Result<Finding> {
     let (answer, stderr) =
         run(lab.child()?.env("GPUFRAC_MEMORY", "100%").env("GPUFRAC_LOG", "warn"), HELD_PROBE)?;
-    if !matches!(answer, Answer::Started { .. }) {
+    if !matches!(answer, Answer::Started(_)) {
         bail!("the driver does not start under the library: {}", stderr.trim());
     }
     Ok(match stderr.lines().find(|line| line.contains(UNHOOKED)) {

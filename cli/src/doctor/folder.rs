@@ -34,10 +34,34 @@ fn inspect(folder: &Folder, cards: &[Card]) -> Result<Finding> {
             format!("any user can delete the table and the grants in {path:?}"),
             format!("`chmod +t {path:?}`"),
         )
+    } else if let Some(others) = other_private_folders(path) {
+        Finding::warning(
+            format!(
+                "shares don't hold between users, since each has a folder of their own: {path:?}, \
+                 and {others}"
+            ),
+            format!("`sudo install -d -m 1777 {}`, then restart the GPU's jobs", Folder::SYSTEM),
+        )
     } else if mode & 0o077 == 0 {
         Finding::ok(format!("{path:?}, where only this user's tenants meet"))
     } else {
         Finding::ok(format!("{path:?}, mode {:o}", mode & 0o7777))
+    })
+}
+
+/// Other users' folders, if `ours` is one of the kind that is used for want of the machine's.
+fn other_private_folders(ours: &Path) -> Option<String> {
+    let is_private = |path: &Path| {
+        let uid = path.to_str().and_then(|path| path.strip_prefix("/dev/shm/gpufrac-"));
+        uid.is_some_and(|uid| uid.parse::<u32>().is_ok()) && path.is_dir()
+    };
+    let beside = fs::read_dir(ours.parent().filter(|_| is_private(ours))?).ok()?.flatten();
+    let others: Vec<_> =
+        beside.map(|entry| entry.path()).filter(|path| path != ours && is_private(path)).collect();
+    let first = others.iter().min()?;
+    Some(match others.len() {
+        1 => format!("{first:?}"),
+        count => format!("{count} such as {first:?}"),
     })
 }
 

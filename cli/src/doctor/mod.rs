@@ -6,6 +6,8 @@ mod folder;
 mod shell;
 mod trial;
 
+pub use driver::first_gpu;
+
 use crate::host::{self, Host};
 use crate::libraries;
 use crate::preload::State;
@@ -54,7 +56,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let preload =
         libraries::working_shim().and_then(|path| Ok((libraries::preload_with(&path)?, path)));
     report.add("library", check_library(preload.as_ref().map(|(_, path)| path.as_path())));
-    let has_driver = report.add("driver", driver::check(&host));
+    let (driver, sizes) = driver::check(&host);
+    let has_driver = report.add("driver", driver);
+    if let Some(sizes) = sizes {
+        report.add("sizes", sizes);
+    }
     report.add("nvml", driver::check_nvml(&cards));
 
     let can_try = has_driver && read.is_ok() && (has_folder || is_apart(&settings));

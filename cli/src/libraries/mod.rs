@@ -1,7 +1,11 @@
 //! Finding the libraries that come with this binary, and making sure that the shim will load.
 
+mod order;
+mod other_users;
 mod reach;
 
+pub use order::preload_with;
+pub use other_users::{is_open_to_all, may_change_user};
 pub use reach::warn_if_out_of_reach;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -115,21 +119,9 @@ pub fn check_loader_path(path: &Path, variable: &str, separators: &str) -> Resul
     }
 }
 
-/// The value of `LD_PRELOAD` that puts `shim` before what the caller already preloads.
-pub fn preload_with(shim: &Path) -> Result<OsString> {
-    const SEPARATORS: &str = " :";
-    check_loader_path(shim, "LD_PRELOAD", SEPARATORS)?;
-    let existing = std::env::var_os("LD_PRELOAD").unwrap_or_default();
-    let mut list = shim.as_os_str().to_owned();
-    for entry in existing.as_bytes().split(|byte| SEPARATORS.as_bytes().contains(byte)) {
-        let entry = Path::new(std::ffi::OsStr::from_bytes(entry));
-        // A second copy of the shim would charge everything twice.
-        if entry.file_name().is_some_and(|name| name != SHIM) {
-            list.push(":");
-            list.push(entry);
-        }
-    }
-    Ok(list)
+/// The value of `LD_PRELOAD` for a user's job.
+pub fn preload_for_job() -> Result<OsString> {
+    preload_with(&other_users::readable(working_shim()?))
 }
 
 pub fn print_shim_path() -> Result<()> {

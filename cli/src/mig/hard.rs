@@ -30,6 +30,7 @@ struct Wanted<'a> {
     gpus: &'a [GpuSelector],
     profile: Option<ProfileName>,
     memory: Option<PerGpu<Memory>>,
+    among: Option<Vec<String>>,
 }
 
 /// Claims an idle instance for as long as this process tree lives, and makes `amounts` all of it.
@@ -47,7 +48,8 @@ pub fn claim(
     if let Some(name) = profile.filter(|name| !name.is_whole()) {
         bail!("{name} shares its memory with other compute instances; ask for {}", name.whole());
     }
-    let wanted = Wanted { gpus, profile, memory: amounts.memory.take() };
+    let among = if gpus.is_empty() { crate::run::gpus::given_ids(host) } else { None };
+    let wanted = Wanted { gpus, profile, memory: amounts.memory.take(), among };
     amounts.fraction = Some("1".parse()?);
     let mut has_said = false;
     loop {
@@ -77,11 +79,9 @@ impl Wanted<'_> {
     fn try_claim(&self, host: &Host) -> Result<Result<GpuUuid, String>> {
         let nvml = host.nvml().context("--isolation hard needs NVML")?;
         let mut gpus = survey_working(&nvml)?;
-        let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok().filter(|_| self.gpus.is_empty());
-        let among = visible.map(|visible| visible.split(',').map(String::from).collect());
         let cards = nvml.cards()?;
         let is_visible =
-            |id: &str| cards.iter().any(|it| it.id == id && is_among(it, among.as_ref()));
+            |id: &str| cards.iter().any(|it| it.id == id && is_among(it, self.among.as_ref()));
         gpus.iter_mut().for_each(|gpu| gpu.devices.retain(|device| is_visible(&device.id)));
         let candidates = self.candidates(&gpus)?;
         // Any request makes a daemon drop the grants of jobs that have just ended.

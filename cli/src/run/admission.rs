@@ -1,6 +1,7 @@
 //! Asking the daemon for a job's place.
 
 use super::gpus::{self, GpuFlag};
+use super::numbering::VISIBLE_DEVICES;
 use super::tenant::Tenant;
 use crate::host::Host;
 use crate::mig::hard::{self, Isolation};
@@ -23,7 +24,7 @@ pub struct Flags {
     pub gpu: Vec<GpuFlag>,
     /// Take a slice of the N GPUs that fit best
     #[arg(long, value_name = "N", conflicts_with = "gpu")]
-    gpus: Option<NonZeroUsize>,
+    pub gpus: Option<NonZeroUsize>,
     /// If nothing fits, queue until something does
     #[arg(long)]
     wait: bool,
@@ -52,7 +53,7 @@ impl Flags {
 
 #[derive(Default)]
 pub struct Admitted {
-    /// For `CUDA_VISIBLE_DEVICES`, unless the job's flags say.
+    /// The UUIDs of the GPUs to show it, with commas, unless the job's flags say.
     pub visible: Option<String>,
     /// The grant was made from the job's amounts. They must hold only while it doesn't, or `set`
     /// could never raise them.
@@ -133,7 +134,7 @@ fn start(
 
 /// The tenant has its GPUs already.
 fn join(flags: &Flags, host: &Host, tenant: &Tenant, client: &Client) -> Result<Admitted> {
-    let is_left_to_us = flags.gpu.is_empty() && std::env::var_os(gpus::VISIBLE_DEVICES).is_none();
+    let is_left_to_us = flags.gpu.is_empty() && std::env::var_os(VISIBLE_DEVICES).is_none();
     ensure!(
         !flags.wait || tenant.name.login().is_none(),
         "--wait needs an amount, such as --memory 8GiB"

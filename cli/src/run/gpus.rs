@@ -1,15 +1,16 @@
 //! Which GPUs a job sees.
 
+use super::admission::Flags;
+use super::numbering::{Numbering, VISIBLE_DEVICES};
 use super::tenant::Tenant;
 use crate::host::Host;
 use anyhow::{Context, Result, ensure};
 use gpufrac_daemon::api::{Request, Text};
-use gpufrac_daemon::{Card, is_named_by, list_cards};
+use gpufrac_daemon::{Card, list_cards};
 use gpufrac_policy::settings::Settings;
-use gpufrac_policy::{Expected, Gpu, GpuSelector};
+use gpufrac_policy::{Expected, Gpu, GpuSelector, GpuUuid};
+use std::process::Command;
 use std::str::FromStr;
-
-pub const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 
 #[derive(Clone)]
 pub struct GpuFlag {
@@ -28,15 +29,13 @@ impl FromStr for GpuFlag {
     }
 }
 
-/// The value for [`VISIBLE_DEVICES`], if it has to change. It holds UUIDs, since CUDA may number
-/// the GPUs in another order than `nvidia-smi`.
+/// The UUIDs of the GPUs to show the job, with commas, if they aren't those that the caller sees.
 pub fn visible(
     flags: &[GpuFlag],
     host: &Host,
     settings: &Settings,
     tenant: &Tenant,
 ) -> Result<Option<String>> {
-    let cards = || host.nvml().and_then(|nvml| nvml.cards());
     let may_use = |gpu: Gpu| {
         let is_granted = tenant.granted_gpus.is_empty() || tenant.granted_gpus.contains(&gpu.uuid);
         is_granted && settings.limits_on(gpu).is_ok()
@@ -49,8 +48,13 @@ pub fn visible(
         if !may_leave_out {
             return Ok(None);
         }
-        let (cards, given) = (cards().unwrap_or_default(), given());
-        let seen = seen(&cards, given.as_deref());
+        let numbering = Numbering::of(host);
+        let (cards, given) = (&numbering.cards, numbering.given());
+        let card = |uuid: &GpuUuid| cards.iter().find(|card| card.uuid == *uuid);
+        let seen: Vec<_> = match &given {
+            Some(given) => given.iter().filter_map(card).collect(),
+            None => cards.iter().collect(),
+        };
         let usable: Vec<_> =
             seen.iter().filter(|card| may_use(card.gpu())).map(|card| card.id.as_str()).collect();
         ensure!(
@@ -61,7 +65,8 @@ pub fn visible(
         );
         return Ok((1..seen.len()).contains(&usable.len()).then(|| usable.join(",")));
     }
-    let cards = cards().context("--gpu needs NVML to list the GPUs")?;
+    let cards =
+        host.nvml().and_then(|nvml| nvml.cards()).context("--gpu needs NVML to list the GPUs")?;
     let mut ids = Vec::new();
     for flag in flags {
         let (gpu, id) = find(flag, &cards)?;
@@ -77,17 +82,45 @@ pub fn visible(
     Ok(Some(ids.join(",")))
 }
 
-/// The entries of the caller's [`VISIBLE_DEVICES`].
-fn given() -> Option<Vec<String>> {
-    Some(
-        std::env::var_os(VISIBLE_DEVICES)?.to_string_lossy().split(',').map(String::from).collect(),
-    )
+/// The variables that show the job the GPUs with these UUIDs: none if the caller's do already.
+pub fn variables(ids: &str, flags: &Flags, host: &Host) -> Vec<(&'static str, String)> {
+    let numbering = Numbering::of(host);
+    let mut ids: Vec<_> = ids.split_terminator(',').collect();
+    let given = numbering.given();
+    if let Some(given) = given.as_ref().filter(|_| flags.gpu.is_empty()) {
+        ids.sort_by_key(|id| given.iter().position(|uuid| id.parse() == Ok(*uuid)));
+    }
+    // A job that asks for GPUs by a flag is told which it got, even if it got them all.
+    let is_asked = !flags.gpu.is_empty() || flags.gpus.is_some();
+    let all = || numbering.all().filter(|_| !is_asked);
+    let chosen: Vec<GpuUuid> = ids.iter().filter_map(|id| id.parse().ok()).collect();
+    if given.or_else(all) == Some(chosen) { Vec::new() } else { numbering.variables(&ids) }
 }
 
-/// The cards that `given` names, in its order.
-fn seen<'a>(cards: &'a [Card], given: Option<&[String]>) -> Vec<&'a Card> {
-    let Some(given) = given else { return cards.iter().collect() };
-    given.iter().flat_map(|entry| cards.iter().filter(|card| is_named_by(card, entry))).collect()
+/// The same for a container that is given all the GPUs of this machine, or `by_uuid` any of them.
+pub fn container_variables(
+    gpu: GpuUuid,
+    by_uuid: bool,
+    numbering: &Numbering,
+) -> Vec<(&'static str, String)> {
+    // A grant doesn't say whether its UUID starts with `GPU-` or `MIG-`.
+    let card = numbering.cards.iter().find(|card| card.uuid == gpu);
+    let id = card.map_or_else(|| gpu.to_string(), |card| card.id.clone());
+    if numbering.all() == Some(vec![gpu]) {
+        Vec::new()
+    } else if by_uuid {
+        vec![(VISIBLE_DEVICES, id)]
+    } else {
+        numbering.variables(&[&id])
+    }
+}
+
+/// Ollama would reach the GPUs that CUDA doesn't show it through Vulkan, which isn't metered.
+pub fn keep_on_cuda(command: &mut Command) {
+    const SWITCH: &str = "OLLAMA_VULKAN";
+    if std::env::var_os(SWITCH).is_none_or(|value| value.is_empty()) {
+        command.env(SWITCH, "0");
+    }
 }
 
 fn find(flag: &GpuFlag, cards: &[Card]) -> Result<(Gpu, String)> {
@@ -111,50 +144,30 @@ fn own_cards(host: &Host) -> Option<Vec<Card>> {
 }
 
 pub fn own_ids(host: &Host) -> Option<Vec<String>> {
-    Some(own_cards(host)?.into_iter().map(|card| card.id).collect())
+    own_cards(host).map(ids)
+}
+
+fn ids(cards: Vec<Card>) -> Vec<String> {
+    cards.into_iter().map(|card| card.id).collect()
+}
+
+/// The UUIDs of the GPUs that the caller's [`VISIBLE_DEVICES`] shows. `None` if it is unset.
+pub fn given_ids(host: &Host) -> Option<Vec<String>> {
+    std::env::var_os(VISIBLE_DEVICES).and_then(|_| Numbering::of(host).given_ids())
 }
 
 /// The part of a request that says which GPUs the daemon may give the job.
 pub fn wanted(flags: &[GpuFlag], host: &Host) -> Result<Request> {
-    let among = given();
-    let Some(cards) = own_cards(host) else {
-        let gpu = flags.iter().map(|flag| Text(flag.selector)).collect();
-        return Ok(Request { gpu, among, ..Request::default() });
+    let cards = own_cards(host);
+    let gpu = match &cards {
+        Some(cards) => by_uuid(flags, cards)?,
+        None => flags.iter().map(|flag| Text(flag.selector)).collect(),
     };
-    by_uuid(flags, among.as_deref(), &cards)
+    let among = given_ids(host).or(cards.map(ids));
+    Ok(Request { gpu, among, ..Request::default() })
 }
 
 /// Numbers mean this process's `cards`, so the daemon is told only UUIDs.
-fn by_uuid(flags: &[GpuFlag], given: Option<&[String]>, cards: &[Card]) -> Result<Request> {
-    let uuid = |flag| Ok(Text(GpuSelector::Uuid(find(flag, cards)?.0.uuid)));
-    Ok(Request {
-        gpu: flags.iter().map(uuid).collect::<Result<_>>()?,
-        among: Some(seen(cards, given).iter().map(|card| card.id.clone()).collect()),
-        ..Request::default()
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use gpufrac_policy::GpuUuid;
-
-    #[test]
-    fn a_confined_jobs_numbers_mean_its_own_gpus() {
-        let cards = [(0, 7), (1, 5)].map(|(index, byte)| {
-            let (uuid, name) = (GpuUuid([byte; 16]), String::new());
-            Card {
-                index,
-                mig_number: None,
-                gpu_instance: None,
-                uuid,
-                id: uuid.to_string(),
-                name,
-                memory: None,
-            }
-        });
-        let request = by_uuid(&["0".parse().unwrap()], Some(&["1".into()]), &cards).unwrap();
-        assert_eq!(request.gpu, [Text(GpuSelector::Uuid(cards[0].uuid))]);
-        assert_eq!(request.among, Some(vec![cards[1].id.clone()]));
-    }
+fn by_uuid(flags: &[GpuFlag], cards: &[Card]) -> Result<Vec<Text<GpuSelector>>> {
+    flags.iter().map(|flag| Ok(Text(GpuSelector::Uuid(find(flag, cards)?.0.uuid)))).collect()
 }

@@ -5,6 +5,7 @@ mod admission;
 pub mod gpus;
 pub mod limits;
 mod nesting;
+pub mod numbering;
 pub mod tenant;
 
 use crate::mig::hard;
@@ -61,7 +62,7 @@ fn prepare(mut args: Args) -> Result<Command> {
     let (program, arguments) = args.command.split_first().context("there is no command")?;
     let mut settings = host::read_settings()?;
     args.limits.apply(&mut settings.environment);
-    let preload = libraries::preload_with(&libraries::working_shim()?)?;
+    let preload = libraries::preload_for_job()?;
     let host = args.host.open(&settings)?;
     let is_nested =
         nesting::choose_tenant(&mut settings, args.tenant, &host) && !args.place.is_hard();
@@ -74,6 +75,11 @@ fn prepare(mut args: Args) -> Result<Command> {
     command.args(arguments).env("LD_PRELOAD", preload).env("GPUFRAC_TENANT", &tenant.variable);
     host.enter(&mut command);
     let admitted = admission::admit(&args.place, &host, &settings, &tenant)?.unwrap_or_default();
+    let has_grant = admitted.holds_amounts || !tenant.granted_gpus.is_empty();
+    if has_grant && libraries::may_change_user() && !libraries::is_open_to_all(host.folder.path()) {
+        // As another user the job would look in that user's own folder, and find no grant there.
+        command.env("GPUFRAC_DIR", host.folder.path());
+    }
     let mut own = settings.environment.clone();
     let inherited = own.fallback.take().map(|fallback| *fallback);
     let asked = admitted.holds_amounts.then(|| std::mem::take(&mut own));
@@ -85,10 +91,11 @@ fn prepare(mut args: Args) -> Result<Command> {
         placed => placed,
     };
     if !args.place.is_hard() {
-        let seen = visible.clone().or_else(|| std::env::var(gpus::VISIBLE_DEVICES).ok());
+        let seen = visible.clone().or_else(|| std::env::var(numbering::VISIBLE_DEVICES).ok());
         hard::check_unclaimed(&host, &seen.unwrap_or_default())?;
     }
-    command.envs(visible.map(|visible| (gpus::VISIBLE_DEVICES, visible)));
+    command.envs(visible.iter().flat_map(|ids| gpus::variables(ids, &args.place, &host)));
+    gpus::keep_on_cuda(&mut command);
     libraries::warn_if_out_of_reach(program);
     if host.simulator.is_some() {
         say(format_args!(

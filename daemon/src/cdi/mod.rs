@@ -83,11 +83,16 @@ impl Spec {
             });
             Ok(json!({ "name": device.name, "containerEdits": edits }))
         };
+        // Ollama would use Vulkan, which isn't metered. A spec's value replaces the container's own,
+        // so whoever writes the spec can leave the choice to containers by setting another.
+        let bars_vulkan =
+            std::env::var_os("OLLAMA_VULKAN").is_none_or(|it| it.is_empty() || it == "0");
         Ok(json!({
             "cdiVersion": VERSION,
             "kind": self.kind,
             "devices": self.devices.iter().map(device).collect::<Result<Vec<_>>>()?,
             "containerEdits": {
+                "env": Vec::from_iter(bars_vulkan.then_some("OLLAMA_VULKAN=0")),
                 "mounts": [
                     mount(&self.shim, SHIM_INSIDE, "ro")?,
                     mount(&files_dir.join(PRELOAD_FILE), "/etc/ld.so.preload", "ro")?,

@@ -16,7 +16,7 @@ int cuDeviceGetName(char *name, int length, int device) {
 }
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
-    return *value = attribute == 133 && has("mps"), device;
+    return *value = (attribute == 133 && has("mps")) || (attribute == 18 && has("integrated")), device;
 }
 
 int cuMemAlloc_v9(void) { return 801; }

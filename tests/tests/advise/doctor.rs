@@ -115,7 +115,10 @@ fn a_driver_that_crashes_or_offers_what_the_shim_cannot_hold() {
     );
     with("mps").says("driver", "warning", &["MPS", "quit"]).says("hooks", "ok", &[]);
     with("newer").says("driver", "warning", &["CUDA 99.0", "upgrade gpufrac"]);
+    let sizes = ["--kv-cache-memory-bytes", "--max-total-tokens", "--ctx-size", "OLLAMA_CONTEXT"];
+    with("integrated").says("driver", "ok", &[]).says("sizes", "warning", &sizes);
     let text = Process::run(cli(&rig, "doctor").env("FAULT", "none")).stdout;
+    assert!(!text.contains("integrated"), "{text}");
     assert!(text.contains("an odd [2J GPU") && text.contains("to do: "), "{text}");
 }
 
@@ -142,6 +145,17 @@ fn a_folder_that_cannot_be_used_or_trusted() {
     quick(cli(&rig, "")).says("folder", "failed", &["is ignored", "restart the daemon"]);
     fs::write(table.join(format!("{}.live", rig.machine.record().gpus[0].uuid)), "junk").unwrap();
     quick(cli(&rig, "")).says("folder", "failed", &["cut short", "remove it"]);
+}
+
+#[test]
+fn other_users_private_folders_get_the_command_that_makes_one_for_all() {
+    const FIX: &str = "install -d -m 1777 /run/gpufrac";
+    let rig = Rig::default();
+    let Some(root) = PrivateRoot::new(&rig) else { return };
+    let after = |script| quick(root.enter_after(script, cli(&rig, "").env_remove("GPUFRAC_DIR")));
+    after("mkdir /dev/shm/gpufrac-sim-1001").says("folder", "ok", &["only this user's"]);
+    after("mkdir /dev/shm/gpufrac-1001").says("folder", "warning", &["gpufrac-1001", FIX]);
+    after(FIX).says("folder", "ok", &["/run/gpufrac"]);
 }
 
 #[test]

@@ -1,11 +1,13 @@
 //! The `gpufrac` command, as its users meet it.
 
+mod change_of_user;
 mod control;
 mod daemon;
 mod demo;
 mod run;
 mod simulate;
 mod status;
+mod visible;
 
 use gpufrac_sim::Spec;
 use gpufrac_tests::{Finished, Process, Rig, eventually, gpufrac};

@@ -88,7 +88,7 @@ fn a_library_that_would_not_be_preloaded_stops_it_before_the_job() {
     let cases: [(&str, Option<&[u8]>, &str); 6] = [
         ("missing", None, "is missing"),
         ("text", Some(b"not a library"), "does not load"),
-        ("cut", Some(&whole[..whole.len() / 4]), "does not load"),
+        ("cut", Some(&whole[..64 << 10]), "does not load"),
         ("a space", Some(&whole), "can't stand in LD_PRELOAD"),
         ("a:colon", Some(&whole), "can't stand in LD_PRELOAD"),
         ("$LIB", Some(&whole), "can't stand in LD_PRELOAD"),
@@ -113,9 +113,40 @@ fn other_preloads_are_kept_and_the_shim_is_listed_once() {
     let path = Process::run(&mut cli(&rig, "library-path")).succeeded().stdout;
     assert_eq!(fs::canonicalize(path.trim_end()).unwrap(), shim().canonicalize().unwrap());
     let mut command = shell(&rig, "--fraction 0.2", "echo $LD_PRELOAD");
-    command.env("LD_PRELOAD", format!("libm.so.6 {}", path.trim_end()));
+    command.env("LD_PRELOAD", format!("{} libm.so.6", path.trim_end()));
     let listed = Process::run(&mut command).succeeded().stdout;
-    assert_eq!(listed, format!("{}:libm.so.6\n", path.trim_end()));
+    assert_eq!(listed, format!("libm.so.6:{path}"));
+}
+
+#[test]
+fn a_preloaded_profiler_sees_the_calls_and_limits_still_hold() {
+    let rig = rig();
+    let profiler = rig.compile("cli/profiler", &["-shared", "-fPIC"]);
+    let start =
+        |words| Job::start(cli(&rig, words).arg(program(&rig)).env("LD_PRELOAD", &profiler));
+    let mut job = start("run --memory 4GiB").process;
+    assert_eq!([job.ask("3000"), job.ask("1000")], [GRANTED, OUT_OF_MEMORY]);
+    assert_eq!(job.stderr().matches("seen\n").count(), 2);
+    let mut advised = start("advise").process;
+    assert_eq!((advised.ask("3000"), advised.stderr()), (GRANTED.into(), "seen\n".into()));
+    assert!(advised.finish().succeeded().stdout.contains("peak memory"));
+}
+
+#[test]
+fn a_preloaded_driver_or_dlsym_does_not_lead_past_the_shim() {
+    let rig = rig();
+    let overlay = rig.compile("cli/profiler", &["-shared", "-fPIC", "-DOWN_DLSYM"]);
+    let (linked, looks_up) = (program(&rig), rig.compile("../../examples/greedy", &[]));
+    for preload in ["libcuda.so.1".into(), rig.driver_dir().join("libcuda.so"), overlay] {
+        let run = || {
+            let mut command = cli(&rig, "run --memory 4GiB");
+            command.env("LD_PRELOAD", &preload);
+            command
+        };
+        assert_eq!(Job::start(run().arg(&linked)).process.ask("5000"), OUT_OF_MEMORY);
+        let greedy = Process::run(run().arg(&looks_up).arg("0")).succeeded().stdout;
+        assert!(greedy.contains("Out of memory after 3 GiB"), "{preload:?}: {greedy}");
+    }
 }
 
 #[test]

@@ -24,7 +24,7 @@ fn a_program_makes_and_drops_labelled_grants_idempotently() {
     let gpus = http(&rig, "GET /v1/gpus", "").1;
     assert_eq!([&gpus[0]["free_bytes"], &gpus[1]["free_bytes"]], [32 * GIB, 0]);
     assert_eq!(gpus[1]["free_compute"], 0.8);
-    assert_eq!(ok(&rig, "pick").trim(), gpus[0]["uuid"]);
+    assert_eq!(ok(&rig, "pick").trim(), gpus[0]["index"].to_string());
 
     let amended = http(&rig, &format!("PATCH {path}"), r#"{"compute": "30%"}"#).1;
     assert_eq!(

@@ -48,7 +48,7 @@ fn it_chooses_among_the_visible_gpus_and_can_take_several() {
     for (flags, visible, gpus) in cases {
         // Until the daemon notices that the last job has ended, its GPU counts as fuller.
         eventually("the last job's grant to go", || (granted(&rig).len() == 3).then_some(()));
-        let wanted: Vec<_> = gpus.iter().map(|gpu| &*uuids[*gpu]).collect();
+        let wanted: Vec<_> = gpus.iter().map(ToString::to_string).collect();
         assert_eq!(run(flags, visible).succeeded().stdout.trim(), wanted.join(","), "{flags}");
     }
     assert!(run("--memory 8G", Some(start)).status.success());
@@ -65,14 +65,12 @@ fn it_chooses_among_the_visible_gpus_and_can_take_several() {
 fn a_job_that_joins_a_grant_sees_only_its_gpus_among_the_visible_ones() {
     let rig = Rig::new(&Spec { gpus: 4, ..Spec::default() });
     let daemon = start_daemon(&rig, "tenants.chat = { gpu = [1, 3], memory = '4G' }");
-    let uuids: Vec<_> = rig.machine.record().gpus.into_iter().map(|gpu| gpu.uuid).collect();
     let run = |visible: &str| {
         let mut command = cli(&rig, "run --tenant chat printenv CUDA_VISIBLE_DEVICES");
         Process::run(command.env("CUDA_VISIBLE_DEVICES", visible))
     };
     let check = || {
-        let both = format!("{},{}", uuids[3], uuids[1]);
-        for (given, wanted) in [("0,1", &*uuids[1]), ("3,2,1", &both), ("3,1", "3,1"), ("", "")] {
+        for (given, wanted) in [("0,1", "1"), ("3,2,1", "3,1"), ("3,1", "3,1"), ("", "")] {
             assert_eq!(run(given).succeeded().stdout.trim(), wanted);
         }
         assert_refused(&run("0,2"), 125, "may use no GPU in CUDA_VISIBLE_DEVICES");
@@ -86,7 +84,6 @@ fn a_job_that_joins_a_grant_sees_only_its_gpus_among_the_visible_ones() {
 fn a_job_in_a_container_or_under_slurm_gets_only_a_gpu_that_it_can_open() {
     let rig = Rig::new(&Spec { gpus: 4, memory_bytes: 40 * GIB, ..Spec::default() });
     let _daemon = start_daemon(&rig, "tenants.chat.memory = { 1 = '9G', 3 = '30G' }");
-    let uuids: Vec<_> = rig.machine.record().gpus.into_iter().map(|gpu| gpu.uuid).collect();
     // Its driver has the first two of the daemon's GPUs.
     let confined = super::rig();
     for variable in ["NVIDIA_VISIBLE_DEVICES", "SLURM_JOB_ID"] {
@@ -95,7 +92,7 @@ fn a_job_in_a_container_or_under_slurm_gets_only_a_gpu_that_it_can_open() {
             Process::run(command.env("GPUFRAC_DIR", rig.table_dir()).env(variable, "1"))
         };
         for flags in ["--memory 8G", "--tenant chat"] {
-            assert_eq!(run(flags).succeeded().stdout.trim(), uuids[1], "{flags}");
+            assert_eq!(run(flags).succeeded().stdout.trim(), "1", "{flags}");
         }
         assert_refused(&run("--memory 1G --gpu 3"), 125, "there is no GPU 3");
     }
