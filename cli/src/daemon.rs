@@ -3,11 +3,15 @@
 use crate::host::{self, Host};
 use crate::text::{print, say};
 use anyhow::{Context, Result, ensure};
+use gpufrac_daemon::api::Unresponsive;
 use gpufrac_daemon::snapshot::Monitor;
 use gpufrac_daemon::usage::Recorder;
-use gpufrac_daemon::{Claim, Config, Daemon, Log, Signals, Watch, metrics, preview, state_dir};
+use gpufrac_daemon::{
+    Claim, Config, Daemon, Log, Signals, Watch, chosen_state_dir, metrics, preview, state_dir,
+};
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 
 const LOG: Log = |line| say(line);
 const NO_GPUS: &str = "cannot list the GPUs (without NVIDIA's driver, try --simulate)";
@@ -44,8 +48,9 @@ pub fn run(args: &Args) -> Result<()> {
     let signals = Signals::hold(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP]);
     let nvml = host.nvml().context(NO_GPUS)?;
     let check = || preview(&config, &nvml.cards().context(NO_GPUS)?).with_context(in_file);
+    let stored_in = chosen_state_dir(&config, &host.folder);
     if args.check {
-        print(&config.hardware.check(&nvml).with_context(in_file)?)?;
+        print(&config.hardware.check(&nvml, &stored_in).with_context(in_file)?)?;
         if config.hardware.changes_layout(&nvml)? {
             say("the grants can be checked only once the MIG layout is applied");
             return Ok(());
@@ -54,7 +59,7 @@ pub fn run(args: &Args) -> Result<()> {
     }
 
     let claim = Claim::take(host.folder.clone())?;
-    config.hardware.apply(&nvml, &host.folder, LOG);
+    config.hardware.apply(&nvml, &host.folder, &stored_in, LOG);
     check()?;
     let listen = config.metrics;
     let daemon = Daemon::start(claim, config, nvml, LOG)?;
@@ -71,6 +76,14 @@ pub fn run(args: &Args) -> Result<()> {
     daemon.serve(signals, read)?;
     say("stopped; the grants stay in force");
     Ok(())
+}
+
+/// For a command that goes on as if the daemon were down. Says once that it is only silent.
+pub fn say_if_unresponsive(error: &anyhow::Error) {
+    static ONCE: Once = Once::new();
+    if let Some(silence) = error.downcast_ref::<Unresponsive>() {
+        ONCE.call_once(|| say(silence));
+    }
 }
 
 /// A forgotten `--config` must not lift the limits of running tenants.

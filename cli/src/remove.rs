@@ -27,7 +27,7 @@ pub fn run(args: &Args) -> Result<()> {
     if folder.grants()?.is_some_and(|now| now.entries.iter().any(|grant| grant.name == *name)) {
         say(format_args!("tenant {name} has the config's amounts again"));
     } else if is_running {
-        say(format_args!("the processes of {name} keep running, without its limits"));
+        say(format_args!("the processes of {name} keep running, on their own settings"));
     }
     Ok(())
 }

@@ -30,7 +30,7 @@ pub use nvml::{Card, Nvml};
 pub use serve::{Claim, Daemon};
 pub use signals::Signals;
 pub use snapshot::Observer;
-pub use state::state_dir;
+pub use state::{chosen as chosen_state_dir, state_dir};
 pub use tree::status_field;
 pub use users::{current_uid, parse_user};
 pub use watch::Watch;

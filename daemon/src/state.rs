@@ -36,7 +36,8 @@ fn is_the_machines(folder: &Folder) -> bool {
     is_roots && folder.path() == Folder::locate(None).path()
 }
 
-pub(crate) fn chosen(config: &Config, folder: &Folder) -> PathBuf {
+/// The state folder of a daemon that starts with `config`.
+pub fn chosen(config: &Config, folder: &Folder) -> PathBuf {
     let default =
         || if is_the_machines(folder) { SYSTEM.into() } else { folder.path().join(INSIDE) };
     config.state_dir.clone().unwrap_or_else(default)

@@ -41,6 +41,8 @@ pub struct Grants {
     /// Memory on each card that is given to nobody.
     pub reserve: Bytes,
     pub entries: Vec<Grant>,
+    /// Each set is the compute instances of one MIG GPU instance, which share its memory.
+    pub siblings: Vec<Vec<GpuUuid>>,
 }
 
 impl Grants {
@@ -69,6 +71,18 @@ impl Grants {
         GpuGrants { all: self, here: self.entries.iter().filter(|it| it.gpu == gpu).collect() }
     }
 
+    /// The other devices that draw on `gpu`'s memory.
+    pub fn siblings_of(&self, gpu: GpuUuid) -> impl Iterator<Item = GpuUuid> {
+        let set = self.siblings.iter().find(|set| set.contains(&gpu));
+        set.into_iter().flatten().copied().filter(move |other| *other != gpu)
+    }
+
+    /// What is left of `gpu`'s `usable` memory beside the named grants on its siblings.
+    pub fn left_by_siblings(&self, gpu: GpuUuid, usable: Bytes) -> Bytes {
+        let taken = self.siblings_of(gpu).map(|other| self.on(other).named_memory(usable));
+        usable.saturating_sub(taken.sum())
+    }
+
     pub fn has_users(&self) -> bool {
         self.entries.iter().any(|grant| grant.user().is_some())
     }
@@ -83,6 +97,12 @@ pub struct GpuGrants<'a> {
 impl<'a> GpuGrants<'a> {
     pub fn iter(&self) -> impl Iterator<Item = &'a Grant> {
         self.here.iter().copied()
+    }
+
+    /// What is set aside whoever is there, which is all but users' own grants.
+    pub fn named_memory(&self, usable: Bytes) -> Bytes {
+        let named = self.iter().filter(|grant| grant.user().is_none());
+        named.filter_map(|grant| Some(grant.limits.quota(usable)?.value)).sum()
     }
 
     /// The one of [`Grants::covering`] that is on this GPU.
@@ -121,7 +141,7 @@ mod tests {
                 limits: Limits::default(),
             };
             let entries = grants.into_iter().map(grant).collect();
-            let (grants, gpu) = (Grants { reserve: Bytes(0), entries }, GpuUuid([0; 16]));
+            let (grants, gpu) = (Grants { entries, ..Grants::default() }, GpuUuid([0; 16]));
             let process = Declaration::new(TenantKey(0), name(named), owner_uid, 7);
             let process = Declaration { is_named, is_present: true, ..process };
             let wanted = grants.covering(&process).find(|grant| grant.gpu == gpu);

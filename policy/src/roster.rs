@@ -115,7 +115,8 @@ impl Roster {
         let usable = card.saturating_sub(grants.reserve);
         let tenants = group(gpu, grants, processes);
         let granted = tenants.iter().filter_map(|tenant| tenant.reserved()?.quota(usable));
-        let left = usable.saturating_sub(granted.map(|quota| quota.value).sum());
+        let left = grants.left_by_siblings(gpu, usable);
+        let left = left.saturating_sub(granted.map(|quota| quota.value).sum());
         let ungranted_memory = (left < card).then_some(left);
         let mut roster = Self { tenants, usable, ungranted_memory, shares_are_weights: false };
         for tenant in &mut roster.tenants {
@@ -234,7 +235,7 @@ mod tests {
     fn grants(name: &str, words: &str) -> Grants {
         let limits = limits(words, Source::Grant);
         let grant = Grant { name: TenantName::lossy(name), gpu: GPU, owner_uid: None, limits };
-        Grants { reserve: Bytes(0), entries: vec![grant] }
+        Grants { entries: vec![grant], ..Grants::default() }
     }
 
     fn roster(grants: &Grants, processes: &[Declaration]) -> Roster {

@@ -28,6 +28,7 @@ mod procfs;
 mod reservation;
 mod scheduler_slot;
 mod settings;
+mod siblings;
 mod slot;
 mod snapshot;
 mod staging;

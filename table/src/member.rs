@@ -29,7 +29,7 @@ pub(crate) struct State {
     pub account: Option<(usize, TenantKey)>,
     /// The living slot at which its round of the table has arrived.
     pub patrolled: usize,
-    grants: Grants,
+    pub grants: Grants,
     grants_stamp: Option<Stamp>,
 }
 

@@ -60,7 +60,7 @@ impl Member {
             // After an announcement too, so that a sibling that has only just joined sees us or
             // is seen.
             self.refresh(&mut state);
-            let (refusal, may_yet_fit, must_withdraw) = match state.judge(bytes) {
+            let (refusal, may_yet_fit, must_withdraw) = match self.judge(&state, bytes) {
                 Verdict::Fits if is_announced => {
                     let held = state.held.saturating_add(bytes);
                     state.set_held(held);
@@ -121,6 +121,7 @@ impl Member {
     pub fn used_and_free(&self) -> (Bytes, Bytes) {
         let state = self.current();
         let free = state.budgets().map(|(tally, it)| it.quota.saturating_sub(tally.held)).min();
+        let free = free.into_iter().chain(self.free_beside_siblings(&state)).min();
         (state.tally(&state.standing.budgets[0].members).held, free.unwrap_or_default())
     }
 

@@ -73,6 +73,7 @@ impl Folder {
         let processes = processes.chain(onlooker.map(|process| (ONLOOKER, process)));
         let mut roster = Roster::new(gpu, card, grants, processes);
         roster.tenants.sort_by_key(|tenant| !tenant.members.contains(&ONLOOKER));
+        roster.ungranted_memory = self.ungranted_beside_siblings(gpu, &roster, grants);
         let namespace = pid_namespace();
         let process = |&slot: &usize| {
             let (_, process) =

@@ -112,7 +112,7 @@ impl State {
 }
 
 impl Refusal {
-    fn of(budget: &Budget, used: Bytes) -> Self {
+    pub(crate) fn of(budget: &Budget, used: Bytes) -> Self {
         Self { used, quota: budget.quota, source: budget.source, shortage: None }
     }
 }

@@ -1,11 +1,19 @@
 //! `gpufrac mig enable`, `disable`, `create` and `destroy`.
 
-use super::{Target, rearrange};
+use super::{Force, Target, rearrange};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use gpufrac_daemon::hardware::mig::{Change, MigGpu};
 use gpufrac_policy::mig::{Counts, Layout, Place, ProfileName, count};
 use gpufrac_policy::{Expected, GpuUuid};
 use std::str::FromStr;
+
+#[derive(clap::Args)]
+pub struct ModeArgs {
+    #[command(flatten)]
+    force: Force,
+    #[command(flatten)]
+    target: Target,
+}
 
 #[derive(clap::Args)]
 pub struct CreateArgs {
@@ -18,6 +26,8 @@ pub struct CreateArgs {
     /// If need be, move idle instances out of the way, which gives them new UUIDs
     #[arg(long, conflicts_with = "empty")]
     rearrange: bool,
+    #[command(flatten)]
+    force: Force,
     #[command(flatten)]
     target: Target,
 }
@@ -38,6 +48,8 @@ pub struct DestroyArgs {
     #[arg(long, conflicts_with = "gpu_instance")]
     keep_gpu_instance: bool,
     #[command(flatten)]
+    force: Force,
+    #[command(flatten)]
     target: Target,
 }
 
@@ -54,20 +66,20 @@ enum Doomed {
     OneOf(ProfileName),
 }
 
-pub fn set_mode(target: &Target, is_enabled: bool) -> Result<()> {
-    rearrange(&target.host, |gpus| {
+pub fn set_mode(ModeArgs { force, target }: &ModeArgs, is_enabled: bool) -> Result<()> {
+    rearrange(&target.host, force, |gpus| {
         target.capable(gpus)?.into_iter().map(|gpu| gpu.with_mode(is_enabled)).collect()
     })
 }
 
 pub fn create(args: &CreateArgs) -> Result<()> {
-    rearrange(&args.target.host, |gpus| {
+    rearrange(&args.target.host, &args.force, |gpus| {
         in_mig_mode(&args.target, gpus)?.into_iter().map(|gpu| args.plan(gpu)).collect()
     })
 }
 
 pub fn destroy(args: &DestroyArgs) -> Result<()> {
-    rearrange(&args.target.host, |gpus| {
+    rearrange(&args.target.host, &args.force, |gpus| {
         let chosen = in_mig_mode(&args.target, gpus)?;
         if let Some(missing) = args.devices.iter().find_map(|it| it.missing_from(&chosen)) {
             bail!("there is no MIG device {missing}; `gpufrac mig list` shows them");
@@ -165,15 +177,17 @@ impl DestroyArgs {
 }
 
 impl Doomed {
-    /// Among the devices that `layout` still has. An idle one if there is a choice.
+    /// Among the devices that `layout` still has. If there is a choice, an idle one with no grant.
     fn find(self, gpu: &MigGpu, layout: &Layout) -> Option<Place> {
         let named = gpu.devices.iter().filter(|device| match self {
             Self::Uuid(uuid) => device.id.parse() == Ok(uuid),
             Self::Numbered(index, number) => (gpu.index, device.number) == (index, number),
             Self::OneOf(name) => device.name == Some(name),
         });
-        let placed =
-            named.filter_map(|device| Some((device.pids.is_empty(), gpu.place_of(device)?)));
+        let placed = named.filter_map(|device| {
+            let is_ungranted = gpu.tenants_of(&device.id).next().is_none();
+            Some(((device.pids.is_empty(), is_ungranted), gpu.place_of(device)?))
+        });
         placed.filter(|(_, place)| layout.has(*place)).max().map(|(_, place)| place)
     }
 

@@ -1,5 +1,6 @@
 //! `gpufrac run --isolation hard`: a GPU instance that the job has to itself.
 
+use crate::daemon::say_if_unresponsive;
 use crate::host::Host;
 use crate::text::say;
 use anyhow::{Context, Result, bail, ensure};
@@ -85,7 +86,8 @@ impl Wanted<'_> {
         gpus.iter_mut().for_each(|gpu| gpu.devices.retain(|device| is_visible(&device.id)));
         let candidates = self.candidates(&gpus)?;
         // Any request makes a daemon drop the grants of jobs that have just ended.
-        let _ = Client::find(&host.folder).map(|client| client.grants());
+        let _ = Client::find(&host.folder)
+            .map(|client| client.grants().inspect_err(say_if_unresponsive));
         let grants = host.folder.grants()?.unwrap_or_default();
         let mut taken = Vec::new();
         for (device, uuid) in candidates {

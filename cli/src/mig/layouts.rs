@@ -1,11 +1,11 @@
 //! `gpufrac mig plan`, `apply`, `assert` and `export`, with nvidia-mig-parted's flags.
 
-use super::{indented, rearrange, survey};
+use super::{Force, indented, rearrange, survey};
 use crate::host;
 use crate::text::{print, print_json, say};
 use anyhow::{Context, Result, ensure};
 use gpufrac_daemon::hardware::mig::{
-    AwaitsReset, Change, LayoutConfig, LayoutFile, MigGpu, Mismatch, picture,
+    self, AwaitsReset, Change, Granted, LayoutConfig, LayoutFile, MigGpu, Mismatch, picture,
 };
 use gpufrac_policy::mig::Model;
 use serde_json::json;
@@ -49,6 +49,8 @@ pub struct ApplyArgs {
     /// With --mode-only, count a mode that waits for a reset as applied
     #[arg(short, long)]
     skip_reset: bool,
+    #[command(flatten)]
+    force: Force,
 }
 
 #[derive(clap::Args)]
@@ -113,10 +115,16 @@ pub fn plan(args: &PlanArgs) -> Result<()> {
             let last = config.indices().last().map_or(0, |last| *last.min(&(MOST_PLANNED - 1)));
             (0..=last).map(|index| MigGpu::of_model(index, model)).collect()
         }
-        None => survey(&args.selection.host)?,
+        None => {
+            let (host, nvml) = args.selection.host.open_hardware()?;
+            let mut gpus = mig::survey(&nvml)?;
+            Granted::all(&host.folder)?.mark(&mut gpus);
+            gpus
+        }
     };
     let changes = args.selection.plan(&config, &gpus)?;
     let steps = |change: &Change| Vec::from_iter(change.steps().iter().map(ToString::to_string));
+    let obstacles = |change: &Change| [change.blockers(), change.stranded()].concat();
     if args.json {
         let gpu = |change: &Change| {
             json!({
@@ -124,7 +132,7 @@ pub fn plan(args: &PlanArgs) -> Result<()> {
                 "name": change.gpu.name,
                 "mig_enabled": change.target.is_enabled,
                 "steps": steps(change),
-                "blocked_by": change.blockers(),
+                "blocked_by": obstacles(change),
                 "instances": change.gpu.layout.as_ref().map(|_| super::report::instances(&change.target)),
             })
         };
@@ -133,7 +141,7 @@ pub fn plan(args: &PlanArgs) -> Result<()> {
     for change @ Change { gpu, target } in &changes {
         let mut body = steps(change);
         let verdict = if body.is_empty() { "nothing to change" } else { "" };
-        body.extend(change.blockers().into_iter().map(|line| format!("blocked: {line}")));
+        body.extend(obstacles(change).into_iter().map(|line| format!("blocked: {line}")));
         if !target.instances.is_empty() {
             body.extend(picture(&gpu.profiles, target));
         }
@@ -143,9 +151,9 @@ pub fn plan(args: &PlanArgs) -> Result<()> {
     Ok(())
 }
 
-pub fn apply(ApplyArgs { selection, skip_reset }: &ApplyArgs) -> Result<()> {
+pub fn apply(ApplyArgs { selection, skip_reset, force }: &ApplyArgs) -> Result<()> {
     let config = selection.config()?;
-    match rearrange(&selection.host, |gpus| selection.plan(&config, gpus)) {
+    match rearrange(&selection.host, force, |gpus| selection.plan(&config, gpus)) {
         Err(error) if error.is::<AwaitsReset>() && *skip_reset && selection.mode_only => {
             say(error);
             Ok(())

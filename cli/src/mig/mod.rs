@@ -7,11 +7,13 @@ mod report;
 
 use crate::host;
 use crate::text::{print, say};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use gpufrac_daemon::Signals;
 use gpufrac_daemon::hardware::choose;
-use gpufrac_daemon::hardware::mig::{self, Change, MigGpu};
+use gpufrac_daemon::hardware::mig::{self, Change, Granted, MigGpu, Stranding};
 use gpufrac_policy::GpuSelector;
+
+const UNKNOWN_GRANTS: &str = "cannot tell which tenants have grants (--force goes ahead anyway)";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,9 +28,9 @@ enum Command {
     /// Show the profiles that a GPU offers, and how many more of each fit
     Profiles(report::ProfilesArgs),
     /// Turn MIG on
-    Enable(Target),
+    Enable(edit::ModeArgs),
     /// Turn MIG off, destroying idle instances
-    Disable(Target),
+    Disable(edit::ModeArgs),
     /// Create instances, wherever they all fit
     Create(edit::CreateArgs),
     /// Destroy idle instances
@@ -53,12 +55,19 @@ pub struct Target {
     host: host::Choice,
 }
 
+#[derive(clap::Args)]
+struct Force {
+    /// Go ahead even if a tenant loses the GPU or MIG device that it is granted
+    #[arg(long)]
+    force: bool,
+}
+
 pub fn run(args: &Args) -> Result<()> {
     match &args.command {
         Command::List(args) => report::list(args),
         Command::Profiles(args) => report::profiles(args),
-        Command::Enable(target) => edit::set_mode(target, true),
-        Command::Disable(target) => edit::set_mode(target, false),
+        Command::Enable(args) => edit::set_mode(args, true),
+        Command::Disable(args) => edit::set_mode(args, false),
         Command::Create(args) => edit::create(args),
         Command::Destroy(args) => edit::destroy(args),
         Command::Plan(args) => layouts::plan(args),
@@ -75,12 +84,18 @@ fn survey(choice: &host::Choice) -> Result<Vec<MigGpu>> {
 /// Makes the changes that `plan` asks for, and prints their steps.
 fn rearrange(
     choice: &host::Choice,
+    &Force { force }: &Force,
     plan: impl FnOnce(&[MigGpu]) -> Result<Vec<Change>>,
 ) -> Result<()> {
     // A signal half-way would leave neither layout.
     let signals = Signals::hold(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP]);
     let (host, nvml) = choice.open_hardware()?;
-    let outcome = mig::rearrange(&nvml, &host.folder, plan);
+    let granted = Granted::all(&host.folder);
+    let (granted, stranding) = match force {
+        true => (granted.unwrap_or_default(), Stranding::Report(|line| say(line))),
+        false => (granted.context(UNKNOWN_GRANTS)?, Stranding::Refuse),
+    };
+    let outcome = mig::rearrange(&nvml, &host.folder, &granted, stranding, plan);
     signals.release();
     let steps = outcome?;
     if steps.is_empty() {

@@ -172,7 +172,7 @@ fn ids(grant: &GrantView) -> Vec<&str> {
 fn persist<T>(waits: bool, call: impl Fn() -> Result<T>) -> Result<T> {
     let mut has_said = false;
     loop {
-        match call() {
+        match call().inspect_err(crate::daemon::say_if_unresponsive) {
             Err(error) if waits && error.is::<Unreachable>() => {
                 if !std::mem::replace(&mut has_said, true) {
                     say("the daemon is down; waiting for it");

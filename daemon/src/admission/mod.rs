@@ -50,7 +50,7 @@ pub fn admit(config: &Config, cards: &[Card]) -> Result<Grants> {
         entries.extend(members_grants(config, group, cards)?);
         check_count(entries.len())?;
     }
-    Ok(Grants { reserve: config.reserve, entries })
+    Ok(Grants { reserve: config.reserve, entries, ..Grants::default() })
 }
 
 /// The shims' file holds no more.

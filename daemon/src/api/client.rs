@@ -1,8 +1,10 @@
 //! Asking the daemon. Every call blocks, and makes a connection of its own.
 
+use super::routes::LONGEST_WAIT;
 use super::server::LONGEST_CONNECTION;
-use super::{GpuView, GrantView, Pick, Refusal, Request, SOCKET, at_socket};
-use crate::presence::may_grant;
+use super::{GpuView, GrantView, Pick, Refusal, Request, SOCKET, socket_in};
+use crate::presence::{daemon_pid, may_grant};
+use crate::status_field;
 use anyhow::{Context, Result, ensure};
 use gpufrac_policy::TenantName;
 use gpufrac_table::Folder;
@@ -14,8 +16,17 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::fmt;
+use std::fs::File;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+use tokio::net::UnixStream;
+
+/// How long a daemon may be silent, unless it can be seen to be at work.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// One that is at work may still be asleep at a look or two.
+const IDLE_LOOKS: u32 = 5;
+const RETRY_PERIOD: Duration = Duration::from_millis(50);
 
 /// Errors are a [`Refusal`] if the daemon said no, and [`Unreachable`] if it said nothing.
 pub struct Client {
@@ -23,13 +34,38 @@ pub struct Client {
 }
 
 #[derive(Debug)]
-pub struct Unreachable(Folder);
+pub struct Unreachable {
+    folder: Folder,
+    is_running: bool,
+}
 
 impl fmt::Display for Unreachable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "no daemon answers in {:?} (`gpufrac daemon` starts one)", self.0.path())
+        let advice = if self.is_running { "" } else { " (`gpufrac daemon` starts one)" };
+        write!(f, "no daemon answers in {:?}{advice}", self.folder.path())
     }
 }
+
+/// The cause of an [`Unreachable`] whose daemon is there, but silent.
+///
+/// The client has hung up by then, and the server drops a request whose client has. So a daemon that
+/// is continued later doesn't carry it out.
+#[derive(Debug)]
+pub struct Unresponsive {
+    /// Its PID, if it can be seen to be suspended.
+    suspended: Option<u32>,
+}
+
+impl fmt::Display for Unresponsive {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.suspended {
+            Some(pid) => write!(f, "the daemon is suspended (`kill -CONT {pid}` continues it)"),
+            None => f.write_str("the daemon does not answer; it may be suspended or stuck"),
+        }
+    }
+}
+
+impl std::error::Error for Unresponsive {}
 
 fn path(collection: &str, name: &TenantName) -> String {
     format!("/v1/{collection}/{}", utf8_percent_encode(name.as_str(), NON_ALPHANUMERIC))
@@ -56,7 +92,8 @@ impl Client {
 
     /// Returns when the job has left the queue, or after a while.
     pub fn await_grant(&self, name: &TenantName) -> Result<GrantView> {
-        self.call(Method::GET, &format!("{}?wait=true", path("grants", name)), &())
+        let path = format!("{}?wait=true", path("grants", name));
+        self.call_within(LONGEST_WAIT + PATIENCE, Method::GET, &path, &())
     }
 
     /// Makes the grant what `request` says.
@@ -90,17 +127,33 @@ impl Client {
         path: &str,
         body: &impl Serialize,
     ) -> Result<T> {
+        self.call_within(PATIENCE, method, path, body)
+    }
+
+    fn call_within<T: DeserializeOwned>(
+        &self,
+        patience: Duration,
+        method: Method,
+        path: &str,
+        body: &impl Serialize,
+    ) -> Result<T> {
         let has_body = method != Method::GET && method != Method::DELETE;
         let body = if has_body { serde_json::to_vec(body)? } else { Vec::new() };
         let request = (hyper::Request::builder().method(method).uri(path))
             .header("host", "gpufrac")
             .body(Full::from(body))?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let (is_success, answer) = runtime
-            .block_on(async {
-                tokio::time::timeout(LONGEST_CONNECTION, self.exchange(request)).await?
-            })
-            .context(Unreachable(self.folder.clone()))?;
+        let outcome = runtime.block_on(async {
+            tokio::select! {
+                biased;
+                outcome = self.exchange(request) => outcome,
+                silence = self.give_up(patience) => Err(silence.into()),
+            }
+        });
+        let (is_success, answer) = outcome.map_err(|error| {
+            let is_running = error.is::<Unresponsive>();
+            error.context(Unreachable { folder: self.folder.clone(), is_running })
+        })?;
         const STRANGE: &str = "the daemon's answer makes no sense; is it of another version?";
         if !is_success {
             return Err(serde_json::from_slice::<Refusal>(&answer).context(STRANGE)?.into());
@@ -108,11 +161,39 @@ impl Client {
         serde_json::from_slice(&answer).context(STRANGE)
     }
 
+    /// A daemon that is running or waiting for its disk may have a long line of requests, so it
+    /// gets as long as a connection may last.
+    async fn give_up(&self, patience: Duration) -> Unresponsive {
+        let since = Instant::now();
+        tokio::time::sleep(patience).await;
+        let mut idle_looks = 0;
+        loop {
+            let pid = daemon_pid(&self.folder);
+            let state = pid.and_then(|pid| status_field(pid, "State")).unwrap_or_default();
+            idle_looks = if state.starts_with(['R', 'D']) { 0 } else { idle_looks + 1 };
+            if idle_looks == IDLE_LOOKS || since.elapsed() > LONGEST_CONNECTION {
+                return Unresponsive { suspended: pid.filter(|_| state.starts_with('T')) };
+            }
+            tokio::time::sleep(RETRY_PERIOD).await;
+        }
+    }
+
+    /// The line of connections that a daemon has yet to accept may be full.
+    async fn connect(&self) -> io::Result<UnixStream> {
+        let dir = File::open(self.folder.path())?;
+        loop {
+            match UnixStream::connect(socket_in(&dir)).await {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    tokio::time::sleep(RETRY_PERIOD).await;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
     async fn exchange(&self, request: hyper::Request<Full<Bytes>>) -> Result<(bool, Bytes)> {
         Self::find(&self.folder).context("it has no socket there")?;
-        let stream = at_socket(&self.folder, |path| UnixStream::connect(path))?;
-        stream.set_nonblocking(true)?;
-        let stream = tokio::net::UnixStream::from_std(stream)?;
+        let stream = self.connect().await?;
         let uid = stream.peer_cred()?.uid();
         ensure!(may_grant(&self.folder, uid), "user {uid} listens there, and may not grant");
         let (mut sender, connection) =

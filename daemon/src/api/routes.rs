@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use std::time::Duration;
 
 /// Within the time that a connection may last.
-const LONGEST_WAIT: Duration = Duration::from_secs(20);
+pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(20);
 
 type Answer<T> = Result<Json<T>, Refusal>;
 
@@ -26,6 +26,7 @@ pub fn router(ledger: Shared) -> Router {
         .route("/v1/jobs/{name}", put(start_job))
         .route("/v1/pick", post(pick))
         .fallback(unknown)
+        .layer(axum::middleware::from_fn(super::peer::unless_abandoned))
         .with_state(ledger)
 }
 

@@ -95,9 +95,10 @@ async fn accept(listener: UnixListener, ledger: Shared) {
         if caller.uid != 0 && Arc::strong_count(&ticket) > MAX_CONNECTIONS_PER_USER + 1 {
             continue;
         }
-        let service = service.clone();
+        let (service, peer) = (service.clone(), super::peer::Peer::of(&stream));
         let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
             request.extensions_mut().insert(caller);
+            request.extensions_mut().insert(peer);
             service.call(request)
         });
         tokio::spawn(async move {

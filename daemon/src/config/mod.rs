@@ -84,6 +84,10 @@ impl Config {
         uid == 0 || uid == crate::current_uid() || is_listed
     }
 
+    pub(crate) fn describe_admins(&self) -> String {
+        self.admins.as_ref().map_or("root".into(), |it| format!("root or group {}", it.group))
+    }
+
     pub(crate) fn refresh_members(&mut self) {
         let groups = self.groups.iter_mut().flat_map(|group| &mut group.members);
         groups.chain(&mut self.admins).for_each(Members::refresh);

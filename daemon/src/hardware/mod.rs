@@ -11,7 +11,7 @@ use crate::{Log, Nvml};
 use anyhow::{Context, Result, ensure};
 use gpufrac_policy::Expected;
 use gpufrac_table::Folder;
-use mig::{LayoutConfig, LayoutFile};
+use mig::{Granted, LayoutConfig, LayoutFile, Stranding};
 use std::path::Path;
 
 /// The config's `[mig]` and `[power]` tables.
@@ -51,17 +51,20 @@ impl Hardware {
     }
 
     /// What [`Self::apply`] would do, a line for each step. Fails if the cards can't take it.
-    pub fn check(&self, nvml: &Nvml) -> Result<Vec<String>> {
+    pub fn check(&self, nvml: &Nvml, state_dir: &Path) -> Result<Vec<String>> {
         let mut lines = Vec::new();
         if let Some(setting) = &self.power {
             let planned = setting.plan(&power::survey(nvml)?).context("[power]")?;
             lines.extend(planned.iter().map(ToString::to_string));
         }
         if let Some(layout) = &self.layout {
-            let gpus = mig::survey(nvml)?;
-            lines.extend(
-                layout.plan(&gpus, false).context("[mig]")?.iter().flat_map(mig::Change::lines),
-            );
+            let mut gpus = mig::survey(nvml)?;
+            Granted::stored(state_dir)?.mark(&mut gpus);
+            for change in layout.plan(&gpus, false).context("[mig]")? {
+                lines.extend(change.lines());
+                let obstacles = change.blockers().into_iter().chain(change.stranded());
+                lines.extend(obstacles.map(|line| format!("blocked: {line}")));
+            }
         }
         Ok(lines)
     }
@@ -74,9 +77,9 @@ impl Hardware {
     }
 
     /// What can't be done now is logged, since tenants need their daemon all the same.
-    pub fn apply(&self, nvml: &Nvml, folder: &Folder, log: Log) {
+    pub fn apply(&self, nvml: &Nvml, folder: &Folder, state_dir: &Path, log: Log) {
         // The layout first: a change of mode may reset a card, and its power limit with it.
-        if let Err(error) = self.apply_layout(nvml, folder, log) {
+        if let Err(error) = self.apply_layout(nvml, folder, state_dir, log) {
             format!("the config's MIG layout is not in force: {error:#}").lines().for_each(log);
         }
         if let Err(error) = self.apply_power(nvml, log) {
@@ -84,9 +87,10 @@ impl Hardware {
         }
     }
 
-    fn apply_layout(&self, nvml: &Nvml, folder: &Folder, log: Log) -> Result<()> {
+    fn apply_layout(&self, nvml: &Nvml, folder: &Folder, state_dir: &Path, log: Log) -> Result<()> {
         let Some(layout) = &self.layout else { return Ok(()) };
-        mig::rearrange(nvml, folder, |gpus| layout.plan(gpus, false))?
+        let granted = Granted::stored(state_dir)?;
+        mig::rearrange(nvml, folder, &granted, Stranding::Refuse, |gpus| layout.plan(gpus, false))?
             .iter()
             .for_each(|it| log(it));
         Ok(())

@@ -53,7 +53,9 @@ impl Ledger {
             Placement::Fits(gpus) => gpus,
             Placement::Later { why, .. } => return Err(Code::NoRoom.because(why)),
         };
-        let placed = Record { gpus, ..record.clone() };
+        let ceiling = old.map_or(Ok(None), |old| self.ceiling_after(caller, old, &gpus))?;
+        let mut placed = Record { gpus, ceiling, ..record.clone() };
+        placed.mig_devices = self.mig_devices_of(&placed);
         if let Some(left) =
             rooms.iter().find(|it| it.is_in_use && placed.on(it.card.uuid).is_none())
         {
@@ -76,6 +78,7 @@ impl Ledger {
             let error = format!("tenant {name} comes from the config; edit that, and send SIGHUP");
             return Err(Code::Conflict.because(error));
         }
+        self.check_may_remove(caller, &old)?;
         let view = self.view(name)?;
         self.transact(old.kind, |ledger| {
             ledger.made.retain(|record| record.name.0 != *name);
@@ -98,10 +101,9 @@ impl Ledger {
         if self.config.is_admin(caller.uid) || (is_theirs && name.login().is_none()) {
             return Ok(());
         }
-        let admins = self.config.admins.as_ref().map(|it| format!(" or group {}", it.group));
         Err(Code::Forbidden.because(format!(
-            "you did not make the grant of tenant {name}, so only root{} can change it",
-            admins.unwrap_or_default()
+            "you did not make the grant of tenant {name}, so only {} can change it",
+            self.config.describe_admins()
         )))
     }
 

@@ -32,6 +32,7 @@ impl Ledger {
             (self.log)(&format!("the config's tenant {} replaces a user's grant", record.name.0));
             self.is_stale = true;
         }
+        self.follow_mig_devices();
         Ok(())
     }
 
@@ -47,6 +48,8 @@ impl Ledger {
             (self.log)(&format!(
                 "the config does not fit them, so its grants stay as they were: {error:#}"
             ));
+            // Which devices share memory may have changed all the same.
+            self.is_stale = true;
         }
     }
 

@@ -4,18 +4,33 @@ use super::Ledger;
 use super::record::Record;
 use crate::admission::check_count;
 use crate::api::Kind;
-use gpufrac_policy::Grants;
+use gpufrac_policy::{GpuUuid, Grant, Grants};
+use std::collections::BTreeMap;
 
 impl Ledger {
     pub(super) fn publish(&mut self) -> anyhow::Result<()> {
-        let entries = self.records().flat_map(Record::grants).collect();
-        let grants = Grants { reserve: self.config.reserve, entries };
+        let entries: Vec<_> = self.records().flat_map(Record::grants).collect();
+        let siblings = self.siblings(&entries);
+        let grants = Grants { reserve: self.config.reserve, entries, siblings };
         check_count(grants.entries.len())?;
         self.folder.publish_grants(&grants)?;
         self.published = grants;
         self.share_labels();
         self.changes.send_replace(());
         Ok(())
+    }
+
+    /// The compute instances that share memory, where any of it may be set aside. Their shims pay
+    /// for looking at each other, so the rest are left out.
+    fn siblings(&self, grants: &[Grant]) -> Vec<Vec<GpuUuid>> {
+        let mut sets = BTreeMap::<_, Vec<_>>::new();
+        for card in self.cards.iter().filter(|card| card.gpu_instance.is_some()) {
+            sets.entry((card.index, card.gpu_instance)).or_default().push(card.uuid);
+        }
+        let sets_aside = |set: &[GpuUuid]| {
+            self.config.reserve.0 > 0 || grants.iter().any(|grant| set.contains(&grant.gpu))
+        };
+        sets.into_values().filter(|set| set.len() > 1 && sets_aside(set)).collect()
     }
 
     pub fn is_published(&self) -> bool {

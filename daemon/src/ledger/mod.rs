@@ -4,9 +4,11 @@
 //! makes them, one at a time, so two requests never get the same room.
 
 mod allowance;
+mod ceiling;
 mod change;
 mod configure;
 mod files;
+mod follow;
 mod jobs;
 mod labels;
 mod pick;
@@ -18,6 +20,7 @@ mod views;
 
 pub use change::Change;
 pub use place::{is_among, is_named_by};
+pub(crate) use views::stored_tenants;
 pub use views::{preview, stored_grants, stored_names};
 
 use crate::api::{Kind, Refusal};

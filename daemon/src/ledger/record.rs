@@ -3,6 +3,7 @@
 use crate::Card;
 use crate::api::{GrantView, Kind, Request, SliceView, Text};
 use crate::tree::Tree;
+use gpufrac_policy::mig::ProfileName;
 use gpufrac_policy::{
     Bytes, Compute, GpuUuid, Grant, Limits, Memory, Mode, Priority, Share, Source, Sourced,
     TenantName,
@@ -20,12 +21,27 @@ pub struct Record {
     pub creator_uid: Option<u32>,
     pub labels: BTreeMap<String, String>,
     pub gpus: Vec<Slice>,
+    /// What an administrator cut a user's grant to. The user can't go above it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ceiling: Option<Vec<Slice>>,
+    /// Those of its GPUs that are MIG devices, whose UUIDs may not outlast a reboot.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mig_devices: Vec<MigDevice>,
     /// What keeps a job alive.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub trees: Vec<Tree>,
     /// What a job in the queue asked for. It has no GPU yet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub waiting: Option<Box<Request>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MigDevice {
+    pub uuid: Text<GpuUuid>,
+    /// Its GPU's, and its own number there, as `nvidia-smi -L` has them.
+    pub index: u32,
+    pub number: u32,
+    pub profile: Text<ProfileName>,
 }
 
 /// Every key has to be there, if only as null, or a misspelt one would lift its limit.
@@ -119,6 +135,8 @@ impl Record {
             creator_uid: None,
             labels: BTreeMap::new(),
             gpus: Vec::new(),
+            ceiling: None,
+            mig_devices: Vec::new(),
             trees: Vec::new(),
             waiting: None,
         }

@@ -4,10 +4,11 @@ use super::record::Record;
 use super::store::Store;
 use super::{Ledger, Result};
 use crate::admission::admit;
-use crate::api::{Code, GrantView};
+use crate::api::{Code, GrantView, Kind};
+use crate::tree::{self, Tree};
 use crate::{Card, Config};
 use gpufrac_policy::{Grant, TenantName};
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 /// The grants that `config` would make on its own.
@@ -26,6 +27,18 @@ pub fn stored_grants(state_dir: &Path) -> anyhow::Result<Vec<Grant>> {
 pub fn stored_names(state_dir: &Path) -> HashSet<TenantName> {
     let records = Store { dir: state_dir.into() }.load(|_| {}).unwrap_or_default();
     records.into_iter().map(|record| record.name.0).collect()
+}
+
+/// Each tenant in `state_dir`, with its grants. A job that has ended since has none.
+pub(crate) fn stored_tenants(state_dir: &Path) -> anyhow::Result<HashMap<TenantName, Vec<Grant>>> {
+    let records = Store { dir: state_dir.into() }.load(|_| {})?;
+    let tenant = |record: Record| {
+        let has_ended = record.kind == Kind::Job
+            && !record.trees.iter().any(Tree::is_watched)
+            && tree::successors(&record.trees).is_empty();
+        (record.name.0.clone(), record.grants().filter(|_| !has_ended).collect())
+    };
+    Ok(records.into_iter().map(tenant).collect())
 }
 
 impl Ledger {

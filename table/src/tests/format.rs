@@ -230,7 +230,7 @@ fn grants_file() -> (Vec<u64>, Grants) {
         record(u64::MAX, &[(8, granted | 3 << 30), (12, granted | 2), (16, text(b"chat\0\0\0\0"))]),
         record(1000, &[(9, quarter), (10, quarter), (16, text(b"user:ada"))]),
     ];
-    (words.concat(), Grants { reserve: Bytes::mib(5), entries })
+    (words.concat(), Grants { reserve: Bytes::mib(5), entries, ..Grants::default() })
 }
 
 #[test]

@@ -14,7 +14,9 @@ fn grants_read_back_as_they_were_published() {
             ..grant("c", "COMPUTE_LIMIT=0.3 MODE=observe")
         },
     ];
-    for grants in [Grants { reserve: Bytes::mib(5), entries }, Grants::default()] {
+    for grants in
+        [Grants { reserve: Bytes::mib(5), entries, ..Grants::default() }, Grants::default()]
+    {
         table.folder.publish_grants(&grants).unwrap();
         assert_eq!(table.folder.grants().unwrap(), Some(grants));
     }
@@ -30,7 +32,7 @@ fn a_process_keeps_only_the_grants_of_its_gpu_its_name_and_its_user() {
         Grant::for_user("them", 1001, other, Limits::default()),
         Grant { gpu: other, owner_uid: Some(1000), ..grant("c", "") },
     ];
-    table.folder.publish_grants(&Grants { reserve: Bytes(0), entries: entries.clone() }).unwrap();
+    table.folder.publish_grants(&Grants { entries: entries.clone(), ..Grants::default() }).unwrap();
     entries.truncate(3);
     let kept = table.folder.grants_concerning(GPU, &process("a", "")).unwrap().unwrap();
     assert_eq!(kept.entries, entries);
@@ -39,7 +41,7 @@ fn a_process_keeps_only_the_grants_of_its_gpu_its_name_and_its_user() {
 #[test]
 fn too_many_grants_leave_the_old_ones_in_force() {
     let table = Table::new();
-    let grants = |count| Grants { reserve: Bytes(0), entries: vec![grant("a", ""); count] };
+    let grants = |count| Grants { entries: vec![grant("a", ""); count], ..Grants::default() };
     table.folder.publish_grants(&grants(MAX_GRANTS)).unwrap();
     assert!(table.folder.publish_grants(&grants(MAX_GRANTS + 1)).is_err());
     assert_eq!(table.folder.grants().unwrap().unwrap().entries.len(), MAX_GRANTS);
@@ -54,7 +56,7 @@ fn a_running_member_follows_its_grant() {
     table.grant("a", "MEMORY=2000M");
     assert_eq!(quota_mib(&member), 2000);
     let elsewhere = Grant { gpu: GpuUuid([8; 16]), ..grant("a", "MEMORY=1000M") };
-    table.folder.publish_grants(&Grants { reserve: Bytes(0), entries: vec![elsewhere] }).unwrap();
+    table.folder.publish_grants(&Grants { entries: vec![elsewhere], ..Grants::default() }).unwrap();
     assert_eq!(quota_mib(&member), 0);
 }
 

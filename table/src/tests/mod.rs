@@ -6,6 +6,7 @@ mod format;
 mod garbage;
 mod grants;
 mod members;
+mod siblings;
 
 use crate::live::Live;
 use crate::slot::Occupant;
@@ -56,7 +57,7 @@ impl Table {
     }
 
     fn grant(&self, name: &str, settings: &str) {
-        let grants = Grants { reserve: Bytes(0), entries: vec![grant(name, settings)] };
+        let grants = Grants { entries: vec![grant(name, settings)], ..Grants::default() };
         self.folder.publish_grants(&grants).unwrap();
     }
 }

@@ -27,6 +27,8 @@ mod member;
 mod reservation;
 #[path = "../../src/scheduler_slot.rs"]
 mod scheduler_slot;
+#[path = "../../src/siblings.rs"]
+mod siblings;
 #[path = "../../src/slot.rs"]
 mod slot;
 #[path = "../../src/staging.rs"]

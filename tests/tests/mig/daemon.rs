@@ -77,10 +77,10 @@ fn a_running_daemon_lets_the_mode_change_and_follows_the_instances() {
         assert!(job.is_on(uuid));
         job.total_mib
     };
-    host.ok("mig enable");
+    host.ok("mig enable --force");
     host.ok("mig create 2g.20gb");
     assert_eq!(follows(&host.uuids("2g.20gb")[0]), 20_096 / 2);
-    host.ok("mig disable");
+    host.ok("mig disable --force");
     assert_eq!(follows(&whole), 81_079 / 2);
 }
 

@@ -1,8 +1,10 @@
 //! MIG and power limits, always on simulated cards.
 
 mod commands;
+mod configmaps;
 mod daemon;
 mod failures;
+mod grants;
 mod layouts;
 mod power;
 mod tenants;

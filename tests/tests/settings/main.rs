@@ -16,7 +16,7 @@ mod users;
 mod variables;
 
 use gpufrac_policy::settings::Layer;
-use gpufrac_policy::{Bytes, Gpu, Grant, Grants, Source};
+use gpufrac_policy::{Gpu, Grant, Grants, Source};
 use gpufrac_sim::Spec;
 use gpufrac_table::Folder;
 use gpufrac_tests::{Process, Rig};
@@ -71,7 +71,7 @@ impl Lab {
 
 /// As the daemon would.
 fn publish(dir: &Path, entries: impl IntoIterator<Item = Grant>) {
-    let grants = Grants { reserve: Bytes(0), entries: entries.into_iter().collect() };
+    let grants = Grants { entries: entries.into_iter().collect(), ..Grants::default() };
     Folder::locate(Some(dir)).publish_grants(&grants).unwrap();
 }
 

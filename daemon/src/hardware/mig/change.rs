@@ -2,6 +2,7 @@
 
 use super::MigGpu;
 use super::explain::{describe_process, refusal};
+use crate::nvml::MigDevice;
 use anyhow::{Result, ensure};
 use gpufrac_policy::mig::{Counts, Layout, Place, Step};
 
@@ -58,9 +59,17 @@ impl MigGpu {
         self.change_to(self.layout.clone().unwrap_or(Layout::bare(true)))
     }
 
+    /// The planner keeps as many of these entries as it can. A device that is in use has enough of
+    /// them to outweigh all the devices that only have a grant.
     fn busy_places(&self) -> Vec<Place> {
-        let busy = self.devices.iter().filter(|device| !device.pids.is_empty());
-        busy.filter_map(|device| self.place_of(device)).collect()
+        let entries = |device: &MigDevice| {
+            let count = match device.pids.is_empty() {
+                true => self.tenants_of(&device.id).take(1).count(),
+                false => self.devices.len(),
+            };
+            Some(std::iter::repeat_n(self.place_of(device)?, count))
+        };
+        self.devices.iter().filter_map(entries).flatten().collect()
     }
 }
 
@@ -83,24 +92,34 @@ impl Change {
 
     /// A line for each process that is in the way.
     pub fn blockers(&self) -> Vec<String> {
-        let MigGpu { index, devices, pids, .. } = &self.gpu;
+        let MigGpu { index, pids, .. } = &self.gpu;
         let on_gpu = pids.iter().filter(|_| self.changes_mode());
         let mut lines: Vec<_> =
             on_gpu.map(|pid| format!("{} uses GPU {index}", describe_process(*pid))).collect();
-        for device in devices {
-            let Some(place) = self.gpu.place_of(device).filter(|it| !self.target.has(*it)) else {
-                continue;
-            };
-            let uses = |pid: &u32| {
-                format!(
-                    "{} uses {} on GPU {index} ({})",
-                    describe_process(*pid),
-                    place.name,
-                    device.id
-                )
-            };
+        for (device, what) in self.destroyed() {
+            let uses = |pid: &u32| format!("{} uses {what}", describe_process(*pid));
             lines.extend(device.pids.iter().map(uses));
         }
         lines
+    }
+
+    /// A line for each grant whose GPU or device would be gone.
+    pub fn stranded(&self) -> Vec<String> {
+        let gpu = &self.gpu;
+        let is_cut_up = self.changes_mode() && self.target.is_enabled;
+        let whole = is_cut_up.then(|| (&gpu.id, format!("GPU {}", gpu.index)));
+        let lost = self.destroyed().map(|(device, what)| (&device.id, what)).chain(whole);
+        let lines = lost.flat_map(|(id, what)| {
+            gpu.tenants_of(id).map(move |name| format!("tenant {name} has a grant on {what}"))
+        });
+        lines.collect()
+    }
+
+    /// The devices that go, each with its description.
+    fn destroyed(&self) -> impl Iterator<Item = (&MigDevice, String)> {
+        self.gpu.devices.iter().filter_map(|device| {
+            let place = self.gpu.place_of(device).filter(|it| !self.target.has(*it))?;
+            Some((device, format!("{} on GPU {} ({})", place.name, self.gpu.index, device.id)))
+        })
     }
 }

@@ -1,15 +1,14 @@
 //! What one config of a layout file means for a machine's GPUs.
 
+use super::entry::Entry;
 use super::explain::list;
-use super::file::Entry;
 use super::{Change, MigGpu};
 use anyhow::{Result, ensure};
 use gpufrac_policy::mig::Counts;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
-#[serde(transparent)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LayoutConfig(pub(super) Vec<Entry>);
 
 /// A GPU that isn't as a config says.
@@ -33,15 +32,14 @@ impl LayoutConfig {
         let mut groups = Vec::from_iter(groups);
         groups.sort_by_key(|(_, indices)| indices[0]);
         let are_alike = groups.len() == 1;
-        let entry = |(counts, indices): (Option<_>, _)| {
-            Entry::new((!are_alike).then_some(indices), counts.as_ref())
-        };
+        let entry =
+            |(counts, indices)| Entry::new(if are_alike { Vec::new() } else { indices }, counts);
         Self(groups.into_iter().map(entry).collect())
     }
 
     /// The GPUs that it names by index.
     pub fn indices(&self) -> BTreeSet<u32> {
-        self.0.iter().flat_map(Entry::indices).copied().collect()
+        self.0.iter().flat_map(|entry| &entry.indices).copied().collect()
     }
 
     /// The last entry that covers a GPU holds. One for `all` turns MIG on only where there is any.
@@ -49,7 +47,7 @@ impl LayoutConfig {
         let entry_for = |gpu: &'a MigGpu| {
             let entry = self.0.iter().rfind(|entry| entry.covers(gpu.index, gpu.pci_id))?;
             let is_passed_over =
-                gpu.mode.is_none() && entry.mig_enabled && entry.indices().is_empty();
+                gpu.mode.is_none() && entry.counts.is_some() && entry.indices.is_empty();
             (!is_passed_over).then_some((gpu, entry))
         };
         let entries: Vec<_> = gpus.iter().filter_map(entry_for).collect();
@@ -67,9 +65,9 @@ impl LayoutConfig {
 
     /// One change for each GPU that it covers, which may have no steps.
     pub fn plan(&self, gpus: &[MigGpu], is_mode_only: bool) -> Result<Vec<Change>> {
-        let change = |(gpu, entry): (&MigGpu, &Entry)| match entry.mig_enabled && !is_mode_only {
-            true => gpu.with_exactly(&entry.counts()),
-            false => gpu.with_mode(entry.mig_enabled),
+        let change = |(gpu, entry): (&MigGpu, &Entry)| match &entry.counts {
+            Some(counts) if !is_mode_only => gpu.with_exactly(counts),
+            counts => gpu.with_mode(counts.is_some()),
         };
         self.entries(gpus)?.into_iter().map(change).collect()
     }
@@ -81,8 +79,7 @@ impl LayoutConfig {
             Some(counts) => format!("MIG on with {}", list(&counts)),
         };
         let mismatch = |(gpu, entry): (&MigGpu, &Entry)| {
-            let (has, wanted) =
-                (describe(state(gpu)), describe(entry.mig_enabled.then(|| entry.counts())));
+            let (has, wanted) = (describe(state(gpu)), describe(entry.counts.clone()));
             (has != wanted).then_some(Mismatch { gpu: gpu.index, has, wanted })
         };
         Ok(self.entries(gpus)?.into_iter().filter_map(mismatch).collect())

@@ -2,9 +2,12 @@
 
 mod change;
 mod claim;
+mod configmap;
 mod declared;
+mod entry;
 mod explain;
 mod file;
+mod granted;
 mod survey;
 mod transaction;
 mod yaml;
@@ -14,5 +17,6 @@ pub use claim::{InstanceClaim, claimant};
 pub use declared::{LayoutConfig, Mismatch};
 pub use explain::{describe_process, picture};
 pub use file::LayoutFile;
+pub use granted::Granted;
 pub use survey::{MigGpu, survey, survey_working};
-pub use transaction::{AwaitsReset, rearrange};
+pub use transaction::{AwaitsReset, Stranding, rearrange};

@@ -3,6 +3,7 @@
 use crate::nvml::{Device, MigDevice, MigMode, Nvml, unless};
 use anyhow::{Context, Result, bail};
 use gpufrac_driver::nvml::NVML_ERROR_NO_PERMISSION;
+use gpufrac_policy::TenantName;
 use gpufrac_policy::mig::{Counts, GpuProfile, Layout, Model, Place, count};
 
 #[derive(Clone, Debug)]
@@ -17,6 +18,8 @@ pub struct MigGpu {
     pub devices: Vec<MigDevice>,
     /// The processes on the whole GPU, while MIG is off.
     pub pids: Vec<u32>,
+    /// The UUID of the GPU or of a device, and a tenant with a grant there. See [`super::Granted`].
+    pub tenants: Vec<(String, TenantName)>,
     /// `None` where the driver shows it to root only.
     pub layout: Option<Layout>,
     /// Each GPU instance's id and start.
@@ -58,6 +61,7 @@ impl MigGpu {
             profiles: Vec::new(),
             devices: Vec::new(),
             pids: Vec::new(),
+            tenants: Vec::new(),
             layout: Some(Layout::bare(false)),
             instance_starts: Vec::new(),
             places: Vec::new(),
@@ -112,6 +116,11 @@ impl MigGpu {
     pub fn place_of(&self, device: &MigDevice) -> Option<Place> {
         let ids = (device.gpu_instance, device.compute_instance);
         self.places.iter().find(|(own, _)| *own == ids).map(|(_, place)| *place)
+    }
+
+    /// Those with a grant on the GPU or device with this UUID.
+    pub fn tenants_of(&self, id: &str) -> impl Iterator<Item = &TenantName> {
+        self.tenants.iter().filter(move |(on, _)| on == id).map(|(_, name)| name)
     }
 
     pub fn counts(&self) -> Counts {

@@ -2,7 +2,8 @@
 
 use super::claim::{claimant, lock_layouts};
 use super::explain::describe_process;
-use super::{Change, MigGpu, survey};
+use super::{Change, Granted, MigGpu, survey};
+use crate::Log;
 use crate::nvml::{self, Nvml};
 use anyhow::{Error, Result, anyhow, ensure};
 use gpufrac_driver::nvml::{
@@ -22,10 +23,20 @@ const RESTORE_TRIES: usize = 3;
 #[derive(Debug)]
 pub struct AwaitsReset(Vec<u32>);
 
+/// What to do about a change that would take away a GPU or device that has a grant.
+#[derive(Clone, Copy)]
+pub enum Stranding {
+    Refuse,
+    /// Make it, and then log a line for each grant.
+    Report(Log),
+}
+
 /// Plans from the GPUs as they are, and makes the changes. Returns a line for each step.
 pub fn rearrange(
     nvml: &Nvml,
     folder: &Folder,
+    granted: &Granted,
+    stranding: Stranding,
     plan: impl FnOnce(&[MigGpu]) -> Result<Vec<Change>>,
 ) -> Result<Vec<String>> {
     let _alone = lock_layouts(folder)?;
@@ -34,6 +45,7 @@ pub fn rearrange(
     for device in gpus.iter_mut().flat_map(|gpu| &mut gpu.devices).filter(|it| it.pids.is_empty()) {
         device.pids.extend(claimant(folder, &device.id));
     }
+    granted.mark(&mut gpus);
     let mut changes = plan(&gpus)?;
     changes.retain(|change| !change.steps().is_empty());
     let blockers: Vec<_> = changes.iter().flat_map(Change::blockers).collect();
@@ -41,6 +53,13 @@ pub fn rearrange(
         blockers.is_empty(),
         "nothing has changed, since these processes have to end first:\n  {}",
         blockers.join("\n  ")
+    );
+    let stranded: Vec<_> = changes.iter().flat_map(Change::stranded).collect();
+    ensure!(
+        stranded.is_empty() || !matches!(stranding, Stranding::Refuse),
+        "nothing has changed, since these tenants would lose their devices:\n  {}\nMove their \
+         grants with `gpufrac set NAME --gpu G`, remove them, or give `gpufrac mig` --force.",
+        stranded.join("\n  ")
     );
     // Modes first: they are the likeliest to be refused, and then least has to be undone.
     changes.sort_by_key(|change| !change.changes_mode());
@@ -69,6 +88,9 @@ pub fn rearrange(
     if !awaiting.is_empty() {
         restore_all(nvml, &changes, &awaiting)?;
         return Err(Error::new(AwaitsReset(awaiting)));
+    }
+    if let Stranding::Report(log) = stranding {
+        stranded.iter().for_each(|line| log(&format!("{line}, which is no longer a device")));
     }
     Ok(changes.iter().flat_map(Change::lines).collect())
 }

@@ -1,96 +1,259 @@
-//! Reading YAML in bounded time and memory, with errors that quote their line.
+//! Reading YAML in bounded time and memory, as a tree whose nodes can be traced to their lines.
+//!
+//! The parser tells a position only with an error. So nodes are numbered as they are read, and a
+//! node's line is found by reading the text again and failing at its number.
 
 use anyhow::{Result, anyhow, ensure};
 use gpufrac_policy::printable;
-use serde::de::{self, DeserializeOwned, DeserializeSeed, VariantAccess, Visitor};
+use serde::de::{self, DeserializeSeed, VariantAccess, Visitor};
 use std::cell::Cell;
 use std::fmt;
 
 /// The parser's time grows with the square of the depth.
 const MAX_DEPTH: usize = 64;
+/// Of the file's own text, in a message.
+const SHOWN_CHARACTERS: usize = 80;
 
-/// Refuses what would take the parser minutes or gigabytes, though the text is short.
-pub fn check_cost(text: &str, most_bytes: usize) -> Result<()> {
-    let depth = |depth: usize, byte| match byte {
-        b'[' | b'{' => Some(depth + 1).filter(|depth| *depth <= MAX_DEPTH),
-        b']' | b'}' => Some(depth.saturating_sub(1)),
-        _ => Some(depth),
-    };
-    ensure!(
-        text.bytes().try_fold(0, depth).is_some(),
-        "brackets may nest {MAX_DEPTH} deep at most"
-    );
-    let left = Cell::new(Some(most_bytes));
-    // Any other mistake is for `read` to report.
-    let _ = Budget(&left).deserialize(serde_norway::Deserializer::from_str(text));
-    let mib = most_bytes >> 20;
-    ensure!(left.get().is_some(), "it may be {mib} MiB at most with its aliases written out");
-    Ok(())
+pub struct Node {
+    pub value: Value,
+    number: usize,
 }
 
-pub fn read<T: DeserializeOwned>(text: &str) -> Result<T> {
-    /// The parser's messages quote the file.
-    const SHOWN_CHARACTERS: usize = 400;
-    serde_norway::from_str(text).map_err(|error| {
-        let message: String =
-            printable(&error.to_string()).chars().take(SHOWN_CHARACTERS).collect();
-        let line = error.location().and_then(|at| text.lines().nth(at.line().checked_sub(1)?));
-        // Escaped, since the usual causes are tabs and pasted spaces that nobody can see.
-        let line: String = line.unwrap_or_default().trim_matches(' ').chars().take(80).collect();
-        if line.is_empty() { anyhow!(message) } else { anyhow!("{message}, in {line:?}") }
-    })
+pub enum Value {
+    Null,
+    Bool(bool),
+    /// `None` unless it is whole, and from 0 to `u32::MAX`.
+    Number(Option<u32>),
+    Text(String),
+    List(Vec<Node>),
+    /// Its keys are text. One that is repeated is there twice.
+    Mapping(Vec<(Node, Node)>),
 }
 
-/// Walks a document and keeps nothing. Each value costs a byte, and a string its length too.
+/// What is wrong with a node.
+pub struct Mistake {
+    number: usize,
+    message: String,
+}
+
+impl Node {
+    pub fn mistake(&self, message: impl Into<String>) -> Mistake {
+        Mistake { number: self.number, message: message.into() }
+    }
+
+    pub fn text(&self) -> Option<&str> {
+        if let Value::Text(text) = &self.value { Some(text) } else { None }
+    }
+
+    /// Its text as a message may show it.
+    pub fn shown(&self) -> String {
+        printable(self.text().unwrap_or_default()).chars().take(SHOWN_CHARACTERS).collect()
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Self> {
+        let Value::Mapping(pairs) = &self.value else { return None };
+        pairs.iter().find(|(own, _)| own.text() == Some(key)).map(|(_, value)| value)
+    }
+
+    /// The keys and values of a mapping. `otherwise` is the message if it is something else.
+    pub fn pairs(&self, otherwise: &str) -> Result<&[(Self, Self)], Mistake> {
+        let Value::Mapping(pairs) = &self.value else { return Err(self.mistake(otherwise)) };
+        let mut seen = std::collections::HashSet::new();
+        match pairs.iter().find(|(key, _)| !seen.insert(key.text())) {
+            Some((key, _)) => Err(key.mistake(format!("duplicate key `{}`", key.shown()))),
+            None => Ok(pairs),
+        }
+    }
+
+    /// The values of `keys` in a mapping that may have no others. A null counts as left out.
+    pub fn fields<const N: usize>(
+        &self,
+        what: &str,
+        keys: [&str; N],
+    ) -> Result<[Option<&Self>; N], Mistake> {
+        let expected = keys.join(", ");
+        let pairs = self.pairs(&format!("{what} must be a mapping with the keys {expected}"))?;
+        let is_known = |key: &Self| key.text().is_some_and(|key| keys.contains(&key));
+        if let Some((key, _)) = pairs.iter().find(|(key, _)| !is_known(key)) {
+            let message = format!("unknown field `{}`; {what} takes {expected}", key.shown());
+            return Err(key.mistake(message));
+        }
+        Ok(keys.map(|key| self.get(key).filter(|node| !matches!(node.value, Value::Null))))
+    }
+}
+
+/// A file, or a YAML text that is a value in one.
 #[derive(Clone, Copy)]
-struct Budget<'a>(&'a Cell<Option<usize>>);
+pub struct Source<'a> {
+    pub text: &'a str,
+    /// The file, if `text` is a value in it.
+    pub within: Option<&'a str>,
+}
 
-impl Budget<'_> {
-    fn spend<E: de::Error>(self, bytes: usize) -> Result<(), E> {
-        self.0.set(self.0.get().and_then(|left| left.checked_sub(bytes)));
-        self.0.get().map(drop).ok_or_else(|| E::custom("too large"))
+impl Source<'_> {
+    /// Its documents, but for empty ones. Each node takes a byte from `budget`, and a string its
+    /// length too, since aliases can make a short text take gigabytes.
+    pub fn read(self, budget: &Cell<usize>) -> Result<Vec<Node>> {
+        let depth = |depth: usize, byte| match byte {
+            b'[' | b'{' => Some(depth + 1).filter(|depth| *depth <= MAX_DEPTH),
+            b']' | b'}' => Some(depth.saturating_sub(1)),
+            _ => Some(depth),
+        };
+        ensure!(
+            self.text.bytes().try_fold(0, depth).is_some(),
+            "brackets may nest {MAX_DEPTH} deep at most"
+        );
+        let documents = self.walk(budget, None);
+        ensure!(budget.get() > 0, "it may be 1 MiB at most with its aliases written out");
+        let mut documents = documents.map_err(|error| self.invalid(&error))?;
+        documents.retain(|document| !matches!(document.value, Value::Null));
+        Ok(documents)
+    }
+
+    pub fn explain(self, Mistake { number, message }: Mistake) -> anyhow::Error {
+        let found = self.walk(&Cell::new(usize::MAX), Some(number)).err();
+        self.at(found.and_then(|error| error.location()).map(|at| at.line()), &message)
+    }
+
+    fn walk(self, budget: &Cell<usize>, stop: Option<usize>) -> serde_norway::Result<Vec<Node>> {
+        let reader = Reader { budget, count: &Cell::new(0), stop, is_key: false };
+        serde_norway::Deserializer::from_str(self.text).map(|it| reader.deserialize(it)).collect()
+    }
+
+    /// The parser's message is `PATH: PROBLEM at line L column C, while CONTEXT at line L column C`.
+    fn invalid(self, error: &serde_norway::Error) -> anyhow::Error {
+        let said = error.to_string();
+        let tidy = |text| String::from_iter(printable(text).chars().take(4 * SHOWN_CHARACTERS));
+        if said.contains(PLAIN_KEY) {
+            return self.at(error.location().map(|at| at.line()), &format!("expected {PLAIN_KEY}"));
+        }
+        // A character that no YAML may have is placed by its byte alone.
+        if let Some((problem, offset)) = said.split_once(" at position ")
+            && let Some(before) = offset.parse().ok().and_then(|at| self.text.get(..at))
+        {
+            let line = before.matches('\n').count() + 1;
+            return self.at(Some(line), &format!("it is not valid YAML: {}", tidy(problem)));
+        }
+        let mut parts = said.split(" at line ");
+        let problem = tidy(parts.next().unwrap_or_default());
+        // A bracket or quote that is never closed is noticed far from where it was opened.
+        let opened = parts.nth(1).and_then(|rest| rest.split(' ').next()?.parse::<usize>().ok());
+        let line = error.location().map(|at| at.line());
+        let opened = opened.filter(|opened| Some(*opened) != line).map(|opened| {
+            format!(" in what starts on line {}", opened + self.lines_before().unwrap_or(0))
+        });
+        self.at(line, &format!("it is not valid YAML: {problem}{}", opened.unwrap_or_default()))
+    }
+
+    /// `message`, with the file's number for the text's `line`, and that line.
+    fn at(self, line: Option<usize>, message: &str) -> anyhow::Error {
+        let Some(line) = line else { return anyhow!("{message}") };
+        let place = match self.lines_before() {
+            Some(before) => format!("line {}", before + line),
+            None => format!("line {line} of its value"),
+        };
+        let quoted = self.text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
+        // Escaped, since the usual causes are tabs and pasted spaces that nobody can see.
+        let quoted: String = quoted.trim_matches(' ').chars().take(SHOWN_CHARACTERS).collect();
+        match quoted.is_empty() {
+            true => anyhow!("{place}: {message}"),
+            false => anyhow!("{place}: {message}, in {quoted:?}"),
+        }
+    }
+
+    /// `None` if the file has the text in quotes, and not line for line after a `|`.
+    fn lines_before(self) -> Option<usize> {
+        let Some(file) = self.within else { return Some(0) };
+        let unindented = |text: &str| -> String {
+            text.lines().flat_map(|line| ["\n", line.trim()]).chain(["\n"]).collect()
+        };
+        let file = unindented(file);
+        Some(file[..file.find(&unindented(self.text))?].matches('\n').count())
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Budget<'_> {
-    type Value = ();
+const PLAIN_KEY: &str = "a plain key before the colon, and not a list or a mapping";
 
-    fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
-        self.spend(1).and_then(|()| deserializer.deserialize_any(self))
+#[derive(Clone, Copy)]
+struct Reader<'a> {
+    budget: &'a Cell<usize>,
+    count: &'a Cell<usize>,
+    /// The number of the node to fail at.
+    stop: Option<usize>,
+    /// A key is read as it is spelt, so that a config may be named `1.10` or `true`.
+    is_key: bool,
+}
+
+impl Reader<'_> {
+    fn node<E: de::Error>(
+        self,
+        bytes: usize,
+        value: impl FnOnce() -> Result<Value, E>,
+    ) -> Result<Node, E> {
+        let number = self.count.replace(self.count.get() + 1);
+        self.budget.set(self.budget.get().saturating_sub(bytes + 1));
+        if self.budget.get() == 0 || self.stop == Some(number) {
+            return Err(E::custom("stopped"));
+        }
+        value().map(|value| Node { value, number })
     }
 }
 
-macro_rules! free {
-    ($($method:ident($($value:ty)?)),+) => {
-        $(fn $method<E>(self $(, _: $value)?) -> Result<(), E> { Ok(()) })+
+impl<'de> DeserializeSeed<'de> for Reader<'_> {
+    type Value = Node;
+
+    fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<Node, D::Error> {
+        match self.is_key {
+            true => deserializer.deserialize_str(self),
+            false => deserializer.deserialize_any(self),
+        }
+    }
+}
+
+macro_rules! scalars {
+    ($($method:ident($($name:tt: $type:ty)?) => $value:expr),+ $(,)?) => {
+        $(fn $method<E: de::Error>(self $(, $name: $type)?) -> Result<Node, E> {
+            self.node(0, || Ok($value))
+        })+
     };
 }
 
-impl<'de> Visitor<'de> for Budget<'_> {
-    type Value = ();
+impl<'de> Visitor<'de> for Reader<'_> {
+    type Value = Node;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("any value")
+        f.write_str(if self.is_key { PLAIN_KEY } else { "any value" })
     }
 
-    free!(visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64));
-
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
-        self.spend(text.len())
+    scalars! {
+        visit_unit() => Value::Null,
+        visit_none() => Value::Null,
+        visit_bool(value: bool) => Value::Bool(value),
+        visit_u64(value: u64) => Value::Number(value.try_into().ok()),
+        visit_i64(value: i64) => Value::Number(value.try_into().ok()),
+        visit_u128(_: u128) => Value::Number(None),
+        visit_i128(_: i128) => Value::Number(None),
+        visit_f64(_: f64) => Value::Number(None),
     }
 
-    fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
-        while items.next_element_seed(self)?.is_some() {}
-        Ok(())
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Node, E> {
+        self.node(text.len(), || Ok(Value::Text(text.into())))
     }
 
-    fn visit_map<A: de::MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
-        while entries.next_entry_seed(self, self)?.is_some() {}
-        Ok(())
+    fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<Node, A::Error> {
+        let items = std::iter::from_fn(|| items.next_element_seed(self).transpose());
+        self.node(0, || items.collect::<Result<_, _>>().map(Value::List))
     }
 
-    fn visit_enum<A: de::EnumAccess<'de>>(self, tagged: A) -> Result<(), A::Error> {
-        tagged.variant_seed(self)?.1.newtype_variant_seed(self)
+    fn visit_map<A: de::MapAccess<'de>>(self, mut pairs: A) -> Result<Node, A::Error> {
+        let key = Self { is_key: true, ..self };
+        let pairs = std::iter::from_fn(|| pairs.next_entry_seed(key, self).transpose());
+        self.node(0, || pairs.collect::<Result<_, _>>().map(Value::Mapping))
+    }
+
+    /// A value with a tag such as `!name`, which is passed over.
+    fn visit_enum<A: de::EnumAccess<'de>>(self, tagged: A) -> Result<Node, A::Error> {
+        tagged.variant::<de::IgnoredAny>()?.1.newtype_variant_seed(self)
     }
 }
 
@@ -108,6 +271,8 @@ mod tests {
         for item in ["0,", "!tag x,"] {
             let aliases = format!("a: &a [{}]\nb: [{}]", item.repeat(9999), "*a,".repeat(9999));
             assert_eq!(error(&aliases), "it may be 1 MiB at most with its aliases written out");
+            let wrapped = format!("kind: ConfigMap\ndata:\n  key: {aliases:?}");
+            assert!(error(&wrapped).ends_with("with its aliases written out"));
         }
         assert_eq!(error(&" ".repeat((1 << 20) + 1)), "a layout file may be 1 MiB at most");
     }

@@ -21,7 +21,11 @@ struct Lab {
 
 impl Lab {
     fn open() -> Self {
-        let rig = Rig::new(&Spec { gpus: 4, memory_bytes: 24 * GIB, ..Spec::default() });
+        Self::on(&Spec { gpus: 4, memory_bytes: 24 * GIB, ..Spec::default() })
+    }
+
+    fn on(spec: &Spec) -> Self {
+        let rig = Rig::new(spec);
         let root = PrivateRoot::new(&rig).unwrap();
         let lab = Self { root, rig };
         let user =
@@ -68,6 +72,20 @@ impl Lab {
 
     fn run(&self, uid: u32, line: &str) -> Finished {
         Process::run(&mut self.shell(uid, line))
+    }
+
+    /// The daemon's whole answer to that user's `PUT` of a grant.
+    fn put(&self, uid: u32, name: &str, body: &str) -> String {
+        let socket = self.root.outside("/run/gpufrac/control.sock");
+        let connect = move || {
+            // SAFETY: it takes integers. Unlike libc's wrapper, it changes only this thread's user.
+            assert_eq!(unsafe { libc::syscall(libc::SYS_setresuid, uid, uid, uid) }, 0);
+            UnixStream::connect(socket).unwrap()
+        };
+        let (mut stream, length) = (std::thread::spawn(connect).join().unwrap(), body.len());
+        write!(stream, "PUT /v1/grants/{name} HTTP/1.1\r\ncontent-length: {length}\r\n\r\n{body}")
+            .unwrap();
+        std::io::read_to_string(stream).unwrap()
     }
 
     fn daemon(&self) -> Process {
@@ -163,6 +181,73 @@ fn users_manage_their_own_grants_within_their_allowance() {
     assert_eq!([total(2000, "--tenant mine"), total(2001, "")], [22 * GIB, 9 * GIB]);
     lab.run(2000, "gpufrac set mine --memory 21G && gpufrac remove mine").succeeded();
     assert!(lab.root.outside("/var/lib/gpufrac/grants.json").exists());
+}
+
+#[test]
+#[ignore = "needs root, to be several users"]
+fn a_user_cannot_undo_an_administrators_cut() {
+    let lab = Lab::open();
+    let mut daemon = lab.daemon();
+    let amounts = "--gpu 0,1 --memory 8G --compute 0.3";
+    let mut job = Job::start(
+        &mut lab.shell(2000, &format!("exec gpufrac run --tenant job {amounts} tenant")),
+    );
+    lab.run(2001, &format!("gpufrac set lasting {amounts}")).succeeded();
+    let cut = "--gpu 0 --memory 2G --compute 0.1 --compute-limit 0.2 --priority low";
+    lab.run(ADMIN, &format!("gpufrac set job {cut} && gpufrac set lasting {cut}")).succeeded();
+    for _ in 0..2 {
+        for (uid, name) in [(2000, "job"), (2001, "lasting")] {
+            for (words, wanted) in [
+                ("set NAME --memory 8G", "raise its memory"),
+                ("set NAME --memory 10%", "raise its memory"),
+                ("set NAME --compute 0.11", "raise its share"),
+                ("set NAME --compute-limit 1", "raise its compute limit"),
+                ("set NAME --priority normal", "raise its priority"),
+                ("set NAME --gpus 2", "give it another GPU"),
+                ("remove NAME", "only root or group staff can remove it"),
+            ] {
+                let line = format!("gpufrac {}", words.replace("NAME", name));
+                assert_refused(&lab.run(uid, &line), 1, wanted);
+            }
+            // A PUT drops what it leaves out, which here is the limit.
+            let body = r#"{"memory": "2G", "compute": 0.1, "priority": "low"}"#;
+            let put = lab.put(uid, name, body);
+            assert!(put.contains(" 403 ") && put.contains("raise its compute limit"), "{put}");
+            let again = format!("exec gpufrac run --tenant {name} --memory 8G tenant");
+            assert_eq!(Job::start(&mut lab.shell(uid, &again)).total_bytes, 2 * GIB);
+            let down_and_up =
+                format!("gpufrac set {name} --memory 1G && gpufrac set {name} --memory 2G");
+            lab.run(uid, &down_and_up).succeeded();
+        }
+        assert_eq!(job.process.ask("2048"), OUT_OF_MEMORY);
+        drop(daemon);
+        daemon = lab.daemon();
+    }
+    lab.run(ADMIN, "gpufrac set job --memory 4G && gpufrac remove lasting").succeeded();
+    lab.run(2000, "gpufrac set job --memory 3G && gpufrac set job --memory 4G").succeeded();
+    assert_eq!(job.process.ask("2048"), GRANTED);
+    lab.run(2001, &format!("gpufrac set lasting {amounts}")).succeeded();
+}
+
+#[test]
+#[ignore = "needs root, to be several users"]
+fn users_own_grants_hold_across_sibling_compute_instances() {
+    let lab = Lab::on(&"H100".parse().unwrap());
+    lab.run(ROOT, "gpufrac mig enable && gpufrac mig create 1c.2g.20gb 1c.2g.20gb").succeeded();
+    let _daemon = lab.daemon();
+    let devices = lab.rig.machine.record().instances;
+    let on = |uid, nth: usize| {
+        lab.shell(uid, &format!("exec gpufrac run --gpu {} tenant", devices[nth].uuid))
+    };
+    let mut students = [Job::start(&mut on(2000, 0)), Job::start(&mut on(2001, 0))];
+    let third = Process::run(&mut on(2002, 1));
+    assert!(third.stderr.contains("its grant is 8 GiB, and other grants leave 3.6"), "{third:?}");
+    let mut stranger = Job::start(&mut on(ROOT, 1));
+    assert_eq!(
+        [stranger.process.ask("3000"), stranger.process.ask("500")],
+        [GRANTED, OUT_OF_MEMORY]
+    );
+    students.iter_mut().for_each(|job| assert_eq!(job.process.ask("7600"), GRANTED));
 }
 
 #[test]

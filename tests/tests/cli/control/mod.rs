@@ -5,6 +5,8 @@ mod grants;
 mod jobs;
 mod lab;
 mod limits;
+mod suspended;
+mod upgrade;
 
 use super::*;
 use serde_json::json;
