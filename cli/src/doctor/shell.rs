@@ -6,7 +6,7 @@ use crate::text::percent;
 use anyhow::Result;
 use gpufrac_daemon::current_uid;
 use gpufrac_policy::settings::Settings;
-use gpufrac_policy::{Gpu, GpuUuid, Limits, Mode, TenantName};
+use gpufrac_policy::{Gpu, GpuUuid, Limits, Mode, Scope, TenantName};
 use gpufrac_table::{Folder, declared_tenant};
 
 const PRELOAD: &str =
@@ -43,6 +43,9 @@ pub fn check(settings: &Result<Settings>, folder: &Folder, gpus: &[Gpu]) -> Find
             PRELOAD,
         ),
         (false, None) => Finding::ok("not limited: the library isn't preloaded here"),
+        (true, None) if settings.has_grants => {
+            Finding::ok("no limit is set, so programs here get what grants leave")
+        }
         (true, None) => Finding::ok("not limited: the library is preloaded, but no limit is set"),
         (true, Some(limits)) if limits.mode() == Mode::Observe => Finding::warning(
             format!("only observed, so nothing is refused or delayed: {}", describe(&limits)),
@@ -51,7 +54,9 @@ pub fn check(settings: &Result<Settings>, folder: &Folder, gpus: &[Gpu]) -> Find
         (true, Some(limits)) => {
             let whom = match tenant(settings, folder) {
                 Some(name) => format!("as tenant {name}"),
-                None => "each process apart".into(),
+                None if settings.scope() == Scope::Process => "each process apart".into(),
+                None if settings.inherited_levels > 0 => "all together with this shell".into(),
+                None => "each program with its children".into(),
             };
             Finding::ok(format!("limited, {whom}: {}", describe(&limits)))
         }
@@ -73,7 +78,8 @@ fn limits(settings: &Settings, folder: &Folder, gpus: &[Gpu]) -> Option<Limits> 
             let is_ours = grant.owner_uid.is_none_or(|owner| owner == current_uid());
             is_ours && grant.gpu == gpu.uuid && Some(&grant.name) == name.as_ref()
         });
-        let granted = grant.map(|grant| grant.limits).unwrap_or_default();
+        let fallback = settings.fallback().and_then(|(it, source)| it.limits_on(*gpu, source).ok());
+        let granted = grant.map(|grant| grant.limits).or(fallback).unwrap_or_default();
         Some(granted.reduced_by(settings.limits_on(*gpu).ok()?)).filter(Limits::has_amount)
     };
     // For where NVML lists none.

@@ -5,7 +5,6 @@ mod other_users;
 mod reach;
 
 pub use order::preload_with;
-pub use other_users::{is_open_to_all, may_change_user};
 pub use reach::warn_if_out_of_reach;
 
 use anyhow::{Context, Result, anyhow, ensure};

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 const CAP_SETUID: u64 = 1 << 7;
 
 /// Anybody else needs a set-user-ID program such as `sudo`, which drops `LD_PRELOAD` in any case.
-pub fn may_change_user() -> bool {
+fn may_change_user() -> bool {
     let capabilities = status_field(std::process::id(), "CapAmb");
     let capabilities = capabilities.and_then(|mask| u64::from_str_radix(&mask, 16).ok());
     // Root of a namespace that has one user has nobody to become.
@@ -22,7 +22,7 @@ pub fn may_change_user() -> bool {
 }
 
 /// Whether every user can read this file, or enter this folder.
-pub fn is_open_to_all(path: &Path) -> bool {
+fn is_open_to_all(path: &Path) -> bool {
     let is_open = |step: &Path| {
         step.metadata().is_ok_and(|found| {
             let needed = if found.is_dir() { 0o111 } else { 0o444 };

@@ -42,7 +42,7 @@ pub fn visible(
     };
     if flags.is_empty() {
         // Most programs take the first GPU that they see, which has to be one that they may use.
-        let mut selectors = settings.file.selectors().chain(settings.environment.selectors());
+        let mut selectors = settings.selectors();
         let may_leave_out =
             !tenant.granted_gpus.is_empty() || selectors.any(|gpu| gpu != GpuSelector::Any);
         if !may_leave_out {

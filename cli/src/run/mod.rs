@@ -75,11 +75,6 @@ fn prepare(mut args: Args) -> Result<Command> {
     command.args(arguments).env("LD_PRELOAD", preload).env("GPUFRAC_TENANT", &tenant.variable);
     host.enter(&mut command);
     let admitted = admission::admit(&args.place, &host, &settings, &tenant)?.unwrap_or_default();
-    let has_grant = admitted.holds_amounts || !tenant.granted_gpus.is_empty();
-    if has_grant && libraries::may_change_user() && !libraries::is_open_to_all(host.folder.path()) {
-        // As another user the job would look in that user's own folder, and find no grant there.
-        command.env("GPUFRAC_DIR", host.folder.path());
-    }
     let mut own = settings.environment.clone();
     let inherited = own.fallback.take().map(|fallback| *fallback);
     let asked = admitted.holds_amounts.then(|| std::mem::take(&mut own));

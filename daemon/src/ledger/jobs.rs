@@ -98,14 +98,7 @@ impl Ledger {
     ) -> Result<()> {
         let labels = request.labels.clone().unwrap_or_default();
         labels::check(&labels)?;
-        // Root's job may go on as another user.
-        let owner_uid = Some(caller.uid).filter(|uid| *uid != 0).or(request.owner_uid);
-        let job = Record {
-            labels,
-            owner_uid,
-            trees: vec![tree],
-            ..self.new_record(caller, name, Kind::Job)?
-        };
+        let job = Record { labels, trees: vec![tree], ..self.new_record(caller, name, Kind::Job)? };
         let awaited = self.queue.awaited.clone();
         let ask = ask(&job, &request, &awaited);
         let outcome = match self.place(&ask, &self.rooms_for(&request))? {

@@ -132,7 +132,8 @@ impl Settings {
             .chain(variables.map(|it| (it, Source::Environment)))
     }
 
-    fn fallback(&self) -> Option<(&Layer, Source)> {
+    /// The amounts that hold while no grant does.
+    pub fn fallback(&self) -> Option<(&Layer, Source)> {
         let file = self.file.fallback.as_deref().map(|layer| (layer, Source::File));
         file.or(self.environment.fallback.as_deref().map(|layer| (layer, Source::Environment)))
     }

@@ -79,7 +79,7 @@ fn an_ordinary_user_in_a_closed_home_gets_no_copy_and_no_warning() {
 
 #[test]
 #[ignore = "needs root, to be several users"]
-fn a_grant_holds_it_or_else_cuda_does_not_start() {
+fn the_amounts_of_its_grant_hold_whether_or_not_it_can_open_the_daemons_folder() {
     for is_shared in [true, false] {
         let machine = Machine::new();
         if is_shared {
@@ -89,16 +89,7 @@ fn a_grant_holds_it_or_else_cuda_does_not_start() {
         fs::write(machine.0.dir().join("daemon.toml"), config).unwrap();
         let _daemon = serving(&mut machine.shell("exec gpufrac daemon --config $0/daemon.toml"));
         for flags in ["--tenant chat", "--memory 4GiB"] {
-            let finished = machine.run(&format!("gpufrac run {flags} {DROP} tenant"));
-            if is_shared {
-                assert_held_in_silence(finished);
-            } else {
-                assert!(
-                    finished.stderr.contains("cannot use \"/dev/shm/gpufrac-0"),
-                    "{finished:?}"
-                );
-                assert_eq!(finished.stdout, "");
-            }
+            assert_held_in_silence(machine.run(&format!("gpufrac run {flags} {DROP} tenant")));
         }
     }
 }
