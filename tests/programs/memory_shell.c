@@ -5,6 +5,8 @@
  *                                     'text, or [a,b,c]: a buffer of 64-bit words, printed afterwards.
  *   take PATH BYTES, give PIECE       See memory_paths.h.
  *   deep BYTES                        Launches a new kernel with that much local memory a thread.
+ *   launch FUNCTION STREAM            cuLaunchKernel, which has too many arguments for a plain call.
+ *   together THREADS FUNCTION         Threads launch it at once. Counts those that fail.
  *   churn PATH THREADS ROUNDS         Threads take and give back memory of mixed sizes.
  *   race PATH BYTES ROUNDS FILE       With one other process: both ask at once. Counts wrong rounds.
  *   repeat COUNT COMMAND              Answers as the last run does.
@@ -102,6 +104,27 @@ static void churn(const struct path *path, unsigned count, size_t rounds) {
     for (unsigned index = 0; index < count; index++) CHECK(pthread_join(threads[index], NULL));
 }
 
+struct together { CUcontext context; CUfunction function; pthread_barrier_t barrier; _Atomic int failures; };
+
+static void *together_thread(void *argument) {
+    struct together *job = argument;
+    CHECK(cuCtxSetCurrent(job->context));
+    CUstream stream = own_stream();
+    pthread_barrier_wait(&job->barrier);
+    job->failures += cuLaunchKernel(job->function, 1, 1, 1, 1, 1, 1, 0, stream, NULL, NULL) != 0;
+    return NULL;
+}
+
+static int together(unsigned count, CUfunction function) {
+    pthread_t threads[count];
+    struct together job = {.function = function};
+    CHECK(cu_current(&job.context));
+    CHECK(pthread_barrier_init(&job.barrier, NULL, count));
+    for (unsigned index = 0; index < count; index++) CHECK(pthread_create(&threads[index], NULL, together_thread, &job));
+    for (unsigned index = 0; index < count; index++) CHECK(pthread_join(threads[index], NULL));
+    return job.failures;
+}
+
 /* Spins at first, so that on two cores both really leave together. */
 static void meet(_Atomic size_t *arrivals, size_t *meetings) {
     ++*arrivals;
@@ -167,6 +190,10 @@ static void *run(void *argument) {
         SAY("%d", paths[number(words[1])]->give(&pieces[number(words[1])]));
     } else if (IS("deep")) {
         SAY("%d", launch(number(words[1]), 1000));
+    } else if (IS("launch")) {
+        SAY("%d", cuLaunchKernel((CUfunction)number(words[1]), 1, 1, 1, 1, 1, 1, 0, (CUstream)number(words[2]), NULL, NULL));
+    } else if (IS("together")) {
+        SAY("%d", together((unsigned)number(words[1]), (CUfunction)number(words[2])));
     } else if (IS("spin")) {
         SAY("%d", launch(8, number(words[1])));
     } else if (IS("open_ipc")) {

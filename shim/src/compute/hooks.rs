@@ -1,15 +1,16 @@
 //! Every export that launches, waits, copies, captures or destroys a stream.
 
 use super::device::Stream;
-use super::launch::{launch, try_count};
+use super::launch::{Work, launch, try_count};
 use super::waiting::{EVENT_WAIT_NS, Route, UNKNOWN_NS};
 use super::{captures, lifecycle, waiting};
+use crate::Status;
 use crate::gpu::device_count;
 use crate::loader::hook::Call;
+use crate::memory::{self, Code};
 use crate::session::Session;
-use crate::{Status, memory};
 use gpufrac_driver::cuda::*;
-use gpufrac_scheduler::{Kernel, Ns};
+use gpufrac_scheduler::Ns;
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::null_mut;
 
@@ -45,7 +46,7 @@ hooks! {
     cuda::[cuGraphLaunch, cuGraphLaunch_ptsz](graph: CUgraphExec, stream: CUstream) => |call| {
         let Some(session) = Session::get()? else { return call.pass() };
         let stream = call.stream(stream);
-        launch(Stream(stream), Kernel::new(graph.addr(), 1), &|| {
+        launch(Stream(stream), Work { code: Code::Graph(graph), blocks: 1 }, &|| {
             memory::with_graph_memory(session, call, graph, stream)
         })
     };
@@ -145,7 +146,7 @@ hooks! {
     cuda::[cuStreamDestroy, cuStreamDestroy_v2](stream: CUstream) => |call| lifecycle::destroy_stream(Stream(stream), || call.pass());
 }
 
-fn launch_in(call: &Call, stream: CUstream, kernel: Kernel) -> Status {
+fn launch_in(call: &Call, stream: CUstream, kernel: Work) -> Status {
     launch(Stream(call.stream(stream)), kernel, &|| call.pass())
 }
 
@@ -178,17 +179,17 @@ fn synchronised(_: &()) {
     }
 }
 
-fn grid_kernel(function: CUfunction, x: c_int, y: c_int) -> Kernel {
+fn grid_kernel(function: CUfunction, x: c_int, y: c_int) -> Work {
     kernel(function, [x.cast_unsigned(), y.cast_unsigned(), 1])
 }
 
 #[inline]
-fn kernel(function: CUfunction, [x, y, z]: [u32; 3]) -> Kernel {
-    Kernel::new(function.addr(), x.wrapping_mul(y).wrapping_mul(z))
+fn kernel(function: CUfunction, [x, y, z]: [u32; 3]) -> Work {
+    Work { code: Code::Function(function), blocks: x.wrapping_mul(y).wrapping_mul(z) }
 }
 
 #[inline]
-fn configured(function: CUfunction, config: &CUlaunchConfig) -> Kernel {
+fn configured(function: CUfunction, config: &CUlaunchConfig) -> Work {
     kernel(function, [config.gridDimX, config.gridDimY, config.gridDimZ])
 }
 

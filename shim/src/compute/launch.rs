@@ -4,35 +4,71 @@ use super::device::Stream;
 use super::meter::{Meter, State};
 use super::streams::{self, Entry, StreamKey};
 use super::{now, time_until};
+use crate::Status;
+use crate::memory::{self, Code};
 use crate::session::Session;
-use crate::{Status, memory};
 use gpufrac_scheduler::{Kernel, Launch, Plan, Submission, Verdict};
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
 
+/// A function with its grid, or a graph.
+#[derive(Clone, Copy)]
+pub struct Work {
+    pub code: Code,
+    pub blocks: u32,
+}
+
+impl Work {
+    #[inline]
+    fn kernel(self) -> Kernel {
+        Kernel::new(self.code.handle(), self.blocks)
+    }
+}
+
 /// Counts a launch if that is all that it needs, as it is for most.
 #[inline]
-pub fn try_count(stream: Stream, kernel: Kernel) -> bool {
-    let Some(Session { compute, .. }) = Session::running() else { return false };
+pub fn try_count(stream: Stream, work: Work) -> bool {
+    let Some(session @ Session { compute, .. }) = Session::running() else { return false };
     // Telling default streams apart takes a call, which would slow the others too.
     !stream.is_default()
         && !compute.captures.are_open()
-        && compute.streams.get(StreamKey::of(stream)).is_some_and(|entry| entry.try_count(kernel))
+        && compute.streams.get(StreamKey::of(stream)).is_some_and(|entry| {
+            memory::is_checked(session, entry.context(), work.code)
+                && entry.try_count(work.kernel())
+        })
 }
 
 #[inline]
-pub fn launch(stream: Stream, kernel: Kernel, pass: &dyn Fn() -> Status) -> Status {
+pub fn launch(stream: Stream, work: Work, pass: &dyn Fn() -> Status) -> Status {
     let Some(session) = Session::get()? else { return pass() };
     // A captured launch runs nothing. The graph is charged when it is launched.
     if session.compute.captures.include(stream) {
         return pass();
     }
     match streams::find(session, stream) {
-        Some(entry) if !entry.try_count(kernel) && entry.meter.is_metered.load(Relaxed) => {
-            checkpoint(entry, kernel, pass)
+        Some(entry) if memory::is_checked(session, entry.context(), work.code) => {
+            schedule(entry, work.kernel(), pass)
         }
-        _ => pass(),
+        Some(entry) => check_memory(entry, stream, work, pass),
+        None => pass(),
     }
+}
+
+#[inline]
+fn schedule(entry: &Entry, kernel: Kernel, pass: &dyn Fn() -> Status) -> Status {
+    if !entry.try_count(kernel) && entry.meter.is_metered.load(Relaxed) {
+        return checkpoint(entry, kernel, pass);
+    }
+    pass()
+}
+
+/// Comes before the scheduler, so that a refused launch waits for no turn and the check isn't timed.
+#[cold]
+#[inline(never)]
+fn check_memory(entry: &Entry, stream: Stream, work: Work, pass: &dyn Fn() -> Status) -> Status {
+    let Meter { session, gpu, .. } = *entry.meter;
+    let pass = || schedule(entry, work.kernel(), pass);
+    memory::check_launch(session, gpu, stream.context().0, work.code, &pass)
 }
 
 #[cold]
@@ -41,7 +77,7 @@ fn checkpoint(entry: &Entry, kernel: Kernel, pass: &dyn Fn() -> Status) -> Statu
     let mut launch = Launch::new(id, kernel);
     let (mut state, plan) = admit(meter, &mut launch);
     meter.set_alarm(&mut state);
-    let status = if plan == Plan::Untimed {
+    if plan == Plan::Untimed {
         drop(state);
         pass()
     } else {
@@ -56,11 +92,7 @@ fn checkpoint(entry: &Entry, kernel: Kernel, pass: &dyn Fn() -> Status) -> Statu
         let submission = Submission { plan, start, end, call, is_accepted: status.is_ok() };
         meter.lock().scheduler.submitted(&launch, submission);
         status
-    };
-    if launch.is_new_function() {
-        memory::note_new_kernel(meter.session, meter.gpu);
     }
-    status
 }
 
 /// Returns once the launch may go.

@@ -111,7 +111,7 @@ impl Meter {
             let entry = state.spare_entries.pop().unwrap_or_else(new);
             let id = state.scheduler.open_stream(context.id(), &entry.tally, now());
             state.handles.open_stream(id, stream, context);
-            entry.assign(key, id);
+            entry.assign(key, id, context);
             entry
         })
     }

@@ -2,13 +2,14 @@
 
 use super::device::{Context, Stream};
 use super::meter::Meter;
+use crate::memory::ContextTag;
 use crate::session::Session;
 use gpufrac_driver::cuda::CU_STREAM_PER_THREAD;
 use gpufrac_scheduler::{Kernel, Prices, StreamId, Tally, scatter};
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 
 /// Tells one stream from every other in the process.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,13 +45,16 @@ pub struct Entry {
     pub tally: Tally,
     prices: Arc<Prices>,
     pub meter: &'static Meter,
-    id: AtomicUsize,
+    id: AtomicU32,
+    context: AtomicU32,
 }
+
+const _: () = assert!(size_of::<Entry>() == 64);
 
 impl Entry {
     pub fn new(meter: &'static Meter, prices: Arc<Prices>) -> &'static Self {
-        let (handle, scope, tally, id) = Default::default();
-        Box::leak(Box::new(Self { handle, scope, tally, prices, meter, id }))
+        let (handle, scope, tally, id, context) = Default::default();
+        Box::leak(Box::new(Self { handle, scope, tally, prices, meter, id, context }))
     }
 
     #[inline]
@@ -59,17 +63,27 @@ impl Entry {
     }
 
     pub fn id(&self) -> StreamId {
-        StreamId(self.id.load(Relaxed))
+        StreamId(self.id.load(Relaxed) as usize)
     }
 
-    pub fn assign(&self, key: StreamKey, id: StreamId) {
-        self.id.store(id.0, Relaxed);
+    #[inline]
+    pub fn context(&self) -> ContextTag {
+        ContextTag(self.context.load(Relaxed))
+    }
+
+    pub fn assign(&self, key: StreamKey, id: StreamId, context: Context) {
+        self.id.store(id.0.try_into().unwrap_or(u32::MAX), Relaxed);
+        self.context.store(ContextTag::of(context.0).0, Relaxed);
+        self.set_key(key);
+    }
+
+    fn set_key(&self, key: StreamKey) {
         self.handle.store(key.handle, Relaxed);
         self.scope.store(key.scope, Relaxed);
     }
 
     pub fn vacate(&self) {
-        self.assign(StreamKey::NONE, self.id());
+        self.set_key(StreamKey::NONE);
     }
 
     /// Counts a launch, unless the scheduler has to see it.

@@ -12,7 +12,9 @@ mod calls;
 mod contexts;
 mod graphs;
 mod hidden;
+mod launches;
 mod ledger;
+mod local;
 mod making;
 mod map;
 mod modules;
@@ -23,11 +25,11 @@ mod records;
 mod vmm;
 
 pub use graphs::with_graph_memory;
+pub use launches::{Code, ContextTag, check_launch, is_checked};
 pub use ledger::Ledger;
 pub use queries::{Figures, figures};
 
 use crate::Status;
-use crate::gpu::Gpu;
 use crate::loader::hook::{Call, Hook};
 use crate::session::Session;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -62,6 +64,8 @@ pub struct Memory {
     pools: pools::Pools,
     vmm: Mutex<vmm::Vmm>,
     graphs: graphs::Graphs,
+    checked: launches::Checked,
+    pending_frames: local::Pending,
     pub nvml: crate::nvml::State,
 }
 
@@ -75,12 +79,6 @@ pub fn tick(session: &'static Session) -> Option<Instant> {
         if is_awaited { next_sample.min(now + POOL_PERIOD) } else { next_sample }
     };
     session.gpus.iter().map(next_of).min()
-}
-
-/// A kernel has just been launched for the first time, which may have loaded code or grown local memory.
-#[inline]
-pub fn note_new_kernel(_session: &'static Session, gpu: &'static Gpu) {
-    gpu.ledger.hidden.mark_stale();
 }
 
 /// A synchronise has returned, which is when pools shrink. One load if the program uses none.

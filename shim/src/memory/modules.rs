@@ -35,22 +35,22 @@ hooks! {
         => |call| limited(call, |session| unload(session, library as u64, &|| call.pass()));
 
     cuda::[cuModuleGetFunction](found: *mut CUfunction, module: CUmodule, name: *const c_char)
-        => |call| touch(call, module as u64);
+        => |call| first_use(call, module as u64);
     cuda::[cuModuleGetGlobal_v2](
         found: *mut CUdeviceptr, bytes: *mut usize, module: CUmodule, name: *const c_char,
-    ) => |call| touch(call, module as u64);
+    ) => |call| first_use(call, module as u64);
     cuda::[cuModuleGetGlobal](
         found: *mut CUdeviceptr_v1, bytes: *mut c_uint, module: CUmodule, name: *const c_char,
-    ) => |call| touch(call, module as u64);
+    ) => |call| first_use(call, module as u64);
     cuda::[cuLibraryGetGlobal, cuLibraryGetManaged](
         found: *mut CUdeviceptr, bytes: *mut usize, library: CUlibrary, name: *const c_char,
-    ) => |call| touch(call, library as u64);
+    ) => |call| first_use(call, library as u64);
     cuda::[cuLibraryGetModule](found: *mut CUmodule, library: CUlibrary)
-        => |call| touch(call, library as u64);
+        => |call| first_use(call, library as u64);
     cuda::[cuKernelGetFunction](found: *mut CUfunction, kernel: CUkernel)
-        => |call| touch(call, kernel as u64);
+        => |call| first_use(call, kernel as u64);
     cuda::[cuFuncLoad](function: CUfunction)
-        => |call| touch(call, function as u64);
+        => |call| first_use(call, function as u64);
 }
 
 fn load_module(session: &'static Session, making: &Making) -> Status {
@@ -89,6 +89,7 @@ fn unload(session: &'static Session, object: u64, pass: Pass) -> Status {
     contexts::drop_estimates(session, object, pass)?;
     // Its handles, and its kernels', may come back as others'.
     lock(&session.memory.records).contexts.iter_mut().for_each(|context| context.loaded.clear());
+    session.memory.checked.clear();
     let shrunk = current_device().ok().filter(|_| calls::card_used_bytes() != before);
     for gpu in session.gpus.iter() {
         if Some(gpu.device) == shrunk {
@@ -100,21 +101,24 @@ fn unload(session: &'static Session, object: u64, pass: Pass) -> Status {
     Ok(())
 }
 
+fn first_use(call: &Call, object: u64) -> Status {
+    limited(call, |session| touch(session, object, || call.pass()))
+}
+
 /// The first use of `object` in a context may be what really loads it. That can't be undone, but
 /// the error stops a program from loading more.
-fn touch(call: &Call, object: u64) -> Status {
-    let Some(session) = Session::get()? else { return call.pass() };
-    let Some(gpu) = calls::current_gpu(session)? else { return call.pass() };
+pub fn touch(session: &'static Session, object: u64, pass: impl FnOnce() -> Status) -> Status {
+    let Some(gpu) = calls::current_gpu(session)? else { return pass() };
     let (id, mut records) = contexts::current(session, gpu);
     let is_first = records.by_id(id).is_some_and(|context| context.loaded.insert(object));
     drop(records);
     if !is_first {
-        return call.pass();
+        return pass();
     }
     // A look-up of a name that isn't there fails, and may have loaded the object or not.
     let mut status = Ok(());
     let growth = hidden::watch(session, gpu, || {
-        status = call.pass();
+        status = pass();
         Ok(())
     })?;
     if let (Err(_), Some(context)) = (status, lock(&session.memory.records).by_id(id)) {

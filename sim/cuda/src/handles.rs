@@ -1,6 +1,6 @@
 //! Handles, and the tables that they index.
 //!
-//! A handle is never given out twice, so one that is used after its end is always noticed.
+//! Only a function's handle is ever given out twice, so any other that is used after its end is noticed.
 
 use crate::prelude::*;
 use std::marker::PhantomData;
@@ -51,6 +51,12 @@ impl<K, V> Table<K, V> {
     pub fn issue(&mut self) -> Ptr<K> {
         self.issued.end += HANDLE_STEP;
         handle(self.issued.end - HANDLE_STEP)
+    }
+
+    /// Has the handles after the last living one given out again, as a heap would.
+    pub fn rewind(&mut self) {
+        let last = self.entries.last_key_value();
+        self.issued.end = last.map_or(self.issued.start, |(id, _)| id + HANDLE_STEP);
     }
 
     pub fn put(&mut self, id: Ptr<K>, value: V) {

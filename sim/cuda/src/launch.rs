@@ -14,6 +14,17 @@ pub struct Launch {
     pub local_bytes: u64,
     /// Parameters that point into managed memory, which the kernel is taken to touch.
     pub managed: Vec<CUdeviceptr>,
+    pub origin: Origin,
+}
+
+/// What a graph's node tells of the request that made it.
+#[derive(Clone, Copy, Default)]
+pub struct Origin {
+    pub function: u64,
+    pub context: u64,
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
 }
 
 /// What the caller says about a launch, whichever function it uses.
@@ -120,7 +131,10 @@ impl Driver {
             managed.extend(words.filter_map(|(index, _)| word(index).ok()));
             managed.retain(|&address| self.memory.is_managed(address));
         }
-        Ok(Launch { command, local_bytes: entry.local_bytes, managed })
+        let Request { grid, block, shared_bytes, .. } = *request;
+        let (function, context) = (function.address(), context.address());
+        let origin = Origin { function, context, grid, block, shared_bytes };
+        Ok(Launch { command, local_bytes: entry.local_bytes, managed, origin })
     }
 }
 

@@ -8,6 +8,7 @@ mod failures;
 mod fill;
 mod graphs;
 mod hidden;
+mod local;
 mod neighbours;
 mod nvml;
 mod nvml_arguments;

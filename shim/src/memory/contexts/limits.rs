@@ -54,6 +54,7 @@ pub fn set(session: &'static Session, call: &Call, which: CUlimit, value: usize)
         estimate_stacks(session, gpu);
     }
     if verdict.is_err() || value < old_value {
+        session.memory.checked.clear();
         hidden::give_back(session, gpu);
     }
     verdict

@@ -10,7 +10,7 @@ pub use limits::estimate_stacks;
 use super::ledger::Charge;
 use super::making::{Making, making};
 use super::records::{ContextId, Records};
-use super::{Pass, arrays, hidden, limited, lock};
+use super::{Pass, arrays, graphs, hidden, limited, lock};
 use crate::Status;
 use crate::compute::Closing;
 use crate::driver::current_context;
@@ -166,6 +166,8 @@ fn close(
         return status;
     }
     closings.into_iter().for_each(Closing::destroyed);
+    handles.iter().for_each(|&handle| graphs::forget_context(session, handle));
+    session.memory.checked.clear();
     let Some(id) = id else { return status };
     arrays::forget_context(session, id);
     let mut records = lock(&session.memory.records);

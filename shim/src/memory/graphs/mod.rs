@@ -3,20 +3,26 @@
 //! A launch can't be taken back. So unless the quota has room for the most that a graph can need,
 //! it is uploaded first, which maps its memory and runs nothing, and the cache is measured.
 
-mod demand;
+mod contents;
+mod frames;
+
+pub use frames::{forget_context, frames_of};
 
 use super::ledger::{Charge, Listing};
 use super::making::{Making, making};
 use super::map::{Map, scatter};
-use super::{Pass, admission, calls, contexts, hidden, limited, lock, modules, round_up};
+use super::{Pass, admission, calls, contexts, hidden, limited, local, lock, modules, round_up};
 use crate::Status;
 use crate::driver::answered;
 use crate::gpu::Gpu;
 use crate::loader::hook::Call;
 use crate::session::Session;
-use demand::Demand;
+use contents::{Contents, Demand, Kernel, NodeFrame};
+use frames::{Change, change_node};
 use gpufrac_driver::cuda::*;
+use std::cell::Cell;
 use std::ffi::{c_char, c_ulonglong};
+use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
@@ -35,11 +41,35 @@ hooks! {
     ) => |call| making(call, found, |session, it| instantiate_with(session, it, graph, parameters));
     cuda::[cuGraphExecUpdate](
         exec: CUgraphExec, graph: CUgraph, bad_node: *mut CUgraphNode, result: *mut CUgraphExecUpdateResult,
-    ) => |call| limited(call, |session| update(session, call, exec, graph));
+    ) => |call| limited(call, |session| update(session, call, exec, graph, || {
+        bad_node.as_mut().into_iter().for_each(|node| *node = null_mut());
+        result.as_mut().into_iter().for_each(|result| *result = CU_GRAPH_EXEC_UPDATE_ERROR);
+    }));
     cuda::[cuGraphExecUpdate_v2](exec: CUgraphExec, graph: CUgraph, result: *mut CUgraphExecUpdateResultInfo)
-        => |call| limited(call, |session| update(session, call, exec, graph));
+        => |call| limited(call, |session| update(session, call, exec, graph, || {
+            let error = CUgraphExecUpdateResultInfo { result: CU_GRAPH_EXEC_UPDATE_ERROR, ..Default::default() };
+            result.as_mut().into_iter().for_each(|result| *result = error);
+        }));
+    cuda::[cuGraphExecKernelNodeSetParams](
+        exec: CUgraphExec, node: CUgraphNode, parameters: *const CUDA_KERNEL_NODE_PARAMS_v1,
+    ) => |call| limited(call, |session| {
+        let kernel = parameters.as_ref().map(|it| Kernel::of_function(it.func));
+        change_node(session, call, exec, node, kernel.map(Change::Kernel))
+    });
+    cuda::[cuGraphExecKernelNodeSetParams_v2](
+        exec: CUgraphExec, node: CUgraphNode, parameters: *const CUDA_KERNEL_NODE_PARAMS,
+    ) => |call| limited(call, |session| {
+        let kernel = parameters.as_ref().map(|it| Kernel::new(it.func, it.kern, it.ctx));
+        change_node(session, call, exec, node, kernel.map(Change::Kernel))
+    });
+    cuda::[cuGraphExecChildGraphNodeSetParams](exec: CUgraphExec, node: CUgraphNode, child: CUgraph)
+        => |call| limited(call, |session| change_node(session, call, exec, node, Some(Change::Child(child))));
+    cuda::[cuGraphExecNodeSetParams](exec: CUgraphExec, node: CUgraphNode, parameters: *mut CUgraphNodeParams)
+        => |call| limited(call, |session| {
+            change_node(session, call, exec, node, parameters.as_ref().and_then(|it| Change::of(it)))
+        });
     cuda::[cuGraphUpload, cuGraphUpload_ptsz](exec: CUgraphExec, stream: CUstream)
-        => |call| limited(call, |session| with_graph_memory(session, call, exec, call.stream(stream)));
+        => |call| limited(call, |session| upload(session, call, exec, call.stream(stream)));
     cuda::[cuGraphExecDestroy](exec: CUgraphExec) => |call| limited(call, |session| destroy(session, call, exec));
     cuda::[cuDeviceGraphMemTrim](device: CUdevice)
         => |call| limited(call, |session| call.pass().map(|()| _ = measure(session, device, None)));
@@ -55,6 +85,7 @@ pub struct Graphs {
 #[derive(Default)]
 struct State {
     demands: Map<Arc<[Demand]>>,
+    frames: Map<Vec<NodeFrame>>,
     /// One for each device, with the part of it that has been checked against the quota. Another
     /// thread's reading can charge for growth before the launch that caused it has.
     caches: Vec<(Charge, u64)>,
@@ -243,16 +274,22 @@ unsafe fn instantiate(
     upload: Option<CUstream>,
 ) -> Status {
     // SAFETY: the caller's promise.
-    let demands = unsafe { demand::of(graph) }?;
+    let Contents { demands, frames } = unsafe { Contents::of(session, graph) }?;
     let discard = |exec: u64| {
         session.memory.graphs.set_demands(exec, None);
+        frames::set(session, exec, [], |_| false);
         // SAFETY: the graph is ours, since the program is told that it got none.
         calls::relaxed(|| unsafe { real!(cuda::cuGraphExecDestroy(exec as CUgraphExec)) })
     };
     let make = || {
-        let exec = std::cell::Cell::new(0);
+        let exec = Cell::new(0);
         let claims = Claims::new(session, if upload.is_some() { &demands } else { &[] })?;
-        claims.ratify(session, &|| making.pass().map(|made| exec.set(made)), &|| {
+        let pass = || {
+            exec.set(making.pass()?);
+            frames::set(session, exec.get(), frames.iter().copied(), |_| false);
+            Ok(())
+        };
+        claims.ratify(session, &|| frames::with_room_for(session, &frames, &pass), &|| {
             _ = discard(exec.get());
             // SAFETY: the caller's promise, and the driver has just uploaded in that stream.
             upload.inspect(|&stream| unsafe { calls::let_drain(stream) });
@@ -281,13 +318,13 @@ unsafe fn instantiate_with(
         // Any error has to be described there, and the driver has described its own.
         if status.is_err() && !making.has_driver_failed() {
             (*parameters).result_out = CUDA_GRAPH_INSTANTIATE_ERROR;
-            (*parameters).hErrNode_out = std::ptr::null_mut();
+            (*parameters).hErrNode_out = null_mut();
         }
         status
     }
 }
 
-/// An update keeps a graph's shape, so one that had no allocation node gains none.
+/// `describe_error` tells the program of an error that the driver never saw.
 ///
 /// # Safety
 /// The program has just passed `graph` to the driver.
@@ -296,21 +333,42 @@ unsafe fn update(
     call: &Call,
     exec: CUgraphExec,
     graph: CUgraph,
+    describe_error: impl FnOnce(),
 ) -> Status {
-    let graphs = &session.memory.graphs;
-    if graphs.filter.load(Relaxed) & filter_bit(exec as u64) == 0 {
-        return call.pass();
-    }
+    let is_passed = Cell::new(false);
     // SAFETY: the caller's promise.
-    let demands = unsafe { demand::of(graph) }?;
-    call.pass().map(|()| _ = graphs.set_demands(exec as u64, Some(demands)))
+    let status = unsafe { Contents::of(session, graph) }.and_then(|contents| {
+        let Contents { demands, frames } = contents.copied();
+        frames::with_room_for(session, &frames, &|| {
+            is_passed.set(true);
+            call.pass()?;
+            // An update keeps a graph's shape, so one that has no allocation node had none.
+            if !demands.is_empty() {
+                session.memory.graphs.set_demands(exec as u64, Some(Arc::clone(&demands)));
+            }
+            frames::set(session, exec as u64, frames.iter().copied(), |_| false);
+            Ok(())
+        })
+    });
+    if !is_passed.get() {
+        describe_error();
+    }
+    status
+}
+
+fn upload(session: &'static Session, call: &Call, exec: CUgraphExec, stream: CUstream) -> Status {
+    let pass = || with_graph_memory(session, call, exec, stream);
+    local::with_room_for(session, &frames_of(session, exec), &pass)
 }
 
 fn destroy(session: &'static Session, call: &Call, exec: CUgraphExec) -> Status {
     let (graphs, exec) = (&session.memory.graphs, exec as u64);
     let demands = graphs.set_demands(exec, None);
-    contexts::drop_estimates(session, exec, &|| call.pass())
-        .inspect_err(|_| _ = graphs.set_demands(exec, demands))?;
+    let frames = lock(&graphs.state).frames.remove(&exec);
+    contexts::drop_estimates(session, exec, &|| call.pass()).inspect_err(|_| {
+        graphs.set_demands(exec, demands);
+        frames::set(session, exec, frames.into_iter().flatten(), |_| false);
+    })?;
     session.gpus.iter().for_each(|gpu| gpu.ledger.hidden.mark_shrunk());
     Ok(())
 }

@@ -128,7 +128,11 @@ fn set_parameter_size(id: FunctionId, bytes: usize) -> Result {
 }
 
 exports! {
-    cuFuncGetAttribute(out, which, function) => out.write(attribute(function, which)?);
+    cuFuncGetAttribute(out, which, function) => {
+        // Only launches are documented to take a kernel's handle for a function's.
+        lock()?.code.functions.get(function)?;
+        out.write(attribute(function, which)?)
+    };
     cuKernelGetAttribute(out, which, kernel, _device) => out.write(attribute(kernel, which)?);
     cuFuncSetAttribute(function, which, value) => set_attribute(function, which, value);
     cuKernelSetAttribute(which, value, kernel, _device) => set_attribute(kernel, which, value);

@@ -47,6 +47,7 @@ impl Driver {
             return Ok(function);
         }
         let function = Function::new(module.context, id, module.image.entry(name)?);
+        self.code.functions.rewind();
         let function = self.code.functions.insert(function);
         module.functions.insert(name.to_owned(), function);
         Ok(function)

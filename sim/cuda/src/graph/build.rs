@@ -29,7 +29,7 @@ impl Driver {
         Ok(Work::Kernel(self.prepare(context, &request!(first, function, parameters))?))
     }
 
-    fn child_work(&self, graph: GraphId, moved: bool) -> Result<Work> {
+    pub(super) fn child_work(&self, graph: GraphId, moved: bool) -> Result<Work> {
         let plan = Plan::of(self.graphs.sorted(graph)?);
         require(moved || plan.memory_steps.is_empty(), NOT_SUPPORTED)?;
         Ok(Work::Child(plan))

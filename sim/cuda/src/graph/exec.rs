@@ -147,6 +147,8 @@ exports! {
         set_work(exec, node, |driver| driver.kernel_work(kernel, false));
     cuGraphExecKernelNodeSetParams_v2(exec, node, kernel) =>
         set_work(exec, node, |driver| driver.kernel_work(kernel, true));
+    cuGraphExecChildGraphNodeSetParams(exec, node, child) =>
+        set_work(exec, node, |driver| driver.child_work(child, false));
     cuGraphExecNodeSetParams(exec, node, described) =>
         set_work(exec, node, |driver| driver.described_work(described));
 }

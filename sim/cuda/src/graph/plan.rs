@@ -102,13 +102,14 @@ impl Plan {
 }
 
 fn merge(run: Option<Launch>, next: &Launch, path_ns: u64) -> Launch {
-    let Some(Launch { command: Command::Kernel { ns, count }, local_bytes, mut managed }) = run
+    let Some(Launch { command: Command::Kernel { ns, count }, local_bytes, mut managed, origin }) =
+        run
     else {
         return Launch { command: Command::Kernel { ns: path_ns, count: 1 }, ..next.clone() };
     };
     managed.extend(&next.managed);
     let command = Command::Kernel { ns: ns.max(path_ns), count: count + 1 };
-    Launch { command, local_bytes: local_bytes.max(next.local_bytes), managed }
+    Launch { command, local_bytes: local_bytes.max(next.local_bytes), managed, origin }
 }
 
 #[cfg(test)]
@@ -116,8 +117,12 @@ mod tests {
     use super::*;
 
     fn kernel(ns: u64, after: &[usize]) -> SortedNode {
-        let launch =
-            Launch { command: Command::Kernel { ns, count: 1 }, local_bytes: 0, managed: vec![] };
+        let launch = Launch {
+            command: Command::Kernel { ns, count: 1 },
+            local_bytes: 0,
+            managed: vec![],
+            origin: Default::default(),
+        };
         SortedNode { id: Ptr::NULL, after: after.to_vec(), work: Work::Kernel(launch) }
     }
 

@@ -1,5 +1,6 @@
 //! Asking about graphs and their nodes.
 
+use crate::launch::Launch;
 use crate::prelude::*;
 use crate::work::Work;
 
@@ -43,6 +44,19 @@ fn get_allocation(node: NodeId, out: Ptr<CUDA_MEM_ALLOC_NODE_PARAMS>) -> Result 
     Ok(out.write(parameters)?)
 }
 
+/// Without the kernel's arguments, which a node doesn't keep.
+fn kernel_of(node: NodeId) -> Result<CUDA_KERNEL_NODE_PARAMS> {
+    let Work::Kernel(Launch { origin, .. }) = lock()?.graphs.nodes.get(node)?.work else {
+        return Err(INVALID_VALUE);
+    };
+    let mut it = CUDA_KERNEL_NODE_PARAMS::default();
+    (it.func, it.ctx) = (handle(origin.function).raw(), handle(origin.context).raw());
+    [it.gridDimX, it.gridDimY, it.gridDimZ] = origin.grid;
+    [it.blockDimX, it.blockDimY, it.blockDimZ] = origin.block;
+    it.sharedMemBytes = origin.shared_bytes;
+    Ok(it)
+}
+
 fn freed_address(node: NodeId) -> Result<CUdeviceptr> {
     match lock()?.graphs.nodes.get(node)?.work {
         Work::Free(address) => Ok(address),
@@ -63,6 +77,12 @@ exports! {
     };
     cuGraphNodeGetType(node, out) => out.write(lock()?.graphs.nodes.get(node)?.work.node_type());
     cuGraphChildGraphNodeGetGraph(node, out) => out.write(embedded_graph(node)?.raw());
+    cuGraphKernelNodeGetParams_v2(node, out) => out.write(kernel_of(node)?);
+    cuGraphKernelNodeGetParams(node, out) => {
+        let later = kernel_of(node)?;
+        // SAFETY: the first version's fields are the start of the second's.
+        out.write(unsafe { std::mem::transmute_copy(&later) })
+    };
     cuGraphMemAllocNodeGetParams(node, out) => get_allocation(node, out);
     cuGraphMemFreeNodeGetParams(node, out) => out.write(freed_address(node)?);
 }
