@@ -2,6 +2,7 @@
 
 mod coverage;
 mod guest;
+mod messages;
 mod resolver;
 mod ways;
 
