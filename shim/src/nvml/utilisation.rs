@@ -24,11 +24,55 @@ hooks! {
         since_us: c_ulonglong,
     ) => |call| {
         let query = sample_query(device, since_us);
-        answer(device, count, samples, |sample| sample.pid, call, &query)
+        answer(device, count, samples, call, &query)
     };
     nvml::[nvmlDeviceGetProcessesUtilizationInfo](
         device: nvmlDevice_t, list: *mut nvmlProcessesUtilizationInfo_t,
     ) => |call| details(device, list, call);
+    nvml::[nvmlDeviceGetSamples](
+        device: nvmlDevice_t, kind: nvmlSamplingType_t, since_us: c_ulonglong, value_type: *mut nvmlValueType_t,
+        count: *mut c_uint, samples: *mut nvmlSample_t,
+    ) => |call| if_started(call, &|| call.pass().map(|()| shrink_samples(device, kind, value_type, count, samples)));
+}
+
+/// What one process used of the card.
+trait Sample: Copy + Default {
+    fn new(pid: u32, time_us: u64, percent: c_uint) -> Self;
+    fn pid(&self) -> u32;
+    fn time_us(&self) -> u64;
+}
+
+macro_rules! samples {
+    ($($sample:ty),+) => {$(
+        impl Sample for $sample {
+            fn new(pid: u32, time_us: u64, percent: c_uint) -> Self {
+                Self { pid, timeStamp: time_us, smUtil: percent, ..Self::default() }
+            }
+            fn pid(&self) -> u32 {
+                self.pid
+            }
+            fn time_us(&self) -> u64 {
+                self.timeStamp
+            }
+        }
+    )+};
+}
+
+samples!(nvmlProcessUtilizationSample_t, nvmlProcessUtilizationInfo_v1_t);
+
+/// With the host's PIDs no sample can be told to be the tenant's. Its metered time then stands in,
+/// divided evenly, since the table counts time by tenant.
+fn of_tenant<S: Sample>(device: nvmlDevice_t, view: &View, all: Vec<S>) -> Vec<S> {
+    let metered = read_meter(view);
+    let ours: Vec<_> = all.iter().copied().filter(|sample| view.has(sample.pid())).collect();
+    let computing: Vec<_> = view.processes.iter().filter(|process| process.held.0 > 0).collect();
+    let latest_us = all.iter().map(S::time_us).max();
+    let Some(time_us) = latest_us.filter(|_| ours.is_empty() && !computing.is_empty()) else {
+        return ours;
+    };
+    let count = computing.len().try_into().unwrap_or(c_uint::MAX);
+    let percent = metered.unwrap_or_else(|wait| wait_for_meter(device, wait)).div_ceil(count);
+    computing.iter().filter(|_| percent > 0).map(|it| S::new(it.pid, time_us, percent)).collect()
 }
 
 fn sample_query(
@@ -43,13 +87,12 @@ fn sample_query(
 
 /// # Safety
 /// `count` and `samples` are as NVML demands.
-unsafe fn answer<Sample: Copy + Default>(
+unsafe fn answer<S: Sample>(
     device: nvmlDevice_t,
     count: *mut c_uint,
-    samples: *mut Sample,
-    pid_of: fn(&Sample) -> u32,
+    samples: *mut S,
     call: &Call,
-    query: Query<Sample>,
+    query: Query<S>,
 ) -> Status {
     // SAFETY: the caller's promise.
     if_started(call, &|| unsafe {
@@ -57,8 +100,7 @@ unsafe fn answer<Sample: Copy + Default>(
         // before the next call, and callers count on that: they don't try a third time.
         let has_room = !samples.is_null() && count.as_ref().is_some_and(|room| *room > 0);
         let Some(view) = has_room.then(|| View::of(device)).flatten() else { return call.pass() };
-        let mut found = fetch(query)?;
-        found.retain(|sample| view.has(pid_of(sample)));
+        let found = of_tenant(device, &view, fetch(query)?);
         deliver(&found, &mut *count, samples)?;
         // As on an idle card.
         if found.is_empty() { Err(NVML_ERROR_NOT_FOUND) } else { Ok(()) }
@@ -86,7 +128,7 @@ unsafe fn details(
             result
         };
         let count = &raw mut (*list).processSamplesCount;
-        answer(device, count, asked.procUtilArray, |sample| sample.pid, call, &query)
+        answer(device, count, asked.procUtilArray, call, &query)
     }
 }
 
@@ -94,26 +136,40 @@ unsafe fn details(
 pub struct Meter {
     since: Instant,
     gpu_time_ns: u64,
-    percent: c_uint,
+    /// `None` until there has been time to measure it.
+    percent: Option<c_uint>,
 }
 
-fn metered_percent(view: &View) -> Option<c_uint> {
+/// Every query calls it, so that the rate is a recent one. An error is how long until there is one.
+fn read_meter(view: &View) -> Result<c_uint, Duration> {
+    let Some(session) = Session::running() else { return Ok(0) };
     let (now, gpu_time_ns) = (Instant::now(), view.gpu_time_ns);
-    let mut meters = lock(&Session::running()?.memory.nvml.meters);
-    let meter = meters.entry(view.uuid).or_insert(Meter { since: now, gpu_time_ns, percent: 0 });
+    let mut meters = lock(&session.memory.nvml.meters);
+    let meter = meters.entry(view.uuid).or_insert(Meter { since: now, gpu_time_ns, percent: None });
     let elapsed = now - meter.since;
     if elapsed >= SHORTEST_RATE {
-        let percent =
-            u128::from(gpu_time_ns.saturating_sub(meter.gpu_time_ns)) * 100 / elapsed.as_nanos();
-        *meter = Meter { since: now, gpu_time_ns, percent: percent.try_into().unwrap_or(100) };
+        let used_ns = u128::from(gpu_time_ns.saturating_sub(meter.gpu_time_ns));
+        let percent = (used_ns * 100 / elapsed.as_nanos()).min(100).try_into().ok();
+        *meter = Meter { since: now, gpu_time_ns, percent };
     }
-    Some(meter.percent)
+    meter.percent.ok_or(SHORTEST_RATE.saturating_sub(elapsed))
 }
 
-/// By NVML's samples of the tenant's processes. It has none under MIG or with the host's PIDs, and
-/// then the tenant's metered time stands in.
-fn shrink_rates(device: nvmlDevice_t, rates: &mut nvmlUtilization_t) {
-    let Some(view) = View::of(device) else { return };
+/// A monitor such as `nvidia-smi` asks only once, so a first query waits until there is a rate.
+fn wait_for_meter(device: nvmlDevice_t, wait: Duration) -> c_uint {
+    std::thread::sleep(wait);
+    View::of(device).and_then(|view| read_meter(&view).ok()).unwrap_or(0)
+}
+
+/// The tenant's part of the `card_percent` of the time that the card is busy.
+///
+/// It goes by NVML's samples of the tenant's processes. NVML has none under MIG or with the host's
+/// PIDs, and then the tenant's metered time stands in.
+fn tenant_percent(device: nvmlDevice_t, view: &View, card_percent: c_uint) -> c_uint {
+    let metered = read_meter(view);
+    if card_percent == 0 || view.figures.used.0 == 0 {
+        return 0;
+    }
     let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(RECENT);
     let query = sample_query(device, since.as_micros().try_into().unwrap_or(0));
     let samples = fetch(&query).unwrap_or_default();
@@ -124,8 +180,51 @@ fn shrink_rates(device: nvmlDevice_t, rates: &mut nvmlUtilization_t) {
             .max_by_key(|sample| sample.timeStamp)
     });
     let sampled = latest.map(|sample| sample.smUtil).reduce(c_uint::saturating_add);
-    let percent = sampled.or(metered_percent(&view)).unwrap_or(0).min(rates.gpu).min(100);
-    // Memory traffic is taken to go with computing.
-    let memory = (rates.memory.min(100) * percent).checked_div(rates.gpu).unwrap_or(0);
-    *rates = nvmlUtilization_t { gpu: percent, memory };
+    let percent = sampled.map_or(metered, Ok).unwrap_or_else(|wait| wait_for_meter(device, wait));
+    percent.min(card_percent).min(100)
+}
+
+/// Memory traffic is taken to go with computing.
+fn scaled(card_figure: c_uint, tenant_percent: c_uint, card_percent: c_uint) -> c_uint {
+    (card_figure.min(100) * tenant_percent).checked_div(card_percent).unwrap_or(0)
+}
+
+fn shrink_rates(device: nvmlDevice_t, rates: &mut nvmlUtilization_t) {
+    let Some(view) = View::of(device) else { return };
+    let gpu = tenant_percent(device, &view, rates.gpu);
+    *rates = nvmlUtilization_t { gpu, memory: scaled(rates.memory, gpu, rates.gpu) };
+}
+
+/// NVML keeps no such history for a process, so the card's is scaled by the tenant's part of it now.
+fn shrink_history(device: nvmlDevice_t, samples: &mut [nvmlSample_t]) {
+    let Some(view) = View::of(device) else { return };
+    let mut card = nvmlUtilization_t::default();
+    // SAFETY: it writes one structure.
+    _ = unsafe { ask!(nvmlDeviceGetUtilizationRates(device, &raw mut card)) };
+    let percent = tenant_percent(device, &view, card.gpu);
+    for value in samples.iter_mut().map(|sample| &mut sample.sampleValue) {
+        // SAFETY: NVML has said that the values are of this type.
+        value.uiVal = scaled(unsafe { value.uiVal }, percent, card.gpu);
+    }
+}
+
+/// # Safety
+/// NVML has just answered `nvmlDeviceGetSamples` with these arguments.
+unsafe fn shrink_samples(
+    device: nvmlDevice_t,
+    kind: nvmlSamplingType_t,
+    value_type: *mut nvmlValueType_t,
+    count: *mut c_uint,
+    samples: *mut nvmlSample_t,
+) {
+    let is_load = matches!(kind, NVML_GPU_UTILIZATION_SAMPLES | NVML_MEMORY_UTILIZATION_SAMPLES);
+    // SAFETY: the caller's promise.
+    unsafe {
+        if is_load
+            && !samples.is_null()
+            && value_type.as_ref() == Some(&NVML_VALUE_TYPE_UNSIGNED_INT)
+        {
+            shrink_history(device, std::slice::from_raw_parts_mut(samples, *count as usize));
+        }
+    }
 }

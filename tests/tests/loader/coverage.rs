@@ -35,6 +35,7 @@ const CUDA_WORDS: &[&str] = &[
 const COPY_WORDS: &[&str] = &["Memcpy", "Memset", "MemOp", "SharedMemConfig"];
 const NVML_WORDS: &[&str] = &[
     "AccountingStats",
+    "DeviceGetSamples",
     "GetAttributes",
     "MemoryInfo",
     "MemoryLimits",

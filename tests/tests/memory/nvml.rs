@@ -147,6 +147,32 @@ fn utilisation_is_the_tenants_own() {
 }
 
 #[test]
+fn a_monitors_first_query_gives_the_load_where_nvml_gives_the_hosts_pids() {
+    let lab = Lab::new(&Spec { nvml_foreign_pids: true, ..Spec::default() });
+    let _idle = lab.tenant("FRACTION=0.2 TENANT=idle");
+    let mut busy = lab.tenant("FRACTION=0.5 TENANT=busy");
+    busy.process.send("repeat 1000000 spin 5000000");
+    let mut bare = lab.spawn(&mut lab.rig.bare(&lab.program));
+    let rates = format!("nvmlDeviceGetUtilizationRates {} [0]", device(&mut bare, 0));
+    eventually("a busy card", || (bare.get(&rates) & 0xffff_ffff > 50).then_some(()));
+
+    // Each with the place of the percentage in its answer.
+    let queries = [
+        ("nvmlDeviceGetUtilizationRates DEVICE [0]", 1),
+        ("nvmlDeviceGetProcessUtilization DEVICE [0,0,0,0] [1] 0", 3),
+        ("nvmlDeviceGetSamples DEVICE 1 0 [0] [1] [0,0]", 4),
+    ];
+    for (query, place) in queries {
+        let [of_busy, of_idle] = ["busy", "idle"].map(|name| {
+            let mut monitor = lab.start(&format!("FRACTION=0.5 TENANT={name}"));
+            let seen = device(&mut monitor, 0).to_string();
+            monitor.ask(&query.replace("DEVICE", &seen))[place] & 0xffff_ffff
+        });
+        assert!((30..=100).contains(&of_busy) && of_idle == 0, "{query}: {of_busy}, {of_idle}");
+    }
+}
+
+#[test]
 fn a_gpu_that_the_tenant_may_not_use_has_no_room() {
     let lab = Lab::with_gpus(2);
     let mut monitor = lab.start("MEMORY=0=2GiB");
