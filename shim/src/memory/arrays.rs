@@ -7,7 +7,8 @@ use super::map::Map;
 use super::records::ContextId;
 use super::vmm::Tiles;
 use super::{
-    PAGE_BYTES, Pass, SMALL_BYTES, admission, calls, contexts, hidden, limited, lock, round_up,
+    PAGE_BYTES, Pass, SMALL_BYTES, admission, calls, card, contexts, hidden, limited, lock,
+    round_up,
 };
 use crate::Status;
 use crate::driver::answered;
@@ -200,7 +201,10 @@ fn create(session: &'static Session, making: &Making, shape: Option<Shape>) -> S
     let growth = hidden::watch(session, gpu, || {
         let place = find_place(session, gpu, context, bytes)?;
         let _busy = session.memory.activity.begin();
-        handle = making.pass().inspect_err(|_| drop(lock(arrays).vacate(place)))?;
+        handle = making.pass().inspect_err(|&error| {
+            drop(lock(arrays).vacate(place));
+            card::report_here(session, error);
+        })?;
         let mut arrays = lock(arrays);
         let array = Array { gpu, context, is_sparse, place, has_surplus: false };
         let stale = arrays.arrays.insert(handle, array);

@@ -5,7 +5,8 @@ use super::making::{Making, Output, making};
 use super::map::Units;
 use super::records::Block;
 use super::{
-    PAGE_BYTES, SMALL_BYTES, admission, calls, contexts, hidden, limited, lock, pools, round_up,
+    PAGE_BYTES, SMALL_BYTES, admission, calls, card, contexts, hidden, limited, lock, pools,
+    round_up,
 };
 use crate::Status;
 use crate::driver::answered;
@@ -132,7 +133,7 @@ fn allocate(
         admission::admit_at_last(session, &mut claim, most_bytes, bytes)?;
     }
     let busy = session.memory.activity.begin();
-    let address = making.pass()?;
+    let address = making.pass().inspect_err(|&error| card::report(session, &claim, error))?;
     let bytes = rows.map_or(bytes, |(pitch, height)| pitch.read().saturating_mul(height));
     let (context, mut records) = contexts::current(session, gpu);
     let cost = records.insert(address, Block { size: Units::holding(bytes), context, listing });

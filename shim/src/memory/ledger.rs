@@ -16,6 +16,7 @@ pub struct Ledger {
     /// What the last context cost.
     pub(super) context_bytes: AtomicU64,
     pub(super) refusals: AtomicU64,
+    pub(super) has_reported_full_card: AtomicBool,
     /// Small arrays may lie in the pages of small blocks, and keep them when the blocks have gone.
     pub(super) has_small_arrays: AtomicBool,
     /// Whether NVML's figure counts managed memory, once an allocation has shown it.

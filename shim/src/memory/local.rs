@@ -4,7 +4,7 @@
 //! kernel's frame doesn't fit. A launch can't be taken back, so the growth is claimed beforehand.
 
 use super::ledger::{Busy, Charge, Listing};
-use super::{PAGE_BYTES, Pass, admission, calls, hidden, lock, modules};
+use super::{PAGE_BYTES, Pass, admission, calls, card, hidden, lock, modules};
 use crate::Status;
 use crate::driver::{Entered, answered};
 use crate::gpu::Gpu;
@@ -66,8 +66,12 @@ pub fn with_room_for(session: &'static Session, frames: &[Frame], pass: Pass) ->
     deepest.sort_by_key(|frame| (frame.context, Reverse(frame.bytes)));
     deepest.dedup_by_key(|frame| frame.context);
     let claims = deepest.into_iter().filter_map(|frame| Claim::new(session, frame).transpose());
-    let _claims: Vec<_> = claims.collect::<Status<_>>()?;
-    pass()
+    let claims: Vec<_> = claims.collect::<Status<_>>()?;
+    pass().inspect_err(|&error| {
+        for claim in &claims {
+            card::report_unsized(session, claim.gpu, claim.bytes, error);
+        }
+    })
 }
 
 /// Room for a frame. When it is dropped, what the driver really took is charged in its place.

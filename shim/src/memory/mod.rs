@@ -9,6 +9,7 @@ mod admission;
 mod arrays;
 mod blocks;
 mod calls;
+mod card;
 mod contexts;
 mod graphs;
 mod hidden;

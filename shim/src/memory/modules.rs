@@ -3,7 +3,7 @@
 
 use super::ledger::{Charge, Listing};
 use super::making::{Making, making};
-use super::{PAGE_BYTES, Pass, calls, contexts, hidden, limited, lock};
+use super::{PAGE_BYTES, Pass, calls, card, contexts, hidden, limited, lock};
 use crate::Status;
 use crate::driver::current_device;
 use crate::loader::hook::Call;
@@ -56,13 +56,17 @@ hooks! {
 fn load_module(session: &'static Session, making: &Making) -> Status {
     // SAFETY: the module is ours, since the program is told that it got none.
     let undo = |module| unsafe { real!(cuda::cuModuleUnload(module as CUmodule)) };
-    load(session, &|| making.pass(), &undo)
+    load(session, &|| making.pass().inspect_err(|&error| card::report_here(session, error)), &undo)
 }
 
 fn load_library(session: &'static Session, making: &Making) -> Status {
     // SAFETY: the library is ours, since the program is told that it got none.
     let undo = |library| unsafe { real!(cuda::cuLibraryUnload(library as CUlibrary)) };
-    load(session, &|| making.pass(), &undo)?;
+    load(
+        session,
+        &|| making.pass().inspect_err(|&error| card::report_here(session, error)),
+        &undo,
+    )?;
     // Unless loading is lazy, it has gone into every other context too.
     let measured = current_device().ok();
     let others = session.gpus.iter().filter(|gpu| Some(gpu.device) != measured);
@@ -118,7 +122,7 @@ pub fn touch(session: &'static Session, object: u64, pass: impl FnOnce() -> Stat
     // A look-up of a name that isn't there fails, and may have loaded the object or not.
     let mut status = Ok(());
     let growth = hidden::watch(session, gpu, || {
-        status = pass();
+        status = pass().inspect_err(|&error| card::report_here(session, error));
         Ok(())
     })?;
     if let (Err(_), Some(context)) = (status, lock(&session.memory.records).by_id(id)) {

@@ -3,6 +3,11 @@
 use super::lock;
 use crate::gpu::Gpu;
 use crate::nvml::Listed;
+use crate::session::Session;
+use gpufrac_table::Folder;
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -23,7 +28,7 @@ impl Outsiders {
 
 /// A process must be unaccounted for twice running, since a tenant that is exiting may leave the
 /// table before it leaves NVML's list. One that is starting joins before it has a context.
-pub fn look(gpu: &Gpu, listed: &[Listed]) {
+pub fn look(session: &Session, gpu: &Gpu, listed: &[Listed]) {
     let outsiders = &gpu.ledger.outsiders;
     let are_pids_ours = gpu.ledger.hidden.pid.get() == Some(&Some(std::process::id()));
     let mut suspects: Vec<_> = listed.iter().map(|process| process.pid).collect();
@@ -54,10 +59,22 @@ pub fn look(gpu: &Gpu, listed: &[Listed]) {
         && tenant.limits.share().is_some()
         && !outsiders.has_warned.swap(true, Relaxed)
     {
+        let owner = |pid| fs::metadata(format!("/proc/{pid}")).ok().filter(|_| are_pids_ours);
+        let users = users_of_other_private_folders(&session.folder);
+        let is_theirs = |pid| owner(pid).map_or(!users.is_empty(), |it| users.contains(&it.uid()));
+        let otherwise = if suspects.iter().any(is_theirs) {
+            format!(
+                "in another user's private folder; to share one folder, \
+                 run `sudo install -d -m 1777 {}`, and restart the jobs",
+                Folder::SYSTEM
+            )
+        } else {
+            "with another GPUFRAC_DIR".into()
+        };
         log!(
             Warn,
             "tenant {}'s compute share can't be guaranteed on {}: {count} {} there outside \
-             gpufrac, or with another GPUFRAC_DIR",
+             gpufrac, or {otherwise}",
             tenant.name,
             gpu.id,
             if count == 1 { "process runs" } else { "processes run" },
@@ -65,9 +82,19 @@ pub fn look(gpu: &Gpu, listed: &[Listed]) {
     }
 }
 
+/// Empty unless `ours` is a private folder too, as it is where the machine has no shared one.
+fn users_of_other_private_folders(ours: &Folder) -> Vec<u32> {
+    let user_of = |name: &OsStr| name.to_str()?.strip_prefix("gpufrac-")?.parse::<u32>().ok();
+    let Some(own) = ours.path().file_name().and_then(user_of) else { return Vec::new() };
+    let siblings = ours.path().parent().and_then(|parent| fs::read_dir(parent).ok());
+    let users =
+        siblings.into_iter().flatten().filter_map(|entry| user_of(&entry.ok()?.file_name()));
+    users.filter(|&user| user != own).collect()
+}
+
 /// A process that is exiting has no command line, and MPS's server only runs its clients' work.
 fn is_harmless(pid: u32) -> bool {
-    std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| {
+    fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| {
         let program = line.split(|&byte| byte == 0).next().unwrap_or_default();
         line.is_empty() || program.ends_with(b"nvidia-cuda-mps-server")
     })

@@ -4,7 +4,7 @@
 use super::ledger::{Charge, Listing};
 use super::making::{Making, making};
 use super::map::Map;
-use super::{admission, calls, hidden, limited, lock};
+use super::{admission, calls, card, hidden, limited, lock};
 use crate::Status;
 use crate::loader::hook::Call;
 use crate::session::Session;
@@ -114,7 +114,7 @@ fn create(
         admission::admit_at_last(session, &mut charge, bytes, bytes)?;
     }
     let _busy = session.memory.activity.begin();
-    let handle = making.pass()?;
+    let handle = making.pass().inspect_err(|&error| card::report(session, &charge, error))?;
     let memory = Arc::new(Physical { charge, may_linger: AtomicBool::new(false) });
     lock(&session.memory.vmm).refer(handle, Some(memory));
     Ok(())

@@ -3,6 +3,7 @@
 mod arguments;
 mod arrival;
 mod blocks;
+mod card;
 mod contexts;
 mod failures;
 mod fill;

@@ -5,7 +5,7 @@ use crate::gpu::Gpu;
 use crate::memory::hidden::{self, Reading};
 use crate::memory::ledger::{Charge, Listing};
 use crate::memory::records::{ContextId, Records};
-use crate::memory::{admission, calls, lock};
+use crate::memory::{admission, calls, card, lock};
 use crate::nvml::{self, Listed};
 use crate::session::Session;
 use gpufrac_driver::cuda::*;
@@ -88,7 +88,8 @@ pub fn open(
     }
     let before = Survey::new(gpu);
     ledger.hidden.note_earlier(before.processes.as_deref());
-    let context = pass()?;
+    let context =
+        pass().inspect_err(|&error| card::report_unsized(session, gpu, claim.bytes(), error))?;
     let handle = context as u64;
     {
         let mut records = lock(&session.memory.records);

@@ -5,7 +5,7 @@ use crate::driver::{current_context, current_device};
 use crate::gpu::Gpu;
 use crate::loader::hook::Call;
 use crate::memory::ledger::{Charge, Listing};
-use crate::memory::{admission, calls, hidden, lock};
+use crate::memory::{admission, calls, card, hidden, lock};
 use crate::session::Session;
 use gpufrac_driver::cuda::*;
 
@@ -35,8 +35,8 @@ pub fn set(session: &'static Session, call: &Call, which: CUlimit, value: usize)
     let restore = || _ = calls::relaxed(|| unsafe { ask!(cuCtxSetLimit(which, old_value)) });
     let mut growth = hidden::watch(session, gpu, || {
         if cost(value) <= gpu.card.0 {
-            let _claim = claim(value)?;
-            return call.pass();
+            let claim = claim(value)?;
+            return call.pass().inspect_err(|&error| card::report(session, &claim, error));
         }
         // No card could give that. The driver rejects it, or clamps it to what may well fit.
         call.pass()?;

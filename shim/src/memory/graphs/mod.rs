@@ -11,7 +11,9 @@ pub use frames::{forget_context, frames_of};
 use super::ledger::{Charge, Listing};
 use super::making::{Making, making};
 use super::map::{Map, scatter};
-use super::{Pass, admission, calls, contexts, hidden, limited, local, lock, modules, round_up};
+use super::{
+    Pass, admission, calls, card, contexts, hidden, limited, local, lock, modules, round_up,
+};
 use crate::Status;
 use crate::driver::answered;
 use crate::gpu::Gpu;
@@ -181,7 +183,9 @@ impl Claims {
     /// and the caches are trimmed.
     fn ratify(self, session: &'static Session, map: Pass, unmap: &dyn Fn()) -> Status {
         let busy = session.memory.activity.begin();
-        let result = map();
+        let result = map().inspect_err(|&error| {
+            self.claims.iter().for_each(|claim| card::report(session, claim, error))
+        });
         let settle = |claim: Charge| {
             let (gpu, claimed_bytes) = (claim.gpu(), claim.bytes());
             let (before_bytes, after_bytes) = measure(session, gpu.device, Some(claim));
@@ -253,7 +257,9 @@ fn launch_allocating(
         }
     }
     let _busy = session.memory.activity.begin();
-    let result = call.pass();
+    let result = call
+        .pass()
+        .inspect_err(|&error| claims.iter().for_each(|claim| card::report(session, claim, error)));
     let mut claims = claims.into_iter();
     for &Demand { device, .. } in demands.iter() {
         let empty = || Some(Charge::empty(session.gpu(device).ok()?, Listing::Listed));

@@ -225,7 +225,7 @@ pub fn tick(session: &'static Session, gpu: &'static Gpu, now: Instant) -> Insta
     identity::try_again(gpu);
     let sample = sample(session, gpu);
     if let Some(sample) = &sample {
-        outsiders::look(gpu, &sample.processes);
+        outsiders::look(session, gpu, &sample.processes);
         if sample.is_exact == Some(true) && hidden.has_estimates.swap(false, SeqCst) {
             replace_estimates(session, gpu);
         }

@@ -6,7 +6,7 @@ mod state;
 use super::ledger::{Charge, Listing};
 use super::making::{Making, making};
 use super::map::Units;
-use super::{Pass, admission, blocks, calls, hidden, limited, lock, round_up};
+use super::{Pass, admission, blocks, calls, card, hidden, limited, lock, round_up};
 use crate::Status;
 use crate::driver::{answered, or_if_absent};
 use crate::gpu::Gpu;
@@ -114,7 +114,7 @@ unsafe fn allocate(
     }
 
     let busy = session.memory.activity.begin();
-    let address = making.pass()?;
+    let address = making.pass().inspect_err(|&error| card::report(session, &claim, error))?;
     let mut state = lock(&pools.state);
     state.insert(address, Block { size: Units::holding(bytes), pool: id });
     let Some(pool) = state.by_id(id) else { return Ok(()) };
