@@ -25,8 +25,8 @@ impl Work {
     }
 }
 
-/// Counts a launch if that is all that it needs, as it is for most.
-#[inline]
+/// Counts a launch if that is all that it needs, as it is for most. A call would cost half as much again.
+#[inline(always)]
 pub fn try_count(stream: Stream, work: Work) -> bool {
     let Some(session @ Session { compute, .. }) = Session::running() else { return false };
     // Telling default streams apart takes a call, which would slow the others too.
