@@ -79,8 +79,8 @@ pub unsafe fn change_node(
         Some(Change::Kernel(kernel)) => {
             nodes.extend(kernel.frame(session)?.map(|frame| NodeFrame { node, frame }));
         }
-        // SAFETY: the caller's promise.
         Some(Change::Child(graph)) => {
+            // SAFETY: the caller's promise.
             nodes = unsafe { Contents::of(session, graph) }?.copied().frames
         }
         None => return call.pass(),
