@@ -88,7 +88,7 @@ impl Settings {
             let (layer, foreign) = read(|name| level.variables.get(name).map(Into::into))?;
             settings.has_foreign_variables |= foreign.is_some();
             let is_placed = settings.levels.first().is_some_and(|(_, root)| root.is_active());
-            if let Some(foreign) = foreign.filter(|_| !is_placed && layer.tenant.is_none()) {
+            if let Some(foreign) = foreign.filter(|_| !is_placed) {
                 let (cache, job) = (foreign.shared_cache(), level.variables.batch_job());
                 let scope = cache.map(ForeignScope::Cache).or(job.map(ForeignScope::Job));
                 settings.foreign_scope = Some(scope.unwrap_or(ForeignScope::Unstated));
