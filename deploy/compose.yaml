@@ -1,6 +1,8 @@
 # Three containers share one GPU at 0.2, 0.5 and 0.3. See docs/containers.md.
 #
 #   sudo install -d -m 1777 /run/gpufrac
+#   export GPU=$(nvidia-smi --id=0 --query-gpu=uuid --format=csv,noheader)
+#   sudo sh -c "umask 0; touch /run/gpufrac/$GPU.live"
 #   docker compose up --detach
 #   gpufrac status
 
@@ -13,13 +15,16 @@ x-tenant: &tenant
   stop_signal: SIGKILL
   network_mode: none
   volumes:
-    # Tenants meet in the host's table.
-    - /run/gpufrac:/run/gpufrac
+    # Tenants meet in the host's table. They read its grants, and write their own GPU's live file.
+    - /run/gpufrac:/run/gpufrac:ro
+    - type: bind
+      source: /run/gpufrac/${GPU:?set GPU to the UUID of the GPU}.live
+      target: /run/gpufrac/${GPU}.live
   deploy:
     resources:
       reservations:
         devices:
-          - { driver: nvidia, device_ids: ["0"], capabilities: [gpu] }
+          - { driver: nvidia, device_ids: ["${GPU}"], capabilities: [gpu] }
 
 services:
   notebook:

@@ -47,15 +47,19 @@ pub fn run(args: &Args) -> Result<()> {
         }
     }
     let names: Vec<_> = devices.iter().map(|device| format!("{KIND}={}", device.name)).collect();
-    let spec = Spec { kind: KIND.into(), shim: libraries::working_shim()?, table, devices };
+    let spec = Spec {
+        kind: KIND.into(),
+        shim: libraries::working_shim()?,
+        table: host.folder.clone(),
+        devices,
+    };
     let path = (spec.write(&args.dir, "gpufrac"))
         .context("no spec was written (the usual folder needs root, and --dir names another)")?;
 
-    if spec.table.metadata()?.mode() & 0o007 != 0o007 {
+    if table.metadata()?.mode() & 0o007 != 0o007 {
         say(format_args!(
-            "{:?} is closed to some users, and CUDA won't start for them in a container; \
-             `install -d -m 1777 /run/gpufrac` makes one for all",
-            spec.table
+            "{table:?} is closed to some users, and CUDA won't start for them in a container; \
+             `install -d -m 1777 /run/gpufrac` makes one for all"
         ));
     }
     if args.json {
@@ -88,5 +92,10 @@ fn device(
         _ => Vec::new(),
     };
     let settings = vec![("GPUFRAC_TENANT", name.to_string())];
-    Ok(Device { name: name.to_string(), settings, variables })
+    Ok(Device {
+        name: name.to_string(),
+        gpus: grants.iter().map(|grant| grant.gpu).collect(),
+        settings,
+        variables,
+    })
 }

@@ -84,7 +84,8 @@ impl Claims {
             settings.push(("GPUFRAC_TENANT", tenant.to_string()));
             settings.push(("GPUFRAC_MODE", "enforce".into()));
             let grant = self.node.daemon(move |daemon| daemon.put(&tenant, &request)).await?;
-            ours = Some(self.node.write_device(&claim.uid, settings)?);
+            let gpus = grant.gpus.iter().filter_map(|it| it.uuid.parse().ok()).collect();
+            ours = Some(self.node.write_device(&claim.uid, gpus, settings)?);
             grant.to_string().lines().for_each(say);
         }
         let devices = allocation.results.iter().map(|result| {

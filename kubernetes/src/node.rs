@@ -6,6 +6,7 @@ use crate::{Args, DRIVER};
 use anyhow::{Context, Result};
 use gpufrac_daemon::Client;
 use gpufrac_daemon::cdi::{Device, NAME_RULE, Spec, is_device_name};
+use gpufrac_policy::GpuUuid;
 use gpufrac_table::Folder;
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -49,8 +50,13 @@ impl Node {
     }
 
     /// Returns the name by which a runtime knows the device.
-    pub fn write_device(&self, claim_uid: &str, settings: Settings) -> Result<String> {
-        let device = Device { name: claim_uid.into(), settings, variables: Vec::new() };
+    pub fn write_device(
+        &self,
+        claim_uid: &str,
+        gpus: Vec<GpuUuid>,
+        settings: Settings,
+    ) -> Result<String> {
+        let device = Device { name: claim_uid.into(), gpus, settings, variables: Vec::new() };
         Ok(format!("{}={claim_uid}", self.write_spec(claim_uid, vec![device])?))
     }
 
@@ -61,7 +67,7 @@ impl Node {
     /// Returns its kind.
     fn write_spec(&self, claim_uid: &str, devices: Vec<Device>) -> Result<String> {
         anyhow::ensure!(is_device_name(claim_uid), "{claim_uid:?} is no claim's UID: {NAME_RULE}");
-        let (shim, table) = (self.shim.clone(), self.table.path().into());
+        let (shim, table) = (self.shim.clone(), self.table.clone());
         let spec = Spec { kind: format!("{DRIVER}/claim"), shim, table, devices };
         spec.write(&self.cdi_dir, &format!("{DRIVER}-{claim_uid}"))?;
         Ok(spec.kind)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import partial
+from pathlib import Path
 
 from . import api, cluster, driver, gpus, pods
 from .crowd import crowd
@@ -134,6 +135,46 @@ def escapes() -> None:
         assert pod.await_quota(mib)["uuid"] == uuid
     assert "opened 1 of 2 GPUs" in cleared.output(), cleared.output()
     await_shares({cleared.pid: 0.25, greedy.pid: 0.25, honest.pid: 0.5})
+
+
+def root() -> None:
+    """Root in a pod writes its own GPU's live file and nothing else, and is no administrator."""
+    table = Path("/run/gpufrac")
+    pair = []
+    for index in (0, 1):
+        spec = claim_spec({"memory": "2Gi"}, selector=f"{attribute('index')} == {index}")
+        pair.append(Pod.create(f"root-{index}", template(f"gpu-{index}", spec), user=0))
+    own, other = (pod.await_quota(2048)["uuid"] for pod in pair)
+    until("the pod's status", lambda: "containerID" in pair[0].container())
+    inside = partial(cluster.execute, pair[0].container())
+    grants = driver.grants()
+
+    for name in ("grants", "new", f"{other}.live", f"{other}.export/live"):
+        assert "Read-only" in (said := inside("/sh", "-c", f": >{table}/{name}")), (name, said)
+    curl = partial(inside, "/curl", "-sS", "--unix-socket", f"{table}/control.sock")
+    url = "http://localhost/v1/grants"
+    neighbour = grants["root-1"]["name"]
+    assert neighbour in curl(url)
+    for words in (
+        ("-XDELETE", f"{url}/{neighbour.replace('/', '%2F')}"),
+        ("-XPUT", '-d{"memory": "9GiB"}', f"{url}/more"),
+    ):
+        assert "can't change grants" in (said := curl(*words)), said
+    assert driver.grants() == grants
+
+    def have_rejoined() -> bool:
+        return [each["used_bytes"] > 1 << 30 for each in gpus.tenants()] == [True, True]
+
+    assert inside("/sh", "-c", f": >{table}/{own}.export/live") == ""
+    until("the pod to mend its truncated file", have_rejoined)
+    (table / f"{own}.live").unlink()
+    until("the pod to join the new file", have_rejoined)
+
+    administer = partial(cluster.execute, driver.containers()["daemon"], "/usr/bin/gpufrac")
+    administer("set", "outsider", "--compute=0.1", "--gpu=0")
+    assert None in driver.grants()
+    administer("remove", "outsider")
+    assert driver.grants() == grants
 
 
 def parameters() -> None:
@@ -270,6 +311,7 @@ CHECKS = [
     privileges,
     sharing,
     escapes,
+    root,
     parameters,
     several,
     overbooking,

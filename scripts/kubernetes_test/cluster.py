@@ -3,9 +3,10 @@
 import json
 import os
 import subprocess
+import uuid
 
 from . import api
-from .tools import LOGS, WORK, run, until, write
+from .tools import LOGS, WORK, Json, run, until, write
 
 NODE = "gpu-node"
 GATE = "DRAConsumableCapacity"
@@ -76,6 +77,14 @@ def stop(program: str) -> None:
     if server := servers.pop(program, None):
         server.kill()
         server.wait()
+
+
+def execute(container: Json, *command: str) -> str:
+    """As `kubectl exec` has the runtime do. Returns all that it prints, whether or not it fails."""
+    task = container["containerID"].removeprefix("containerd://")
+    words = ("ctr", "--namespace=k8s.io", "tasks", "exec", f"--exec-id={uuid.uuid4()}", task)
+    done = subprocess.run([*words, *command], input="", capture_output=True, text=True, check=False)
+    return done.stdout + done.stderr
 
 
 def start_runtime() -> None:

@@ -59,8 +59,9 @@ def load_driver(name: str) -> None:
 
 
 def load_tenant(cuda: Path) -> None:
-    """Has a program and a C library, and nothing of gpufrac's or NVIDIA's."""
+    """Has a few programs and their libraries, and nothing of gpufrac's or NVIDIA's."""
     tenant, headers = WORK / "tenant", REPOSITORY / "tests/programs"
     source = Path(__file__).with_name("tenant.c")
     run("cc", "-Wall", "-Werror", f"-I{headers}", source, cuda, "-o", tenant)
-    load(TENANT_IMAGE, ["/tenant"], {"/tenant": tenant} | system_libraries(tenant, SHIM))
+    files = {"/tenant": tenant, "/sh": Path("/bin/sh"), "/curl": Path("/usr/bin/curl")}
+    load(TENANT_IMAGE, ["/tenant"], files | system_libraries(*files.values(), SHIM))

@@ -66,13 +66,19 @@ class Pod:
     pid: int
 
     @staticmethod
-    def create(name: str, claim: str | Json, *words: str, env: Json | None = None) -> "Pod":
+    def create(
+        name: str, claim: str | Json, *words: str, env: Json | None = None, user: int = NOBODY
+    ) -> "Pod":
         """`claim` is a template's name, or a reference to a claim."""
         pod = Pod(name, next(pids))
         variables = [{"name": key, "value": value} for key, value in (env or {}).items()]
         spec = pod_spec(
             {"resourceClaimTemplateName": claim} if isinstance(claim, str) else claim,
-            {"args": [str(pod.pid), *words], "env": variables},
+            {
+                "args": [str(pod.pid), *words],
+                "env": variables,
+                "securityContext": {"runAsUser": user},
+            },
         )
         api.call(
             "POST", PODS, named(name, spec | {"nodeSelector": {"kubernetes.io/hostname": NODE}})
@@ -88,6 +94,11 @@ class Pod:
 
     def await_unplaceable(self) -> None:
         until(f"{self.name} to find no room", lambda: is_unplaceable(self.get()))
+
+    def container(self) -> Json:
+        return dict(
+            until(f"{self.name} to run", lambda: self.get()["status"].get("containerStatuses"))[0]
+        )
 
     def output(self) -> str:
         logs = Path("/var/log/pods").glob(f"{NAMESPACE}_{self.name}_*/main/*.log")

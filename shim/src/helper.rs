@@ -92,6 +92,7 @@ extern "C" fn leave_driver() {
 }
 
 /// A new thread inherits the mask, so none of the program's signals is ever delivered to it.
+/// The table unblocks SIGBUS in any thread that touches a file that others could truncate.
 fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
     // SAFETY: all zeros is a valid `sigset_t`, and each call gets pointers to those two sets.
     unsafe {

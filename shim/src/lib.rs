@@ -1,7 +1,7 @@
 //! `libgpufrac.so`: holds a CUDA program to its memory quota and its share of a GPU's time.
 //!
 //! The shim is a guest in someone else's process. It links to no driver and does nothing until a
-//! CUDA or NVML call. It installs no signal handler, leaves the environment alone, creates no
+//! CUDA or NVML call. It handles no signal but SIGBUS in a shared table, leaves the environment alone, creates no
 //! context, and lets no panic cross into the program.
 
 #[cfg(panic = "abort")]

@@ -32,11 +32,9 @@ impl Member {
         let mut gpus = self.folder.gpus().inspect_err(|_| is_whole = false).unwrap_or_default();
         gpus.sort();
         let open = |gpu| {
-            let live = Live::open(&self.folder, gpu, false).inspect_err(|_| is_whole = false);
-            Some((
-                live.ok()??,
-                if gpu < ours { Relation::EarlierRank } else { Relation::LaterRank },
-            ))
+            let live = Live::open(&self.folder, gpu, false).ok().flatten();
+            is_whole &= live.is_some();
+            Some((live?, if gpu < ours { Relation::EarlierRank } else { Relation::LaterRank }))
         };
         CrossGpuActivity {
             key: self.occupant.declaration.key,
@@ -56,7 +54,8 @@ impl Member {
 
 impl CrossGpuActivity {
     pub fn is_current(&self, folder_changed_at: Option<SystemTime>) -> bool {
-        self.changed_at.is_some() && self.changed_at == folder_changed_at
+        let was_cut = self.others.iter().any(|(live, _)| live.mapping.has_lost_pages());
+        self.changed_at.is_some() && self.changed_at == folder_changed_at && !was_cut
     }
 
     /// The status of each of the user's active processes there, this one included.

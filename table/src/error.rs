@@ -12,6 +12,7 @@ pub struct Error {
 pub(crate) enum Cause {
     Io(io::Error),
     NotPrivate,
+    Foreign,
     Damaged,
     Newer,
     Full,
@@ -36,6 +37,10 @@ impl Error {
         matches!(self.cause, Cause::Damaged | Cause::Newer)
     }
 
+    pub(crate) fn is_read_only(&self) -> bool {
+        matches!(&self.cause, Cause::Io(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem)
+    }
+
     /// There was no room, or the file was deleted as it was being made.
     pub(crate) fn may_pass(&self) -> bool {
         use io::ErrorKind::{NotFound, StorageFull};
@@ -47,6 +52,11 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let path = &self.path;
         match &self.cause {
+            Cause::Io(error) if self.is_read_only() => write!(
+                f,
+                "cannot use {path:?}: {error}; start the container again with this GPU's live \
+                 file mounted for writing, or set GPUFRAC_DIR to another folder"
+            ),
             Cause::Io(error) => {
                 write!(
                     f,
@@ -58,6 +68,9 @@ impl fmt::Display for Error {
                 "{path:?} must be a folder that only this user owns and can open; \
                  remove it, or set GPUFRAC_DIR to another"
             ),
+            Cause::Foreign => {
+                write!(f, "{path:?} must be a folder of root's or of the table's owner; remove it")
+            }
             Cause::Damaged => write!(f, "{path:?} is cut short or is not gpufrac's; remove it"),
             Cause::Newer => write!(f, "{path:?} was written by a newer gpufrac; upgrade this one"),
             Cause::Full => write!(

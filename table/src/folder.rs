@@ -8,6 +8,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 const LIVE_SUFFIX: &str = ".live";
+pub(crate) const EXPORT_SUFFIX: &str = ".export";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Folder {
@@ -72,14 +73,26 @@ impl Folder {
         self.path.join(format!("{gpu}{LIVE_SUFFIX}"))
     }
 
+    pub(crate) fn export_path(&self, gpu: GpuUuid) -> PathBuf {
+        self.path.join(format!("{gpu}{EXPORT_SUFFIX}"))
+    }
+
+    pub(crate) fn exported_live_path(&self, gpu: GpuUuid) -> PathBuf {
+        self.export_path(gpu).join("live")
+    }
+
     /// The GPUs that have live state here.
     pub fn gpus(&self) -> Result<Vec<GpuUuid>, Error> {
+        self.gpus_with(LIVE_SUFFIX)
+    }
+
+    pub(crate) fn gpus_with(&self, suffix: &str) -> Result<Vec<GpuUuid>, Error> {
         let entries = match fs::read_dir(&self.path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries.map_err(|error| Cause::Io(error).at(&self.path))?,
         };
         let mut gpus: Vec<_> = (entries.flatten())
-            .filter_map(|entry| entry.file_name().to_str()?.strip_suffix(LIVE_SUFFIX)?.parse().ok())
+            .filter_map(|entry| entry.file_name().to_str()?.strip_suffix(suffix)?.parse().ok())
             .collect();
         gpus.sort();
         Ok(gpus)

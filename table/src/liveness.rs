@@ -55,6 +55,11 @@ impl Locks {
         Err(ErrorKind::NotFound.into())
     }
 
+    /// `None` if the program has closed the descriptor.
+    pub(crate) fn file(&self) -> Option<&File> {
+        self.is_ours().then_some(&self.file)
+    }
+
     fn is_ours(&self) -> bool {
         self.file.metadata().is_ok_and(|found| file_id(&found) == self.file_id)
     }

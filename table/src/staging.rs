@@ -15,6 +15,11 @@ const PREFIX: &str = ".staged-";
 /// Staging takes a millisecond, so a file this old is a killed process's.
 const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 
+pub(crate) fn staged_name() -> String {
+    // Forked children inherit the hasher's keys, so the PID goes in too.
+    format!("{PREFIX}{:016x}", RandomState::new().hash_one(std::process::id()))
+}
+
 impl Folder {
     /// Writes `contents` under a passing name, for `publish` to give it its real one whole.
     ///
@@ -29,9 +34,7 @@ impl Folder {
         self.remove_abandoned();
         let folder = fs::metadata(self.path())?;
         let mode = folder.mode() & most_mode;
-        // Forked children inherit the hasher's keys, so the PID goes in too.
-        let unique = RandomState::new().hash_one(std::process::id());
-        let staged = self.path().join(format!("{PREFIX}{unique:016x}"));
+        let staged = self.path().join(staged_name());
         let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&staged)?;
         // The mode means the folder's owner and group. Only root can give the file to that owner.
         let _ = fchown(&file, Some(folder.uid()), Some(folder.gid()))

@@ -1,5 +1,5 @@
 //! What each member does about once a second, so that the table comes right whatever befell it:
-//! deletion, stray writes, or a process that died half-way through a change.
+//! deletion, truncation, stray writes, or a process that died half-way through a change.
 
 use crate::error::Error;
 use crate::live::Live;
@@ -12,6 +12,7 @@ impl Member {
     pub fn upkeep(&self) -> Result<(), Error> {
         let mut state = self.lock();
         let (live, slot) = (state.standing.live, state.standing.slot);
+        let mended = live.mapping.mend();
         // Even in a deleted table: until they have moved, the others still read it.
         let was_wrong = live.mend_header(&self.occupant, slot)
             | state.standing.own_slot().mend(&self.occupant, state.held)
@@ -21,6 +22,10 @@ impl Member {
         }
         if !live.mapping.is_current() {
             let fresh = Live::open_or_create(&self.folder, self.occupant.gpu)?;
+            // An export's link may have come back meanwhile, to the file that we have a slot in.
+            if live.mapping.is_current() {
+                return mended;
+            }
             let fresh_slot = fresh.claim(&self.occupant, state.held)?;
             self.rebuild(&mut state, Box::leak(fresh.into()), fresh_slot);
             state.account = None;
@@ -35,7 +40,7 @@ impl Member {
         live.next_living(slot, slot);
         let patrolled = live.next_living(patrolled, slot);
         self.lock().patrolled = patrolled;
-        Ok(())
+        mended
     }
 }
 

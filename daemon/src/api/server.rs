@@ -1,15 +1,17 @@
 //! The socket: who is calling, and how much of the daemon they may tie up.
 
+mod access;
+mod mounts;
+
 use super::{SOCKET, at_socket, routes};
 use crate::ledger::{Caller, Shared};
+use crate::serve::connections::Connections;
 use anyhow::{Context, Result};
+use axum::{Extension, middleware};
 use gpufrac_table::Folder;
-use hyper::service::{Service, service_fn};
-use hyper_util::rt::TokioIo;
-use hyper_util::service::TowerToHyperService;
+use hyper::server::conn::http1;
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 use tokio::net::UnixListener;
@@ -33,7 +35,7 @@ impl Server {
         let path = folder.path().join(SOCKET);
         let listener = at_socket(folder, bind).with_context(|| format!("cannot open {path:?}"))?;
         raise_descriptor_limit();
-        Ok(Self { path, task: tokio::spawn(accept(listener, ledger.clone())) })
+        Ok(Self { path, task: tokio::spawn(accept(listener, folder.clone(), ledger.clone())) })
     }
 
     pub fn is_current(&self) -> bool {
@@ -79,9 +81,12 @@ fn raise_descriptor_limit() {
     }
 }
 
-async fn accept(listener: UnixListener, ledger: Shared) {
-    let service = TowerToHyperService::new(routes::router(ledger));
-    let mut connections: HashMap<u32, Arc<()>> = HashMap::new();
+async fn accept(listener: UnixListener, folder: Folder, ledger: Shared) {
+    let router = routes::router(ledger);
+    let mut http = http1::Builder::new();
+    http.max_buf_size(MAX_HEAD_BYTES);
+    // By user. Those who may only read count as one, since root in a container can be any user.
+    let mut connections: HashMap<Option<u32>, Connections> = HashMap::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             // Out of descriptors, until a connection ends.
@@ -91,23 +96,15 @@ async fn accept(listener: UnixListener, ledger: Shared) {
         let Ok(peer) = stream.peer_cred() else { continue };
         let pid = peer.pid().and_then(|pid| pid.try_into().ok()).filter(|pid| *pid > 0);
         let caller = Caller { uid: peer.uid(), pid };
-        let ticket = Arc::clone(connections.entry(caller.uid).or_default());
-        if caller.uid != 0 && Arc::strong_count(&ticket) > MAX_CONNECTIONS_PER_USER + 1 {
-            continue;
+        let access = access::Access::of(caller, &folder);
+        let user = (access == access::Access::Full).then_some(caller.uid);
+        let theirs = connections.entry(user).or_default();
+        let most = if user == Some(0) { usize::MAX } else { MAX_CONNECTIONS_PER_USER };
+        if theirs.make_room(most) {
+            let check = middleware::from_fn_with_state(access, access::check);
+            let router = router.clone().layer(check).layer(Extension(caller));
+            let router = router.layer(Extension(super::peer::Peer::of(&stream)));
+            theirs.serve(stream, router, &http, LONGEST_CONNECTION).await;
         }
-        let (service, peer) = (service.clone(), super::peer::Peer::of(&stream));
-        let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
-            request.extensions_mut().insert(caller);
-            request.extensions_mut().insert(peer);
-            service.call(request)
-        });
-        tokio::spawn(async move {
-            let connection = hyper::server::conn::http1::Builder::new()
-                .max_buf_size(MAX_HEAD_BYTES)
-                .keep_alive(false)
-                .serve_connection(TokioIo::new(stream), service);
-            let _ = tokio::time::timeout(LONGEST_CONNECTION, connection).await;
-            drop(ticket);
-        });
     }
 }

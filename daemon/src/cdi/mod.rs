@@ -1,13 +1,15 @@
 //! Container Device Interface specs, which put a stock image under gpufrac.
 //!
 //! A device mounts the shim, an `/etc/ld.so.preload` that names it, the table and a settings file.
-//! None of that is in the environment, so a process can't shed it.
+//! None of that is in the environment, so a process can't shed it. All of it is read-only, but for
+//! the live files of the device's own GPUs.
 
 #[cfg(test)]
 mod tests;
 
 use crate::state::{self, Outlives};
 use anyhow::{Context, Result, ensure};
+use gpufrac_policy::GpuUuid;
 use gpufrac_policy::settings::{FILE, Layer};
 use gpufrac_table::Folder;
 use serde_json::{Value, json};
@@ -28,13 +30,15 @@ pub struct Spec {
     /// The host's `libgpufrac.so`.
     pub shim: PathBuf,
     /// The host's table.
-    pub table: PathBuf,
+    pub table: Folder,
     pub devices: Vec<Device>,
 }
 
 pub struct Device {
     /// One that [`is_device_name`] accepts.
     pub name: String,
+    /// Those whose live files the container may write.
+    pub gpus: Vec<GpuUuid>,
     /// For the container's settings file, such as `("GPUFRAC_TENANT", "chat")`.
     pub settings: Vec<(&'static str, String)>,
     /// For its environment, which it can change.
@@ -56,6 +60,7 @@ impl Spec {
     pub const DEFAULT_DIR: &str = "/var/run/cdi";
 
     /// Replaces `DIR/STEM.json`, and the files that it mounts, in `DIR/STEM.d`. Returns its path.
+    /// Makes the live files that it mounts, if no job has yet.
     ///
     /// Runtimes refuse a spec with no devices, so that removes both and returns `None`.
     pub fn write(&self, dir: &Path, stem: &str) -> Result<Option<PathBuf>> {
@@ -77,10 +82,13 @@ impl Spec {
     fn json(&self, files_dir: &Path) -> Result<Value> {
         let device = |device: &Device| {
             let variables = device.variables.iter().map(|(name, value)| format!("{name}={value}"));
-            let edits = json!({
-                "env": variables.collect::<Vec<_>>(),
-                "mounts": [mount(&device.settings_path(files_dir), FILE, "ro")?],
-            });
+            let mut mounts = vec![mount(&device.settings_path(files_dir), FILE, "ro")?];
+            for &gpu in &device.gpus {
+                let export = self.table.export(gpu)?;
+                let name = export.file_name().unwrap_or_default().display();
+                mounts.push(mount(&export, &format!("{}/{name}", Folder::SYSTEM), "rw")?);
+            }
+            let edits = json!({ "env": variables.collect::<Vec<_>>(), "mounts": mounts });
             Ok(json!({ "name": device.name, "containerEdits": edits }))
         };
         // Ollama would use Vulkan, which isn't metered. A spec's value replaces the container's own,
@@ -96,7 +104,7 @@ impl Spec {
                 "mounts": [
                     mount(&self.shim, SHIM_INSIDE, "ro")?,
                     mount(&files_dir.join(PRELOAD_FILE), "/etc/ld.so.preload", "ro")?,
-                    mount(&self.table, Folder::SYSTEM, "rw")?,
+                    mount(self.table.path(), Folder::SYSTEM, "ro")?,
                 ],
             },
         }))

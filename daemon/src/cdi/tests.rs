@@ -3,11 +3,11 @@ use tempfile::TempDir;
 
 fn device(name: &str, tenant: &str) -> Device {
     let settings = vec![("GPUFRAC_TENANT", tenant.into())];
-    Device { name: name.into(), settings, variables: Vec::new() }
+    Device { name: name.into(), gpus: Vec::new(), settings, variables: Vec::new() }
 }
 
 fn write(dir: &TempDir, devices: Vec<Device>) -> Result<Option<PathBuf>> {
-    let (shim, table) = ("/host/shim.so".into(), "/host/table".into());
+    let (shim, table) = ("/host/shim.so".into(), Folder::locate(Some("/host/table".as_ref())));
     Spec { kind: "gpufrac.io/tenant".into(), shim, table, devices }.write(dir.path(), "test")
 }
 

@@ -3,6 +3,7 @@
 mod families;
 mod labels;
 
+use crate::serve::connections::Connections;
 use crate::snapshot::Monitor;
 use anyhow::{Context, Result};
 use axum::Router;
@@ -11,18 +12,14 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use hyper::server::conn::http1;
-use hyper_util::rt::TokioIo;
-use hyper_util::service::TowerToHyperService;
 use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::str::FromStr;
-use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::Semaphore;
 
 const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9747);
 /// Anyone may connect, so they get few of the daemon's descriptors, and not for long.
-const MOST_CONNECTIONS: usize = 32;
+const MAX_CONNECTIONS: usize = 128;
 /// Prometheus's own default time-out.
 const CONNECTION_LIFE: Duration = Duration::from_secs(10);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
@@ -82,18 +79,16 @@ pub fn serve(listen: Listen, monitor: Monitor, log: impl Fn(&str)) -> Result<()>
 }
 
 async fn accept(listener: tokio::net::TcpListener, router: Router) {
-    let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
-    while let Ok(place) = Arc::clone(&places).acquire_owned().await {
+    let mut connections = Connections::default();
+    loop {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(ACCEPT_RETRY).await;
             continue;
         };
-        let connection = (http1::Builder::new().keep_alive(false))
-            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
-        tokio::spawn(async move {
-            let _ = tokio::time::timeout(CONNECTION_LIFE, connection).await;
-            drop(place);
-        });
+        while !connections.make_room(MAX_CONNECTIONS) {
+            tokio::time::sleep(ACCEPT_RETRY).await;
+        }
+        connections.serve(stream, router.clone(), &http1::Builder::new(), CONNECTION_LIFE).await;
     }
 }
 

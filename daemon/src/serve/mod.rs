@@ -1,6 +1,7 @@
 //! The daemon's life: answering requests, and keeping its files in place.
 
 mod claim;
+pub(crate) mod connections;
 
 pub use claim::Claim;
 
@@ -11,6 +12,8 @@ use crate::presence::evict_squatters;
 use crate::snapshot::Monitor;
 use crate::{Config, Log, Nvml, Signals, state, users};
 use anyhow::{Result, ensure};
+use gpufrac_policy::GpuUuid;
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -37,6 +40,8 @@ pub struct Daemon {
     /// The grants file when it was last found right: its inode and the time of its last change.
     grants_stamp: Option<(u64, i64, i64)>,
     users_stamp: [Option<SystemTime>; 2],
+    /// CDI specs name these GPUs' exports, so one that is deleted is made again.
+    exported: BTreeSet<GpuUuid>,
     log: Log,
     runtime: Option<Runtime>,
 }
@@ -51,7 +56,17 @@ impl Daemon {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let server = runtime.block_on(async { Server::start(folder, &ledger) })?;
         let (users_stamp, runtime) = (users::files_stamp(), Some(runtime));
-        Ok(Self { claim, ledger, server, state_dir, grants_stamp: None, users_stamp, log, runtime })
+        Ok(Self {
+            claim,
+            ledger,
+            server,
+            state_dir,
+            grants_stamp: None,
+            users_stamp,
+            exported: BTreeSet::new(),
+            log,
+            runtime,
+        })
     }
 
     pub fn state_dir(&self) -> &Path {
@@ -165,6 +180,9 @@ impl Daemon {
             ledger.refresh_members()?;
             self.users_stamp = users_stamp;
         }
-        Ok(())
+        self.exported.extend(folder.exported_gpus()?);
+        // One that fails doesn't stop the others.
+        let exports: Vec<_> = self.exported.iter().map(|&gpu| folder.export(gpu)).collect();
+        Ok(exports.into_iter().try_for_each(|export| export.map(drop))?)
     }
 }

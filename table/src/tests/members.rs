@@ -164,15 +164,37 @@ fn members_rejoin_a_deleted_table_with_what_they_hold() {
 }
 
 #[test]
-fn a_damaged_or_newer_table_is_refused_and_left_alone() {
-    type Damage = fn(&Path);
-    let cases: [(Damage, &str); 5] = [
-        (|path| fs::write(path, "").unwrap(), "cut short"),
-        (|path| fs::write(path, &fs::read(path).unwrap()[..4096]).unwrap(), "cut short"),
-        (|path| poke(path, 0, 1), "not gpufrac's"),
-        (|path| poke(path, 1, 0), "not gpufrac's"),
-        (|path| poke(path, 1, 2), "newer gpufrac"),
+fn a_table_that_is_cut_short_or_has_lost_its_header_is_empty_and_a_newcomer_mends_it() {
+    let cases: [fn(&Path); 5] = [
+        |path| fs::write(path, "").unwrap(),
+        |path| fs::write(path, &fs::read(path).unwrap()[..16]).unwrap(),
+        |path| fs::write(path, &fs::read(path).unwrap()[..4096]).unwrap(),
+        |path| poke(path, 0, 1),
+        |path| poke(path, 1, 0),
     ];
+    for damage in cases {
+        let table = Table::new();
+        drop(table.live());
+        damage(&table.folder.live_path(GPU));
+        assert!(table.snapshot().tenants.is_empty());
+        table.folder.check_joinable([GPU]).unwrap();
+        let member = table.join("a", "");
+        assert!(member.scheduler_slot(None).is_shared());
+        assert_eq!(table.snapshot().tenants.len(), 1);
+    }
+}
+
+#[test]
+fn a_newer_table_or_a_link_to_a_private_file_is_refused_and_left_alone() {
+    type Damage = fn(&Path);
+    let plant = |path: &Path| {
+        fs::write(path, "private").unwrap();
+        fs::hard_link(path, path.with_file_name("original")).unwrap();
+        chmod(path, 0o600);
+        chmod(&path.with_file_name(""), 0o1777);
+    };
+    let cases: [(Damage, &str); 2] =
+        [(plant, "not gpufrac's"), (|path| poke(path, 1, 2), "newer gpufrac")];
     for (damage, cause) in cases {
         let table = Table::new();
         drop(table.live());

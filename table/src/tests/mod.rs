@@ -1,6 +1,7 @@
 //! Several members in one process behave as several processes do, since each has its own locks.
 
 mod busy_process;
+mod exports;
 mod folder;
 mod format;
 mod garbage;

@@ -67,6 +67,10 @@ pub mod mapping {
             "model".as_ref()
         }
 
+        pub fn mend(&self) -> Result<(), Error> {
+            Ok(())
+        }
+
         pub fn is_current(&self) -> bool {
             true
         }

@@ -143,8 +143,9 @@ fn a_folder_that_cannot_be_used_or_trusted() {
     fs::write(table.join("grants"), "").unwrap();
     fs::set_permissions(table.join("grants"), Permissions::from_mode(0o666)).unwrap();
     quick(cli(&rig, "")).says("folder", "failed", &["is ignored", "restart the daemon"]);
-    fs::write(table.join(format!("{}.live", rig.machine.record().gpus[0].uuid)), "junk").unwrap();
-    quick(cli(&rig, "")).says("folder", "failed", &["cut short", "remove it"]);
+    let newer = [b"gpufracL".as_slice(), &[9; 8]].concat();
+    fs::write(table.join(format!("{}.live", rig.machine.record().gpus[0].uuid)), newer).unwrap();
+    quick(cli(&rig, "")).says("folder", "failed", &["newer gpufrac"]);
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod garbage;
 mod node;
 mod recovery;
 mod tenant;
+mod truncation;
 mod worker;
 
 use node::Node;

@@ -178,7 +178,7 @@ fn one_damaged_file_does_not_hide_the_other_gpus() {
     let rig = rig();
     let _job = Job::run(&rig, "--fraction 0.1");
     let uuid = &rig.machine.record().gpus[1].uuid;
-    std::fs::write(rig.table_dir().join(format!("{uuid}.live")), "short").unwrap();
+    std::fs::create_dir(rig.table_dir().join(format!("{uuid}.live"))).unwrap();
     let gpus = status(&rig)["gpus"].take();
     assert!(gpus[1]["error"].as_str().unwrap().contains("cut short"));
     assert_eq!(gpus[0]["tenants"][0]["quota_bytes"], 4 * GIB);

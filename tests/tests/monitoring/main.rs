@@ -1,5 +1,6 @@
 //! `top`, the metrics, and the files in deploy/ that go with them.
 
+mod crowds;
 mod deploy;
 mod metrics;
 mod places;

@@ -92,7 +92,7 @@ fn a_missing_reading_has_no_series_and_a_damaged_table_is_flagged() {
     let daemon = Daemon::start(&rig, "");
     let _chat = load(&rig, "TENANT=chat MEMORY=1G COMPUTE=off");
     let uuid = &rig.machine.record().gpus[1].uuid;
-    std::fs::write(rig.table_dir().join(format!("{uuid}.live")), "short").unwrap();
+    std::fs::create_dir(rig.table_dir().join(format!("{uuid}.live"))).unwrap();
     let scrape = daemon.scrape();
     assert_eq!(scrape.all("gpu_table_readable", ""), [1.0, 0.0]);
     assert_eq!(scrape.one("tenant_memory_quota_bytes", CHAT), GIB);

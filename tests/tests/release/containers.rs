@@ -6,8 +6,6 @@ use gpufrac_sim::DIR_VARIABLE;
 use node::{CARD_GIB, Job, shapes};
 use serde_json::json;
 
-const TABLE: &str = "-v /run/gpufrac:/run/gpufrac";
-
 /// Starts `a`, `b` and `c`, the first not as root. `words` gets each name and its tenths.
 fn three(node: &Node, words: impl Fn(&str, u64) -> String) -> [Job; 3] {
     let (roles, shapes) = ([("a", 2, 1000), ("b", 5, 0), ("c", 3, 0)], shapes());
@@ -24,7 +22,8 @@ fn three(node: &Node, words: impl Fn(&str, u64) -> String) -> [Job; 3] {
 #[ignore = "needs root, podman and scripts/package"]
 fn three_containers_get_their_fractions_and_a_killed_one_frees_its_own() {
     let node = Node::new();
-    let words = |_: &str, tenths| format!("{TABLE} -e GPUFRAC_FRACTION=0.{tenths} gpufrac /app");
+    let table = node.table_mounts();
+    let words = |_: &str, tenths| format!("{table} -e GPUFRAC_FRACTION=0.{tenths} gpufrac /app");
     let mut jobs = three(&node, words);
     node.assert_fractions(&mut jobs);
     assert_eq!(node.tenant_names(), ["a", "b", "c"]);
@@ -41,7 +40,8 @@ fn three_containers_get_their_fractions_and_a_killed_one_frees_its_own() {
 #[ignore = "needs root, podman and scripts/package"]
 fn containers_that_started_before_the_daemon_get_its_grants() {
     let node = Node::new();
-    let mut jobs = three(&node, |_, _| format!("{TABLE} gpufrac /app"));
+    let table = node.table_mounts();
+    let mut jobs = three(&node, |_, _| format!("{table} gpufrac /app"));
     let _daemon =
         node.start_daemon("[tenants]\na.fraction = 0.2\nb.fraction = 0.5\nc.fraction = 0.3");
     for job in &mut jobs {
@@ -123,9 +123,11 @@ fn the_compose_example_gives_its_shares() {
         node.sandbox.attempt("test -S /run/test.sock").status.success().then_some(())
     });
 
+    node.table_mounts();
+    let uuid = node.uuid(0);
     for (index, service) in ["notebook", "training", "serving"].into_iter().enumerate() {
         node.sandbox.run(&format!(
-            "DOCKER_HOST=unix:///run/test.sock docker-compose \
+            "GPU={uuid} DOCKER_HOST=unix:///run/test.sock docker-compose \
              -f release/share/doc/gpufrac/compose.yaml -f gpu.json up --detach {service}"
         ));
         eventually(service, || {
@@ -134,4 +136,6 @@ fn the_compose_example_gives_its_shares() {
     }
     node.assert_shares(&[(0, 0.2), (1, 0.5), (2, 0.3)]);
     assert_eq!(node.tenant_names(), ["notebook", "serving", "training"]);
+    let forge = "podman exec gpufrac-training-1 sh -c 'echo >/run/gpufrac/grants'";
+    assert!(node.sandbox.attempt(forge).stderr.contains("Read-only"));
 }

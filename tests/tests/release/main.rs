@@ -6,6 +6,7 @@ mod containers;
 mod install;
 mod node;
 mod reach;
+mod rights;
 mod sandbox;
 
 use gpufrac_tests::{Finished, Process, eventually, repository};

@@ -60,8 +60,12 @@ pub fn shapes() -> [Shape; 3] {
 
 impl Node {
     pub fn new() -> Self {
+        Self::with(Spec::default())
+    }
+
+    pub fn with(spec: Spec) -> Self {
         let sandbox = Sandbox::new();
-        let spec = Spec { memory_bytes: CARD_GIB * GIB, ..Spec::default() };
+        let spec = Spec { memory_bytes: CARD_GIB * GIB, ..spec };
         let machine = Machine::create(&sandbox.dir().join("gpu"), &spec).unwrap();
         sandbox.run(SET_UP);
         let node = Self { sandbox, machine };
@@ -87,6 +91,17 @@ impl Node {
         let edits = json!({ "mounts": mounts });
         let devices = [json!({ "name": "all", "containerEdits": edits })];
         json!({ "cdiVersion": "0.5.0", "kind": "simulated.test/gpu", "devices": devices })
+    }
+
+    pub fn uuid(&self, gpu: usize) -> String {
+        self.machine.record().gpus[gpu].uuid.clone()
+    }
+
+    /// Follows the manual's recipe for the first GPU, and returns its flags.
+    pub fn table_mounts(&self) -> String {
+        let live = format!("/run/gpufrac/{}.live", self.uuid(0));
+        self.sandbox.run(&format!("umask 0; touch {live}"));
+        format!("-v /run/gpufrac:/run/gpufrac:ro -v {live}:{live}")
     }
 
     pub fn write(&self, path: &str, text: &str) {

@@ -39,7 +39,9 @@ fn a_damaged_or_newer_file_fails_cuinit_with_one_line() {
     for path in [lab.live_file(), lab.rig.table_dir().join("grants")] {
         let sound = fs::read(&path).unwrap();
         let newer = [&sound[..8], &99u64.to_le_bytes(), &sound[16..]].concat();
-        for (bytes, cause) in [(&sound[..100], "cut short"), (&newer, "newer gpufrac")] {
+        let cases = [(&sound[..100], "cut short"), (&newer, "newer gpufrac")];
+        // A live file that is cut short is mended.
+        for (bytes, cause) in cases.into_iter().skip((path == lab.live_file()).into()) {
             fs::write(&path, bytes).unwrap();
             assert_cannot_start(&mut lab.command("TENANT=a"), &[path.to_str().unwrap(), cause]);
         }
