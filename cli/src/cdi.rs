@@ -5,6 +5,7 @@ use crate::text::{print, print_json, say};
 use crate::{host, libraries};
 use anyhow::{Context, Result};
 use gpufrac_daemon::cdi::{Device, NAME_RULE, Spec, is_device_name};
+use gpufrac_policy::settings::{FALLBACK, Layer};
 use gpufrac_policy::{Grant, TenantName};
 use serde_json::json;
 use std::collections::BTreeMap;
@@ -73,7 +74,7 @@ pub fn run(args: &Args) -> Result<()> {
     print(&names)
 }
 
-/// It holds the name and no amount, so that a grant resized later reaches running containers.
+/// Its amounts hold only while the grant doesn't, so that a resized grant reaches running containers.
 fn device(
     name: &TenantName,
     grants: &[&Grant],
@@ -91,7 +92,8 @@ fn device(
         // CUDA drops the rest of a list at the first GPU that the container lacks.
         _ => Vec::new(),
     };
-    let settings = vec![("GPUFRAC_TENANT", name.to_string())];
+    let fallback = Layer::of_grants(grants.iter().copied()).to_fallback();
+    let settings = vec![("GPUFRAC_TENANT", name.to_string()), (FALLBACK, fallback)];
     Ok(Device {
         name: name.to_string(),
         gpus: grants.iter().map(|grant| grant.gpu).collect(),

@@ -22,9 +22,10 @@ mod layout;
 mod request;
 mod settings;
 mod stored;
+mod tree;
 mod usage;
 mod values;
-targets!(config, grants, hami, layout, request, settings, stored, usage, values);
+targets!(config, grants, hami, layout, request, settings, stored, tree, usage, values);
 
 /// # Panics
 /// If no target has this name.

@@ -1,8 +1,8 @@
 //! `libgpufrac.so`: holds a CUDA program to its memory quota and its share of a GPU's time.
 //!
-//! The shim is a guest in someone else's process. It links to no driver and does nothing until a
-//! CUDA or NVML call. It handles no signal but SIGBUS in a shared table, leaves the environment alone, creates no
-//! context, and lets no panic cross into the program.
+//! The shim is a guest in someone else's process. It links to no driver. As it loads it only notes
+//! which program the process is part of, and the rest waits for a CUDA or NVML call. It handles no
+//! signal but SIGBUS in a shared table, creates no context, and lets no panic cross into the program.
 
 #[cfg(panic = "abort")]
 compile_error!(

@@ -60,11 +60,14 @@ pub fn hand_down() {
 /// This process's tree, as its variables are now. It marks the process if that begins a program.
 pub(crate) fn own_tree() -> Tree {
     let mut tree = inherited_tree();
-    // A script may change its own variables before it loads its framework.
-    if ADDED_BY.load(Relaxed) == own_pid() {
-        tree.0.pop();
+    // A script may change its own variables before it loads its framework. Its children still
+    // have the old ones, and the key.
+    let replaced = tree.0.pop_if(|_| ADDED_BY.load(Relaxed) == own_pid());
+    if tree.descend(own_variables(), own_pid(), take_mark)
+        && let Some((level, replaced)) = tree.0.last_mut().zip(replaced)
+    {
+        level.key = replaced.key;
     }
-    tree.descend(own_variables(), own_pid(), take_mark);
     tree
 }
 

@@ -70,9 +70,11 @@ fn is_first(own: &Variables) -> bool {
 /// The first process's PID, its start time and its variables, with spaces between them.
 fn write(pid: u32, variables: &Variables) -> io::Result<()> {
     let started = procfs::start_time(pid).ok_or(io::ErrorKind::NotFound)?;
+    let text = format!("{pid} {started} {variables}");
+    folder::check_size_limit(text.len() as u64)?;
     let staged = path().with_extension(std::process::id().to_string());
     let mut file = OpenOptions::new().write(true).create_new(true).open(&staged)?;
-    (file.write_all(format!("{pid} {started} {variables}").as_bytes()))
+    (file.write_all(text.as_bytes()))
         .and_then(|()| file.set_permissions(Permissions::from_mode(0o644)))
         .and_then(|()| fs::rename(&staged, path()))
         .or_else(|_| fs::remove_file(&staged))

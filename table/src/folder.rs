@@ -27,6 +27,17 @@ pub(crate) fn user() -> u32 {
     unsafe { libc::geteuid() }
 }
 
+/// Fails where `ulimit -f` forbids a file of this size. Writing one would raise SIGXFSZ.
+pub(crate) fn check_size_limit(bytes: u64) -> io::Result<()> {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: it writes one `rlimit`.
+    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &raw mut limit) };
+    if bytes <= limit.rlim_cur {
+        return Ok(());
+    }
+    Err(io::Error::other(format!("`ulimit -f` forbids a file of {} KiB", bytes.div_ceil(1024))))
+}
+
 impl Folder {
     /// The folder that every user of a machine shares, where it exists.
     pub const SYSTEM: &str = "/run/gpufrac";

@@ -23,7 +23,12 @@ pub fn identify(settings: &Settings) -> Declaration {
         let key = program_key(settings).filter(|_| settings.scope() == Scope::Tree);
         (key.unwrap_or_else(alone), TenantName::lossy(&format!("{}-{pid}", command.trim())))
     });
-    Declaration { is_named, ..Declaration::new(key, name, user(), pid) }
+    Declaration { is_named, ..Declaration::new(key, name, owner(settings), pid) }
+}
+
+/// The user whose tenants and grants this process may be in.
+fn owner(settings: &Settings) -> u32 {
+    if settings.is_roots_job() { 0 } else { user() }
 }
 
 /// The settings file limits service managers and login servers too, whose descendants aren't one
@@ -42,7 +47,7 @@ fn session() -> String {
 /// The tenant that this process, or a program that it starts, declares. `None` if it names none.
 pub fn declared_tenant(settings: &Settings) -> Option<(TenantKey, TenantName)> {
     if let TenantSetting::Named(name) = settings.tenant()? {
-        return Some((TenantKey::named(user(), name), name.clone()));
+        return Some((TenantKey::named(owner(settings), name), name.clone()));
     }
     let host_name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
     let name = TenantName::lossy(&host_name);

@@ -71,6 +71,7 @@ impl Mapping {
                 return Ok(mapping);
             }
             let path = folder.live_path(gpu);
+            folder::check_size_limit(FILE_BYTES).map_err(|error| Cause::Io(error).at(&path))?;
             let header = [MAGIC, MEMORY_VERSION, SCHEDULER_VERSION].map(u64::to_ne_bytes);
             let mut contents = header.as_flattened().chain(io::repeat(0)).take(FILE_BYTES);
             // A link, unlike a rename, never replaces the file that a faster process has published.
@@ -200,6 +201,7 @@ fn may_be_planted(path: &Path, found: &Metadata) -> bool {
 
 /// Gives the file its whole length, with no holes: on a full file system, touching one is a SIGBUS.
 fn allocate(file: &File) -> io::Result<()> {
+    folder::check_size_limit(FILE_BYTES)?;
     // SAFETY: the descriptor is open, and the call takes integers.
     if unsafe { libc::fallocate(file.as_raw_fd(), 0, 0, FILE_BYTES.cast_signed()) } == 0 {
         return Ok(());

@@ -125,6 +125,19 @@ impl Member {
         (state.tally(&state.standing.budgets[0].members).held, free.unwrap_or_default())
     }
 
+    /// Whether `wanted` more would pass only quotas that were set too small for anything, in that
+    /// they hold nothing but what is `paid` of it. What grants leave is never such a quota.
+    pub fn is_first_past_quota(&self, paid: Bytes, wanted: Bytes) -> bool {
+        self.reclaim_dead();
+        let state = self.current();
+        let has_room_beside = self.free_beside_siblings(&state).is_none_or(|free| free > wanted);
+        has_room_beside
+            && state.budgets().all(|(tally, budget)| {
+                tally.held.saturating_add(wanted) <= budget.quota
+                    || (budget.source.is_some() && tally.held <= paid)
+            })
+    }
+
     /// Counts an allocation that was refused, or that would have been in `observe` mode.
     pub fn count_refusal(&self) {
         let standing = self.standing();

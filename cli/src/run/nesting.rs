@@ -15,7 +15,8 @@ pub fn choose_tenant(settings: &mut Settings, asked: Option<TenantSetting>, host
     // A user's own tenant needs no naming, and amounts given inside it ask for a job of their own.
     let is_chosen = |it: &_| !matches!(it, TenantSetting::Named(name) if name.login().is_some());
     // So do amounts inside a job that has none, whose name was only made up.
-    let is_made_up = !is_limited && enclosing.first().is_some_and(|(level, _)| level.is_job);
+    let is_made_up =
+        !is_limited && enclosing.first().is_some_and(|(level, _)| level.job_owner.is_some());
     let tenant = asked.or(callers.clone().filter(|_| !is_made_up)).filter(is_chosen);
     let stays = tenant == callers && host.folder.path() == Folder::locate(settings.dir()).path();
     if tenant != callers {
@@ -42,7 +43,7 @@ pub fn hand_down(is_nested: bool, command: &mut Command) {
     if tree.descend(variables, pid, || RandomState::new().hash_one(pid))
         && let Some(level) = tree.0.last_mut()
     {
-        level.is_job = true;
+        level.job_owner = Some(gpufrac_daemon::current_uid());
     }
     command.env(TREE, tree.to_string());
 }

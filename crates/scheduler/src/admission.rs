@@ -11,7 +11,6 @@ pub struct Launch {
     stream: StreamId,
     kernel: Kernel,
     prediction: Prediction,
-    is_new_function: bool,
     held_since: Option<Ns>,
     /// How much work may follow it before the next checkpoint.
     run_ns: Ns,
@@ -20,12 +19,7 @@ pub struct Launch {
 impl Launch {
     pub fn new(stream: StreamId, kernel: Kernel) -> Self {
         let prediction = Prediction::default();
-        Self { stream, kernel, prediction, is_new_function: false, held_since: None, run_ns: 0 }
-    }
-
-    /// Whether the process had never launched this function or graph before.
-    pub fn is_new_function(&self) -> bool {
-        self.is_new_function
+        Self { stream, kernel, prediction, held_since: None, run_ns: 0 }
     }
 }
 
@@ -68,7 +62,6 @@ impl Scheduler {
         launch: &mut Launch,
     ) -> Verdict {
         launch.prediction = self.tracker.estimator.predict(launch.kernel);
-        launch.is_new_function |= launch.prediction.is_new_function;
         if launch.held_since.is_some() {
             self.observe(shared, driver, now, Occasion::Held(launch.stream));
         } else if self.tracker.try_launch(launch.stream, launch.kernel) {

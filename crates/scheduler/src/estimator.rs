@@ -24,8 +24,6 @@ pub(crate) struct Prediction {
     pub samples: usize,
     /// There are enough of them that it need not be timed each time.
     pub is_settled: bool,
-    /// The function has never been launched, with any grid.
-    pub is_new_function: bool,
 }
 
 #[derive(Default)]
@@ -36,7 +34,6 @@ pub(crate) struct Estimator {
 
 impl Estimator {
     pub fn predict(&mut self, kernel: Kernel) -> Prediction {
-        let is_new_function = self.estimates.range(kernel.sizes()).next().is_none();
         if self.estimates.len() >= TUNING.max_kernels {
             self.estimates.clear();
         }
@@ -47,7 +44,6 @@ impl Estimator {
             ns: if estimate.samples > 0 { estimate.mean_ns } else { TUNING.slice_ns },
             samples: estimate.samples.into(),
             is_settled: estimate.is_settled(),
-            is_new_function,
         }
     }
 
@@ -80,14 +76,5 @@ mod tests {
     fn the_loading_launch_is_forgotten() {
         let (mut estimator, kernel) = (Estimator::default(), Kernel::new(64, 1));
         assert_eq!([9000, 20, 40].map(|ns| estimator.learn(kernel, ns)), [9000, 20, 30]);
-    }
-
-    #[test]
-    fn a_function_is_new_once_whatever_its_shapes() {
-        let mut estimator = Estimator::default();
-        let kernels = [(64, 1), (64, 1), (64, 5000), (128, 1)];
-        let predictions =
-            kernels.map(|(function, blocks)| estimator.predict(Kernel::new(function, blocks)));
-        assert_eq!(predictions.map(|it| it.is_new_function), [true, false, false, true]);
     }
 }

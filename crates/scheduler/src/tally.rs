@@ -26,11 +26,6 @@ impl Kernel {
         Self { function, size: (blocks as f32).to_bits() >> Self::SIZE_SHIFT }
     }
 
-    /// The same function with every grid.
-    pub(crate) fn sizes(self) -> std::ops::RangeInclusive<Self> {
-        Self { size: 0, ..self }..=Self { size: u32::MAX, ..self }
-    }
-
     #[inline]
     fn hash(self) -> u64 {
         let mixed = scatter(self.function as u64 ^ u64::from(self.size) << 22);

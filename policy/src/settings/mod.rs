@@ -147,6 +147,13 @@ impl Settings {
         self.file.scope.or(self.environment.scope).unwrap_or_default()
     }
 
+    /// Whether the process is in a job that root gave amounts, whichever user it has become since.
+    pub fn is_roots_job(&self) -> bool {
+        self.levels.first().is_some_and(|(level, layer)| {
+            level.job_owner == Some(0) && (layer.has_limit() || layer.fallback.is_some())
+        })
+    }
+
     /// The key of the program that the process is part of, if that was given variables.
     pub fn program(&self) -> Option<TenantKey> {
         self.levels.first().map(|(level, _)| level.key)
@@ -214,7 +221,7 @@ impl Settings {
             if !(is_inside && is_limited) {
                 process.limits = process.limits.reduced_by(limits);
                 // Jobs in a container that has no limits have nothing to share.
-                if is_inside && level.is_job && limits.has_amount() {
+                if is_inside && level.job_owner.is_some() && limits.has_amount() {
                     process.key = level.key;
                 }
             } else if let Some(last) = process.subtenants.get_mut(MAX_SUBTENANTS - 1) {

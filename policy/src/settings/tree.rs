@@ -18,8 +18,8 @@ const MAX_LEVELS: usize = 16;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Level {
     pub key: TenantKey,
-    /// `gpufrac run` made it, so its amounts are meant for it alone.
-    pub is_job: bool,
+    /// The user who made it with `gpufrac run`, if one did.
+    pub job_owner: Option<u32>,
     pub variables: Variables,
 }
 
@@ -30,7 +30,7 @@ pub struct Tree(pub Vec<Level>);
 impl Level {
     /// Processes with one `seed` and the same variables get the same key.
     pub fn new(seed: u64, variables: Variables) -> Self {
-        Self { key: TenantKey::tree(seed, &variables.to_string()), is_job: false, variables }
+        Self { key: TenantKey::tree(seed, &variables.to_string()), job_owner: None, variables }
     }
 }
 
@@ -72,10 +72,10 @@ impl Tree {
     pub fn decode(text: &str) -> Option<Self> {
         let level = |text: &str| {
             let (head, variables) = text.split_once(' ')?;
-            let key = head.strip_prefix("job-");
+            let (key, owner) = head.split_once('@').map_or((head, None), |it| (it.0, Some(it.1)));
             Some(Level {
-                key: TenantKey(u64::from_str_radix(key.unwrap_or(head), 16).ok()?),
-                is_job: key.is_some(),
+                key: TenantKey(u64::from_str_radix(key, 16).ok()?),
+                job_owner: owner.map(str::parse).transpose().ok()?,
                 variables: Variables::decode(variables)?,
             })
         };
@@ -83,12 +83,12 @@ impl Tree {
     }
 }
 
-/// Such as `job-5f0c9a1e77d2b340 GPUFRAC_MEMORY=8GiB;0c11d2e9a3f4b5c6 GPUFRAC_MEMORY=2GiB`.
+/// Such as `5f0c9a1e77d2b340@1000 GPUFRAC_MEMORY=8GiB;0c11d2e9a3f4b5c6 GPUFRAC_MEMORY=2GiB`.
 impl fmt::Display for Tree {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, Level { key, is_job, variables }) in self.0.iter().enumerate() {
-            let (separator, kind) = (if index == 0 { "" } else { ";" }, is_job.then_some("job-"));
-            write!(f, "{separator}{}{:016x} {variables}", kind.unwrap_or_default(), key.0)?;
+        for (index, Level { key, job_owner, variables }) in self.0.iter().enumerate() {
+            let owner = job_owner.map(|uid| format!("@{uid}")).unwrap_or_default();
+            write!(f, "{}{:016x}{owner} {variables}", if index == 0 { "" } else { ";" }, key.0)?;
         }
         Ok(())
     }

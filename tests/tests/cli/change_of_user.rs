@@ -93,3 +93,22 @@ fn the_amounts_of_its_grant_hold_whether_or_not_it_can_open_the_daemons_folder()
         }
     }
 }
+
+#[test]
+#[ignore = "needs root, to be several users"]
+fn it_stays_in_its_grant_which_that_user_cannot_join_from_outside() {
+    let machine = Machine::new();
+    machine.run("install -d -m 1777 /run/gpufrac").succeeded();
+    fs::write(machine.0.dir().join("daemon.toml"), "metrics.listen = 'off'").unwrap();
+    let _daemon = serving(&mut machine.shell("exec gpufrac daemon --config $0/daemon.toml"));
+    // Grown to more than grants leave, which only the grant itself can give it.
+    let grow = "gpufrac set job --memory 30GiB >/dev/null 2>&1";
+    let outside =
+        format!("prlimit --locks=unlimited {DROP} env -u GPUFRAC_TREE -u GPUFRAC_FALLBACK");
+    let line = format!("{grow} && {DROP} tenant && {outside} tenant");
+    let job =
+        machine.run(&format!("gpufrac run --tenant job --memory 4GiB sh -c '{line}'")).succeeded();
+    let totals = job.stdout.lines().map(|line| line.split(' ').next().unwrap().parse().unwrap());
+    let totals: Vec<u64> = totals.collect();
+    assert!(totals[0] == 30 << 30 && totals[1] != totals[0], "{job:?}");
+}

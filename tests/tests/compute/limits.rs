@@ -176,3 +176,25 @@ fn a_limit_holds_for_a_running_tenant_whose_compute_was_off() {
     std::thread::sleep(Duration::from_secs(2));
     assert_near(&stage.measure(2000, &loads), &[0.3], 5.0);
 }
+
+/// The parts of two children of a program that has `settings`, each with more of its own.
+fn measure_children(settings: &str, children: [&str; 2]) -> Vec<f64> {
+    let stage = Stage::new();
+    let mut parent = stage.rig.tenant("printenv", settings);
+    let tree = Process::run(parent.arg("GPUFRAC_TREE")).succeeded().stdout;
+    let mut loads = children.map(|more| {
+        let mut child = stage.rig.tenant(gpufrac(), &format!("{settings} {more}"));
+        Load::spawn(child.env("GPUFRAC_TREE", tree.trim()), &Shape::saturating(2 * MS)).unwrap()
+    });
+    loads.iter_mut().for_each(|load| load.ready().map(drop).and_then(|()| load.go()).unwrap());
+    std::thread::sleep(Duration::from_millis(300));
+    stage.measure(2000, &loads)
+}
+
+#[test]
+fn a_programs_children_share_its_limit_and_one_can_be_given_less() {
+    assert_near(&[measure_children(LIMIT, ["", ""]).iter().sum()], &[0.3], 4.0);
+    let parts = measure_children("COMPUTE_LIMIT=0.5", ["", "COMPUTE_LIMIT=0.1"]);
+    assert_near(&parts, &[0.4, 0.1], 4.0);
+    assert_near(&split(&measure_children("COMPUTE=0.9", ["", "COMPUTE=0.2"])), &[0.8, 0.2], 6.0);
+}

@@ -34,6 +34,15 @@ fn a_device_limits_a_stock_image_whatever_its_environment_or_user() {
     let mut layered = node.run("--read-only --device gpufrac.io/tenant=x gpufrac /app", &shape);
     node.assert_quota(&mut [&mut layered], 2);
     assert_eq!(node.tenant_names(), ["chat", "x"]);
+
+    // A container keeps its amounts when its grant goes, even one that starts afterwards.
+    Process::run(&mut node.gpufrac("set brief --memory 3GiB")).succeeded();
+    Process::run(&mut node.gpufrac("cdi")).succeeded();
+    Process::run(&mut node.gpufrac("remove brief")).succeeded();
+    node.assert_quota(
+        &mut [&mut node.run("--device gpufrac.io/tenant=brief stock /app", &shape)],
+        3,
+    );
 }
 
 #[test]

@@ -89,6 +89,16 @@ fn a_read_only_container_with_no_folder_is_one_tenant_whoever_enters_it() {
     node.assert_quota(&mut [&mut first, &mut shell, &mut root], 4);
     node.assert_quota(&mut [&mut root, &mut first, &mut shell], 4);
 
+    // As sshd or cron would start it: another user, and none of the container's variables.
+    let cleared = format!("--user 2000 a env -i {}=/gpu /app", gpufrac_sim::DIR_VARIABLE);
+    let index = shell.index;
+    drop(shell);
+    eventually("it to leave", || (node.usage(index).bytes == 0).then_some(()));
+    node.assert_quota(
+        &mut [&mut node.start(&format!("podman exec -i {cleared}"), &shape), &mut first, &mut root],
+        4,
+    );
+
     let mut other = node.run(&format!("{flags} copied /app"), &shape);
     node.assert_quota(&mut [&mut other], 4);
 }

@@ -130,3 +130,14 @@ fn a_name_with_no_grant_and_no_limit_gets_one_warning_where_there_are_grants() {
         assert_eq!(lab.open(settings).stderr(), "", "{settings}");
     }
 }
+
+#[test]
+fn a_limit_on_file_sizes_gives_one_line_and_no_signal() {
+    let lab = Lab::new();
+    let mut command = lab.rig.tenant("prlimit", "MEMORY=1000M");
+    let mut process = init(command.arg("--fsize=50000").arg(&lab.probe));
+    expect(&mut process, &[("open 0", "304")]);
+    assert_one_line(&process.stderr(), &["ulimit -f"]);
+    drop(lab.open("MEMORY=1000M"));
+    open(&mut command);
+}

@@ -107,6 +107,17 @@ fn a_child_is_held_to_its_smaller_amounts_and_counts_against_its_parent() {
 }
 
 #[test]
+fn a_child_of_a_full_parent_gets_no_context() {
+    let lab = Lab::new();
+    let mut program = Parent::with(&lab, "MEMORY=2000M");
+    let mut child = program.open("GPUFRAC_MEMORY=1000M PROBE");
+    expect(&mut child, &[("close 0", "0")]);
+    let mut parent = program.open("PROBE");
+    expect(&mut parent, &[("alloc 1200", "0")]);
+    expect(&mut child, &[("open 0", "2")]);
+}
+
+#[test]
 fn a_childs_own_children_share_its_amounts_at_any_depth() {
     let lab = Lab::new();
     let mut shell = lab.rig.tenant("env", "MEMORY=9000M");

@@ -87,6 +87,18 @@ fn whoever_has_no_tenant_and_no_setting_is_kept_out_of_what_is_granted() {
 }
 
 #[test]
+fn not_even_a_first_context_comes_out_of_what_is_granted() {
+    let Some(server) = Server::new("MEMORY=1000M") else { return };
+    server.grant("MEMORY=1000M", [server.lab.grant_of("chat", None, "MEMORY=9200M")]);
+    let _first = open(&mut server.command(2000, ""));
+    for settings in ["", "MEMORY=100M", "MEMORY=4G"] {
+        let mut next = init(&mut server.command(2001, settings));
+        expect(&mut next, &[("open 0", "2")]);
+        assert_eq!(server.lab.held_mib(&next, 0), 0);
+    }
+}
+
+#[test]
 fn a_user_may_join_only_the_named_grants_that_are_open_to_them() {
     let Some(server) = Server::new("MEMORY=1000M") else { return };
     let job = server.lab.grant_of("job", Some(ALICE), "MEMORY=3000M");

@@ -63,10 +63,7 @@ pub fn open(
     nvml::load();
     let gpu = session.gpu(device)?;
     let ledger = &gpu.ledger;
-    let tenant_bytes = || {
-        gpu.member.reclaim_dead();
-        gpu.member.used_and_free().0.0
-    };
+    let is_first = |paid, wanted| gpu.member.is_first_past_quota(Bytes(paid), Bytes(wanted));
     hidden::settle(session, gpu);
     let usual_bytes = Some(gpu.member.usual_context().0).filter(|it| CONTEXT_BYTES.contains(it));
     let expected_bytes =
@@ -74,7 +71,7 @@ pub fn open(
     let mut claim = Charge::empty(gpu, Listing::Unlisted);
     if admission::is_enforced(gpu)
         && claim.try_add(expected_bytes).is_err()
-        && tenant_bytes() > 0
+        && !is_first(0, expected_bytes)
         && let Err(refused) = admission::admit(session, &mut claim, expected_bytes, expected_bytes)
     {
         // Another thread may have just made, and paid for, the very context that is wanted.
@@ -143,7 +140,7 @@ pub fn open(
     {
         gpu.member.note_context(Bytes(cost));
     }
-    if is_only && tenant_bytes() <= cost.max(ledger.hidden.bytes() + overhead_bytes) {
+    if is_only && is_first(cost.max(ledger.hidden.bytes() + overhead_bytes), 0) {
         return Ok(());
     }
     admission::ratify(session, gpu, cost).inspect_err(|_| _ = undo(context))
