@@ -2,11 +2,10 @@
 //!
 //! A child can leave its parent and its session, close its descriptors and overwrite its
 //! environment, and an unprivileged `run` can't make a cgroup. But it inherits resource limits,
-//! which anyone can read. So `run` puts a random *mark* in the soft `RLIMIT_LOCKS`, which Linux has
-//! ignored since 2.4.25. The daemon watches one process, and when that ends looks for another with
-//! the same mark.
+//! which anyone can read. So `run` gives its job a random *mark* in one of them. The daemon watches
+//! one process, and when that ends looks for another with the same mark.
 
-use gpufrac_table::{MARKS, set_mark};
+use gpufrac_table::{MARKS, mark_of, set_mark};
 use serde::{Deserialize, Serialize};
 use std::collections::{HashMap, HashSet};
 use std::fs;
@@ -33,20 +32,6 @@ pub fn mark_this_process() {
     static MARK: std::sync::OnceLock<u64> = std::sync::OnceLock::new();
     let mark = MARK.get_or_init(|| MARKS.start + RandomState::new().hash_one(pid) % MARKS.start);
     set_mark(*mark);
-}
-
-fn mark_of(pid: u32) -> Option<u64> {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: it is given no new limit, and writes one `rlimit`.
-    let status = unsafe {
-        libc::prlimit(pid.cast_signed(), libc::RLIMIT_LOCKS, std::ptr::null(), &raw mut limit)
-    };
-    // The file is slower, but needs no privilege over the process.
-    let from_file = || {
-        let limits = fs::read_to_string(format!("/proc/{pid}/limits")).ok()?;
-        limits.split_once("Max file locks")?.1.split_whitespace().next()?.parse().ok()
-    };
-    if status == 0 { Some(limit.rlim_cur) } else { from_file() }.filter(|it| MARKS.contains(it))
 }
 
 /// The value of a line of `/proc/PID/status`, such as `PPid`.

@@ -1,32 +1,20 @@
 //! How a process knows which program it is part of.
 //!
 //! Its [`Tree`] comes down in a variable. Some parents don't pass that on: Go programs never see
-//! what was added as they loaded, and others make up a child's environment. So a program also
-//! has a *mark*, a number in the soft `RLIMIT_LOCKS`, which Linux has ignored since 2.4.25. Every
-//! descendant inherits that, and it picks out the ancestors whose variables count.
+//! what was added as they loaded, and others make up a child's environment. Then the program's
+//! [mark](crate::mark) picks out the ancestors whose variables count.
 
-use crate::clock::now_ns;
+use crate::mark::{MARKS, mark_for_file, mark_of, own_mark, take_mark, watch_forks};
 use crate::own_command::is_own_command;
 use crate::{container, procfs};
-use gpufrac_policy::TenantKey;
-use gpufrac_policy::settings::{AMOUNTS, FILE, TREE, Tree, Variables};
+use gpufrac_policy::settings::{TREE, Tree, Variables};
 use std::ffi::{CStr, CString, c_char};
-use std::ops::Range;
-use std::path::Path;
 use std::process::id as own_pid;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-/// Above any limit that somebody means, and exact in any JSON reader.
-pub const MARKS: Range<u64> = 1 << 52..1 << 53;
-/// For a program that only the settings file limits. It gives way to any other mark.
-const FILE_MARKS: Range<u64> = MARKS.end..MARKS.end + MARKS.start;
 /// A longer line of ancestors is a loop of reused PIDs.
 const MAX_ANCESTORS: usize = 256;
 
-/// What this process's mark would be made from. Workers that a script forks after setting its own
-/// variables keep it, and so get the script's mark.
-static SEED: AtomicU64 = AtomicU64::new(0);
 /// The process that added the last level of [`TREE`] as it loaded, if it is running this image.
 static ADDED_BY: AtomicU32 = AtomicU32::new(0);
 
@@ -36,9 +24,7 @@ unsafe extern "C" {
 
 /// To be called as the shim is loaded, before the program can start a child.
 pub fn hand_down() {
-    reseed();
-    // SAFETY: the handler makes only system calls, and the shim is never unloaded.
-    unsafe { libc::pthread_atfork(None, None, Some(reseed_unless_limited)) };
+    watch_forks();
     if !trusts_caller() || is_own_command() {
         return;
     }
@@ -124,65 +110,4 @@ fn export(assignment: &str) {
         let list = others.chain([assignment.into_raw(), std::ptr::null_mut()]);
         environ = list.collect::<Vec<_>>().leak().as_mut_ptr();
     }
-}
-
-fn reseed() {
-    SEED.store(now_ns().rotate_left(u32::BITS) ^ u64::from(own_pid()), Relaxed);
-}
-
-extern "C" fn reseed_unless_limited() {
-    let is_set = |name: &&str| {
-        let mut text = [0; 32];
-        text[..name.len()].copy_from_slice(name.as_bytes());
-        // SAFETY: it is a C string, and a forked child has no other thread.
-        !unsafe { libc::getenv(text.as_ptr().cast()) }.is_null()
-    };
-    if !AMOUNTS.iter().any(is_set) {
-        reseed();
-    }
-}
-
-fn from_seed(marks: Range<u64>) -> u64 {
-    if SEED.load(Relaxed) == 0 {
-        reseed();
-    }
-    marks.start + TenantKey::tree(SEED.load(Relaxed), "").0 % (marks.end - marks.start)
-}
-
-/// An inherited mark stays, since the daemon may be following a job by it.
-fn take_mark() -> u64 {
-    let mark = own_mark().filter(|mark| MARKS.contains(mark)).unwrap_or_else(|| from_seed(MARKS));
-    set_mark(mark);
-    mark
-}
-
-/// Where the file limits every program, one begins at the first process that sees it, and at each
-/// command of an interactive shell, which gets a process group of its own.
-fn mark_for_file() {
-    // SAFETY: these take nothing or an integer.
-    let is_shells_job =
-        || unsafe { libc::getpgrp() == libc::getpid() && libc::getsid(0) != libc::getpid() };
-    let is_new = own_mark().is_none_or(|mark| FILE_MARKS.contains(&mark) && is_shells_job());
-    if is_new && Path::new(FILE).exists() {
-        set_mark(from_seed(FILE_MARKS));
-    }
-}
-
-/// Does nothing where the hard limit forbids it.
-pub fn set_mark(mark: u64) {
-    let limit = libc::rlimit { rlim_cur: mark, rlim_max: libc::RLIM_INFINITY };
-    // SAFETY: it reads one `rlimit`.
-    unsafe { libc::setrlimit(libc::RLIMIT_LOCKS, &raw const limit) };
-}
-
-pub(crate) fn own_mark() -> Option<u64> {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: it writes one `rlimit`.
-    unsafe { libc::getrlimit(libc::RLIMIT_LOCKS, &raw mut limit) };
-    Some(limit.rlim_cur).filter(|it| (MARKS.start..FILE_MARKS.end).contains(it))
-}
-
-fn mark_of(pid: u32) -> Option<u64> {
-    let limits = procfs::read(pid, "limits")?;
-    limits.split_once("Max file locks")?.1.split_whitespace().next()?.parse().ok()
 }

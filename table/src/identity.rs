@@ -1,7 +1,7 @@
 //! Which tenant a process's settings put it in.
 
-use crate::ancestry::own_mark;
 use crate::folder::{file_id, user};
+use crate::mark::own_mark;
 use crate::procfs;
 use gpufrac_policy::settings::{ForeignScope, Settings, TenantSetting};
 use gpufrac_policy::{Declaration, Scope, TenantKey, TenantName};

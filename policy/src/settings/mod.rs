@@ -1,5 +1,6 @@
 //! The `GPUFRAC_*` settings, from the settings file and the environment.
 
+mod declare;
 mod file;
 mod foreign;
 mod layer;
@@ -15,11 +16,7 @@ use misspelt::meant_for;
 pub use tree::{Level, TREE, Tree};
 pub use variables::{AMOUNTS, FALLBACK, Variables};
 
-use crate::mig::Model;
-use crate::{
-    Declaration, Gpu, GpuSelector, Grants, Limits, LogLevel, MAX_SUBTENANTS, Scope, Source,
-    Subtenant, TenantKey, TenantName,
-};
+use crate::{Gpu, GpuSelector, Limits, LogLevel, Scope, Source, TenantKey, TenantName};
 use std::path::{Path, PathBuf};
 
 /// Settings that a process can't shed by clearing its environment.
@@ -42,7 +39,7 @@ pub struct Settings {
     pub has_grants: bool,
     /// HAMi's or KAI's are among its variables.
     pub has_foreign_variables: bool,
-    /// What the tenant `auto` means, if only another tool's variables asked for it.
+    /// What the tenant `auto` means beside another tool's variables.
     pub foreign_scope: Option<ForeignScope>,
 }
 
@@ -193,43 +190,5 @@ impl Settings {
         self.layers().try_fold(Limits::default(), |limits, (layer, source)| {
             Ok(limits.reduced_by(layer.limits_on(gpu, source)?))
         })
-    }
-
-    /// What `process` declares on `gpu`: `process` with its tenant's limits and its subtenants.
-    pub fn declare(
-        &self,
-        mut process: Declaration,
-        (gpu, model): (Gpu, Option<&Model>),
-        grants: &Grants,
-    ) -> Result<Declaration, LeftOut> {
-        let on = |layer: &Layer, source| layer.limits_on_model(gpu, model, source);
-        let grant = grants.covering(&process).find(|grant| grant.gpu == gpu.uuid);
-        let is_users = grant.is_some_and(|grant| grant.user().is_some());
-        process.limits = on(&self.file, Source::File)?;
-        process.fallback = match self.fallback().map(|(layer, source)| on(layer, source)) {
-            // A grant may have taken the job to a GPU that its own list leaves out.
-            Some(own) if own.is_ok() || grant.is_none() => own?,
-            _ => grant.filter(|_| !is_users).map(|grant| grant.limits).unwrap_or_default(),
-        };
-        // A tenant that the program didn't choose has other programs too.
-        let is_imposed = is_users || (self.file.tenant.is_some() && !self.is_contained);
-        for (index, (level, layer)) in self.levels.iter().enumerate() {
-            let limits = on(layer, Source::Environment)?;
-            let is_limited =
-                grant.is_some() || process.limits.has_amount() || process.fallback.has_amount();
-            let is_inside = index > 0 || is_imposed;
-            if !(is_inside && is_limited) {
-                process.limits = process.limits.reduced_by(limits);
-                // Jobs in a container that has no limits have nothing to share.
-                if is_inside && level.job_owner.is_some() && limits.has_amount() {
-                    process.key = level.key;
-                }
-            } else if let Some(last) = process.subtenants.get_mut(MAX_SUBTENANTS - 1) {
-                last.limits = last.limits.reduced_by(limits);
-            } else if limits != Limits::default() {
-                process.subtenants.push(Subtenant { key: level.key, limits });
-            }
-        }
-        Ok(process)
     }
 }

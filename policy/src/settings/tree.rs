@@ -127,6 +127,12 @@ mod tests {
     }
 
     #[test]
+    fn a_scope_takes_no_process_out_of_a_named_tenant() {
+        let child = "MEMORY=2G TENANT=a SCOPE=process";
+        assert_eq!(descend(&["MEMORY=8G TENANT=a", child]), ["8G", "2G"]);
+    }
+
+    #[test]
     fn a_program_that_calls_itself_keeps_its_outer_limits_and_its_last() {
         let processes: Vec<_> = (1..=100).map(|size| format!("MEMORY={size}G")).collect();
         let levels = descend(&processes.iter().map(String::as_str).collect::<Vec<_>>());

@@ -15,10 +15,11 @@ pub const AMOUNTS: [&str; 6] = [
     "GPUFRAC_PROFILE",
 ];
 pub const FALLBACK: &str = "GPUFRAC_FALLBACK";
+const TENANT: &str = "GPUFRAC_TENANT";
 const SCOPE: &str = "GPUFRAC_SCOPE";
 const MODE: &str = "GPUFRAC_MODE";
 /// A child that gives one of these another value has asked to leave its parent's tenant.
-const PLACES: [&str; 4] = ["GPUFRAC_TENANT", "GPUFRAC_DIR", SCOPE, foreign::CACHE];
+const PLACES: [&str; 4] = [TENANT, "GPUFRAC_DIR", SCOPE, foreign::CACHE];
 /// Each batch system's name, and its variable for the job. A new job is a new program, though it
 /// has the environment of the job that submitted it.
 const BATCH_JOBS: [(&str, &str); 3] =
@@ -73,7 +74,7 @@ impl Variables {
 
     /// Whether they ask for a tenant or a limit.
     pub fn is_active(&self) -> bool {
-        let asks = ["GPUFRAC_TENANT", SCOPE, FALLBACK, MODE, foreign::CACHE];
+        let asks = [TENANT, SCOPE, FALLBACK, MODE, foreign::CACHE];
         self.amounts().next().is_some() || asks.iter().any(|name| self.0.contains_key(*name))
     }
 
@@ -86,7 +87,9 @@ impl Variables {
         let differs = |(name, value): (&String, &String)| {
             name != SCOPE && is_place(name) && parent.get(name) != Some(value)
         };
-        self.0.iter().any(differs) || self.get(SCOPE).map(str::parse) == Some(Ok(Scope::Process))
+        // A tenant's name outranks the scope.
+        let scope = self.get(SCOPE).filter(|_| self.get(TENANT).is_none());
+        self.0.iter().any(differs) || scope.map(str::parse) == Some(Ok(Scope::Process))
     }
 
     /// Such as `slurm-101`.

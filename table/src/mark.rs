@@ -1,0 +1,97 @@
+//! A program's *mark*: a number in the soft `RLIMIT_LOCKS`, which Linux has ignored since 2.4.25.
+//! Every descendant inherits it, whatever becomes of its parent or its environment.
+
+use crate::clock::now_ns;
+use crate::procfs;
+use gpufrac_policy::TenantKey;
+use gpufrac_policy::settings::{AMOUNTS, FILE};
+use std::ops::Range;
+use std::path::Path;
+use std::process::id as own_pid;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// Above any limit that somebody means, and exact in any JSON reader.
+pub const MARKS: Range<u64> = 1 << 52..1 << 53;
+/// For a program that only the settings file limits. It gives way to any other mark.
+const FILE_MARKS: Range<u64> = MARKS.end..MARKS.end + MARKS.start;
+
+/// What this process's mark would be made from. Workers that a script forks after setting its own
+/// variables keep it, and so get the script's mark.
+static SEED: AtomicU64 = AtomicU64::new(0);
+
+/// To be called as the shim is loaded.
+pub(crate) fn watch_forks() {
+    reseed();
+    // SAFETY: the handler makes only system calls, and the shim is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(reseed_unless_limited)) };
+}
+
+fn reseed() {
+    SEED.store(now_ns().rotate_left(u32::BITS) ^ u64::from(own_pid()), Relaxed);
+}
+
+extern "C" fn reseed_unless_limited() {
+    let is_set = |name: &&str| {
+        let mut text = [0; 32];
+        text[..name.len()].copy_from_slice(name.as_bytes());
+        // SAFETY: it is a C string, and a forked child has no other thread.
+        !unsafe { libc::getenv(text.as_ptr().cast()) }.is_null()
+    };
+    if !AMOUNTS.iter().any(is_set) {
+        reseed();
+    }
+}
+
+fn from_seed(marks: Range<u64>) -> u64 {
+    if SEED.load(Relaxed) == 0 {
+        reseed();
+    }
+    marks.start + TenantKey::tree(SEED.load(Relaxed), "").0 % (marks.end - marks.start)
+}
+
+/// An inherited mark stays, since the daemon may be following a job by it.
+pub(crate) fn take_mark() -> u64 {
+    let mark = own_mark().filter(|mark| MARKS.contains(mark)).unwrap_or_else(|| from_seed(MARKS));
+    set_mark(mark);
+    mark
+}
+
+/// Where the file limits every program, one begins at the first process that sees it, and at each
+/// command of an interactive shell, which gets a process group of its own.
+pub(crate) fn mark_for_file() {
+    // SAFETY: these take nothing or an integer.
+    let is_shells_job =
+        || unsafe { libc::getpgrp() == libc::getpid() && libc::getsid(0) != libc::getpid() };
+    let is_new = own_mark().is_none_or(|mark| FILE_MARKS.contains(&mark) && is_shells_job());
+    if is_new && Path::new(FILE).exists() {
+        set_mark(from_seed(FILE_MARKS));
+    }
+}
+
+/// Does nothing where the hard limit forbids it.
+pub fn set_mark(mark: u64) {
+    let limit = libc::rlimit { rlim_cur: mark, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: it reads one `rlimit`.
+    unsafe { libc::setrlimit(libc::RLIMIT_LOCKS, &raw const limit) };
+}
+
+pub(crate) fn own_mark() -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: it writes one `rlimit`.
+    unsafe { libc::getrlimit(libc::RLIMIT_LOCKS, &raw mut limit) };
+    Some(limit.rlim_cur).filter(|it| (MARKS.start..FILE_MARKS.end).contains(it))
+}
+
+pub fn mark_of(pid: u32) -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: it is given no new limit, and writes one `rlimit`.
+    let status = unsafe {
+        libc::prlimit(pid.cast_signed(), libc::RLIMIT_LOCKS, std::ptr::null(), &raw mut limit)
+    };
+    // The file is slower, but needs no privilege over the process.
+    let from_file = || {
+        let limits = procfs::read(pid, "limits")?;
+        limits.split_once("Max file locks")?.1.split_whitespace().next()?.parse().ok()
+    };
+    if status == 0 { Some(limit.rlim_cur) } else { from_file() }.filter(|it| MARKS.contains(it))
+}
