@@ -3,7 +3,10 @@
 //! Every process derives the same roster from the same declarations and grants, so none has to
 //! publish it.
 
-use crate::{Bytes, GpuUuid, Grant, Grants, Limits, Share, Subtenant, TenantKey, TenantName};
+use crate::{
+    Bytes, GpuUuid, Grant, Grants, Limits, Mode, Share, Source, Sourced, Subtenant, TenantKey,
+    TenantName,
+};
 use std::collections::BTreeMap;
 
 /// What tenants share when nothing is left for them, so that they never starve.
@@ -199,7 +202,13 @@ fn group<'a>(
         tenant.is_under_mps = process.is_under_mps && (is_first || tenant.is_under_mps);
         tenant.is_present |= process.is_present;
     }
+    let has_grants = tenants.iter().any(|tenant| tenant.reserved().is_some());
     for tenant in &mut tenants {
+        // Observing lifts a tenant's own amounts, but never lets it into what is granted.
+        let is_own = |mode: Sourced<Mode>| mode == Sourced::new(Mode::Observe, Source::Environment);
+        if has_grants && tenant.grant.is_none() && tenant.limits.mode.is_some_and(is_own) {
+            tenant.limits = Limits::default();
+        }
         tenant.limits = tenant.grant.unwrap_or_default().reduced_by(tenant.limits);
         if tenant.is_under_mps {
             tenant.limits = tenant.limits.unmetered();
@@ -212,7 +221,7 @@ fn group<'a>(
 mod tests {
     use super::*;
     use crate::settings::Layer;
-    use crate::{Gpu, Mode, Priority, Source};
+    use crate::{Gpu, Priority};
 
     const GPU: GpuUuid = GpuUuid([1; 16]);
     const CARD: Bytes = Bytes(10 << 30);

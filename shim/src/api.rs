@@ -65,11 +65,11 @@ fn query(device: CUdevice) -> Result<Info, Failure> {
         log_once!(Error, "{error}");
         Failure::Failed
     };
-    let grants = session.folder.grants().map_err(failed)?.unwrap_or_default();
+    let folder = session.folder_of(uuid);
+    let grants = folder.grants().map_err(failed)?.unwrap_or_default();
     let ours = session.declaration_on(uuid, Handle::Cuda(device), &grants);
     let ours = ours.ok_or(Failure::NoDevice)?;
-    let snapshot =
-        session.folder.snapshot(uuid, Some(card), &grants, Some(&ours)).map_err(failed)?;
+    let snapshot = folder.snapshot(uuid, Some(card), &grants, Some(&ours)).map_err(failed)?;
     let TenantSnapshot { tenant, used, gpu_time_ns, throttled_ns, processes, .. } =
         snapshot.tenants.into_iter().next().ok_or(Failure::Failed)?;
 

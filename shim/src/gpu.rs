@@ -226,7 +226,8 @@ impl Session {
             return Err(CUDA_ERROR_INVALID_DEVICE);
         };
         let id = Handle::Cuda(device).id(uuid);
-        let grants = self.folder.grants().map_err(unusable)?;
+        let folder = self.folder_of(uuid);
+        let grants = folder.grants().map_err(unusable)?;
         let (has_daemon, grants) = (grants.is_some(), grants.unwrap_or_default());
         let Some(mut declaration) = self.declaration_on(uuid, Handle::Cuda(device), &grants) else {
             let Declaration { owner_uid, name, .. } = &self.identity;
@@ -255,7 +256,7 @@ impl Session {
         if let Some(gpu) = place.get() {
             return Ok(gpu);
         }
-        let member = Member::join(&self.folder, uuid, card, declaration).map_err(unusable)?;
+        let member = Member::join(&folder, uuid, card, declaration).map_err(unusable)?;
         let standing = member.standing();
         let tenant = standing.tenant();
         log!(

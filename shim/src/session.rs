@@ -5,8 +5,8 @@ use crate::helper::Helper;
 use crate::loader::real::libraries;
 use crate::{Status, compute, memory};
 use gpufrac_driver::cuda::CUDA_ERROR_INVALID_VALUE;
-use gpufrac_policy::Declaration;
 use gpufrac_policy::settings::Settings;
+use gpufrac_policy::{Declaration, GpuUuid};
 use gpufrac_table::Folder;
 use std::ffi::c_uint;
 use std::ptr::{null_mut, without_provenance_mut};
@@ -77,6 +77,19 @@ impl Session {
         } else {
             Ok(Self::running())
         }
+    }
+
+    /// Where the tenants of `gpu` meet. No choice of folder leads past the machine's grants on it.
+    pub fn folder_of(&self, gpu: GpuUuid) -> Folder {
+        let machines = self.settings.granting_dir.as_deref().map(|dir| Folder::locate(Some(dir)));
+        let is_granted = |folder: &Folder| {
+            folder
+                .grants()
+                .ok()
+                .flatten()
+                .is_some_and(|grants| grants.on(gpu).iter().next().is_some())
+        };
+        machines.filter(is_granted).unwrap_or_else(|| self.folder.clone())
     }
 
     fn new(settings: Settings) -> Self {

@@ -4,16 +4,13 @@
 //! what was added as they loaded, and others make up a child's environment. Then the program's
 //! [mark](crate::mark) picks out the ancestors whose variables count.
 
-use crate::mark::{MARKS, mark_for_file, mark_of, own_mark, take_mark, watch_forks};
+use crate::mark::{MARKS, mark_for_file, mark_of, own_mark, setter, take_mark, watch_forks};
 use crate::own_command::is_own_command;
 use crate::{container, procfs};
 use gpufrac_policy::settings::{TREE, Tree, Variables};
 use std::ffi::{CStr, CString, c_char};
 use std::process::id as own_pid;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-
-/// A longer line of ancestors is a loop of reused PIDs.
-const MAX_ANCESTORS: usize = 256;
 
 /// The process that added the last level of [`TREE`] as it loaded, if it is running this image.
 static ADDED_BY: AtomicU32 = AtomicU32::new(0);
@@ -48,8 +45,8 @@ pub(crate) fn own_tree() -> Tree {
     let mut tree = inherited_tree();
     // A script may change its own variables before it loads its framework. Its children still
     // have the old ones, and the key.
-    let replaced = tree.0.pop_if(|_| ADDED_BY.load(Relaxed) == own_pid());
-    if tree.descend(own_variables(), own_pid(), take_mark)
+    let replaced = tree.0.pop_if(|_| ADDED_BY.load(Relaxed) == setter());
+    if tree.descend(own_variables(), setter(), take_mark)
         && let Some((level, replaced)) = tree.0.last_mut().zip(replaced)
     {
         level.key = replaced.key;
@@ -65,8 +62,7 @@ pub fn inherited_tree() -> Tree {
 }
 
 fn from_ancestors(mark: u64) -> Tree {
-    let ancestors = std::iter::successors(procfs::parent(own_pid()), |&pid| procfs::parent(pid));
-    let marked = ancestors.take(MAX_ANCESTORS).take_while(|&pid| mark_of(pid) == Some(mark));
+    let marked = procfs::ancestors().take_while(|&pid| mark_of(pid) == Some(mark));
     let mut tree = Tree::default();
     for pid in marked.collect::<Vec<_>>().into_iter().rev() {
         let environment = procfs::environment(pid);

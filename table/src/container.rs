@@ -4,20 +4,16 @@
 //! They are in the environment of the container's first process, but other users can't read that,
 //! and servers such as sshd overwrite it. So that process records them in a file as it loads.
 
-use crate::folder::{self, user};
 use crate::identity::mount_namespace;
 use crate::mapping::pid_namespace;
 use crate::procfs;
+use crate::record::{self, Record};
 use crate::settings::CONTAINER_DIR;
 use gpufrac_policy::settings::{Foreign, Level, TenantSetting, Variables};
-use std::fs::{self, OpenOptions, Permissions};
-use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 
 /// The inode that Linux gives the machine's own PID namespace.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
-const MAX_RECORD_BYTES: u64 = 64 * 1024;
 
 /// Containers may share one `/dev/shm`.
 fn path() -> PathBuf {
@@ -42,7 +38,7 @@ pub(crate) fn record(own: &Variables) {
         found.or_else(|| is_first(own).then(|| (std::process::id(), own.clone())))
     {
         // Without the file, the others still read the first process's environment if they may.
-        let _ = write(pid, &variables);
+        let _ = record::write(&path(), pid, &variables);
     }
 }
 
@@ -67,30 +63,10 @@ fn is_first(own: &Variables) -> bool {
         && is_auto()
 }
 
-/// The first process's PID, its start time and its variables, with spaces between them.
-fn write(pid: u32, variables: &Variables) -> io::Result<()> {
-    let started = procfs::start_time(pid).ok_or(io::ErrorKind::NotFound)?;
-    let text = format!("{pid} {started} {variables}");
-    folder::check_size_limit(text.len() as u64)?;
-    let staged = path().with_extension(std::process::id().to_string());
-    let mut file = OpenOptions::new().write(true).create_new(true).open(&staged)?;
-    (file.write_all(text.as_bytes()))
-        .and_then(|()| file.set_permissions(Permissions::from_mode(0o644)))
-        .and_then(|()| fs::rename(&staged, path()))
-        .or_else(|_| fs::remove_file(&staged))
-}
-
-/// A record counts while its process lives, since the numbers of namespaces are used again.
+/// The numbers of namespaces are used again, and on the host any user can leave a record.
 fn recorded() -> Option<(u32, Variables)> {
-    let file = folder::open(&path(), false).ok()?;
-    let writer = file.metadata().ok()?.uid();
-    let text = io::read_to_string(file.take(MAX_RECORD_BYTES)).ok()?;
-    let mut fields = text.splitn(3, ' ');
-    let (pid, started) = (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
-    // Anyone can write in that folder, on the host too.
-    let owner = fs::metadata(format!("/proc/{pid}")).ok()?.uid();
-    let could_be_first = pid == 1 || !procfs::shares_our_mounts(1);
-    let is_trusted = [0, user()].contains(&writer) || (writer == owner && could_be_first);
-    let is_current = procfs::start_time(pid) == Some(started) && procfs::shares_our_mounts(pid);
-    Some((pid, Variables::decode(fields.next()?)?)).filter(|_| is_trusted && is_current)
+    let Record { pid, text, is_trusted } = record::read(&path())?;
+    let could_be_first = is_trusted || pid == 1 || !procfs::shares_our_mounts(1);
+    Some((pid, Variables::decode(&text)?))
+        .filter(|_| could_be_first && procfs::shares_our_mounts(pid))
 }

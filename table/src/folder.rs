@@ -58,6 +58,11 @@ impl Folder {
         Self { path, is_private: true }
     }
 
+    /// False for the folder that a user has to themselves by default.
+    pub(crate) fn is_shared(&self) -> bool {
+        !self.is_private
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }

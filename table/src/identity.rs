@@ -58,8 +58,14 @@ pub fn declared_tenant(settings: &Settings) -> Option<(TenantKey, TenantName)> {
         let (_, amounts) = settings.levels.first().filter(|_| !is_contained)?;
         Some(TenantKey::tree(container.0, &format!("{} {}", session(), amounts.to_fallback())))
     };
+    let part = settings.limited_part();
     let key = match &settings.foreign_scope {
         Some(ForeignScope::Cache(file)) => cache_key(file).or_else(by_amounts),
+        // Programs that are given the same amounts in a container that has none share them.
+        _ if part.is_some() => part.map(|(level, amounts)| match level.job_owner {
+            Some(_) => level.key,
+            None => TenantKey::tree(container.0, &amounts.to_fallback()),
+        }),
         Some(ForeignScope::Job(job)) if settings.file.tenant.is_none() => {
             let name = TenantName::lossy(job);
             return Some((TenantKey::named(user(), &name), name));

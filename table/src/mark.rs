@@ -5,48 +5,65 @@ use crate::clock::now_ns;
 use crate::procfs;
 use gpufrac_policy::TenantKey;
 use gpufrac_policy::settings::{AMOUNTS, FILE};
+use std::ffi::CStr;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 use std::path::Path;
 use std::process::id as own_pid;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 /// Above any limit that somebody means, and exact in any JSON reader.
 pub const MARKS: Range<u64> = 1 << 52..1 << 53;
 /// For a program that only the settings file limits. It gives way to any other mark.
 const FILE_MARKS: Range<u64> = MARKS.end..MARKS.end + MARKS.start;
 
-/// What this process's mark would be made from. Workers that a script forks after setting its own
-/// variables keep it, and so get the script's mark.
+/// Drawn as the shim is loaded, and kept by forked children.
 static SEED: AtomicU64 = AtomicU64::new(0);
+/// This process, as of its loading or its fork.
+static PID: AtomicU32 = AtomicU32::new(0);
+/// A hash of its amounts as of then, and the process in which they got those values.
+static AMOUNTS_SEEN: AtomicU64 = AtomicU64::new(0);
+static SET_BY: AtomicU32 = AtomicU32::new(0);
 
 /// To be called as the shim is loaded.
 pub(crate) fn watch_forks() {
-    reseed();
-    // SAFETY: the handler makes only system calls, and the shim is never unloaded.
-    unsafe { libc::pthread_atfork(None, None, Some(reseed_unless_limited)) };
+    extern "C" fn in_child() {
+        // The parent may have changed them since it was last here.
+        SET_BY.store(setter_or(PID.swap(own_pid(), Relaxed)), Relaxed);
+        AMOUNTS_SEEN.store(hash_of_amounts(), Relaxed);
+    }
+    SEED.store(now_ns(), Relaxed);
+    PID.store(own_pid(), Relaxed);
+    in_child();
+    // SAFETY: the handler takes no lock, and the shim is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
 }
 
-fn reseed() {
-    SEED.store(now_ns().rotate_left(u32::BITS) ^ u64::from(own_pid()), Relaxed);
+/// The process that gave this one its amounts: itself, or a script that set them and then forked.
+pub(crate) fn setter() -> u32 {
+    setter_or(own_pid())
 }
 
-extern "C" fn reseed_unless_limited() {
-    let is_set = |name: &&str| {
+fn setter_or(last: u32) -> u32 {
+    if hash_of_amounts() == AMOUNTS_SEEN.load(Relaxed) { SET_BY.load(Relaxed) } else { last }
+}
+
+/// Allocates nothing, so that it is safe in the child of a program with threads.
+fn hash_of_amounts() -> u64 {
+    let mut hasher = DefaultHasher::new();
+    for name in AMOUNTS {
         let mut text = [0; 32];
         text[..name.len()].copy_from_slice(name.as_bytes());
-        // SAFETY: it is a C string, and a forked child has no other thread.
-        !unsafe { libc::getenv(text.as_ptr().cast()) }.is_null()
-    };
-    if !AMOUNTS.iter().any(is_set) {
-        reseed();
+        // SAFETY: the name is a C string, and so is a value that is found.
+        unsafe { libc::getenv(text.as_ptr().cast()).as_ref().map(|it| CStr::from_ptr(it)) }
+            .hash(&mut hasher);
     }
+    hasher.finish()
 }
 
 fn from_seed(marks: Range<u64>) -> u64 {
-    if SEED.load(Relaxed) == 0 {
-        reseed();
-    }
-    marks.start + TenantKey::tree(SEED.load(Relaxed), "").0 % (marks.end - marks.start)
+    let seed = SEED.load(Relaxed).rotate_left(u32::BITS) ^ u64::from(setter());
+    marks.start + TenantKey::tree(seed, "").0 % (marks.end - marks.start)
 }
 
 /// An inherited mark stays, since the daemon may be following a job by it.

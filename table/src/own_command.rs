@@ -30,7 +30,11 @@ pub(crate) fn is_own_command() -> bool {
         [verb, step] => verb == "doctor" && step == "probe-driver",
         _ => false,
     };
-    has_note() == Some(true) && !is_held()
+    is_own_executable() && !is_held()
+}
+
+pub(crate) fn is_own_executable() -> bool {
+    has_note() == Some(true)
 }
 
 fn has_note() -> Option<bool> {

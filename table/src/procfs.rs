@@ -17,6 +17,13 @@ pub(crate) fn parent(pid: u32) -> Option<u32> {
     stat_field(pid, 1)?.try_into().ok().filter(|&parent| parent != 0)
 }
 
+/// This process's parent, and then each one's.
+pub(crate) fn ancestors() -> impl Iterator<Item = u32> {
+    /// A longer line is a loop of reused PIDs.
+    const MAX_ANCESTORS: usize = 256;
+    std::iter::successors(parent(std::process::id()), |&pid| parent(pid)).take(MAX_ANCESTORS)
+}
+
 /// In clock ticks since boot. Tells it from a later process with its PID.
 pub(crate) fn start_time(pid: u32) -> Option<u64> {
     stat_field(pid, 19)

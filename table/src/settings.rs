@@ -4,7 +4,7 @@ use crate::ancestry::{inherited_tree, own_environment, own_tree, own_variables, 
 use crate::container;
 use crate::error::Error;
 use crate::folder::{Folder, user};
-use crate::own_command::is_own_command;
+use crate::own_command::{is_own_command, is_own_executable};
 use gpufrac_policy::settings::{
     BadSetting, FILE, HAMI_DIR, Layer, Level, Settings, TenantSetting, Tree, UserTenant, VARIABLES,
 };
@@ -23,12 +23,14 @@ pub(crate) const CONTAINER_DIR: &str = "/dev/shm";
 /// Grants that make no sense are passed over, so that a daemon can start and replace them.
 pub fn read_settings() -> Result<Settings, String> {
     let mut tree = inherited_tree();
+    let (file, mut above) = (read_file()?, tree.clone());
     // A container's first process has nothing above it.
-    let above = (std::process::id() != 1).then(|| within_container(tree.clone(), true).0);
+    if std::process::id() != 1 {
+        above = within_container(within_job(above, &file), true).0;
+    }
     tree.descend(own_variables(), std::process::id(), || 0);
-    let mut written = read_written(tree)?;
-    let above = above.unwrap_or_default().0;
-    let is_inherited = |(level, _): &&(Level, _)| above.contains(level);
+    let mut written = read_written(file, tree)?;
+    let is_inherited = |(level, _): &&(Level, _)| above.0.contains(level);
     written.inherited_levels = written.levels.iter().take_while(is_inherited).count();
     Ok(with_grants(written.clone()).unwrap_or(written))
 }
@@ -39,7 +41,7 @@ pub fn settings_in_force() -> Result<Settings, String> {
         return Ok(Settings::default());
     }
     let tree = if trusts_caller() { own_tree() } else { Tree::default() };
-    with_grants(read_written(tree)?).map_err(|error| error.to_string())
+    with_grants(read_written(read_file()?, tree)?).map_err(|error| error.to_string())
 }
 
 /// Looks for the user's own tenant, in the machine's folder before any that the environment names.
@@ -55,6 +57,11 @@ fn with_grants(mut settings: Settings) -> Result<Settings, Error> {
     }
     let chosen = Folder::locate(settings.dir());
     settings.has_grants = chosen.check_grants().unwrap_or_default();
+    // gpufrac's own trials need a table apart, and end in seconds.
+    if !settings.has_grants && !is_own_executable() && machines.is_shared() {
+        let has_grants = machines.check_grants().unwrap_or_default();
+        settings.granting_dir = has_grants.then(|| machines.path().into());
+    }
     if uid == 0 {
         return Ok(settings);
     }
@@ -76,8 +83,7 @@ fn readable_grants(folder: &Folder) -> Result<Grants, Error> {
     }
 }
 
-fn read_written(tree: Tree) -> Result<Settings, String> {
-    let file = read_file()?;
+fn read_written(file: Layer, tree: Tree) -> Result<Settings, String> {
     let is_garbled = |name: &&str| matches!(env::var(name), Err(VarError::NotUnicode(_)));
     if let Some(name) = VARIABLES.into_iter().find(is_garbled) {
         return Err(format!("{name} is not valid: expected UTF-8 text"));
@@ -85,7 +91,7 @@ fn read_written(tree: Tree) -> Result<Settings, String> {
     if let Some(bad) = own_environment().find_map(|it| BadSetting::misspelt(&it.0, &it.1)) {
         return Err(bad.to_string());
     }
-    let (tree, is_contained) = within_container(tree, file.tenant.is_some());
+    let (tree, is_contained) = within_container(within_job(tree, &file), file.tenant.is_some());
     let lookup = |name: &str| env::var(name).ok().filter(|_| trusts_caller());
     let settings = Settings::new(file, tree, lookup).map_err(|bad| bad.to_string())?;
     let mut settings = Settings { is_contained, ..settings };
@@ -98,16 +104,20 @@ fn read_written(tree: Tree) -> Result<Settings, String> {
     Ok(settings)
 }
 
+/// `tree` below that of the job that it is in, if it has lost that.
+fn within_job(tree: Tree, file: &Layer) -> Tree {
+    if tree.0.iter().any(|level| level.job_owner.is_some()) {
+        return tree;
+    }
+    let chosen = env::var_os("GPUFRAC_DIR").filter(|dir| !dir.is_empty() && trusts_caller());
+    let folder = Folder::locate(file.dir.as_deref().or(chosen.as_deref().map(Path::new)));
+    tree.below(folder.enclosing_job().unwrap_or_default(), false).0
+}
+
 /// `tree` below its container's level, and whether there is one. A program can leave the
 /// container's tenant as it can a parent's, unless that `is_fixed` by the file.
 fn within_container(tree: Tree, is_fixed: bool) -> (Tree, bool) {
-    let mut whole = Tree(container::level().into_iter().collect());
-    let has_left = tree.0.first().is_some_and(|root| whole.is_left_by(&root.variables));
-    if whole.0.is_empty() || (has_left && !is_fixed) {
-        return (tree, false);
-    }
-    tree.0.into_iter().for_each(|level| _ = whole.nest(level));
-    (whole, true)
+    tree.below(Tree(container::level().into_iter().collect()), is_fixed)
 }
 
 pub(crate) fn read_file() -> Result<Layer, String> {

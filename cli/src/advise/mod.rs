@@ -10,7 +10,7 @@ use crate::run::{NOT_STARTED, cannot_run, gpus};
 use crate::text::say;
 use crate::{host, libraries};
 use anyhow::{Result, ensure};
-use gpufrac_policy::settings::{TenantSetting, VARIABLES};
+use gpufrac_policy::settings::{Layer, Settings, TenantSetting, VARIABLES};
 use job::Job;
 use meter::Meter;
 use std::ffi::OsString;
@@ -76,6 +76,10 @@ fn advise(args: &Args) -> Result<u8> {
         command.stdout(io::stderr());
     }
 
+    let tree = crate::run::nesting::hand_down(false, &mut command);
+    if !settings.is_contained {
+        settings.levels = Settings::new(Layer::default(), tree, |_| None)?.levels;
+    }
     let mut meter = Meter::new(&host.folder, &settings)?;
     let mut job = match Job::start(&mut command, signals) {
         Ok(job) => job,

@@ -74,8 +74,8 @@ pub fn quota(lab: &Lab) -> Result<Finding> {
         let found = format!("a child with a quota of {QUOTA} saw a GPU of {seen}, and got {held}");
         return Ok(Finding::failed(found, NOT_ENFORCED));
     }
-    // Only the shim says this, so the refusal wasn't a full card's.
-    ensure!(load.stderr().contains("was refused"), "the GPU ran out of memory after {held}");
+    // The shim's line says whether it was the quota or a full card.
+    ensure!(load.stderr().contains("of its quota of"), "the GPU ran out of memory after {held}");
     Ok(Finding::ok(format!(
         "a child saw a GPU of {seen}, and was refused more than {held} beside its context"
     )))

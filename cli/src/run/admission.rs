@@ -143,7 +143,7 @@ fn join(flags: &Flags, host: &Host, tenant: &Tenant, client: &Client) -> Result<
     let count = flags.gpus.map_or(grant.gpus.len(), NonZeroUsize::get);
     ensure!(
         count == grant.gpus.len(),
-        "tenant {} has a grant on {} GPUs already; `gpufrac set --gpus {count}` changes that",
+        "tenant {} has a grant on {} of the GPUs already; `gpufrac set --gpus {count}` changes that",
         tenant.name,
         grant.gpus.len()
     );

@@ -4,7 +4,7 @@
 mod admission;
 pub mod gpus;
 pub mod limits;
-mod nesting;
+pub mod nesting;
 pub mod numbering;
 pub mod tenant;
 
@@ -80,7 +80,7 @@ fn prepare(mut args: Args) -> Result<Command> {
     let asked = admitted.holds_amounts.then(|| std::mem::take(&mut own));
     let fallback = tenant.granted_amounts(&host.folder).or(asked).or(inherited);
     limits::export(&own, fallback.as_ref(), &mut command);
-    nesting::hand_down(is_nested, &mut command);
+    host.folder.record_job(&nesting::hand_down(is_nested, &mut command));
     let visible = match admitted.visible {
         None => gpus::visible(&args.place.gpu, &host, &settings, &tenant)?,
         placed => placed,

@@ -27,7 +27,7 @@ pub fn choose_tenant(settings: &mut Settings, asked: Option<TenantSetting>, host
 }
 
 /// Gives `command` its tree. Call it once the rest of its environment is settled.
-pub fn hand_down(is_nested: bool, command: &mut Command) {
+pub fn hand_down(is_nested: bool, command: &mut Command) -> Tree {
     let (mut tree, mut variables) = (Tree::default(), own_variables());
     if is_nested {
         tree = inherited_tree();
@@ -46,4 +46,5 @@ pub fn hand_down(is_nested: bool, command: &mut Command) {
         level.job_owner = Some(gpufrac_daemon::current_uid());
     }
     command.env(TREE, tree.to_string());
+    tree
 }

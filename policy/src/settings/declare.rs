@@ -1,10 +1,24 @@
 //! Which of a process's amounts are its tenant's, and which hold only for part of that tenant.
 
-use super::{Layer, LeftOut, Settings};
+use super::{Layer, LeftOut, Level, Settings};
 use crate::mig::Model;
 use crate::{Declaration, Gpu, Grants, Limits, MAX_SUBTENANTS, Source, Subtenant};
 
 impl Settings {
+    /// The outermost level with a limit, if that lies inside a tenant that has none. Its amounts
+    /// aren't meant for the tenant's other programs.
+    pub fn limited_part(&self) -> Option<&(Level, Layer)> {
+        let index = self.levels.iter().position(|(_, layer)| layer.has_limit())?;
+        let is_unlimited = !self.file.has_limit() && self.fallback().is_none();
+        Some(&self.levels[index])
+            .filter(|_| is_unlimited && (index > 0 || self.is_in_files_tenant()))
+    }
+
+    /// Whether the file put the process in a tenant that was there before its first level.
+    fn is_in_files_tenant(&self) -> bool {
+        self.file.tenant.is_some() && !self.is_contained
+    }
+
     /// What `process` declares on `gpu`: `process` with its tenant's limits and its subtenants.
     pub fn declare(
         &self,
@@ -22,7 +36,7 @@ impl Settings {
             _ => grant.filter(|_| !is_users).map(|grant| grant.limits).unwrap_or_default(),
         };
         // A tenant that the program didn't choose has other programs too.
-        let is_imposed = is_users || (self.file.tenant.is_some() && !self.is_contained);
+        let is_imposed = is_users || self.is_in_files_tenant();
         for (index, (level, layer)) in self.levels.iter().enumerate() {
             let limits = on(layer, Source::Environment)?;
             let is_limited =
@@ -30,10 +44,6 @@ impl Settings {
             let is_inside = index > 0 || is_imposed;
             if !(is_inside && is_limited) {
                 process.limits = process.limits.reduced_by(limits);
-                // Jobs in a container that has no limits have nothing to share.
-                if is_inside && level.job_owner.is_some() && limits.has_amount() {
-                    process.key = level.key;
-                }
             } else if let Some(last) = process.subtenants.get_mut(MAX_SUBTENANTS - 1) {
                 last.limits = last.limits.reduced_by(limits);
             } else if limits != Limits::default() {

@@ -21,7 +21,7 @@ const SYNONYMS: [(&str, &str); 12] = [
     ("LOG_LEVEL", "LOG"),
 ];
 /// Words that people add to `MEMORY` or `MEM`.
-const MEMORY_WORDS: [&str; 8] = ["LIMIT", "MAX", "QUOTA", "SIZE", "GB", "GIB", "MB", "MIB"];
+const MEMORY_WORDS: [&str; 9] = ["GPU", "LIMIT", "MAX", "QUOTA", "SIZE", "GB", "GIB", "MB", "MIB"];
 
 /// The variable that `name` was probably meant to be, if it isn't one itself.
 pub fn meant_for(name: &str, value: &str) -> Option<&'static str> {
@@ -32,6 +32,10 @@ pub fn meant_for(name: &str, value: &str) -> Option<&'static str> {
     let name = name.to_ascii_uppercase().replace('-', "_");
     let candidates = VARIABLES.into_iter().filter(|ours| *ours != super::TREE);
     let fits = |ours: &str| Layer::default().set(ours, value).is_ok();
+    if ["GPUFRAC", "GPUFRACTION"].contains(&&*name) {
+        // As a switch, 1 would mean the whole card anyway.
+        return Some("GPUFRAC_FRACTION").filter(|ours| value.trim() != "1" && fits(ours));
+    }
     let stem = name.strip_prefix(PREFIX).unwrap_or_default();
     let is_meant = |ours: &&str| {
         let our_stem = &ours[PREFIX.len()..];
@@ -96,6 +100,8 @@ mod tests {
             ("GPUFRAC_FRAC=0.2", "FRACTION"),
             ("gpufrac_fraction=0.2", "FRACTION"),
             ("GPU_FRAC_FRACTION=0.2", "FRACTION"),
+            ("GPUFRACTION=0.2", "FRACTION"),
+            ("GPUFRAC_GPU_MEMORY=4G", "MEMORY"),
             ("GPUFRAC_MEM=4G", "MEMORY"),
             ("GPUFRAC_MEMROY=4G", "MEMORY"),
             ("GPUFRAC_MEMORY_LIMIT=4G", "MEMORY"),
@@ -132,6 +138,7 @@ mod tests {
             "GPUFRAC_BIN=/opt/bin",
             "GPUFRAC_LIB=/opt/lib",
             "GPUFRAC=/opt/bin/gpufrac",
+            "GPUFRAC=1",
             "GPU_FRACTION=0.5",
             "GPU_MEMORY=4G",
         ] {

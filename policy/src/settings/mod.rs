@@ -28,7 +28,7 @@ pub struct Settings {
     pub file: Layer,
     /// The amounts of the innermost of its levels, and the rest from the outermost.
     pub environment: Layer,
-    /// The levels of its [`Tree`], each with what its variables say.
+    /// The levels of its [`Tree`], each with what its variables add to its parent's.
     pub levels: Vec<(Level, Layer)>,
     /// How many of the levels a command's caller has from its ancestors or its container.
     pub inherited_levels: usize,
@@ -37,6 +37,8 @@ pub struct Settings {
     pub user: Option<UserTenant>,
     /// A daemon has published grants in its folder.
     pub has_grants: bool,
+    /// The machine's folder, if a daemon has published grants there and not in the process's own.
+    pub granting_dir: Option<PathBuf>,
     /// HAMi's or KAI's are among its variables.
     pub has_foreign_variables: bool,
     /// What the tenant `auto` means beside another tool's variables.
@@ -82,7 +84,8 @@ impl Settings {
         let (own, _) = read(lookup)?;
         let mut settings = Self { file, ..Self::default() };
         for level in tree.0 {
-            let (layer, foreign) = read(|name| level.variables.get(name).map(Into::into))?;
+            let parent = settings.levels.last().map(|(parent, _)| &parent.variables);
+            let (layer, foreign) = read(|name| level.variables.own(name, parent).map(Into::into))?;
             settings.has_foreign_variables |= foreign.is_some();
             let is_placed = settings.levels.first().is_some_and(|(_, root)| root.is_active());
             if let Some(foreign) = foreign.filter(|_| !is_placed) {
@@ -93,8 +96,11 @@ impl Settings {
             settings.levels.push((level, layer));
         }
         settings.inherited_levels = settings.levels.len();
-        let [root, innermost] = [settings.levels.first(), settings.levels.last()]
-            .map(|level| level.map_or(&own, |(_, layer)| layer).clone());
+        let root = settings.levels.first().map_or(&own, |(_, layer)| layer).clone();
+        let innermost = match settings.levels.last() {
+            Some((level, _)) => read(|name| level.variables.get(name).map(Into::into))?.0,
+            None => own.clone(),
+        };
         let scope = own.scope.or(root.scope);
         let is_apart = settings.file.scope.or(scope) == Some(Scope::Process);
         let implied = settings.foreign_scope.as_ref().filter(|_| !is_apart);
@@ -117,7 +123,7 @@ impl Settings {
 
     /// False if the shim has nothing to do.
     pub fn is_active(&self) -> bool {
-        self.has_grants || self.is_limited()
+        self.has_grants || self.granting_dir.is_some() || self.is_limited()
     }
 
     /// The file, each level, and last the environment, which may have been changed since.

@@ -50,13 +50,24 @@ impl Tree {
         self.nest(level)
     }
 
+    /// These levels inside `outer`'s, and true. Or these alone and false, if there is no outer
+    /// level, or if they leave it and `is_binding` is false.
+    pub fn below(self, mut outer: Self, is_binding: bool) -> (Self, bool) {
+        let has_left = self.0.first().is_some_and(|root| outer.is_left_by(&root.variables));
+        if outer.0.is_empty() || (has_left && !is_binding) {
+            return (self, false);
+        }
+        self.0.into_iter().for_each(|level| _ = outer.nest(level));
+        (outer, true)
+    }
+
     /// Whether a child with these variables has asked to be apart.
-    pub fn is_left_by(&self, variables: &Variables) -> bool {
+    fn is_left_by(&self, variables: &Variables) -> bool {
         self.0.first().is_some_and(|root| variables.leave(&root.variables))
     }
 
     /// Adds `level` unless it has no amounts, or only those that it inherited. Returns which.
-    pub fn nest(&mut self, level: Level) -> bool {
+    fn nest(&mut self, level: Level) -> bool {
         let amounts = || level.variables.amounts();
         let is_new = self.0.last().is_none_or(|parent| {
             amounts().next().is_some() && !amounts().eq(parent.variables.amounts())

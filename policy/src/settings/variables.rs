@@ -19,7 +19,7 @@ const TENANT: &str = "GPUFRAC_TENANT";
 const SCOPE: &str = "GPUFRAC_SCOPE";
 const MODE: &str = "GPUFRAC_MODE";
 /// A child that gives one of these another value has asked to leave its parent's tenant.
-const PLACES: [&str; 4] = [TENANT, "GPUFRAC_DIR", SCOPE, foreign::CACHE];
+const PLACES: [&str; 3] = [TENANT, "GPUFRAC_DIR", foreign::CACHE];
 /// Each batch system's name, and its variable for the job. A new job is a new program, though it
 /// has the environment of the job that submitted it.
 const BATCH_JOBS: [(&str, &str); 3] =
@@ -55,7 +55,7 @@ impl Variables {
     fn is_ours(name: &str) -> bool {
         is_amount(name)
             || is_place(name)
-            || [FALLBACK, MODE].contains(&name)
+            || [FALLBACK, MODE, SCOPE].contains(&name)
             || foreign::MODIFIERS.contains(&name)
     }
 
@@ -72,6 +72,13 @@ impl Variables {
         self.0.get(name).map(String::as_str)
     }
 
+    /// The same, less an amount that was only inherited. That holds already, and must not
+    /// override what the child was given, as `GPUFRAC_MEMORY` does a fraction.
+    pub(super) fn own(&self, name: &str, parent: Option<&Self>) -> Option<&str> {
+        let inherited = parent.and_then(|parent| parent.get(name)).filter(|_| is_amount(name));
+        self.get(name).filter(|&value| Some(value) != inherited)
+    }
+
     /// Whether they ask for a tenant or a limit.
     pub fn is_active(&self) -> bool {
         let asks = [TENANT, SCOPE, FALLBACK, MODE, foreign::CACHE];
@@ -84,12 +91,11 @@ impl Variables {
 
     /// Whether these name another tenant, folder or job than `parent` has, or a process alone.
     pub(super) fn leave(&self, parent: &Self) -> bool {
-        let differs = |(name, value): (&String, &String)| {
-            name != SCOPE && is_place(name) && parent.get(name) != Some(value)
-        };
-        // A tenant's name outranks the scope.
-        let scope = self.get(SCOPE).filter(|_| self.get(TENANT).is_none());
-        self.0.iter().any(differs) || scope.map(str::parse) == Some(Ok(Scope::Process))
+        let differs = |name: &str| self.get(name).is_some_and(|it| parent.get(name) != Some(it));
+        let is_alone = self.get(SCOPE).map(str::parse) == Some(Ok(Scope::Process));
+        let is_new_job = BATCH_JOBS.iter().any(|(_, name)| differs(name));
+        // A tenant's name outranks a scope and a batch job.
+        PLACES.into_iter().any(differs) || (self.get(TENANT).is_none() && (is_alone || is_new_job))
     }
 
     /// Such as `slurm-101`.

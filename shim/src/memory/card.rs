@@ -81,8 +81,9 @@ fn holders(
     claimed_bytes: u64,
     used_bytes: u64,
 ) -> Vec<(String, u64)> {
-    let grants = session.folder.grants().ok().flatten().unwrap_or_default();
-    let snapshot = session.folder.snapshot(gpu.uuid, Some(gpu.card), &grants, None);
+    let folder = session.folder_of(gpu.uuid);
+    let grants = folder.grants().ok().flatten().unwrap_or_default();
+    let snapshot = folder.snapshot(gpu.uuid, Some(gpu.card), &grants, None);
     let mut tenants = snapshot.map(|it| it.tenants).unwrap_or_default();
     for process in tenants.iter_mut().flat_map(|tenant| &mut tenant.processes) {
         if process.shares_pid_namespace && process.pid == std::process::id() {

@@ -60,7 +60,7 @@ pub fn look(session: &Session, gpu: &Gpu, listed: &[Listed]) {
         && !outsiders.has_warned.swap(true, Relaxed)
     {
         let owner = |pid| fs::metadata(format!("/proc/{pid}")).ok().filter(|_| are_pids_ours);
-        let users = users_of_other_private_folders(&session.folder);
+        let users = users_of_other_private_folders(&session.folder_of(gpu.uuid));
         let is_theirs = |pid| owner(pid).map_or(!users.is_empty(), |it| users.contains(&it.uid()));
         let otherwise = if suspects.iter().any(is_theirs) {
             format!(

@@ -40,9 +40,10 @@ impl View {
         card: Option<Bytes>,
         handle: Handle,
     ) -> Option<Self> {
-        let grants = session.folder.grants().ok().flatten().unwrap_or_default();
+        let folder = session.folder_of(uuid);
+        let grants = folder.grants().ok().flatten().unwrap_or_default();
         let ours = session.declaration_on(uuid, handle, &grants);
-        let look = |card| session.folder.snapshot(uuid, card, &grants, ours.as_ref()).ok();
+        let look = |card| folder.snapshot(uuid, card, &grants, ours.as_ref()).ok();
         let mut snapshot = look(card);
         let mut card = snapshot.as_ref().map(|it| it.card).filter(|card| card.0 > 0).or(card);
         if card.is_none() {

@@ -183,7 +183,7 @@ fn it_says_whether_the_shell_is_limited() {
     quick(shell("MEMORY=4GiB")).says(
         "shell",
         "ok",
-        &["each process", "4 GiB from the environment"],
+        &["each program", "4 GiB from the environment"],
     );
     quick(shell("MEMORY=4GiB MODE=observe")).says("shell", "warning", &["observed", "enforce"]);
     quick(shell("MEMORY=lots")).says("shell", "failed", &["GPUFRAC_MEMORY=lots", "correct"]);

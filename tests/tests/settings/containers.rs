@@ -78,6 +78,23 @@ fn a_command_given_less_does_not_shrink_its_container() {
 }
 
 #[test]
+fn in_a_container_with_no_limits_only_programs_with_the_same_amounts_share_them() {
+    let lab = Lab::new();
+    let Some(root) = PrivateRoot::new(&lab.rig) else { return };
+    fs::write(root.outside("/etc/gpufrac/env"), "GPUFRAC_TENANT=auto").unwrap();
+    let (mut first, _) = container(&lab, &root, "", true);
+    let by_run = format!("{} run --memory 2000M --", gpufrac().display());
+    let starts =
+        ["GPUFRAC_MEMORY=2000M", "GPUFRAC_MEMORY=2000M", "GPUFRAC_MEMORY=3000M", &by_run, ""];
+    let mut programs = starts.map(|start| first.open(&format!("{start} PROBE")));
+    let wanted =
+        ["2000 used=1000", "2000 used=1000", "3000 used=500", "2000 used=500", "10000 used=500"];
+    for (program, wanted) in programs.iter_mut().zip(wanted) {
+        expect_info(program, &format!("quota={wanted}"));
+    }
+}
+
+#[test]
 fn a_later_container_does_not_inherit_an_earlier_ones_limits() {
     let lab = Lab::new();
     let Some(root) = PrivateRoot::new(&lab.rig) else { return };

@@ -157,11 +157,49 @@ for _ in range(2):
         os.close(ready), sys.stdin.read(), os._exit(0)
     os.close(ready), os.read(done, 1)
 ";
-    for (when, answers) in [("before", ["0", "2"]), ("after", ["0", "0"])] {
-        let lab = Lab::new();
-        let mut script = Process::start(lab.rig.tenant("python3", "").args(["-c", SCRIPT, when]));
-        assert_eq!([script.line(), script.line()], answers, "{when}");
+    for parent in ["", "MEMORY=9000M"] {
+        for (when, answers) in [("before", ["0", "2"]), ("after", ["0", "0"])] {
+            let lab = Lab::new();
+            let mut command = lab.rig.tenant("env", parent);
+            let mut script = Process::start(command.args(["python3", "-c", SCRIPT, when]));
+            assert_eq!([script.line(), script.line()], answers, "{parent} {when}");
+        }
     }
+}
+
+#[test]
+fn what_a_child_is_given_outranks_the_variables_that_it_inherits() {
+    let lab = Lab::new();
+    let mut program = Parent::with(&lab, "MEMORY=8000M");
+    for given in ["GPUFRAC_FRACTION=0.2", "CUDA_DEVICE_MEMORY_LIMIT=2000m"] {
+        expect(&mut program.open(&format!("{given} PROBE")), &[("total 0", "0 2000")]);
+    }
+}
+
+#[test]
+fn a_job_that_clears_its_environment_stays_in_its_tenant_and_leaves_no_record_behind() {
+    let lab = Lab::new();
+    let job = |more: &[&str]| {
+        let mut command = lab.rig.bare(gpufrac());
+        command.args(["run", "--tenant", "job", "--memory", "2000M", "--", "env", "-i"]);
+        let kept = [
+            ("LD_PRELOAD".into(), shim().into()),
+            ("GPUFRAC_DIR".into(), lab.rig.table_dir().into()),
+        ];
+        for (name, value) in lab.rig.machine.env().into_iter().chain(kept) {
+            command.arg([name, value].join("=".as_ref()));
+        }
+        open(command.args(more).arg(&lab.probe))
+    };
+    for more in
+        [&[][..], &["GPUFRAC_MEMORY=9000M"], &["prlimit", "--locks=unlimited", "timeout", "99"]]
+    {
+        let mut process = job(more);
+        expect_info(&mut process, "quota=2000 tenant=job");
+        process.finish();
+    }
+    let files = fs::read_dir(lab.rig.table_dir()).unwrap();
+    assert_eq!(files.count(), 2, "a live file, and the last job's record");
 }
 
 #[test]

@@ -87,6 +87,16 @@ fn whoever_has_no_tenant_and_no_setting_is_kept_out_of_what_is_granted() {
 }
 
 #[test]
+fn neither_observing_nor_another_folder_leads_past_the_grants() {
+    let Some(server) = Server::new("MEMORY=1000M") else { return };
+    server.grant("MEMORY=1000M", [server.lab.grant_of("chat", None, "MEMORY=7000M")]);
+    for settings in ["MODE=observe MEMORY=1000M", "DIR=/run/mine", "DIR=/run/mine MEMORY=9G"] {
+        let mut other = open(&mut server.command(2000, settings));
+        expect(&mut other, &[("total 0", "0 3000"), ("alloc 2502", "2"), ("alloc 2500", "0")]);
+    }
+}
+
+#[test]
 fn not_even_a_first_context_comes_out_of_what_is_granted() {
     let Some(server) = Server::new("MEMORY=1000M") else { return };
     server.grant("MEMORY=1000M", [server.lab.grant_of("chat", None, "MEMORY=9200M")]);
