@@ -42,9 +42,18 @@ pub(crate) fn record(own: &Variables) {
     }
 }
 
+fn is_inside(pid: u32) -> bool {
+    procfs::shares_our_mounts(pid) == Some(true)
+}
+
+/// Not if it is only hidden, as other users' processes are on many clusters.
+fn is_outside(pid: u32) -> bool {
+    procfs::shares_our_mounts(pid) == Some(false)
+}
+
 /// Those of process 1, if that is the container's own.
 fn of_init() -> Option<Variables> {
-    let is_contained = pid_namespace() != HOST_PID_NAMESPACE && procfs::shares_our_mounts(1);
+    let is_contained = pid_namespace() != HOST_PID_NAMESPACE && is_inside(1);
     let variables = is_contained.then(|| Variables::from_iter(procfs::environment(1)));
     variables.filter(Variables::is_active)
 }
@@ -58,15 +67,12 @@ fn is_first(own: &Variables) -> bool {
         let is_foreign = || Foreign::from_variables(|name| own.get(name).map(Into::into)).is_some();
         tenant.map_or_else(is_foreign, |tenant| tenant == TenantSetting::Auto)
     };
-    !procfs::shares_our_mounts(1)
-        && !procfs::parent(std::process::id()).is_some_and(procfs::shares_our_mounts)
-        && is_auto()
+    is_outside(1) && procfs::parent(std::process::id()).is_none_or(is_outside) && is_auto()
 }
 
 /// The numbers of namespaces are used again, and on the host any user can leave a record.
 fn recorded() -> Option<(u32, Variables)> {
     let Record { pid, text, is_trusted } = record::read(&path())?;
-    let could_be_first = is_trusted || pid == 1 || !procfs::shares_our_mounts(1);
-    Some((pid, Variables::decode(&text)?))
-        .filter(|_| could_be_first && procfs::shares_our_mounts(pid))
+    let could_be_first = is_trusted || pid == 1 || is_outside(1);
+    Some((pid, Variables::decode(&text)?)).filter(|_| could_be_first && is_inside(pid))
 }

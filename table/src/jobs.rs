@@ -10,7 +10,7 @@ use std::path::Path;
 
 /// A record's name goes on with its PID.
 fn prefix() -> String {
-    format!(".job-{}-", pid_namespace())
+    format!("job-{}-", pid_namespace())
 }
 
 impl Folder {

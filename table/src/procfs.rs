@@ -37,11 +37,12 @@ pub(crate) fn environment(pid: u32) -> Vec<(String, String)> {
 }
 
 /// Whether it is in this process's mount namespace. Its link to that is closed to other users, but
-/// its list of mounts isn't, and each namespace's mounts have numbers of their own.
-pub(crate) fn shares_our_mounts(pid: u32) -> bool {
+/// its list of mounts isn't, and each namespace's mounts have numbers of their own. `None` where
+/// `/proc` hides the process.
+pub(crate) fn shares_our_mounts(pid: u32) -> Option<bool> {
     let first_mount = |process: &str| {
         let file = File::open(format!("/proc/{process}/mountinfo")).ok()?;
         BufReader::new(file).split(b' ').next()?.ok()
     };
-    first_mount("self").is_some_and(|ours| first_mount(&pid.to_string()) == Some(ours))
+    Some(first_mount("self")? == first_mount(&pid.to_string())?)
 }

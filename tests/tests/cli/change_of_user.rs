@@ -103,12 +103,11 @@ fn it_stays_in_its_grant_which_that_user_cannot_join_from_outside() {
     let _daemon = serving(&mut machine.shell("exec gpufrac daemon --config $0/daemon.toml"));
     // Grown to more than grants leave, which only the grant itself can give it.
     let grow = "gpufrac set job --memory 30GiB >/dev/null 2>&1";
-    let outside =
-        format!("prlimit --locks=unlimited {DROP} env -u GPUFRAC_TREE -u GPUFRAC_FALLBACK");
-    let line = format!("{grow} && {DROP} tenant && {outside} tenant");
-    let job =
-        machine.run(&format!("gpufrac run --tenant job --memory 4GiB sh -c '{line}'")).succeeded();
-    let totals = job.stdout.lines().map(|line| line.split(' ').next().unwrap().parse().unwrap());
-    let totals: Vec<u64> = totals.collect();
-    assert!(totals[0] == 30 << 30 && totals[1] != totals[0], "{job:?}");
+    let line = format!("gpufrac run --tenant job --memory 4GiB sh -c '{grow} && {DROP} tenant'");
+    let mut job = Process::start(&mut machine.shell(&format!("exec {line}")));
+    assert!(job.line().starts_with(&format!("{} ", 30 * GIB)));
+
+    let preload = "cp $0/home/libgpufrac.so $0/bin && export LD_PRELOAD=$0/bin/libgpufrac.so";
+    let outsider = machine.run(&format!("{preload} && GPUFRAC_TENANT=job {DROP} tenant"));
+    assert!(outsider.stderr.contains("tenant job has no grant"), "{outsider:?}");
 }

@@ -149,3 +149,17 @@ fn pods_meet_in_hamis_folder_with_the_shim_under_hamis_name() {
     }
     assert_eq!(Folder::locate(Some(&lock_dir)).gpus().unwrap().len(), 1);
 }
+
+#[test]
+#[ignore = "needs root, to be several users"]
+fn a_host_that_hides_other_users_processes_is_not_taken_for_a_container() {
+    let lab = Lab::new();
+    fs::copy(shim(), lab.rig.dir().join("shim.so")).unwrap();
+    let script = r#"chmod a+rx . shim.so && mount -nt proc -o hidepid=2 none /proc && mount -nt tmpfs none /dev/shm &&
+        setpriv --reuid 4321 --regid 4321 --clear-groups \
+            env LD_PRELOAD=$PWD/shim.so CUDA_DEVICE_MEMORY_LIMIT=1g printenv GPUFRAC_TREE && ls /dev/shm"#;
+    let mut host = lab.rig.bare("unshare");
+    host.args(["--mount", "--pid", "--fork", "sh", "-c", script]).current_dir(lab.rig.dir());
+    let printed = Process::run(&mut host).succeeded().stdout;
+    assert!(printed.ends_with("\n") && printed.lines().count() == 1, "{printed}");
+}
