@@ -86,7 +86,10 @@ impl Mapping {
         if !found.is_file() {
             return Err(Cause::Damaged);
         }
+        // The program may have closed our descriptor, and opened a file of its own under that number.
+        let is_ours = || path.symlink_metadata().is_ok_and(|it| file_id(&it) == file_id(&found));
         let may_mend = || match write {
+            true if !is_ours() => Err(Cause::Io(ErrorKind::NotFound.into())),
             true if may_be_planted(&path, &found) => Err(Cause::Damaged),
             _ => Ok(write),
         };

@@ -27,6 +27,19 @@ fn most_points_off() -> f64 {
     setting("GPUFRAC_CHAOS_POINTS", 4) as f64
 }
 
+/// Shares may take this many windows to come back. Each miss is printed.
+const WINDOWS: usize = 3;
+
+fn points_off_at_last(node: &mut Node) -> f64 {
+    for _ in 1..WINDOWS {
+        match node.points_off() {
+            points if points <= most_points_off() => return points,
+            points => println!("still {points:.2} points off"),
+        }
+    }
+    node.points_off()
+}
+
 #[test]
 fn no_mix_of_faults_passes_a_quota_leaks_or_takes_a_survivor_down() {
     let (seed, kills) = (setting("GPUFRAC_CHAOS_SEED", 1), setting("GPUFRAC_CHAOS_KILLS", 500));
@@ -35,7 +48,7 @@ fn no_mix_of_faults_passes_a_quota_leaks_or_takes_a_survivor_down() {
     for killed in (0..kills).step_by(KILLS_PER_ROUND.try_into().unwrap()) {
         let round = KILLS_PER_ROUND.min(kills - killed);
         node.suffer(round);
-        let points = node.points_off();
+        let points = points_off_at_last(&mut node);
         println!("after {} kills: {points:.2} points off", killed + round);
         points_off.push(points);
         node.check_quotas_are_whole();

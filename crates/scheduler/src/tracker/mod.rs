@@ -75,6 +75,8 @@ pub(crate) struct Tracker {
     /// When the latest work to end probably did, and when the latest of all had been submitted.
     pub ended_at: Ns,
     pub submitted_at: Ns,
+    /// When the streams were last looked at.
+    polled_at: Ns,
     /// When there last were copies in flight.
     pub transferred_at: Ns,
     /// The time of the latest event, when we are known to have had the GPU.

@@ -35,6 +35,9 @@ pub(super) struct Finished {
 impl Tracker {
     /// Bills what has run, and works out what is still in flight.
     pub fn poll(&mut self, driver: &mut impl Driver, survey: &Survey, now: Ns, occasion: Occasion) {
+        if now - std::mem::replace(&mut self.polled_at, now) > 2 * TUNING.lease_ns {
+            self.doubt_tails(now);
+        }
         let probe_at = self.read_probe(driver, now);
         let count = match (self.polled.len(), occasion) {
             (count, _) if count <= TUNING.max_polled_streams => count,
@@ -67,6 +70,14 @@ impl Tracker {
         self.sum_up(survey, now, &looked_at, occasion);
         looked_at.clear();
         self.looked_at = looked_at;
+    }
+
+    /// For a process that has been stopped. A launch is counted before it is made, so one may have
+    /// reached the driver only now, and a busy stream doesn't show that it was busy all along.
+    fn doubt_tails(&mut self, now: Ns) {
+        for stream in self.streams.iter_mut().flatten().filter(|it| !it.tail.is_empty()) {
+            stream.tail.submitted_at = now;
+        }
     }
 
     /// When an event happened.
