@@ -67,7 +67,7 @@ fn is_first(own: &Variables) -> bool {
         let is_foreign = || Foreign::from_variables(|name| own.get(name).map(Into::into)).is_some();
         tenant.map_or_else(is_foreign, |tenant| tenant == TenantSetting::Auto)
     };
-    is_outside(1) && procfs::parent(std::process::id()).is_none_or(is_outside) && is_auto()
+    is_auto() && is_outside(1) && procfs::parent(std::process::id()).is_none_or(is_outside)
 }
 
 /// The numbers of namespaces are used again, and on the host any user can leave a record.

@@ -1,7 +1,6 @@
 //! A program's *mark*: a number in the soft `RLIMIT_LOCKS`, which Linux has ignored since 2.4.25.
 //! Every descendant inherits it, whatever becomes of its parent or its environment.
 
-use crate::clock::now_ns;
 use crate::procfs;
 use gpufrac_policy::TenantKey;
 use gpufrac_policy::settings::{AMOUNTS, FILE};
@@ -11,6 +10,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::process::id as own_pid;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::time::SystemTime;
 
 /// Above any limit that somebody means, and exact in any JSON reader.
 pub const MARKS: Range<u64> = 1 << 52..1 << 53;
@@ -32,7 +32,8 @@ pub(crate) fn watch_forks() {
         SET_BY.store(setter_or(PID.swap(own_pid(), Relaxed)), Relaxed);
         AMOUNTS_SEEN.store(hash_of_amounts(), Relaxed);
     }
-    SEED.store(now_ns(), Relaxed);
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    SEED.store(now.as_secs() << 30 | u64::from(now.subsec_nanos()), Relaxed);
     PID.store(own_pid(), Relaxed);
     in_child();
     // SAFETY: the handler takes no lock, and the shim is never unloaded.
