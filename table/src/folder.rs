@@ -63,6 +63,18 @@ impl Folder {
         !self.is_private
     }
 
+    /// If this folder is named as a user's private one is, the other users' beside it, by user.
+    pub fn other_private_folders(&self) -> Vec<(u32, PathBuf)> {
+        let user_of =
+            |path: &Path| path.file_name()?.to_str()?.strip_prefix("gpufrac-")?.parse().ok();
+        let Some((own, parent)) = user_of(&self.path).zip(self.path.parent()) else {
+            return Vec::new();
+        };
+        let beside = fs::read_dir(parent).into_iter().flatten().flatten().map(|it| it.path());
+        let folders = beside.filter_map(|path| Some((user_of(&path)?, path)));
+        folders.filter(|(user, _)| *user != own).collect()
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }

@@ -29,8 +29,10 @@ static SET_BY: AtomicU32 = AtomicU32::new(0);
 pub(crate) fn watch_forks() {
     extern "C" fn in_child() {
         // The parent may have changed them since it was last here.
-        SET_BY.store(setter_or(PID.swap(own_pid(), Relaxed)), Relaxed);
-        AMOUNTS_SEEN.store(hash_of_amounts(), Relaxed);
+        let (parent, amounts) = (PID.swap(own_pid(), Relaxed), hash_of_amounts());
+        if AMOUNTS_SEEN.swap(amounts, Relaxed) != amounts {
+            SET_BY.store(parent, Relaxed);
+        }
     }
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     SEED.store(now.as_secs() << 30 | u64::from(now.subsec_nanos()), Relaxed);
@@ -42,11 +44,7 @@ pub(crate) fn watch_forks() {
 
 /// The process that gave this one its amounts: itself, or a script that set them and then forked.
 pub(crate) fn setter() -> u32 {
-    setter_or(own_pid())
-}
-
-fn setter_or(last: u32) -> u32 {
-    if hash_of_amounts() == AMOUNTS_SEEN.load(Relaxed) { SET_BY.load(Relaxed) } else { last }
+    if hash_of_amounts() == AMOUNTS_SEEN.load(Relaxed) { SET_BY.load(Relaxed) } else { own_pid() }
 }
 
 /// Allocates nothing, so that it is safe in the child of a program with threads.
@@ -69,9 +67,11 @@ fn from_seed(marks: Range<u64>) -> u64 {
 
 /// An inherited mark stays, since the daemon may be following a job by it.
 pub(crate) fn take_mark() -> u64 {
-    let mark = own_mark().filter(|mark| MARKS.contains(mark)).unwrap_or_else(|| from_seed(MARKS));
-    set_mark(mark);
-    mark
+    own_mark().filter(|mark| MARKS.contains(mark)).unwrap_or_else(|| {
+        let mark = from_seed(MARKS);
+        set_mark(mark);
+        mark
+    })
 }
 
 /// Where the file limits every program, one begins at the first process that sees it, and at each

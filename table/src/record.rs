@@ -1,4 +1,4 @@
-//! Text that a process leaves for others who can't read its environment, or outlive it. A record
+//! Text that a process leaves for others who can't read its environment. A record
 //! is the PID, the start time and the text, with spaces between them, and counts while that
 //! process lives.
 

@@ -7,7 +7,7 @@ use gpufrac_daemon::{Card, Client, Config, Observer};
 use gpufrac_table::Folder;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::channel;
 use std::time::Duration;
 
@@ -34,7 +34,7 @@ fn inspect(folder: &Folder, cards: &[Card]) -> Result<Finding> {
             format!("any user can delete the table and the grants in {path:?}"),
             format!("`chmod +t {path:?}`"),
         )
-    } else if let Some(others) = other_private_folders(path) {
+    } else if let Some(others) = other_private_folders(folder) {
         Finding::warning(
             format!(
                 "shares don't hold between users, since each has a folder of their own: {path:?}, \
@@ -50,14 +50,10 @@ fn inspect(folder: &Folder, cards: &[Card]) -> Result<Finding> {
 }
 
 /// Other users' folders, if `ours` is one of the kind that is used for want of the machine's.
-fn other_private_folders(ours: &Path) -> Option<String> {
-    let is_private = |path: &Path| {
-        let uid = path.to_str().and_then(|path| path.strip_prefix("/dev/shm/gpufrac-"));
-        uid.is_some_and(|uid| uid.parse::<u32>().is_ok()) && path.is_dir()
-    };
-    let beside = fs::read_dir(ours.parent().filter(|_| is_private(ours))?).ok()?.flatten();
-    let others: Vec<_> =
-        beside.map(|entry| entry.path()).filter(|path| path != ours && is_private(path)).collect();
+fn other_private_folders(ours: &Folder) -> Option<String> {
+    let is_default = |path: &PathBuf| path.parent() == Some(Path::new("/dev/shm")) && path.is_dir();
+    let others = ours.other_private_folders().into_iter().map(|(_, path)| path);
+    let others: Vec<_> = others.filter(is_default).collect();
     let first = others.iter().min()?;
     Some(match others.len() {
         1 => format!("{first:?}"),

@@ -11,7 +11,7 @@ use std::process::Command;
 pub fn choose_tenant(settings: &mut Settings, asked: Option<TenantSetting>, host: &Host) -> bool {
     let callers = settings.environment.tenant.clone();
     let enclosing = &settings.levels[..settings.inherited_levels];
-    let is_limited = enclosing.iter().any(|(_, it)| it.has_limit() || it.fallback.is_some());
+    let is_limited = enclosing.iter().any(|(_, it)| it.has_limit_or_fallback());
     // A user's own tenant needs no naming, and amounts given inside it ask for a job of their own.
     let is_chosen = |it: &_| !matches!(it, TenantSetting::Named(name) if name.login().is_some());
     // So do amounts inside a job that has none, whose name was only made up.

@@ -44,9 +44,7 @@ pub fn resolve(
     );
     let grants = folder.grants()?;
     let is_limited = is_nested
-        || [&settings.file, &settings.environment]
-            .iter()
-            .any(|it| it.has_limit() || it.fallback.is_some());
+        || [&settings.file, &settings.environment].iter().any(|it| it.has_limit_or_fallback());
     // A user with a tenant of their own is never unlimited, and asks for more with an amount.
     let own_tenant = || {
         let asks_for_more = settings.environment.has_limit() && !is_nested;

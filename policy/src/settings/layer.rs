@@ -196,6 +196,11 @@ impl Layer {
         *self != Self { dir: self.dir.clone(), log: self.log, scope: self.scope, ..Self::default() }
     }
 
+    /// The same as [`Self::has_limit`], counting amounts that hold only while no grant does.
+    pub fn has_limit_or_fallback(&self) -> bool {
+        self.has_limit() || self.fallback.is_some()
+    }
+
     /// Whether it holds a tenant to anything. A priority, or `off` alone, doesn't.
     pub fn has_limit(&self) -> bool {
         let has_share = self.compute.is_some() && self.compute != "off".parse().ok();

@@ -153,7 +153,7 @@ impl Settings {
     /// Whether the process is in a job that root gave amounts, whichever user it has become since.
     pub fn is_roots_job(&self) -> bool {
         self.levels.first().is_some_and(|(level, layer)| {
-            level.job_owner == Some(0) && (layer.has_limit() || layer.fallback.is_some())
+            level.job_owner == Some(0) && layer.has_limit_or_fallback()
         })
     }
 

@@ -5,7 +5,6 @@ use crate::gpu::Gpu;
 use crate::nvml::Listed;
 use crate::session::Session;
 use gpufrac_table::Folder;
-use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Mutex;
@@ -60,7 +59,8 @@ pub fn look(session: &Session, gpu: &Gpu, listed: &[Listed]) {
         && !outsiders.has_warned.swap(true, Relaxed)
     {
         let owner = |pid| fs::metadata(format!("/proc/{pid}")).ok().filter(|_| are_pids_ours);
-        let users = users_of_other_private_folders(&session.folder_of(gpu.uuid));
+        let others = session.folder_of(gpu.uuid).other_private_folders();
+        let users: Vec<_> = others.iter().map(|(user, _)| *user).collect();
         let is_theirs = |pid| owner(pid).map_or(!users.is_empty(), |it| users.contains(&it.uid()));
         let otherwise = if suspects.iter().any(is_theirs) {
             format!(
@@ -80,16 +80,6 @@ pub fn look(session: &Session, gpu: &Gpu, listed: &[Listed]) {
             if count == 1 { "process runs" } else { "processes run" },
         );
     }
-}
-
-/// Empty unless `ours` is a private folder too, as it is where the machine has no shared one.
-fn users_of_other_private_folders(ours: &Folder) -> Vec<u32> {
-    let user_of = |name: &OsStr| name.to_str()?.strip_prefix("gpufrac-")?.parse::<u32>().ok();
-    let Some(own) = ours.path().file_name().and_then(user_of) else { return Vec::new() };
-    let siblings = ours.path().parent().and_then(|parent| fs::read_dir(parent).ok());
-    let users =
-        siblings.into_iter().flatten().filter_map(|entry| user_of(&entry.ok()?.file_name()));
-    users.filter(|&user| user != own).collect()
 }
 
 /// A process that is exiting has no command line, and MPS's server only runs its clients' work.
