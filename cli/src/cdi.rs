@@ -1,12 +1,13 @@
 //! `gpufrac cdi`: a device for each tenant that the daemon has granted.
 
-use crate::run::{gpus, numbering::Numbering};
+use crate::run::gpus;
+use crate::run::numbering::Numbering;
 use crate::text::{print, print_json, say};
 use crate::{host, libraries};
 use anyhow::{Context, Result};
 use gpufrac_daemon::cdi::{Device, NAME_RULE, Spec, is_device_name};
-use gpufrac_policy::settings::{FALLBACK, Layer};
 use gpufrac_policy::{Grant, TenantName};
+use gpufrac_settings::{FALLBACK, Layer};
 use serde_json::json;
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;

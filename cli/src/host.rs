@@ -3,7 +3,7 @@
 use crate::libraries;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use gpufrac_daemon::{Client, Nvml, current_uid};
-use gpufrac_policy::settings::{FILE, Settings, VARIABLES};
+use gpufrac_settings::{FILE, Settings, VARIABLES};
 use gpufrac_sim::{DIR_VARIABLE, Machine, Spec};
 use gpufrac_table::Folder;
 use std::fs::{self, DirBuilder};
@@ -31,7 +31,7 @@ pub struct Host {
 
 /// The caller's settings.
 pub fn read_settings() -> Result<Settings> {
-    gpufrac_table::read_settings().map_err(anyhow::Error::msg)
+    gpufrac_settings::read_settings().map_err(anyhow::Error::msg)
 }
 
 /// Stops a shim that the caller's shell preloads from showing this process a slice of the card.

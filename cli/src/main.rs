@@ -26,7 +26,7 @@ use clap::{Parser, Subcommand};
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
-gpufrac_table::mark_own_command!();
+gpufrac_settings::mark_own_command!();
 
 /// Share one NVIDIA GPU between unmodified CUDA programs.
 #[derive(Parser)]

@@ -6,8 +6,8 @@ use crate::text::print_json;
 use anyhow::{Result, ensure};
 use gpufrac_daemon::api::{Request, Text};
 use gpufrac_daemon::parse_user;
-use gpufrac_policy::settings::Layer;
 use gpufrac_policy::{GpuSelector, Mode, TenantName};
+use gpufrac_settings::Layer;
 use std::io::Write;
 use std::num::NonZeroUsize;
 

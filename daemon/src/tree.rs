@@ -5,13 +5,12 @@
 //! which anyone can read. So `run` gives its job a random *mark* in one of them. The daemon watches
 //! one process, and when that ends looks for another with the same mark.
 
-use gpufrac_table::{MARKS, mark_of, set_mark};
+use gpufrac_settings::{MARKS, mark_of, set_mark};
 use serde::{Deserialize, Serialize};
 use std::collections::{HashMap, HashSet};
-use std::fs;
 use std::hash::{BuildHasher, RandomState};
-use std::io;
 use std::os::unix::fs::MetadataExt;
+use std::{fs, io};
 
 /// Each lists only the processes that are new since the last, so two are usually enough.
 const MAX_SEARCH_ROUNDS: usize = 16;

@@ -11,7 +11,7 @@ use crate::say;
 use anyhow::{Context, Result, anyhow};
 use gpufrac_daemon::api::{GrantView, Request, Text};
 use gpufrac_policy::TenantName;
-use gpufrac_policy::settings::Layer;
+use gpufrac_settings::Layer;
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::{Api, Client};
 use std::collections::BTreeMap;

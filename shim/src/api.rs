@@ -75,7 +75,7 @@ fn query(device: CUdevice) -> Result<Info, Failure> {
 
     // A member has the last word: it keeps to a grant that has since vanished from the folder.
     let joined: Option<&Gpu> = session.gpus.iter().find(|gpu| gpu.uuid == uuid);
-    let tenant = joined.map_or(tenant, |gpu| gpu.member.standing().tenant().clone());
+    let tenant = joined.map_or(tenant, |gpu| gpu.member.roster_snapshot().tenant().clone());
     let is_metered = tenant.limits.is_metered() && !is_under_mps(device);
     let mut name = [0; TenantName::MAX_BYTES + 8];
     name[..tenant.name.as_str().len()].copy_from_slice(tenant.name.as_str().as_bytes());

@@ -257,8 +257,8 @@ impl Session {
             return Ok(gpu);
         }
         let member = Member::join(&folder, uuid, card, declaration).map_err(unusable)?;
-        let standing = member.standing();
-        let tenant = standing.tenant();
+        let snapshot = member.roster_snapshot();
+        let tenant = snapshot.tenant();
         log!(
             Info,
             "tenant {} has {} and {} of the time on {id}",

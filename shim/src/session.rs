@@ -5,8 +5,8 @@ use crate::helper::Helper;
 use crate::loader::real::libraries;
 use crate::{Status, compute, memory};
 use gpufrac_driver::cuda::CUDA_ERROR_INVALID_VALUE;
-use gpufrac_policy::settings::Settings;
 use gpufrac_policy::{Declaration, GpuUuid};
+use gpufrac_settings::Settings;
 use gpufrac_table::Folder;
 use std::ffi::c_uint;
 use std::ptr::{null_mut, without_provenance_mut};
@@ -28,7 +28,7 @@ hooks! {
 #[unsafe(link_section = ".init_array")]
 static ON_LOAD: extern "C" fn() = {
     extern "C" fn on_load() {
-        _ = std::panic::catch_unwind(gpufrac_table::hand_down);
+        _ = std::panic::catch_unwind(gpufrac_settings::hand_down);
     }
     on_load
 };
@@ -95,7 +95,7 @@ impl Session {
     fn new(settings: Settings) -> Self {
         Self {
             folder: Folder::locate(settings.dir()),
-            identity: gpufrac_table::identify(&settings),
+            identity: gpufrac_settings::identify(&settings),
             settings,
             gpus: Gpus::default(),
             helper: Helper::default(),
@@ -116,7 +116,7 @@ fn start() {
         // SAFETY: the handler is one atomic store, and this library is never unloaded.
         unsafe { libc::pthread_atfork(None, None, Some(forget_in_child)) };
     }
-    let start = match gpufrac_table::settings_in_force() {
+    let start = match gpufrac_settings::settings_in_force() {
         Ok(settings) if settings.is_active() => {
             crate::log::set_level(settings.log());
             Box::into_raw(Box::new(Session::new(settings)))

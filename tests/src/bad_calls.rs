@@ -6,7 +6,7 @@ use std::path::Path;
 /// The most that `memory_shell.c` passes. Only `cuLaunchKernel` has more.
 const MOST_ARGUMENTS: usize = 10;
 
-const TYPES: &str = include_str!("../../driver/src/cuda/types.rs");
+const TYPES: &str = include_str!("../../crates/driver/src/cuda/types.rs");
 
 /// A zeroed buffer for a pointer. For anything else a number that is no handle, address or device.
 fn made_up(function: &str, kind: &str, handle: &'static str) -> &'static str {
@@ -27,7 +27,7 @@ fn made_up(function: &str, kind: &str, handle: &'static str) -> &'static str {
 /// `handle` is the made-up one. It has to be 0 for NVIDIA's driver, which follows any other.
 pub fn bad_calls(driver_dir: &Path, handle: &'static str) -> Vec<String> {
     let exports = exports_of(&driver_dir.join("libcuda.so.1"));
-    let declarations = include_str!("../../driver/src/cuda/functions.rs").split("pub type ");
+    let declarations = include_str!("../../crates/driver/src/cuda/functions.rs").split("pub type ");
     let mut lines = Vec::new();
     for (name, signature) in declarations.filter_map(|it| it.split_once(" =")) {
         let Some((_, parameters)) = signature.split_once('(') else { continue };

@@ -12,8 +12,8 @@ use std::sync::LazyLock;
 /// Every version of every function in the headers that the `driver` crate was generated from.
 pub fn declared_functions() -> impl Iterator<Item = &'static str> {
     let sources = [
-        include_str!("../../driver/src/cuda/functions.rs"),
-        include_str!("../../driver/src/nvml/functions.rs"),
+        include_str!("../../crates/driver/src/cuda/functions.rs"),
+        include_str!("../../crates/driver/src/nvml/functions.rs"),
     ];
     let lines = sources.into_iter().flat_map(str::lines);
     lines.filter_map(|line| line.strip_prefix("pub type ")?.split_whitespace().next())

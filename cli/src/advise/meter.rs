@@ -3,9 +3,9 @@
 use anyhow::{Context, Result};
 use gpufrac_daemon::current_uid;
 use gpufrac_daemon::snapshot::rise;
-use gpufrac_policy::settings::Settings;
 use gpufrac_policy::{Bytes, GpuUuid, Grants, Share, TenantKey, TenantName};
-use gpufrac_table::{Folder, GpuSnapshot, Totals, Traces, declared_tenant};
+use gpufrac_settings::{Settings, declared_tenant};
+use gpufrac_table::{Folder, GpuSnapshot, Totals, Traces};
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 

@@ -10,7 +10,7 @@ use crate::run::{NOT_STARTED, cannot_run, gpus};
 use crate::text::say;
 use crate::{host, libraries};
 use anyhow::{Result, ensure};
-use gpufrac_policy::settings::{Layer, Settings, TenantSetting, VARIABLES};
+use gpufrac_settings::{Layer, Settings, TenantSetting, VARIABLES};
 use job::Job;
 use meter::Meter;
 use std::ffi::OsString;

@@ -5,7 +5,7 @@ use crate::libraries;
 use anyhow::{Context, Result, bail, ensure};
 use gpufrac_bench::load::{Load, Shape, Synchronise};
 use gpufrac_daemon::{Nvml, Signals};
-use gpufrac_policy::settings::FILE;
+use gpufrac_settings::FILE;
 use std::fmt::Write;
 use std::fs;
 use std::io::{self, ErrorKind};

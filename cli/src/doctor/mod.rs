@@ -14,7 +14,7 @@ use crate::preload::State;
 use anyhow::Result;
 use finding::{Finding, Report};
 use gpufrac_daemon::Card;
-use gpufrac_policy::settings::{Settings, VARIABLES};
+use gpufrac_settings::{Settings, VARIABLES};
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::{Command, ExitCode};

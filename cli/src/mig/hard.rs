@@ -11,8 +11,8 @@ use gpufrac_daemon::hardware::mig::{
 use gpufrac_daemon::nvml::MigDevice;
 use gpufrac_daemon::{Client, is_among, status_field};
 use gpufrac_policy::mig::ProfileName;
-use gpufrac_policy::settings::Layer;
 use gpufrac_policy::{Gpu, GpuSelector, GpuUuid, Memory, PerGpu, TenantName};
+use gpufrac_settings::Layer;
 use std::time::Duration;
 
 const RETRY_PERIOD: Duration = Duration::from_millis(500);

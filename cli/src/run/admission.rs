@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use gpufrac_daemon::Client;
 use gpufrac_daemon::api::{Code, GrantView, Pick, Refusal, Request, Unreachable};
 use gpufrac_policy::GpuSelector;
-use gpufrac_policy::settings::Settings;
+use gpufrac_settings::Settings;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 

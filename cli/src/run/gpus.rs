@@ -7,8 +7,8 @@ use crate::host::Host;
 use anyhow::{Context, Result, ensure};
 use gpufrac_daemon::api::{Request, Text};
 use gpufrac_daemon::{Card, list_cards};
-use gpufrac_policy::settings::Settings;
 use gpufrac_policy::{Expected, Gpu, GpuSelector, GpuUuid};
+use gpufrac_settings::Settings;
 use std::process::Command;
 use std::str::FromStr;
 

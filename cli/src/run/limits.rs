@@ -1,8 +1,8 @@
 //! The flags that set a tenant's limits.
 
 use gpufrac_policy::mig::Profile;
-use gpufrac_policy::settings::{FALLBACK, Layer};
 use gpufrac_policy::{Compute, Memory, PerGpu, Priority, Share};
+use gpufrac_settings::{FALLBACK, Layer};
 use std::process::Command;
 
 #[derive(Clone, clap::Args)]

@@ -12,7 +12,7 @@ use crate::mig::hard;
 use crate::text::say;
 use crate::{host, libraries};
 use anyhow::{Context, Result};
-use gpufrac_policy::settings::TenantSetting;
+use gpufrac_settings::TenantSetting;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
@@ -80,7 +80,7 @@ fn prepare(mut args: Args) -> Result<Command> {
     let asked = admitted.holds_amounts.then(|| std::mem::take(&mut own));
     let fallback = tenant.granted_amounts(&host.folder).or(asked).or(inherited);
     limits::export(&own, fallback.as_ref(), &mut command);
-    host.folder.record_job(&nesting::hand_down(is_nested, &mut command));
+    gpufrac_settings::record_job(&host.folder, &nesting::hand_down(is_nested, &mut command));
     let visible = match admitted.visible {
         None => gpus::visible(&args.place.gpu, &host, &settings, &tenant)?,
         placed => placed,

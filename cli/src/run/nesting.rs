@@ -1,8 +1,8 @@
 //! Whether a job is part of a limited program that started it, and telling its processes so.
 
 use crate::host::Host;
-use gpufrac_policy::settings::{Settings, TREE, TenantSetting, Tree};
-use gpufrac_table::{Folder, inherited_tree, own_variables};
+use gpufrac_settings::{Settings, TREE, TenantSetting, Tree, inherited_tree, own_variables};
+use gpufrac_table::Folder;
 use std::hash::{BuildHasher, RandomState};
 use std::process::Command;
 

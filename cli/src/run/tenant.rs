@@ -3,9 +3,9 @@
 use crate::text::say;
 use anyhow::{Result, bail, ensure};
 use gpufrac_daemon::current_uid;
-use gpufrac_policy::settings::{FILE, Layer, Settings, TenantSetting};
 use gpufrac_policy::{GpuUuid, Scope, TenantName};
-use gpufrac_table::{Folder, declared_tenant};
+use gpufrac_settings::{FILE, Layer, Settings, TenantSetting, declared_tenant};
+use gpufrac_table::Folder;
 use std::ffi::OsStr;
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;

@@ -3,7 +3,7 @@
 use crate::text::percent;
 use gpufrac_daemon::snapshot::{GpuStatus, SettingSource, Snapshot, TenantSettings, TenantStatus};
 use gpufrac_policy::Bytes;
-use gpufrac_policy::settings::FILE;
+use gpufrac_settings::FILE;
 
 pub const MISSING: &str = "-";
 pub const NO_GPUS: &str =

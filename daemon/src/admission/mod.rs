@@ -10,8 +10,8 @@ use crate::{Card, Config, GroupConfig, TenantConfig};
 use anyhow::{Result, ensure};
 use capacity::check_all_have_memory;
 use gpufrac_policy::mig::Model;
-use gpufrac_policy::settings::Layer;
 use gpufrac_policy::{GpuSelector, Grant, Grants, Limits, MAX_GPUS, Source, is_system_user};
+use gpufrac_settings::Layer;
 use gpufrac_table::MAX_GRANTS;
 
 impl<'a> Request<'a> {

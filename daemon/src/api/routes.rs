@@ -3,12 +3,13 @@
 use super::{Code, GpuView, GrantView, MAX_BODY_BYTES, Pick, Refusal, Request, quoting};
 use crate::ledger::{Caller, Change, Shared};
 use axum::extract::{FromRequest, FromRequestParts, Path, State};
-use axum::http::{StatusCode, Uri, request::Parts};
+use axum::http::request::Parts;
+use axum::http::{StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post, put};
 use axum::{Extension, Json, Router};
 use gpufrac_policy::TenantName;
-use gpufrac_policy::settings::TenantSetting;
+use gpufrac_settings::TenantSetting;
 use serde::de::DeserializeOwned;
 use std::time::Duration;
 

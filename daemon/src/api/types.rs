@@ -2,8 +2,8 @@
 
 use super::Text;
 use gpufrac_policy::mig::Profile;
-use gpufrac_policy::settings::Layer;
 use gpufrac_policy::{Compute, GpuSelector, Memory, Mode, PerGpu, Priority, Share};
+use gpufrac_settings::Layer;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fmt;

@@ -10,7 +10,7 @@ mod tests;
 use crate::state::{self, Outlives};
 use anyhow::{Context, Result, ensure};
 use gpufrac_policy::GpuUuid;
-use gpufrac_policy::settings::{FILE, Layer};
+use gpufrac_settings::{FILE, Layer};
 use gpufrac_table::Folder;
 use serde_json::{Value, json};
 use std::collections::HashSet;

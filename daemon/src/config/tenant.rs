@@ -4,8 +4,8 @@ use super::value::Entry;
 use crate::hardware::InstanceSelector;
 use crate::users::parse_user;
 use anyhow::{Context, Result, bail, ensure};
-use gpufrac_policy::settings::{Layer, TenantSetting};
 use gpufrac_policy::{Expected, GpuSelector, PerGpu, Share, TenantName};
+use gpufrac_settings::{Layer, TenantSetting};
 
 const KEYS: &str = "fraction, slices, memory, compute, compute_limit, profile, priority, mode, gpu, instance or owner";
 

@@ -1,6 +1,6 @@
 use super::*;
-use gpufrac_policy::settings::Layer;
 use gpufrac_policy::{GpuSelector, Mode, Priority};
+use gpufrac_settings::Layer;
 
 const EXAMPLE: &str = include_str!("../../../deploy/daemon.toml");
 

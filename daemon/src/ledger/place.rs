@@ -7,8 +7,8 @@ use crate::Card;
 use crate::admission::{amounts_on, list};
 use crate::api::{Code, Kind, Request};
 use gpufrac_policy::placement::{self, Amount, Offer};
-use gpufrac_policy::settings::Layer;
 use gpufrac_policy::{Bytes, GpuSelector, GpuUuid};
+use gpufrac_settings::Layer;
 
 pub struct Ask<'a> {
     /// What is being made, but for its slices.

@@ -7,7 +7,7 @@ use crate::gpu::Gpu;
 use crate::session::Session;
 use gpufrac_driver::cuda::CUDA_ERROR_OUT_OF_MEMORY;
 use gpufrac_policy::{Bytes, Mode};
-use gpufrac_table::Refusal;
+use gpufrac_table::OverQuota;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// Refusals after the first that are logged, at `debug`.
@@ -47,7 +47,7 @@ pub fn ratify(session: &'static Session, gpu: &'static Gpu, grown_bytes: u64) ->
     let check = || gpu.member.reserve(Bytes(0));
     check().or_else(|_| with_room_made(session, gpu, 0, check)).or_else(|refusal| {
         let used = refusal.used.saturating_sub(Bytes(grown_bytes));
-        refuse(gpu, grown_bytes, Refusal { used, ..refusal })
+        refuse(gpu, grown_bytes, OverQuota { used, ..refusal })
     })
 }
 
@@ -60,12 +60,12 @@ pub fn reread(session: &'static Session, gpu: &'static Gpu) {
 
 /// Whether another process draws on the same budget.
 pub fn has_rivals(gpu: &Gpu) -> bool {
-    let standing = gpu.member.standing();
-    standing.tenant().members.len() > 1 || standing.roster().ungranted_memory.is_some()
+    let snapshot = gpu.member.roster_snapshot();
+    snapshot.tenant().members.len() > 1 || snapshot.roster().ungranted_memory.is_some()
 }
 
 pub fn is_enforced(gpu: &Gpu) -> bool {
-    gpu.member.standing().tenant().limits.mode() == Mode::Enforce
+    gpu.member.roster_snapshot().tenant().limits.mode() == Mode::Enforce
 }
 
 /// Runs `attempt` on fresh figures, and again if idle pool memory could make up the shortfall: the
@@ -74,8 +74,8 @@ fn with_room_made(
     session: &'static Session,
     gpu: &'static Gpu,
     bytes: u64,
-    mut attempt: impl FnMut() -> Result<(), Refusal>,
-) -> Result<(), Refusal> {
+    mut attempt: impl FnMut() -> Result<(), OverQuota>,
+) -> Result<(), OverQuota> {
     reread(session, gpu);
     hidden::look_for_less(session, gpu);
     attempt().or_else(|refusal| {
@@ -87,7 +87,7 @@ fn with_room_made(
 
 /// Counts and reports a refusal. In `observe` mode that is all it does.
 #[cold]
-pub fn refuse(gpu: &Gpu, request_bytes: u64, refusal: Refusal) -> Status {
+pub fn refuse(gpu: &Gpu, request_bytes: u64, refusal: OverQuota) -> Status {
     let is_enforced = is_enforced(gpu);
     if is_enforced {
         // After a fault, "out of memory" would have a framework free its cache and try again.
@@ -98,7 +98,7 @@ pub fn refuse(gpu: &Gpu, request_bytes: u64, refusal: Refusal) -> Status {
     if earlier <= MOST_LOGGED {
         let line = format!(
             "tenant {} {} {}",
-            gpu.member.standing().tenant().name,
+            gpu.member.roster_snapshot().tenant().name,
             if is_enforced { "was refused" } else { "would have been refused" },
             explain(gpu, Bytes(request_bytes), refusal),
         );
@@ -110,7 +110,7 @@ pub fn refuse(gpu: &Gpu, request_bytes: u64, refusal: Refusal) -> Status {
 fn explain(
     gpu: &Gpu,
     request: Bytes,
-    Refusal { used, quota, source, shortage }: Refusal,
+    OverQuota { used, quota, source, shortage }: OverQuota,
 ) -> String {
     let id = &gpu.id;
     if let Some(shortage) = shortage {

@@ -65,7 +65,7 @@ fn explain_once(
         log!(
             Warn,
             "tenant {} was refused {} on {}: its quota has room, but the card has only {} free; {}",
-            gpu.member.standing().tenant().name,
+            gpu.member.roster_snapshot().tenant().name,
             request_bytes.map_or("memory".into(), |bytes| Bytes(bytes).to_string()),
             gpu.id,
             Bytes(free_bytes),

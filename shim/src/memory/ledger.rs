@@ -3,7 +3,7 @@
 use super::{hidden, outsiders};
 use crate::gpu::Gpu;
 use gpufrac_policy::Bytes;
-use gpufrac_table::Refusal;
+use gpufrac_table::OverQuota;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
@@ -96,7 +96,7 @@ impl Charge {
 
     /// Adds `bytes` if the quota has room for them.
     #[inline]
-    pub fn try_add(&mut self, bytes: u64) -> Result<(), Refusal> {
+    pub fn try_add(&mut self, bytes: u64) -> Result<(), OverQuota> {
         self.gpu.member.reserve(Bytes(bytes))?;
         self.note_added(bytes);
         Ok(())

@@ -51,8 +51,8 @@ pub fn look(session: &Session, gpu: &Gpu, listed: &[Listed]) {
     let count = lasting.saturating_sub(unmatched_members);
     outsiders.are_present.store(count > 0, Relaxed);
 
-    let standing = gpu.member.standing();
-    let tenant = standing.tenant();
+    let snapshot = gpu.member.roster_snapshot();
+    let tenant = snapshot.tenant();
     if count > 0
         && !gpu.is_under_mps
         && tenant.limits.share().is_some()

@@ -40,7 +40,7 @@ pub fn figures(session: &'static Session, gpu: &'static Gpu) -> Option<Figures> 
         gpu.member.reclaim_dead();
     }
     let (used, free) = gpu.member.used_and_free();
-    let total = gpu.member.standing().tenant().quota;
+    let total = gpu.member.roster_snapshot().tenant().quota;
     admission::is_enforced(gpu).then_some(Figures { total, used, free })
 }
 
@@ -72,7 +72,9 @@ fn get_total(
 ) -> Status {
     call.pass()?;
     let quota = match session.gpus.get(device) {
-        Some(gpu) => admission::is_enforced(gpu).then(|| gpu.member.standing().tenant().quota),
+        Some(gpu) => {
+            admission::is_enforced(gpu).then(|| gpu.member.roster_snapshot().tenant().quota)
+        }
         None => answered(quota_from_outside(session, device))?.flatten(),
     };
     quota.inspect(|&quota| cap(total, quota));

@@ -1,7 +1,7 @@
 //! Shell completions and the manual page.
 
 use super::*;
-use gpufrac_policy::settings::VARIABLES;
+use gpufrac_settings::VARIABLES;
 
 #[test]
 fn bash_completes_commands_and_flags_but_nothing_hidden() {

@@ -2,8 +2,8 @@
 
 use super::*;
 use gpufrac_bench::load::{Collective, Launch, Length, Synchronise, Wait};
-use gpufrac_policy::settings::Layer;
 use gpufrac_policy::{Gpu, Grant, Grants, Source, TenantName};
+use gpufrac_settings::Layer;
 use gpufrac_table::Folder;
 use gpufrac_tests::{Process, eventually};
 

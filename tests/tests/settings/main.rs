@@ -15,8 +15,8 @@ mod trees;
 mod users;
 mod variables;
 
-use gpufrac_policy::settings::Layer;
 use gpufrac_policy::{Gpu, Grant, Grants, Source};
+use gpufrac_settings::Layer;
 use gpufrac_sim::Spec;
 use gpufrac_table::Folder;
 use gpufrac_tests::{Process, Rig};

@@ -80,7 +80,7 @@ pub fn open(
     }
     // One byte keeps a user's grant set aside until the context has been charged.
     let mut place = Charge::empty(gpu, Listing::Unlisted);
-    if claim.bytes() == 0 && gpu.member.standing().tenant().user.is_some() {
+    if claim.bytes() == 0 && gpu.member.roster_snapshot().tenant().user.is_some() {
         admission::admit(session, &mut place, 1, expected_bytes)?;
     }
     let before = Survey::new(gpu);

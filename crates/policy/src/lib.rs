@@ -1,0 +1,27 @@
+//! The rules of gpufrac: units, what each tenant is due, placement and MIG planning.
+//!
+//! Everything here is pure. Time is an argument, and nothing does I/O.
+
+#![forbid(unsafe_code)]
+
+mod budget;
+mod gpu;
+mod grant;
+mod keywords;
+mod limits;
+pub mod mig;
+mod name;
+pub mod placement;
+mod room;
+mod roster;
+mod units;
+
+pub use budget::{Budget, MAX_SUBTENANTS, Subtenant};
+pub use gpu::{Gpu, GpuSelector, GpuUuid, MAX_GPUS, PerGpu};
+pub use grant::{GpuGrants, Grant, Grants, is_system_user};
+pub use keywords::{LogLevel, Mode, Priority, Scope};
+pub use limits::{Limits, SETTINGS_FILE, Source, Sourced};
+pub use name::{TenantKey, TenantName, printable};
+pub use room::Shortage;
+pub use roster::{Declaration, Roster, Tenant};
+pub use units::{Bytes, Compute, Expected, Memory, Share};

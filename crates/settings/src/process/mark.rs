@@ -1,0 +1,116 @@
+//! A program's *mark*: a number in the soft `RLIMIT_LOCKS`, which Linux has ignored since 2.4.25.
+//! Every descendant inherits it, whatever becomes of its parent or its environment.
+
+use super::procfs;
+use crate::{AMOUNTS, FILE};
+use gpufrac_policy::TenantKey;
+use std::ffi::CStr;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
+use std::path::Path;
+use std::process::id as own_pid;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::SystemTime;
+
+/// Above any limit that somebody means, and exact in any JSON reader.
+pub const MARKS: Range<u64> = 1 << 52..1 << 53;
+/// For a program that only the settings file limits. It gives way to any other mark.
+const FILE_MARKS: Range<u64> = MARKS.end..MARKS.end + MARKS.start;
+
+/// Drawn as the shim is loaded, and kept by forked children.
+static SEED: AtomicU64 = AtomicU64::new(0);
+/// This process, as of its loading or its fork.
+static PID: AtomicU32 = AtomicU32::new(0);
+/// A hash of its amounts as of then, and the process in which they got those values.
+static AMOUNTS_SEEN: AtomicU64 = AtomicU64::new(0);
+static SET_BY: AtomicU32 = AtomicU32::new(0);
+
+/// To be called as the shim is loaded.
+pub(super) fn watch_forks() {
+    extern "C" fn in_child() {
+        // The parent may have changed them since it was last here.
+        let (parent, amounts) = (PID.swap(own_pid(), Relaxed), hash_of_amounts());
+        if AMOUNTS_SEEN.swap(amounts, Relaxed) != amounts {
+            SET_BY.store(parent, Relaxed);
+        }
+    }
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    SEED.store(now.as_secs() << 30 | u64::from(now.subsec_nanos()), Relaxed);
+    PID.store(own_pid(), Relaxed);
+    in_child();
+    // SAFETY: the handler takes no lock, and the shim is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+}
+
+/// The process that gave this one its amounts: itself, or a script that set them and then forked.
+pub(super) fn setter() -> u32 {
+    if hash_of_amounts() == AMOUNTS_SEEN.load(Relaxed) { SET_BY.load(Relaxed) } else { own_pid() }
+}
+
+/// Allocates nothing, so that it is safe in the child of a program with threads.
+fn hash_of_amounts() -> u64 {
+    let mut hasher = DefaultHasher::new();
+    for name in AMOUNTS {
+        let mut text = [0; 32];
+        text[..name.len()].copy_from_slice(name.as_bytes());
+        // SAFETY: the name is a C string, and so is a value that is found.
+        unsafe { libc::getenv(text.as_ptr().cast()).as_ref().map(|it| CStr::from_ptr(it)) }
+            .hash(&mut hasher);
+    }
+    hasher.finish()
+}
+
+fn from_seed(marks: Range<u64>) -> u64 {
+    let seed = SEED.load(Relaxed).rotate_left(u32::BITS) ^ u64::from(setter());
+    marks.start + TenantKey::tree(seed, "").0 % (marks.end - marks.start)
+}
+
+/// An inherited mark stays, since the daemon may be following a job by it.
+pub(super) fn take_mark() -> u64 {
+    own_mark().filter(|mark| MARKS.contains(mark)).unwrap_or_else(|| {
+        let mark = from_seed(MARKS);
+        set_mark(mark);
+        mark
+    })
+}
+
+/// Where the file limits every program, one begins at the first process that sees it, and at each
+/// command of an interactive shell, which gets a process group of its own.
+pub(super) fn mark_for_file() {
+    // SAFETY: these take nothing or an integer.
+    let is_shells_job =
+        || unsafe { libc::getpgrp() == libc::getpid() && libc::getsid(0) != libc::getpid() };
+    let is_new = own_mark().is_none_or(|mark| FILE_MARKS.contains(&mark) && is_shells_job());
+    if is_new && Path::new(FILE).exists() {
+        set_mark(from_seed(FILE_MARKS));
+    }
+}
+
+/// Does nothing where the hard limit forbids it.
+pub fn set_mark(mark: u64) {
+    let limit = libc::rlimit { rlim_cur: mark, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: it reads one `rlimit`.
+    unsafe { libc::setrlimit(libc::RLIMIT_LOCKS, &raw const limit) };
+}
+
+pub(super) fn own_mark() -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: it writes one `rlimit`.
+    unsafe { libc::getrlimit(libc::RLIMIT_LOCKS, &raw mut limit) };
+    Some(limit.rlim_cur).filter(|it| (MARKS.start..FILE_MARKS.end).contains(it))
+}
+
+pub fn mark_of(pid: u32) -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: it is given no new limit, and writes one `rlimit`.
+    let status = unsafe {
+        libc::prlimit(pid.cast_signed(), libc::RLIMIT_LOCKS, std::ptr::null(), &raw mut limit)
+    };
+    // The file is slower, but needs no privilege over the process.
+    let from_file = || {
+        let limits = procfs::read(pid, "limits")?;
+        limits.split_once("Max file locks")?.1.split_whitespace().next()?.parse().ok()
+    };
+    if status == 0 { Some(limit.rlim_cur) } else { from_file() }.filter(|it| MARKS.contains(it))
+}

@@ -1,0 +1,20 @@
+//! What holds for the calling process, from its environment, its ancestors and its container.
+//!
+//! All of this runs inside the shim, so it reads `/proc` and calls libc with no library between.
+
+mod ancestry;
+mod container;
+mod identity;
+mod jobs;
+mod mark;
+mod own_command;
+mod procfs;
+mod read;
+mod record;
+
+pub use ancestry::{hand_down, inherited_tree, own_variables};
+pub use identity::{declared_tenant, identify};
+pub use jobs::record_job;
+pub use mark::{MARKS, mark_of, set_mark};
+pub use own_command::OwnCommand;
+pub use read::{read_settings, settings_in_force};

@@ -1,0 +1,118 @@
+//! Whether a claim fits beside what the other slots hold and are claiming.
+
+use crate::member::State;
+use crate::roster_snapshot::RosterSnapshot;
+use gpufrac_policy::{Budget, Bytes, Shortage, Source, Tenant};
+
+/// Why a claim did not fit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OverQuota {
+    pub used: Bytes,
+    pub quota: Bytes,
+    /// Where the quota was set. `None` if it is just what the card, or its grants, leave.
+    pub source: Option<Source>,
+    /// Set if the claim is a user's first here, and the GPU has no room for their grant.
+    pub shortage: Option<Shortage>,
+}
+
+/// What a set of slots holds, and what other processes among them are claiming.
+#[derive(Default)]
+pub(crate) struct Holdings {
+    pub held: Bytes,
+    pending: Bytes,
+    has_lower_rival: bool,
+}
+
+pub(crate) enum Fit {
+    Yes,
+    Collides { must_withdraw: bool, otherwise: OverQuota },
+    Over(OverQuota),
+}
+
+impl State {
+    pub(crate) fn holdings(&self, slots: &[usize]) -> Holdings {
+        let RosterSnapshot { live, slot: own, .. } = *self.snapshot;
+        let mut holdings = Holdings { held: self.held, ..Holdings::default() };
+        for &index in slots.iter().filter(|&&index| index != own) {
+            let slot = &live.layout().slots[index];
+            if slot.is_in_use() {
+                let (held, pending) = slot.held_and_claimed();
+                holdings.held = holdings.held.saturating_add(held);
+                holdings.pending = holdings.pending.saturating_add(pending);
+                holdings.has_lower_rival |= pending.0 > 0 && index < own;
+            }
+        }
+        holdings
+    }
+
+    pub(crate) fn budgets(&self) -> impl Iterator<Item = (Holdings, &Budget)> {
+        self.snapshot.budgets.iter().map(|budget| (self.holdings(&budget.members), budget))
+    }
+
+    /// Whether only this process draws on its quota, which is the usual case.
+    #[inline]
+    fn is_alone(&self) -> bool {
+        matches!(&self.snapshot.budgets[..], [only] if only.members.len() == 1)
+    }
+
+    #[inline]
+    pub(crate) fn judge(&self, claim: Bytes) -> Fit {
+        let has_room = self.held.saturating_add(claim) <= self.snapshot.tenant().quota;
+        if has_room && self.held.0 > 0 && self.is_alone() {
+            Fit::Yes
+        } else {
+            self.judge_by_slots(claim)
+        }
+    }
+
+    #[inline(never)]
+    fn judge_by_slots(&self, claim: Bytes) -> Fit {
+        let is_first = self.held.0 == 0 && claim.0 > 0;
+        let mut fit = if is_first { self.judge_arrival() } else { Fit::Yes };
+        if matches!(fit, Fit::Over(_)) {
+            return fit;
+        }
+        for (holdings, budget) in self.budgets() {
+            let needed = holdings.held.saturating_add(claim);
+            if needed > budget.quota {
+                return Fit::Over(OverQuota::of(budget, holdings.held));
+            } else if needed.saturating_add(holdings.pending) > budget.quota {
+                let otherwise = OverQuota::of(budget, holdings.held);
+                let must_withdraw = holdings.has_lower_rival
+                    || matches!(fit, Fit::Collides { must_withdraw: true, .. });
+                fit = Fit::Collides { must_withdraw, otherwise };
+            }
+        }
+        fit
+    }
+
+    /// A user's first claim on a GPU is also a claim for their whole grant.
+    #[cold]
+    fn judge_arrival(&self) -> Fit {
+        let (roster, ours) = (self.snapshot.roster(), self.snapshot.tenant());
+        // From the slots, since the roster can't know who is arriving.
+        let holdings = |tenant: &Tenant| self.holdings(&tenant.members);
+        if ours.user.is_none() || holdings(ours).held.0 > 0 {
+            return Fit::Yes;
+        }
+        let refusal =
+            |shortage| OverQuota { shortage, ..OverQuota::of(&self.snapshot.budgets[0], Bytes(0)) };
+        let is_due = |holdings: Holdings| holdings.held.0 > 0 || holdings.pending.0 > 0;
+        let with_arrivals = roster.shortage(ours, |user| is_due(holdings(user)));
+        match roster.shortage(ours, |user| holdings(user).held.0 > 0) {
+            _ if with_arrivals.is_none() => Fit::Yes,
+            None => {
+                let must_withdraw = (roster.tenants.iter())
+                    .any(|other| other.user.is_some() && holdings(other).has_lower_rival);
+                Fit::Collides { must_withdraw, otherwise: refusal(with_arrivals) }
+            }
+            shortage => Fit::Over(refusal(shortage)),
+        }
+    }
+}
+
+impl OverQuota {
+    pub(crate) fn of(budget: &Budget, used: Bytes) -> Self {
+        Self { used, quota: budget.quota, source: budget.source, shortage: None }
+    }
+}

@@ -1,0 +1,152 @@
+//! One process's membership of one GPU's table.
+
+use crate::error::Error;
+use crate::folder::{Folder, file_id};
+use crate::live::Live;
+use crate::mapping::pid_namespace;
+use crate::roster_snapshot::RosterSnapshot;
+use crate::slot::Occupant;
+use gpufrac_policy::{Bytes, Declaration, GpuUuid, Grants, TenantKey};
+use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// A process's place on a GPU. Its slot is held until the process exits or execs.
+pub struct Member {
+    pub(crate) folder: Folder,
+    pub(crate) occupant: Occupant,
+    /// Only this process's threads take the lock.
+    state: Mutex<State>,
+}
+
+pub(crate) struct State {
+    pub snapshot: Arc<RosterSnapshot>,
+    /// This process's own figure. The slot gets a copy, and is never read back.
+    pub held: Bytes,
+    /// What the others were claiming when they were last waited for in vain.
+    pub stalled_claims: Option<Bytes>,
+    /// The account that its scheduler was given, and for which tenant.
+    pub account: Option<(usize, TenantKey)>,
+    /// The living slot at which its round of the table has arrived.
+    pub patrolled: usize,
+    pub grants: Grants,
+    grants_stamp: Option<Stamp>,
+}
+
+/// Tells one publication of the grants from the next, even if the inode is reused.
+type Stamp = ((u64, u64), i64, i64);
+
+fn grants_stamp(folder: &Folder) -> Option<Stamp> {
+    let found = std::fs::symlink_metadata(folder.grants_path()).ok()?;
+    Some((file_id(&found), found.ctime(), found.ctime_nsec()))
+}
+
+impl Member {
+    /// Takes a slot on `gpu`, whose memory CUDA reports as `card`. Creates the table if need be.
+    pub fn join(
+        folder: &Folder,
+        gpu: GpuUuid,
+        card: Bytes,
+        declaration: Declaration,
+    ) -> Result<Self, Error> {
+        let (occupant, held) =
+            (Occupant { gpu, card, declaration, pid_namespace: pid_namespace() }, Bytes(0));
+        let live = Live::open_or_create(folder, gpu)?;
+        // A slot can't be given back, so none is taken while the grants are sure to be refused.
+        folder.check_grants()?;
+        let slot = live.claim(&occupant, held)?;
+        let (epoch, grants_stamp) = (live.epoch(), grants_stamp(folder));
+        let grants = folder.grants_concerning(gpu, &occupant.declaration)?.unwrap_or_default();
+        let snapshot =
+            RosterSnapshot::new(Box::leak(live.into()), slot, &occupant, held, &grants, epoch);
+        let state = Mutex::new(State {
+            snapshot: Arc::new(snapshot),
+            held,
+            stalled_claims: None,
+            account: None,
+            patrolled: slot,
+            grants,
+            grants_stamp,
+        });
+        Ok(Self { folder: folder.clone(), occupant, state })
+    }
+
+    pub fn roster_snapshot(&self) -> Arc<RosterSnapshot> {
+        Arc::clone(&self.current().snapshot)
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The state, with a snapshot that is up to date.
+    pub(crate) fn current(&self) -> MutexGuard<'_, State> {
+        let mut state = self.lock();
+        self.refresh(&mut state);
+        state
+    }
+
+    pub(crate) fn refresh(&self, state: &mut State) {
+        if !state.snapshot.is_current() {
+            let (live, slot) = (state.snapshot.live, state.snapshot.slot);
+            self.rebuild(state, live, slot);
+        }
+    }
+
+    #[cold]
+    pub(crate) fn rebuild(&self, state: &mut State, live: &'static Live, slot: usize) {
+        // Read first: a change made while we work then makes the result stale, not wrong.
+        let epoch = live.epoch();
+        let stamp = grants_stamp(&self.folder);
+        if stamp != state.grants_stamp {
+            // Grants that are deleted or damaged stay in force: losing them would lift limits.
+            let Occupant { gpu, declaration, .. } = &self.occupant;
+            if let Ok(Some(grants)) = self.folder.grants_concerning(*gpu, declaration) {
+                (state.grants, state.grants_stamp) = (grants, stamp);
+            }
+        }
+        state.snapshot = Arc::new(RosterSnapshot::new(
+            live,
+            slot,
+            &self.occupant,
+            state.held,
+            &state.grants,
+            epoch,
+        ));
+    }
+
+    pub(crate) fn has_unread_grants(&self, state: &State) -> bool {
+        grants_stamp(&self.folder).is_some_and(|stamp| Some(stamp) != state.grants_stamp)
+    }
+
+    /// Frees the slots of dead processes now. Returns whether there were any.
+    pub fn reclaim_dead(&self) -> bool {
+        let live = self.lock().snapshot.live;
+        live.reclaim(0..live.slots().len())
+    }
+
+    /// What the last context that anyone measured on this GPU cost, or 0. It may be garbage.
+    pub fn usual_context(&self) -> Bytes {
+        Bytes(self.lock().snapshot.live.layout().header.context_bytes.load(Relaxed))
+    }
+
+    pub fn note_context(&self, cost: Bytes) {
+        self.lock().snapshot.live.layout().header.context_bytes.store(cost.0, Relaxed);
+    }
+
+    /// What every process in the table holds, whatever its tenant.
+    pub fn held_by_all(&self) -> Bytes {
+        let slots = self.lock().snapshot.live.slots().iter().filter(|slot| slot.is_in_use());
+        slots.map(|slot| Bytes(slot.held_bytes.load(SeqCst))).sum()
+    }
+
+    /// The PID of every process in the table, or `None` for one in another PID namespace.
+    pub fn pids(&self) -> Vec<Option<u32>> {
+        let slots = self.lock().snapshot.live.slots().iter().filter(|slot| slot.is_in_use());
+        let pids = slots.map(|slot| {
+            let pid = slot.pid.load(Relaxed).try_into().ok();
+            pid.filter(|_| slot.pid_namespace.load(Relaxed) == self.occupant.pid_namespace)
+        });
+        pids.collect()
+    }
+}

@@ -1,0 +1,174 @@
+//! Keeping grants whole on MIG compute instances that share one GPU instance's memory.
+//!
+//! Each such device has a live file of its own. A claim that its own grant doesn't cover is checked
+//! against all of them, both before and after it is announced, as it is against the slots of one
+//! file. Of two claims that collide, the one with the higher UUID and slot withdraws.
+//!
+//! The siblings' files are only read, and are opened for each look. So it doesn't matter when they
+//! are made or deleted, or that a container can't write them.
+
+use crate::fit::{Fit, OverQuota};
+use crate::folder::Folder;
+use crate::live::Live;
+use crate::member::{Member, State};
+use gpufrac_policy::{Bytes, GpuUuid, Grants, Roster, Shortage, TenantName};
+use std::collections::BTreeMap;
+
+/// Memory that is taken, and how much more will be if the announced claims succeed.
+#[derive(Clone, Copy, Default)]
+struct Taken {
+    now: Bytes,
+    pending: Bytes,
+}
+
+impl Taken {
+    fn add(&mut self, now: Bytes, pending: Bytes) {
+        self.now = self.now.saturating_add(now);
+        self.pending = self.pending.saturating_add(pending);
+    }
+}
+
+/// What the tenants of some devices take of their one memory.
+struct Census<'a> {
+    grants: &'a Grants,
+    usable: Bytes,
+    /// The process that is asking, whose slot is left out, and its tenant.
+    asker: Option<((GpuUuid, usize), &'a TenantName)>,
+    /// Set aside by users' own grants.
+    users: Taken,
+    /// Held by tenants with no memory grant.
+    ungranted: Taken,
+    has_lower_rival: bool,
+}
+
+impl<'a> Census<'a> {
+    fn new(grants: &'a Grants, usable: Bytes) -> Self {
+        let none = Taken::default();
+        Self { grants, usable, asker: None, users: none, ungranted: none, has_lower_rival: false }
+    }
+
+    /// A damaged file has no processes, since none can join it.
+    fn count_siblings(&mut self, folder: &Folder, gpu: GpuUuid) {
+        for sibling in self.grants.siblings_of(gpu) {
+            if let Ok(Some(live)) = Live::open(folder, sibling, false) {
+                self.count(sibling, &live);
+            }
+        }
+    }
+
+    fn count(&mut self, gpu: GpuUuid, live: &Live) {
+        let (here, life_test) = (self.grants.on(gpu), live.mapping.life_test());
+        let mut users = BTreeMap::new();
+        for (slot, process) in live.declarations() {
+            let (held, claimed) = live.layout().slots[slot].held_and_claimed();
+            let is_idle = held.0 == 0 && claimed.0 == 0;
+            let is_asker = self.asker.is_some_and(|(place, _)| place == (gpu, slot));
+            if is_idle || is_asker || life_test.as_ref().is_some_and(|is_alive| !is_alive(slot)) {
+                continue;
+            }
+            let grant = here.holding(&process);
+            match grant.and_then(|it| Some((it, it.limits.quota(self.usable)?.value))) {
+                Some((grant, _)) if grant.user().is_none() => continue,
+                Some((grant, quota)) => {
+                    users.entry(&grant.name).or_insert((quota, false)).1 |= held.0 > 0;
+                }
+                None => self.ungranted.add(held, claimed),
+            }
+            let is_lower = self.asker.is_some_and(|(place, _)| (gpu, slot) < place);
+            self.has_lower_rival |= claimed.0 > 0 && is_lower;
+        }
+        users.retain(|name, _| self.asker.is_none_or(|((on, _), own)| (on, own) != (gpu, name)));
+        for (quota, is_present) in users.into_values() {
+            let (now, pending) = if is_present { (quota, Bytes(0)) } else { (Bytes(0), quota) };
+            self.users.add(now, pending);
+        }
+    }
+}
+
+impl Member {
+    /// Whether `claim` fits this GPU's budgets, and the memory that it shares with siblings.
+    #[inline]
+    pub(crate) fn judge(&self, state: &State, claim: Bytes) -> Fit {
+        match state.judge(claim) {
+            fit @ Fit::Over(_) => fit,
+            fit if state.grants.siblings.is_empty() => fit,
+            fit => self.judge_with_siblings(state, claim, fit),
+        }
+    }
+
+    #[cold]
+    fn judge_with_siblings(&self, state: &State, claim: Bytes, alone: Fit) -> Fit {
+        let tenant = state.snapshot.tenant();
+        let is_arriving =
+            tenant.user.is_some() && claim.0 > 0 && state.holdings(&tenant.members).held.0 == 0;
+        if tenant.has_granted_memory() && !is_arriving {
+            return alone;
+        }
+        let Some((census, room)) = self.census(state) else { return alone };
+        let (users, ungranted) = (census.users, census.ungranted);
+        let quota = tenant.grant.and_then(|grant| grant.quota(census.usable));
+        let (wanted, pending, refusal) = match quota.map(|it| it.value.min(census.usable)) {
+            // A user's first claim is for their whole grant, and comes before ungranted use.
+            Some(wanted) => {
+                let shortage = Some(Shortage::Memory { wanted, left: room });
+                let refusal =
+                    OverQuota { shortage, ..OverQuota::of(&state.snapshot.budgets[0], Bytes(0)) };
+                (wanted, users.pending, refusal)
+            }
+            None => {
+                let used = ungranted.now.saturating_add(state.held);
+                let pending = users.pending.saturating_add(ungranted.pending);
+                let refusal = OverQuota { used, quota: room, source: None, shortage: None };
+                (used.saturating_add(claim), pending, refusal)
+            }
+        };
+        if wanted > room {
+            Fit::Over(refusal)
+        } else if wanted.saturating_add(pending) > room {
+            let must_withdraw = census.has_lower_rival
+                || matches!(alone, Fit::Collides { must_withdraw: true, .. });
+            Fit::Collides { must_withdraw, otherwise: refusal }
+        } else {
+            alone
+        }
+    }
+
+    /// The most that this process could still take. `None` if no sibling has a bearing on that.
+    pub(crate) fn free_beside_siblings(&self, state: &State) -> Option<Bytes> {
+        if state.snapshot.tenant().has_granted_memory() {
+            return None;
+        }
+        let (census, room) = self.census(state)?;
+        Some(room.saturating_sub(census.ungranted.now.saturating_add(state.held)))
+    }
+
+    /// Of everyone else on this GPU and its siblings, with what their grants leave.
+    fn census<'a>(&self, state: &'a State) -> Option<(Census<'a>, Bytes)> {
+        let (gpu, snapshot, grants) = (self.occupant.gpu, &state.snapshot, &state.grants);
+        grants.siblings_of(gpu).next()?;
+        let usable = snapshot.roster().usable;
+        let asker = Some(((gpu, snapshot.slot), &snapshot.tenant().name));
+        let mut census = Census { asker, ..Census::new(grants, usable) };
+        census.count(gpu, snapshot.live);
+        census.count_siblings(&self.folder, gpu);
+        let here = grants.on(gpu).named_memory(usable).saturating_add(census.users.now);
+        Some((census, grants.left_by_siblings(gpu, usable).saturating_sub(here)))
+    }
+}
+
+impl Folder {
+    /// [`Roster::ungranted_memory`], less what the processes on `gpu`'s siblings take.
+    pub(crate) fn ungranted_beside_siblings(
+        &self,
+        gpu: GpuUuid,
+        roster: &Roster,
+        grants: &Grants,
+    ) -> Option<Bytes> {
+        let mut census = Census::new(grants, roster.usable);
+        census.count_siblings(self, gpu);
+        match census.users.now.saturating_add(census.ungranted.now) {
+            Bytes(0) => roster.ungranted_memory,
+            taken => Some(roster.ungranted_memory.unwrap_or(roster.usable).saturating_sub(taken)),
+        }
+    }
+}

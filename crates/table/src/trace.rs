@@ -1,0 +1,75 @@
+//! What processes leave in the table for whoever sizes or accounts for their tenant.
+//!
+//! A peak is noted by the process that makes it, so none is too short to be seen. It stays in the
+//! slot, and GPU time in the account, until a later process takes that over.
+
+use crate::account::Totals;
+use crate::error::Error;
+use crate::folder::Folder;
+use crate::layout::Slot;
+use crate::live::Live;
+use crate::member::{Member, State};
+use gpufrac_policy::{Bytes, GpuUuid, TenantKey};
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// One GPU's slots and accounts, those of the dead too.
+#[derive(Clone, Debug, Default)]
+pub struct Traces {
+    /// By the numbers in [`gpufrac_policy::Tenant::members`].
+    pub slots: Vec<SlotTrace>,
+    pub accounts: BTreeMap<TenantKey, Totals>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct SlotTrace {
+    /// As its process declared it, even if a grant covers that.
+    pub key: TenantKey,
+    pub pid: u32,
+    /// The most that the whole tenant held when this process took memory.
+    pub peak: Bytes,
+    /// The same for the processes of that key that had the slot before it.
+    pub former_peak: Bytes,
+}
+
+impl Folder {
+    /// Takes no slot, writes nothing and tests no lock.
+    pub fn traces(&self, gpu: GpuUuid) -> Result<Traces, Error> {
+        self.check()?;
+        let Some(live) = Live::open(self, gpu, false)? else { return Ok(Traces::default()) };
+        let slot = |slot: &Slot| SlotTrace {
+            key: TenantKey(slot.key.load(Relaxed)),
+            pid: slot.pid.load(Relaxed).try_into().unwrap_or_default(),
+            peak: Bytes(slot.peak_bytes.load(Relaxed)),
+            former_peak: Bytes(slot.former_peak_bytes.load(Relaxed)),
+        };
+        Ok(Traces { slots: live.slots().iter().map(slot).collect(), accounts: live.totals() })
+    }
+}
+
+impl Slot {
+    /// To be called before a process of `key` moves in.
+    pub(crate) fn hand_over_peak(&self, key: TenantKey) {
+        let peak = self.peak_bytes.load(Relaxed).max(self.former_peak_bytes.load(Relaxed));
+        let is_same_tenant = self.key.load(Relaxed) == key.0;
+        self.former_peak_bytes.store(if is_same_tenant { peak } else { 0 }, Relaxed);
+        self.peak_bytes.store(0, Relaxed);
+    }
+}
+
+impl Member {
+    /// To be called when this process has taken memory.
+    #[inline]
+    pub(crate) fn note_peak(&self, state: &mut State) {
+        self.refresh(state);
+        let (snapshot, members) = (&state.snapshot, &state.snapshot.tenant().members);
+        let peak = &snapshot.own_slot().peak_bytes;
+        if state.holdings(members).held.0 > peak.load(Relaxed) {
+            // A sibling that has exited holds nothing, whatever its slot still says.
+            if members.len() > 1 {
+                snapshot.live.reclaim(members.iter().copied());
+            }
+            peak.fetch_max(state.holdings(members).held.0, Relaxed);
+        }
+    }
+}
