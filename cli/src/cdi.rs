@@ -5,7 +5,7 @@ use crate::run::numbering::Numbering;
 use crate::text::{print, print_json, say};
 use crate::{host, libraries};
 use anyhow::{Context, Result};
-use gpufrac_daemon::cdi::{Device, NAME_RULE, Spec, is_device_name};
+use gpufrac_cdi::{Device, NAME_RULE, Spec, is_device_name};
 use gpufrac_policy::{Grant, TenantName};
 use gpufrac_settings::{FALLBACK, Layer};
 use serde_json::json;

@@ -3,12 +3,12 @@
 use crate::host::{self, Host};
 use crate::text::{print, say};
 use anyhow::{Context, Result, ensure};
-use gpufrac_daemon::api::Unresponsive;
-use gpufrac_daemon::snapshot::Monitor;
+use gpufrac_api::Unresponsive;
 use gpufrac_daemon::usage::Recorder;
-use gpufrac_daemon::{
-    Claim, Config, Daemon, Log, Signals, Watch, chosen_state_dir, metrics, preview, state_dir,
-};
+use gpufrac_daemon::{Claim, Config, Daemon, Log, Watch, metrics, preview};
+use gpufrac_host::Signals;
+use gpufrac_host::snapshot::Monitor;
+use gpufrac_store::{choose_state_dir, state_dir};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Once;
@@ -31,13 +31,13 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     host::drop_own_limits();
     let host = args.host.open_for_caller()?;
-    let path = args.config.as_deref().unwrap_or(Path::new(Config::DEFAULT_PATH));
+    let path = args.config.as_deref().unwrap_or(Path::new(gpufrac_store::CONFIG_PATH));
     let in_file = || format!("{path:?}");
     // The machine's own file names the real GPUs, the real port and the real grants' folder.
     let is_passed_over = host.simulator.is_some() && args.config.is_none() && !args.check;
     let why_none = match is_passed_over {
-        true => format!("--simulate does not read {}", Config::DEFAULT_PATH),
-        false => format!("there is no {}", Config::DEFAULT_PATH),
+        true => format!("--simulate does not read {}", gpufrac_store::CONFIG_PATH),
+        false => format!("there is no {}", gpufrac_store::CONFIG_PATH),
     };
     let read = || {
         ensure!(!is_passed_over, "{why_none}");
@@ -48,7 +48,7 @@ pub fn run(args: &Args) -> Result<()> {
     let signals = Signals::hold(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP]);
     let nvml = host.nvml().context(NO_GPUS)?;
     let check = || preview(&config, &nvml.cards().context(NO_GPUS)?).with_context(in_file);
-    let stored_in = chosen_state_dir(&config, &host.folder);
+    let stored_in = choose_state_dir(config.state_dir.as_deref(), &host.folder);
     if args.check {
         print(&config.hardware.check(&nvml, &stored_in).with_context(in_file)?)?;
         if config.hardware.changes_layout(&nvml)? {
@@ -88,7 +88,9 @@ pub fn say_if_unresponsive(error: &anyhow::Error) {
 
 /// A forgotten `--config` must not lift the limits of running tenants.
 fn without_config(host: &Host, why: &str) -> Result<Config> {
-    let stored = gpufrac_daemon::stored_names(&state_dir(&host.folder));
+    let stored =
+        gpufrac_store::Store { dir: state_dir(&host.folder) }.load(|_| {}).unwrap_or_default();
+    let stored: std::collections::HashSet<_> = stored.iter().map(|record| &record.name.0).collect();
     let grants = host.folder.grants()?.unwrap_or_default();
     ensure!(
         grants.reserve.0 == 0 && grants.entries.iter().all(|grant| stored.contains(&grant.name)),

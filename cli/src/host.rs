@@ -2,10 +2,11 @@
 
 use crate::libraries;
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use gpufrac_daemon::{Client, Nvml, current_uid};
+use gpufrac_api::Client;
+use gpufrac_host::Nvml;
 use gpufrac_settings::{FILE, Settings, VARIABLES};
 use gpufrac_sim::{DIR_VARIABLE, Machine, Spec};
-use gpufrac_table::Folder;
+use gpufrac_table::{Folder, current_uid};
 use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};

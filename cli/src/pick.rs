@@ -5,7 +5,7 @@ use crate::run::gpus;
 use crate::run::numbering::Numbering;
 use crate::text::{print, print_json};
 use anyhow::Result;
-use gpufrac_daemon::api::Pick;
+use gpufrac_api::Pick;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example: export CUDA_VISIBLE_DEVICES=$(gpufrac pick)\n\n\

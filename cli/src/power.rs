@@ -3,9 +3,9 @@
 use crate::host;
 use crate::text::{print, print_json};
 use anyhow::{Result, ensure};
-use gpufrac_daemon::hardware::choose;
-use gpufrac_daemon::hardware::power::{self, Limit, PoweredGpu, Setting};
-use gpufrac_daemon::nvml::{Power, Watts};
+use gpufrac_host::choose;
+use gpufrac_host::nvml::{Power, Watts};
+use gpufrac_host::power::{self, Limit, PoweredGpu, Setting};
 use gpufrac_policy::{GpuSelector, PerGpu};
 use serde_json::json;
 

@@ -1,9 +1,9 @@
 //! The daemon's standing watch on the table. One pass serves the monitor and the usage record.
 
 use crate::Log;
-use crate::snapshot::Monitor;
 use crate::usage::Recorder;
 use anyhow::{Context, Result};
+use gpufrac_host::snapshot::Monitor;
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;

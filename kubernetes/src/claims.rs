@@ -9,7 +9,7 @@ use crate::kubelet::{Claim, Device};
 use crate::node::Node;
 use crate::say;
 use anyhow::{Context, Result, anyhow};
-use gpufrac_daemon::api::{GrantView, Request, Text};
+use gpufrac_api::{GrantView, Request, Text};
 use gpufrac_policy::TenantName;
 use gpufrac_settings::Layer;
 use k8s_openapi::api::resource::v1::ResourceClaim;

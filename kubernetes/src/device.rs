@@ -1,7 +1,7 @@
 //! A GPU or a MIG instance, as the scheduler is to see it.
 
 use crate::claims::UID_LABEL;
-use gpufrac_daemon::api::{GpuView, GrantView, Kind};
+use gpufrac_api::{GpuView, GrantView, Kind};
 use gpufrac_policy::mig::ProfileName;
 use gpufrac_policy::placement::Amount;
 use gpufrac_policy::{Bytes, Share};

@@ -17,7 +17,7 @@ mod slices;
 use anyhow::{Context, Result, anyhow};
 use claims::Claims;
 use clap::Parser;
-use gpufrac_daemon::cdi::Spec;
+use gpufrac_cdi::Spec;
 use gpufrac_policy::{Bytes, Expected, Memory};
 use node::Node;
 use readiness::Readiness;

@@ -2,7 +2,7 @@
 
 use crate::DRIVER;
 use anyhow::{Context, Result, bail};
-use gpufrac_daemon::api::Text;
+use gpufrac_api::Text;
 use gpufrac_policy::{Priority, Share, printable};
 use k8s_openapi::api::resource::v1::DeviceAllocationConfiguration;
 use serde::Deserialize;

@@ -2,7 +2,7 @@
 
 use super::job::Ending;
 use super::meter::Measured;
-use gpufrac_daemon::Card;
+use gpufrac_host::Card;
 use gpufrac_policy::mig::Model;
 use gpufrac_policy::{Bytes, GpuUuid, Share};
 use serde::Serialize;

@@ -1,7 +1,8 @@
 //! The job's whole process tree: waiting for it, and stopping it.
 
 use crate::text::say;
-use gpufrac_daemon::{Signals, status_field};
+use gpufrac_host::Signals;
+use gpufrac_host::process_tree::status_field;
 use libc::{SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGTERM, c_int, pid_t};
 use serde::Serialize;
 use std::os::unix::process::{CommandExt, ExitStatusExt};

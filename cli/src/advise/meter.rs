@@ -1,11 +1,10 @@
 //! Reading what the job's tenant uses of each GPU from the table.
 
 use anyhow::{Context, Result};
-use gpufrac_daemon::current_uid;
-use gpufrac_daemon::snapshot::rise;
+use gpufrac_host::snapshot::rise;
 use gpufrac_policy::{Bytes, GpuUuid, Grants, Share, TenantKey, TenantName};
 use gpufrac_settings::{Settings, declared_tenant};
-use gpufrac_table::{Folder, GpuSnapshot, Totals, Traces};
+use gpufrac_table::{Folder, GpuSnapshot, Totals, Traces, current_uid};
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 

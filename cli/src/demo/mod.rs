@@ -6,7 +6,7 @@ mod stage;
 
 use crate::host;
 use anyhow::Result;
-use gpufrac_daemon::Signals;
+use gpufrac_host::Signals;
 use std::ffi::c_int;
 use std::fmt;
 use std::time::Duration;

@@ -4,7 +4,7 @@ use super::screen::{Scene, Screen, StepView, TenantView};
 use super::stage::{ROLES, Stage};
 use crate::text::percent;
 use anyhow::{Result, ensure};
-use gpufrac_daemon::Signals;
+use gpufrac_host::Signals;
 use gpufrac_policy::Bytes;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};

@@ -4,7 +4,7 @@ use crate::host::{self, Host};
 use crate::libraries;
 use anyhow::{Context, Result, bail, ensure};
 use gpufrac_bench::load::{Load, Shape, Synchronise};
-use gpufrac_daemon::{Nvml, Signals};
+use gpufrac_host::{Nvml, Signals};
 use gpufrac_settings::FILE;
 use std::fmt::Write;
 use std::fs;

@@ -3,7 +3,9 @@
 use super::Finding;
 use crate::host::Host;
 use anyhow::Result;
-use gpufrac_daemon::{Card, Client, Config, Observer};
+use gpufrac_api::Client;
+use gpufrac_host::Card;
+use gpufrac_host::snapshot::Observer;
 use gpufrac_table::Folder;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -69,12 +71,13 @@ pub fn check_daemon(host: &Host) -> Finding {
     };
     let Some(daemon) = snapshot.daemon else {
         let grants = host.folder.grants().ok().flatten().unwrap_or_default();
-        let is_configured = host.simulator.is_none() && Path::new(Config::DEFAULT_PATH).exists();
+        let is_configured =
+            host.simulator.is_none() && Path::new(gpufrac_store::CONFIG_PATH).exists();
         return if !grants.entries.is_empty() {
             Finding::warning("it has stopped; its grants hold, but none can change", START)
         } else if is_configured {
             let found =
-                format!("none serves this folder, so {} does nothing", Config::DEFAULT_PATH);
+                format!("none serves this folder, so {} does nothing", gpufrac_store::CONFIG_PATH);
             Finding::warning(found, START)
         } else {
             Finding::ok("none is running, and limits need none")

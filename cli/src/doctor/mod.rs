@@ -13,7 +13,7 @@ use crate::libraries;
 use crate::preload::State;
 use anyhow::Result;
 use finding::{Finding, Report};
-use gpufrac_daemon::Card;
+use gpufrac_host::Card;
 use gpufrac_settings::{Settings, VARIABLES};
 use std::ffi::OsString;
 use std::path::Path;

@@ -4,10 +4,9 @@ use super::Finding;
 use crate::libraries::SHIM;
 use crate::text::percent;
 use anyhow::Result;
-use gpufrac_daemon::current_uid;
 use gpufrac_policy::{Gpu, GpuUuid, Limits, Mode, Scope, TenantName};
 use gpufrac_settings::{Settings, declared_tenant};
-use gpufrac_table::Folder;
+use gpufrac_table::{Folder, current_uid};
 
 const PRELOAD: &str =
     "start them with `gpufrac run`, or `export LD_PRELOAD=$(gpufrac library-path)`";

@@ -2,7 +2,7 @@
 
 use super::{Force, Target, rearrange};
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use gpufrac_daemon::hardware::mig::{Change, MigGpu};
+use gpufrac_host::mig::{Change, MigGpu};
 use gpufrac_policy::mig::{Counts, Layout, Place, ProfileName, count};
 use gpufrac_policy::{Expected, GpuUuid};
 use std::str::FromStr;

@@ -4,12 +4,11 @@ use crate::daemon::say_if_unresponsive;
 use crate::host::Host;
 use crate::text::say;
 use anyhow::{Context, Result, bail, ensure};
-use gpufrac_daemon::hardware::choose;
-use gpufrac_daemon::hardware::mig::{
-    InstanceClaim, MigGpu, claimant, describe_process, survey_working,
-};
-use gpufrac_daemon::nvml::MigDevice;
-use gpufrac_daemon::{Client, is_among, status_field};
+use gpufrac_api::Client;
+use gpufrac_host::mig::{InstanceClaim, MigGpu, claimant, describe_process, survey_working};
+use gpufrac_host::nvml::MigDevice;
+use gpufrac_host::process_tree::status_field;
+use gpufrac_host::{choose, is_among};
 use gpufrac_policy::mig::ProfileName;
 use gpufrac_policy::{Gpu, GpuSelector, GpuUuid, Memory, PerGpu, TenantName};
 use gpufrac_settings::Layer;

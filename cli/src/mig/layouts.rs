@@ -4,8 +4,8 @@ use super::{Force, indented, rearrange, survey};
 use crate::host;
 use crate::text::{print, print_json, say};
 use anyhow::{Context, Result, ensure};
-use gpufrac_daemon::hardware::mig::{
-    self, AwaitsReset, Change, Granted, LayoutConfig, LayoutFile, MigGpu, Mismatch, picture,
+use gpufrac_host::mig::{
+    self, AwaitsReset, Change, LayoutConfig, LayoutFile, MigGpu, Mismatch, picture,
 };
 use gpufrac_policy::mig::Model;
 use serde_json::json;
@@ -118,7 +118,7 @@ pub fn plan(args: &PlanArgs) -> Result<()> {
         None => {
             let (host, nvml) = args.selection.host.open_hardware()?;
             let mut gpus = mig::survey(&nvml)?;
-            Granted::all(&host.folder)?.mark(&mut gpus);
+            gpufrac_store::all_granted(&host.folder)?.mark(&mut gpus);
             gpus
         }
     };

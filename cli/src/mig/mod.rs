@@ -8,9 +8,8 @@ mod report;
 use crate::host;
 use crate::text::{print, say};
 use anyhow::{Context, Result};
-use gpufrac_daemon::Signals;
-use gpufrac_daemon::hardware::choose;
-use gpufrac_daemon::hardware::mig::{self, Change, Granted, MigGpu, Stranding};
+use gpufrac_host::mig::{self, Change, MigGpu, Stranding};
+use gpufrac_host::{Signals, choose};
 use gpufrac_policy::GpuSelector;
 
 const UNKNOWN_GRANTS: &str = "cannot tell which tenants have grants (--force goes ahead anyway)";
@@ -90,7 +89,7 @@ fn rearrange(
     // A signal half-way would leave neither layout.
     let signals = Signals::hold(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP]);
     let (host, nvml) = choice.open_hardware()?;
-    let granted = Granted::all(&host.folder);
+    let granted = gpufrac_store::all_granted(&host.folder);
     let (granted, stranding) = match force {
         true => (granted.unwrap_or_default(), Stranding::Report(|line| say(line))),
         false => (granted.context(UNKNOWN_GRANTS)?, Stranding::Refuse),

@@ -3,8 +3,8 @@
 use super::{Target, indented, survey};
 use crate::text::{print, print_json};
 use anyhow::Result;
-use gpufrac_daemon::hardware::mig::{MigGpu, describe_process, picture};
-use gpufrac_daemon::nvml::MigDevice;
+use gpufrac_host::mig::{MigGpu, describe_process, picture};
+use gpufrac_host::nvml::MigDevice;
 use gpufrac_policy::mig::{Counts, GpuProfile, Instance, Layout, Model};
 use serde_json::{Value, json};
 

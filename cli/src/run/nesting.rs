@@ -43,7 +43,7 @@ pub fn hand_down(is_nested: bool, command: &mut Command) -> Tree {
     if tree.descend(variables, pid, || RandomState::new().hash_one(pid))
         && let Some(level) = tree.0.last_mut()
     {
-        level.job_owner = Some(gpufrac_daemon::current_uid());
+        level.job_owner = Some(gpufrac_table::current_uid());
     }
     command.env(TREE, tree.to_string());
     tree

@@ -6,7 +6,7 @@
 
 use crate::doctor::first_gpu;
 use crate::host::Host;
-use gpufrac_daemon::Card;
+use gpufrac_host::Card;
 use gpufrac_policy::GpuUuid;
 
 pub const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";

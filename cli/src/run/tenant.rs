@@ -2,10 +2,9 @@
 
 use crate::text::say;
 use anyhow::{Result, bail, ensure};
-use gpufrac_daemon::current_uid;
 use gpufrac_policy::{GpuUuid, Scope, TenantName};
 use gpufrac_settings::{FILE, Layer, Settings, TenantSetting, declared_tenant};
-use gpufrac_table::Folder;
+use gpufrac_table::{Folder, current_uid};
 use std::ffi::OsStr;
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;

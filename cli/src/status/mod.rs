@@ -6,7 +6,7 @@ pub mod words;
 use crate::host;
 use crate::text::{print, print_json};
 use anyhow::Result;
-use gpufrac_daemon::Observer;
+use gpufrac_host::snapshot::Observer;
 use std::time::Duration;
 
 /// Several rounds of turns, and short enough not to keep anyone waiting.

@@ -2,7 +2,7 @@
 
 use super::words::{self, MISSING, count, duration};
 use crate::text::{percent, wrap};
-use gpufrac_daemon::snapshot::{GpuStatus, Snapshot, TenantStatus};
+use gpufrac_host::snapshot::{GpuStatus, Snapshot, TenantStatus};
 use gpufrac_policy::Bytes;
 use textwrap::core::display_width;
 
@@ -106,7 +106,7 @@ fn gib(bytes: u64) -> String {
 mod tests {
     use super::*;
     use crate::text::WIDTH;
-    use gpufrac_daemon::snapshot::{ProcessStatus, Setting, SettingSource, TenantSettings};
+    use gpufrac_host::snapshot::{ProcessStatus, Setting, SettingSource, TenantSettings};
 
     fn tenant(name: &str) -> TenantStatus {
         fn set<T>(value: T, source: SettingSource) -> Setting<T> {

@@ -1,7 +1,7 @@
 //! The phrases that `status` and `top` share.
 
 use crate::text::percent;
-use gpufrac_daemon::snapshot::{GpuStatus, SettingSource, Snapshot, TenantSettings, TenantStatus};
+use gpufrac_host::snapshot::{GpuStatus, SettingSource, Snapshot, TenantSettings, TenantStatus};
 use gpufrac_policy::Bytes;
 use gpufrac_settings::FILE;
 

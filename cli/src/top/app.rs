@@ -3,7 +3,7 @@
 use super::history::History;
 use super::subject::{Key, Subject};
 use anyhow::Result;
-use gpufrac_daemon::snapshot::{Snapshot, TenantStatus};
+use gpufrac_host::snapshot::{Snapshot, TenantStatus};
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use std::cmp::Reverse;
 use std::time::Duration;

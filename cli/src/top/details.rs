@@ -5,7 +5,7 @@ use super::processes::{self, Process};
 use super::subject::{Part, Subject};
 use super::{chart, look};
 use crate::status::words;
-use gpufrac_daemon::snapshot::TenantStatus;
+use gpufrac_host::snapshot::TenantStatus;
 use ratatui::Frame;
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};

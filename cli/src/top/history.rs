@@ -1,7 +1,7 @@
 //! The readings of the last few minutes.
 
 use super::subject::{Key, Subject};
-use gpufrac_daemon::snapshot::Snapshot;
+use gpufrac_host::snapshot::Snapshot;
 use std::collections::{HashMap, VecDeque};
 
 /// Enough for the chart on a wide terminal.

@@ -6,7 +6,7 @@ use super::look::{
 };
 use super::subject::{Part, Subject};
 use crate::status::words::{self, MISSING};
-use gpufrac_daemon::snapshot::GpuStatus;
+use gpufrac_host::snapshot::GpuStatus;
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Margin, Rect};
 use ratatui::style::{Style, Stylize};

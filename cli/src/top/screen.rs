@@ -4,7 +4,7 @@ use super::app::{App, Order, View};
 use super::look::{self, ALARM, WARNING};
 use super::{details, list};
 use crate::status::words;
-use gpufrac_daemon::snapshot::Snapshot;
+use gpufrac_host::snapshot::Snapshot;
 use ratatui::Frame;
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};

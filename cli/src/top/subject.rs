@@ -1,6 +1,6 @@
 //! What a row of `top` is about.
 
-use gpufrac_daemon::snapshot::{GpuStatus, TenantStatus};
+use gpufrac_host::snapshot::{GpuStatus, TenantStatus};
 
 #[derive(Clone, Copy)]
 pub struct Subject<'a> {

@@ -1,8 +1,6 @@
 use super::app::App;
 use super::screen;
-use gpufrac_daemon::snapshot::{
-    GpuStatus, ProcessStatus, Snapshot, TenantStatus, UnmanagedProcess,
-};
+use gpufrac_host::snapshot::{GpuStatus, ProcessStatus, Snapshot, TenantStatus, UnmanagedProcess};
 use ratatui::Terminal;
 use ratatui::backend::TestBackend;
 use ratatui::crossterm::event::KeyCode;

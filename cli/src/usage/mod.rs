@@ -7,7 +7,7 @@ use crate::advise::parse_duration;
 use crate::host;
 use crate::text::{print, print_json};
 use anyhow::{Context, Result};
-use gpufrac_daemon::{state_dir, usage};
+use gpufrac_store::{state_dir, usage};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 #[derive(clap::Args)]

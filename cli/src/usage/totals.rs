@@ -1,8 +1,8 @@
 //! Adding up the record. The JSON form is public.
 
-use gpufrac_daemon::snapshot::login;
-use gpufrac_daemon::usage::{History, Stay};
+use gpufrac_host::snapshot::login;
 use gpufrac_policy::TenantName;
+use gpufrac_store::usage::{History, Stay};
 use serde::Serialize;
 use std::collections::BTreeMap;
 

@@ -37,9 +37,8 @@ impl Folder {
 
     /// A runtime would follow a link that another user has left under that name.
     fn has_export(&self, gpu: GpuUuid) -> bool {
-        let is_trusted = |uid| uid == 0 || self.path().metadata().is_ok_and(|it| it.uid() == uid);
         let found = self.export_path(gpu).symlink_metadata();
-        found.is_ok_and(|found| found.is_dir() && is_trusted(found.uid()))
+        found.is_ok_and(|found| found.is_dir() && self.may_grant(found.uid()))
     }
 
     fn link_export(&self, gpu: GpuUuid) -> Result<(), Error> {

@@ -82,6 +82,11 @@ impl Folder {
         &self.path
     }
 
+    /// Shims take grants from root and from the folder's owner only.
+    pub fn may_grant(&self, uid: u32) -> bool {
+        uid == 0 || fs::metadata(&self.path).is_ok_and(|found| found.uid() == uid)
+    }
+
     /// Creates the folder if it is missing.
     pub fn create(&self) -> Result<(), Error> {
         let mode = if self.is_private { 0o700 } else { 0o777 };

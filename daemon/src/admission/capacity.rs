@@ -1,7 +1,7 @@
 //! Whether a card can keep all that is asked of it, and if not, who asks for how much.
 
-use crate::Card;
 use anyhow::{Context, Result, bail, ensure};
+use gpufrac_host::Card;
 use gpufrac_policy::placement::Amount;
 use gpufrac_policy::{Bytes, Limits, Share, TenantName};
 

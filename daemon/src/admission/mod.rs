@@ -6,9 +6,10 @@ mod tests;
 
 pub(crate) use capacity::{Request, check_card, check_siblings};
 
-use crate::{Card, Config, GroupConfig, TenantConfig};
+use crate::{Config, GroupConfig, TenantConfig};
 use anyhow::{Result, ensure};
 use capacity::check_all_have_memory;
+use gpufrac_host::Card;
 use gpufrac_policy::mig::Model;
 use gpufrac_policy::{GpuSelector, Grant, Grants, Limits, MAX_GPUS, Source, is_system_user};
 use gpufrac_settings::Layer;
@@ -94,12 +95,6 @@ pub(crate) fn amounts_on(amounts: &Layer, card: &Card) -> Option<Limits> {
     amounts.limits_on_model(card.gpu(), model, Source::Grant).ok()
 }
 
-/// The cards by index and UUID.
-pub fn list(cards: &[Card]) -> String {
-    let present: Vec<_> = cards.iter().map(|it| format!("{} ({})", it.index, it.id)).collect();
-    if present.is_empty() { "none".into() } else { present.join(", ") }
-}
-
 /// A GPU that a tenant names is granted, or the config is refused: nothing is dropped in silence.
 fn check_gpus(tenant: &TenantConfig, cards: &[Card]) -> Result<()> {
     let TenantConfig { name, line, .. } = tenant;
@@ -113,7 +108,7 @@ fn check_gpus(tenant: &TenantConfig, cards: &[Card]) -> Result<()> {
         ensure!(
             named().next().is_some(),
             "line {line}: tenant {name} names GPU {gpu}, but this machine has {}",
-            list(cards)
+            gpufrac_host::list_cards(cards)
         );
         ensure!(
             named().any(|card| limits_on(tenant, card).is_some()),

@@ -3,10 +3,10 @@
 //! A daemon that was suspended finds such requests when it is continued. Their commands have
 //! reported failure by then, or started their jobs with no grant and on GPUs of their own choice.
 
-use super::Code;
 use axum::extract::Request;
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use gpufrac_api::Code;
 use std::os::fd::{AsRawFd, RawFd};
 
 /// The connection that a request came on. Requests don't outlive their connections.

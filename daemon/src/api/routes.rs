@@ -1,20 +1,16 @@
 //! Paths and methods, and the ledger's answers as HTTP.
 
-use super::{Code, GpuView, GrantView, MAX_BODY_BYTES, Pick, Refusal, Request, quoting};
+use super::MAX_BODY_BYTES;
 use crate::ledger::{Caller, Change, Shared};
 use axum::extract::{FromRequest, FromRequestParts, Path, State};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, Uri};
-use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post, put};
 use axum::{Extension, Json, Router};
+use gpufrac_api::{Code, GpuView, GrantView, LONG_POLL_TIMEOUT, Pick, Refusal, Request, quoting};
 use gpufrac_policy::TenantName;
 use gpufrac_settings::TenantSetting;
 use serde::de::DeserializeOwned;
-use std::time::Duration;
-
-/// Within the time that a connection may last.
-pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(20);
 
 type Answer<T> = Result<Json<T>, Refusal>;
 
@@ -44,7 +40,7 @@ async fn grant(State(ledger): State<Shared>, Name(name): Name, uri: Uri) -> Answ
         let mut changes = ledger.lock().changes();
         let is_waiting = || ledger.lock().is_waiting(&name);
         let turn = async { while is_waiting() && changes.changed().await.is_ok() {} };
-        let _ = tokio::time::timeout(LONGEST_WAIT, turn).await;
+        let _ = tokio::time::timeout(LONG_POLL_TIMEOUT, turn).await;
         // Upkeep serves the queue. Doing so for each who waits would take quadratic time.
         return ledger.lock().view(&name).map(Json);
     }
@@ -136,19 +132,5 @@ pub fn read_body<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Refusal> {
     match Json::from_bytes(if json.is_empty() { b"{}" } else { json }) {
         Ok(Json(value)) => Ok(value),
         Err(rejection) => Err(Code::Invalid.because(quoting(rejection.body_text()))),
-    }
-}
-
-impl IntoResponse for Refusal {
-    fn into_response(self) -> Response {
-        let status = match self.code {
-            Code::Invalid => StatusCode::BAD_REQUEST,
-            Code::Forbidden => StatusCode::FORBIDDEN,
-            Code::NotFound => StatusCode::NOT_FOUND,
-            Code::Conflict | Code::NoRoom => StatusCode::CONFLICT,
-            Code::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-            Code::Failed => StatusCode::INTERNAL_SERVER_ERROR,
-        };
-        (status, Json(self)).into_response()
     }
 }

@@ -3,11 +3,12 @@
 mod access;
 mod mounts;
 
-use super::{SOCKET, at_socket, routes};
+use super::{at_socket, routes};
 use crate::ledger::{Caller, Shared};
 use crate::serve::connections::Connections;
 use anyhow::{Context, Result};
 use axum::{Extension, middleware};
+use gpufrac_api::{CONNECTION_TIMEOUT, SOCKET};
 use gpufrac_table::Folder;
 use hyper::server::conn::http1;
 use std::collections::HashMap;
@@ -17,7 +18,6 @@ use std::{fs, io};
 use tokio::net::UnixListener;
 use tokio::task::JoinHandle;
 
-pub const LONGEST_CONNECTION: Duration = Duration::from_secs(30);
 /// Each of a user's waiting jobs holds one.
 const MAX_CONNECTIONS_PER_USER: usize = crate::ledger::MAX_GRANTS_PER_USER + 32;
 /// The least that hyper takes.
@@ -52,7 +52,7 @@ impl Drop for Server {
 /// Open to whoever can reach the folder. It is made under another name, so that a restart never
 /// leaves the real one free for someone else to take.
 fn bind(path: &std::path::Path) -> io::Result<UnixListener> {
-    let bound = tempfile::Builder::new().prefix(crate::state::STAGED).make_in(
+    let bound = tempfile::Builder::new().prefix(gpufrac_host::files::STAGED).make_in(
         path.with_file_name(""),
         |staged| {
             // A later `chmod` would follow a link put in the socket's place.
@@ -104,7 +104,7 @@ async fn accept(listener: UnixListener, folder: Folder, ledger: Shared) {
             let check = middleware::from_fn_with_state(access, access::check);
             let router = router.clone().layer(check).layer(Extension(caller));
             let router = router.layer(Extension(super::peer::Peer::of(&stream)));
-            theirs.serve(stream, router, &http, LONGEST_CONNECTION).await;
+            theirs.serve(stream, router, &http, CONNECTION_TIMEOUT).await;
         }
     }
 }

@@ -2,8 +2,8 @@
 
 use super::value::Entry;
 use super::{TenantConfig, size_or_nothing};
-use crate::users;
 use anyhow::{Context, Result, ensure};
+use gpufrac_host::users;
 use gpufrac_policy::{Bytes, Expected, Memory, Priority, Share, TenantName};
 use std::collections::BTreeMap;
 

@@ -37,8 +37,6 @@ pub struct Config {
 }
 
 impl Config {
-    pub const DEFAULT_PATH: &str = "/etc/gpufrac/daemon.toml";
-
     pub fn read(path: &Path) -> Result<Self> {
         let mut bytes = Vec::new();
         File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
@@ -81,7 +79,7 @@ impl Config {
 
     pub(crate) fn is_admin(&self, uid: u32) -> bool {
         let is_listed = self.admins.as_ref().is_some_and(|it| it.users.contains_key(&uid));
-        uid == 0 || uid == crate::current_uid() || is_listed
+        uid == 0 || uid == gpufrac_table::current_uid() || is_listed
     }
 
     pub(crate) fn describe_admins(&self) -> String {

@@ -1,9 +1,9 @@
 //! The `[tenants.NAME]` tables.
 
 use super::value::Entry;
-use crate::hardware::InstanceSelector;
-use crate::users::parse_user;
 use anyhow::{Context, Result, bail, ensure};
+use gpufrac_host::InstanceSelector;
+use gpufrac_host::users::parse_user;
 use gpufrac_policy::{Expected, GpuSelector, PerGpu, Share, TenantName};
 use gpufrac_settings::{Layer, TenantSetting};
 

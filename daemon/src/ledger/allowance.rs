@@ -1,13 +1,14 @@
 //! What the config lets a user who is no administrator grant themselves.
 
 use super::place::Ask;
-use super::record::Slice;
 use super::{Ledger, Result};
+use crate::GroupConfig;
 use crate::admission::limits_on;
-use crate::api::{Code, Text};
-use crate::{Card, GroupConfig};
+use gpufrac_api::{Code, Text};
+use gpufrac_host::Card;
 use gpufrac_policy::placement::Amount;
 use gpufrac_policy::{Bytes, Compute, Mode, Share};
+use gpufrac_store::Slice;
 
 /// Over several GPUs, so compute may pass one.
 #[derive(Clone, Copy, Default)]

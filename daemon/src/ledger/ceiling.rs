@@ -4,10 +4,10 @@
 //! up to the ceiling. They may not remove the grant: its processes would fall back to the amounts
 //! that they started with, and the name would be free to grant again.
 
-use super::record::{Record, Slice};
 use super::{Caller, Ledger, Result};
-use crate::api::Code;
+use gpufrac_api::Code;
 use gpufrac_policy::{Bytes, Compute, Limits};
+use gpufrac_store::{Record, Slice};
 
 impl Ledger {
     /// The ceiling of `old` once `caller` has given it `gpus`. Fails if they may not.

@@ -1,12 +1,12 @@
 //! Making, resizing and dropping grants, and who may.
 
 use super::place::{Ask, Placement};
-use super::record::Record;
 use super::{Caller, Ledger, MAX_GRANTS_PER_USER, MAX_RECORDS, Result, labels};
 use crate::admission::check_count;
-use crate::api::{Code, GrantView, Kind, Request};
-use crate::users;
+use gpufrac_api::{Code, GrantView, Kind, Request};
+use gpufrac_host::users;
 use gpufrac_policy::TenantName;
+use gpufrac_store::Record;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Change {

@@ -1,11 +1,12 @@
 //! Following the config, the machine's cards and its groups as they change.
 
 use super::Ledger;
-use super::record::Record;
+use crate::Config;
 use crate::admission::{self, admit};
-use crate::api::{Kind, Request};
-use crate::{Card, Config};
+use gpufrac_api::{Kind, Request};
+use gpufrac_host::{Card, list_cards};
 use gpufrac_policy::{GpuSelector, TenantName};
+use gpufrac_store::Record;
 use std::collections::{HashMap, HashSet};
 
 impl Ledger {
@@ -42,7 +43,7 @@ impl Ledger {
         let Some(cards) = self.nvml.cards().ok().filter(|cards| *cards != self.cards) else {
             return;
         };
-        (self.log)(&format!("the GPUs are now {}", admission::list(&cards)));
+        (self.log)(&format!("the GPUs are now {}", list_cards(&cards)));
         self.cards = cards;
         if let Err(error) = self.configure(self.config.clone()) {
             (self.log)(&format!(

@@ -1,10 +1,10 @@
 //! Keeping the shims' file and the stored ones in step with the records.
 
 use super::Ledger;
-use super::record::Record;
 use crate::admission::check_count;
-use crate::api::Kind;
+use gpufrac_api::Kind;
 use gpufrac_policy::{GpuUuid, Grant, Grants};
+use gpufrac_store::Record;
 use std::collections::BTreeMap;
 
 impl Ledger {
@@ -45,7 +45,7 @@ impl Ledger {
     pub fn rewrite(&mut self) -> anyhow::Result<()> {
         self.is_stale = true;
         self.publish()?;
-        crate::state::prepare(&self.store.dir, &self.folder)?;
+        gpufrac_store::prepare(&self.store.dir, &self.folder)?;
         [Kind::Set, Kind::Job].into_iter().try_for_each(|it| self.store.save(&self.made, it))?;
         self.is_stale = false;
         Ok(())

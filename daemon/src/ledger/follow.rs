@@ -4,10 +4,10 @@
 //! has gone is replaced by a device of the same profile on the same GPU that has no grant yet.
 
 use super::Ledger;
-use super::record::{MigDevice, Record};
-use crate::Card;
-use crate::api::{Code, Kind, Text};
+use gpufrac_api::{Code, Kind, Text};
+use gpufrac_host::Card;
 use gpufrac_policy::GpuUuid;
+use gpufrac_store::{MigDevice, Record};
 use std::collections::{BTreeMap, HashSet};
 
 fn describe(card: &Card) -> Option<MigDevice> {

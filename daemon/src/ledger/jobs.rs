@@ -3,14 +3,14 @@
 //! Jobs are tried in the order in which they came. One that doesn't fit keeps everyone after it off
 //! the GPUs where it is nearest to fitting, so it can't starve, and the other GPUs stay busy.
 
-use super::place::{Ask, Placement, is_among};
-use super::record::Record;
+use super::place::{Ask, Placement};
 use super::room::Room;
 use super::{Caller, Ledger, Look, Result, labels};
-use crate::Card;
-use crate::api::{Code, GrantView, Kind, Request};
-use crate::tree::{self, Tree};
+use gpufrac_api::{Code, GrantView, Kind, Request};
+use gpufrac_host::process_tree::{self, Tree};
+use gpufrac_host::{Card, is_among};
 use gpufrac_policy::{GpuSelector, GpuUuid, TenantName};
+use gpufrac_store::Record;
 use std::collections::{HashMap, HashSet, VecDeque};
 
 /// As of the last look at the waiting jobs.
@@ -175,7 +175,7 @@ impl Ledger {
         let trees = self.made.iter().filter(is_in_doubt).flat_map(|job| &job.trees);
         let lost: Vec<_> = trees.filter(|tree| !is_watched(tree)).copied().collect();
         if !lost.is_empty() {
-            let found = tree::successors(&lost);
+            let found = process_tree::successors(&lost);
             let lost: HashSet<_> = lost.iter().collect();
             let follow = |tree: Tree| {
                 if lost.contains(&tree) { found.get(&tree.mark?).copied() } else { Some(tree) }

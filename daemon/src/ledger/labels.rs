@@ -1,8 +1,8 @@
 //! Labels on grants, which metrics carry.
 
 use super::{Ledger, Result};
-use crate::api::Code;
-use crate::snapshot::{Labels, Monitor};
+use gpufrac_api::Code;
+use gpufrac_host::snapshot::{Labels, Monitor};
 
 const MAX_LABELS: usize = 8;
 /// As long as a name in Kubernetes.

@@ -13,24 +13,21 @@ mod jobs;
 mod labels;
 mod pick;
 mod place;
-mod record;
 mod room;
-mod store;
 mod views;
 
 pub use change::Change;
-pub use place::{is_among, is_named_by};
-pub(crate) use views::stored_tenants;
-pub use views::{preview, stored_grants, stored_names};
+pub use views::preview;
 
-use crate::api::{Kind, Refusal};
-use crate::snapshot::Monitor;
-use crate::tree::Tree;
-use crate::{Card, Config, Log, Nvml, state};
+use crate::{Config, Log};
 use anyhow::Context;
+use gpufrac_api::{Kind, Refusal};
+use gpufrac_host::process_tree::Tree;
+use gpufrac_host::snapshot::Monitor;
+use gpufrac_host::{Card, Nvml};
 use gpufrac_policy::{GpuUuid, Grants, TenantName};
+use gpufrac_store::{Record, Store};
 use gpufrac_table::Folder;
-use record::Record;
 use std::collections::HashSet;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -70,7 +67,7 @@ pub struct Ledger {
     declared: Vec<Record>,
     /// Oldest first, which is the order of the queue. One stands in for a declared namesake.
     made: Vec<Record>,
-    store: store::Store,
+    store: Store,
     published: Grants,
     /// The files may lag behind the records, since writing them failed.
     is_stale: bool,
@@ -106,8 +103,8 @@ impl Ledger {
         state_dir: &Path,
         log: Log,
     ) -> anyhow::Result<Shared> {
-        [state_dir, folder.path()].into_iter().for_each(state::remove_staged);
-        let store = store::Store { dir: state_dir.into() };
+        [state_dir, folder.path()].into_iter().for_each(gpufrac_host::files::remove_staged);
+        let store = Store { dir: state_dir.into() };
         let mut ledger = Self {
             published: folder.grants().ok().flatten().unwrap_or_default(),
             folder,

@@ -1,9 +1,9 @@
 //! Telling a user which GPU has room for their own tenant.
 
-use super::place::is_among;
 use super::room::Room;
 use super::{Ledger, Result};
-use crate::api::{Code, GpuView, Pick};
+use gpufrac_api::{Code, GpuView, Pick};
+use gpufrac_host::is_among;
 use gpufrac_policy::GpuUuid;
 use gpufrac_policy::placement::{self, Amount, Offer};
 use std::collections::HashMap;

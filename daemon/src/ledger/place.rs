@@ -1,14 +1,14 @@
 //! From a request to the slices that answer it, or to the reason why there are none.
 
-use super::record::{Record, Slice};
 use super::room::Room;
 use super::{Ledger, Result};
-use crate::Card;
-use crate::admission::{amounts_on, list};
-use crate::api::{Code, Kind, Request};
+use crate::admission::amounts_on;
+use gpufrac_api::{Code, Kind, Request};
+use gpufrac_host::{Card, is_among, list_cards};
 use gpufrac_policy::placement::{self, Amount, Offer};
 use gpufrac_policy::{Bytes, GpuSelector, GpuUuid};
 use gpufrac_settings::Layer;
+use gpufrac_store::{Record, Slice};
 
 pub struct Ask<'a> {
     /// What is being made, but for its slices.
@@ -33,17 +33,6 @@ struct Candidate<'a> {
     room: &'a Room<'a>,
     slice: Slice,
     need: Amount,
-}
-
-/// Whether `entry` of `CUDA_VISIBLE_DEVICES`, an index or the start of a UUID, names `card`.
-pub fn is_named_by(card: &Card, entry: &str) -> bool {
-    let entry = entry.trim();
-    let start = card.id.get(..entry.len()).filter(|start| start.len() > "GPU-".len());
-    entry.parse() == Ok(card.index) || start.is_some_and(|it| it.eq_ignore_ascii_case(entry))
-}
-
-pub fn is_among(card: &Card, among: Option<&Vec<String>>) -> bool {
-    among.is_none_or(|among| among.iter().any(|entry| is_named_by(card, entry)))
 }
 
 impl Ledger {
@@ -110,7 +99,7 @@ impl Ledger {
     ) -> Result<(Vec<&'a Room<'a>>, usize)> {
         let find = |gpu: GpuSelector| {
             rooms.iter().find(|room| gpu.matches(room.card.gpu())).ok_or_else(|| {
-                let present = list(&self.cards);
+                let present = list_cards(&self.cards);
                 Code::Invalid.because(format!("there is no GPU {gpu}; this machine has {present}"))
             })
         };

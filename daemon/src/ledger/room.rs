@@ -1,11 +1,11 @@
 //! What each GPU has left.
 
 use super::Ledger;
-use super::record::Slice;
-use crate::Card;
-use crate::api::{GpuView, Kind};
+use gpufrac_api::{GpuView, Kind};
+use gpufrac_host::Card;
 use gpufrac_policy::placement::Amount;
 use gpufrac_policy::{Bytes, Limits, TenantName};
+use gpufrac_store::Slice;
 use gpufrac_table::TenantSnapshot;
 use std::collections::{HashMap, HashSet};
 

@@ -1,8 +1,8 @@
 //! A snapshot as metrics. A reading that is missing has no series.
 
 use super::labels::{self, LabelSet};
-use crate::snapshot::{GpuStatus, Snapshot, TenantStatus};
 use anyhow::Result;
+use gpufrac_host::snapshot::{GpuStatus, Snapshot, TenantStatus};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, prometheus_text};
 use prometheus_client::metrics::MetricType;
@@ -65,26 +65,29 @@ fn float(reading: impl Into<Option<u64>>) -> Option<f64> {
 /// In Prometheus's text format.
 pub fn encode(snapshot: Snapshot) -> Result<String> {
     let mut registry = Registry::with_prefix("gpufrac");
-    registry.register_collector(Box::new(snapshot));
+    registry.register_collector(Box::new(Scrape(snapshot)));
     let mut text = String::new();
     prometheus_text::encode(&mut text, &registry)?;
     Ok(text)
 }
 
-impl Collector for Snapshot {
+#[derive(Debug)]
+struct Scrape(Snapshot);
+
+impl Collector for Scrape {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         const INFO: Family<GpuStatus> = ("gpu_info", "The GPU's model, as a label.", |_| Some(1.0));
-        let gpus: Vec<_> = self.gpus.iter().map(|gpu| (labels::of_gpu(gpu), gpu)).collect();
+        let gpus: Vec<_> = self.0.gpus.iter().map(|gpu| (labels::of_gpu(gpu), gpu)).collect();
         let mut named = gpus.clone();
         for (labels, gpu) in &mut named {
             labels.push(("model".into(), gpu.name.clone().unwrap_or_default()));
         }
         // Once for all the MIG devices of a card, so that sums are right.
-        let mut cards: Vec<_> = self.gpus.iter().map(|gpu| (labels::of_card(gpu), gpu)).collect();
+        let mut cards: Vec<_> = self.0.gpus.iter().map(|gpu| (labels::of_card(gpu), gpu)).collect();
         cards.dedup_by_key(|(_, gpu)| gpu.index);
         let tenants = |of: fn(&GpuStatus) -> &[TenantStatus]| {
             let on = move |gpu| of(gpu).iter().map(move |t| (labels::of_tenant(gpu, t), t));
-            self.gpus.iter().flat_map(on)
+            self.0.gpus.iter().flat_map(on)
         };
         let mut tenants_so_far: Vec<_> = tenants(|gpu| &gpu.tenants).collect();
         write(&mut encoder, MetricType::Gauge, &[INFO], &named)?;

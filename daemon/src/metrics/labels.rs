@@ -1,6 +1,6 @@
 //! What tells one series from another.
 
-use crate::snapshot::{GpuStatus, TenantStatus};
+use gpufrac_host::snapshot::{GpuStatus, TenantStatus};
 
 pub type LabelSet = Vec<(String, String)>;
 

@@ -4,13 +4,13 @@ mod families;
 mod labels;
 
 use crate::serve::connections::Connections;
-use crate::snapshot::Monitor;
 use anyhow::{Context, Result};
 use axum::Router;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use gpufrac_host::snapshot::Monitor;
 use hyper::server::conn::http1;
 use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};

@@ -1,10 +1,11 @@
 //! Claiming a folder, and claiming it again after it has been deleted.
 
-use crate::current_uid;
-use crate::presence::{Presence, daemon_pid, evict_squatters, may_grant};
-use anyhow::{Result, ensure};
-use gpufrac_table::Folder;
+use anyhow::{Context, Result, ensure};
+use gpufrac_api::{DaemonLock, LOCK, SOCKET, daemon_pid};
+use gpufrac_host::snapshot::RECENT_FILE;
+use gpufrac_table::{Folder, current_uid};
 use std::fs::{self, File, Permissions};
+use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 
 /// The right to serve a folder, which one process has at a time.
@@ -12,7 +13,7 @@ pub struct Claim {
     pub(super) folder: Folder,
     /// For making the folder again, so that the same users can use it.
     folder_mode: Permissions,
-    presence: Presence,
+    lock: DaemonLock,
 }
 
 impl Claim {
@@ -26,25 +27,25 @@ impl Claim {
     fn new(folder: Folder) -> Result<Self> {
         folder.create()?;
         ensure!(
-            may_grant(&folder, current_uid()),
+            folder.may_grant(current_uid()),
             "only root and the owner of {:?} can grant there; run as one of them, or set \
              GPUFRAC_DIR to a folder of your own",
             folder.path()
         );
         evict_squatters(&folder)?;
-        let presence = Presence::claim(&folder)?;
-        Ok(Self { folder_mode: fs::metadata(folder.path())?.permissions(), folder, presence })
+        let lock = DaemonLock::claim(&folder)?;
+        Ok(Self { folder_mode: fs::metadata(folder.path())?.permissions(), folder, lock })
     }
 
     /// Claims the folder again if need be. Returns whether it was still ours.
     pub(super) fn keep(&mut self) -> Result<bool> {
         // Before the check, so that it can't be the mode of a new folder.
         let found = fs::metadata(self.folder.path());
-        if self.presence.is_current() {
+        if self.lock.is_current() {
             self.folder_mode = found.map_or(self.folder_mode.clone(), |found| found.permissions());
             return Ok(true);
         }
-        self.presence = Self::new(self.folder.clone())?.presence;
+        self.lock = Self::new(self.folder.clone())?.lock;
         // A job, or a write of our own, may have been the first to make it, with the umask's mode.
         let mut options = File::options();
         options.read(true).custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW);
@@ -57,6 +58,21 @@ impl Claim {
     }
 
     pub(super) fn is_lost(&self) -> bool {
-        !self.presence.is_current() && daemon_pid(&self.folder).is_some()
+        !self.lock.is_current() && daemon_pid(&self.folder).is_some()
     }
+}
+
+/// In a folder that all may write, anyone could have left something under a name of ours. It is
+/// moved rather than removed, since it may be a folder with anything in it.
+pub(super) fn evict_squatters(folder: &Folder) -> Result<()> {
+    for name in [LOCK, "grants", SOCKET, gpufrac_store::INSIDE, gpufrac_store::POINTER, RECENT_FILE]
+    {
+        let path = folder.path().join(name);
+        if fs::symlink_metadata(&path).is_ok_and(|found| !folder.may_grant(found.uid())) {
+            let aside = format!("{name}.foreign-{:016x}", RandomState::new().hash_one(name));
+            fs::rename(&path, folder.path().join(aside))
+                .with_context(|| format!("cannot move away {path:?}, which is another user's"))?;
+        }
+    }
+    Ok(())
 }

@@ -6,12 +6,13 @@ pub(crate) mod connections;
 pub use claim::Claim;
 
 use crate::api::server::Server;
-use crate::api::{GrantView, Kind};
 use crate::ledger::{Ledger, Look, Shared};
-use crate::presence::evict_squatters;
-use crate::snapshot::Monitor;
-use crate::{Config, Log, Nvml, Signals, state, users};
+use crate::{Config, Log};
 use anyhow::{Result, ensure};
+use claim::evict_squatters;
+use gpufrac_api::{GrantView, Kind};
+use gpufrac_host::snapshot::Monitor;
+use gpufrac_host::{Nvml, Signals, users};
 use gpufrac_policy::GpuUuid;
 use std::collections::BTreeSet;
 use std::fs;
@@ -50,8 +51,8 @@ impl Daemon {
     /// Publishes the config's grants and the stored ones, and opens the control socket.
     pub fn start(claim: Claim, config: Config, nvml: Nvml, log: Log) -> Result<Self> {
         let folder = &claim.folder;
-        let state_dir = state::chosen(&config, folder);
-        state::prepare(&state_dir, folder)?;
+        let state_dir = gpufrac_store::choose_state_dir(config.state_dir.as_deref(), folder);
+        gpufrac_store::prepare(&state_dir, folder)?;
         let ledger = Ledger::open(folder.clone(), nvml, config, &state_dir, log)?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let server = runtime.block_on(async { Server::start(folder, &ledger) })?;
@@ -126,7 +127,8 @@ impl Daemon {
     fn reload(&mut self, reread: impl Fn() -> Result<Config>) {
         let outcome = reread().and_then(|config| {
             ensure!(
-                state::chosen(&config, &self.claim.folder) == self.state_dir,
+                gpufrac_store::choose_state_dir(config.state_dir.as_deref(), &self.claim.folder)
+                    == self.state_dir,
                 "state_dir can't change while the daemon runs; stop it, and move the folder"
             );
             let mut ledger = self.ledger.settled();

@@ -1,10 +1,10 @@
 //! Keeping the record, from one look at the table to the next.
 
-use super::store;
 use super::tracker::{Moment, Tracker};
-use crate::snapshot::Tables;
 use anyhow::{Context, Result, anyhow};
+use gpufrac_host::snapshot::Tables;
 use gpufrac_policy::GpuUuid;
+use gpufrac_store::usage;
 use gpufrac_table::Folder;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -30,7 +30,7 @@ impl Recorder {
 
     /// Carries on with the stays that an earlier daemon saved.
     pub(crate) fn resume(&mut self) -> Result<()> {
-        for stay in store::read_running(&self.dir)? {
+        for stay in usage::read_running(&self.dir)? {
             if let Ok(gpu) = stay.gpu.parse() {
                 self.gpus.entry(gpu).or_default().resume(stay);
             }
@@ -66,11 +66,11 @@ impl Recorder {
         }
         let unwritable = || format!("cannot write in {:?}", self.dir);
         if !ended.is_empty() {
-            store::add_finished(&self.dir, &ended).with_context(unwritable)?;
+            usage::add_finished(&self.dir, &ended).with_context(unwritable)?;
         }
         if self.saved.is_none_or(|then| then.elapsed() >= SAVE_PERIOD) {
             let running = self.gpus.values().flat_map(Tracker::running);
-            store::save_running(&self.dir, running).with_context(unwritable)?;
+            usage::save_running(&self.dir, running).with_context(unwritable)?;
             self.saved = Some(Instant::now());
         }
         unread

@@ -1,8 +1,8 @@
 //! Following one GPU's tenants from each look at the table to the next.
 
-use super::{Stay, VERSION};
-use crate::snapshot::rise;
+use gpufrac_host::snapshot::rise;
 use gpufrac_policy::{Bytes, GpuUuid, Share, TenantKey};
+use gpufrac_store::usage::{Stay, VERSION};
 use gpufrac_table::{GpuSnapshot, TenantSnapshot, Totals, Traces};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -62,7 +62,7 @@ impl Tracker {
             let pids = entry.processes.iter().map(|process| process.pid);
             open.processes.extend(entry.tenant.members.iter().copied().zip(pids));
             open.note_peaks(&traces);
-            open.stay.extend(entry, usable, now);
+            extend(&mut open.stay, entry, usable, now);
         }
         let earlier = self.accounts.as_ref().unwrap_or(&traces.accounts);
         for (key, open) in &mut self.open {
@@ -102,19 +102,17 @@ impl Open {
     }
 }
 
-impl Stay {
-    /// A stay gets the whole interval in which it began and none of that in which it ends, which is
-    /// right on average.
-    fn extend(&mut self, entry: &TenantSnapshot, usable: Bytes, now: Moment) {
-        let (tenant, seconds) = (&entry.tenant, now.elapsed_seconds);
-        let quota = tenant.limits.quota(usable).map(|_| tenant.quota.0);
-        self.last_seen_ms = now.unix_ms;
-        self.seconds += seconds;
-        self.share_seconds += tenant.limits.share().map_or(0.0, Share::as_f64) * seconds;
-        self.quota_bytes = self.quota_bytes.max(quota);
-        // Older shims note no peaks.
-        self.peak_bytes = self.peak_bytes.max(entry.used.0);
-        self.held_byte_seconds += quota.unwrap_or(entry.used.0) as f64 * seconds;
-        self.used_byte_seconds += entry.used.0 as f64 * seconds;
-    }
+/// A stay gets the whole interval in which it began and none of that in which it ends, which is
+/// right on average.
+fn extend(stay: &mut Stay, entry: &TenantSnapshot, usable: Bytes, now: Moment) {
+    let (tenant, seconds) = (&entry.tenant, now.elapsed_seconds);
+    let quota = tenant.limits.quota(usable).map(|_| tenant.quota.0);
+    stay.last_seen_ms = now.unix_ms;
+    stay.seconds += seconds;
+    stay.share_seconds += tenant.limits.share().map_or(0.0, Share::as_f64) * seconds;
+    stay.quota_bytes = stay.quota_bytes.max(quota);
+    // Older shims note no peaks.
+    stay.peak_bytes = stay.peak_bytes.max(entry.used.0);
+    stay.held_byte_seconds += quota.unwrap_or(entry.used.0) as f64 * seconds;
+    stay.used_byte_seconds += entry.used.0 as f64 * seconds;
 }

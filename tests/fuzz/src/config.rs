@@ -1,7 +1,8 @@
 //! The daemon's config, and its admission on two cards.
 
 use crate::check;
-use gpufrac_daemon::{Card, Config, admit};
+use gpufrac_daemon::{Config, admit};
+use gpufrac_host::Card;
 use gpufrac_policy::placement::Amount;
 use gpufrac_policy::{Bytes, GpuUuid, Share};
 

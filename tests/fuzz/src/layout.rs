@@ -1,7 +1,7 @@
 //! MIG layout files, and planning what they ask for on an A30.
 
 use crate::check;
-use gpufrac_daemon::hardware::mig::{LayoutFile, MigGpu};
+use gpufrac_host::mig::{LayoutFile, MigGpu};
 use gpufrac_policy::mig::Model;
 
 pub fn run(input: &[u8]) {

@@ -1,7 +1,8 @@
 //! The control API's bodies.
 
 use crate::check;
-use gpufrac_daemon::api::{Pick, Request, read_body};
+use gpufrac_api::{Pick, Request};
+use gpufrac_daemon::api::read_body;
 
 pub fn run(input: &[u8]) {
     let _ = read_body::<Pick>(input).map_err(check::error);

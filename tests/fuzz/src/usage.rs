@@ -1,7 +1,7 @@
 //! The record that `gpufrac usage` reads.
 
 use crate::check;
-use gpufrac_daemon::usage;
+use gpufrac_store::usage;
 
 pub fn run(input: &[u8]) {
     let good = br#"{"version":1,"id":"kept","first_seen_ms":12345678901234567}"#;

@@ -1,10 +1,10 @@
 //! Every single value of a variable, a flag or the config. Each line is tried as each of them.
 
 use crate::check::{round_trip, value};
-use gpufrac_daemon::hardware::InstanceSelector;
-use gpufrac_daemon::hardware::power::Limit;
 use gpufrac_daemon::metrics::Listen;
-use gpufrac_daemon::nvml::Watts;
+use gpufrac_host::InstanceSelector;
+use gpufrac_host::nvml::Watts;
+use gpufrac_host::power::Limit;
 use gpufrac_policy::mig::{Profile, ProfileName};
 use gpufrac_policy::*;
 use gpufrac_settings::TenantSetting;

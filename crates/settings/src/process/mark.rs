@@ -5,16 +5,17 @@ use super::procfs;
 use crate::{AMOUNTS, FILE};
 use gpufrac_policy::TenantKey;
 use std::ffi::CStr;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
 use std::ops::Range;
 use std::path::Path;
 use std::process::id as own_pid;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::SystemTime;
 
 /// Above any limit that somebody means, and exact in any JSON reader.
-pub const MARKS: Range<u64> = 1 << 52..1 << 53;
+pub(super) const MARKS: Range<u64> = 1 << 52..1 << 53;
 /// For a program that only the settings file limits. It gives way to any other mark.
 const FILE_MARKS: Range<u64> = MARKS.end..MARKS.end + MARKS.start;
 
@@ -87,8 +88,16 @@ pub(super) fn mark_for_file() {
     }
 }
 
+/// Gives this process a mark of its own, by which the daemon follows it and its descendants. Where
+/// that is refused, a job lasts as long as its first process or any that uses its GPUs.
+pub fn mark_as_job() {
+    static MARK: OnceLock<u64> = OnceLock::new();
+    let random = || MARKS.start + RandomState::new().hash_one(own_pid()) % MARKS.start;
+    set_mark(*MARK.get_or_init(random));
+}
+
 /// Does nothing where the hard limit forbids it.
-pub fn set_mark(mark: u64) {
+fn set_mark(mark: u64) {
     let limit = libc::rlimit { rlim_cur: mark, rlim_max: libc::RLIM_INFINITY };
     // SAFETY: it reads one `rlimit`.
     unsafe { libc::setrlimit(libc::RLIMIT_LOCKS, &raw const limit) };

@@ -5,12 +5,13 @@
 //! the grants anyway. One that has the host's root is no container, however its service is confined.
 
 use super::mounts::Mounts;
-use crate::api::{Code, MAX_BODY_BYTES, Request, read_body};
+use crate::api::{MAX_BODY_BYTES, read_body};
 use crate::ledger::Caller;
 use axum::extract::State;
 use axum::http::Method;
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use gpufrac_api::{Code, Request};
 use gpufrac_table::Folder;
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,0 +1,207 @@
+//! Asking the daemon. Every call blocks, and makes a connection of its own.
+
+use crate::daemon_pid;
+use crate::{
+    CONNECTION_TIMEOUT, GpuView, GrantView, LONG_POLL_TIMEOUT, Pick, Refusal, Request, SOCKET,
+    socket_in,
+};
+use anyhow::{Context, Result, ensure};
+use gpufrac_policy::TenantName;
+use gpufrac_table::Folder;
+use http_body_util::{BodyExt, Full};
+use hyper::Method;
+use hyper::body::Bytes;
+use hyper_util::rt::TokioIo;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use procfs::process::Process;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use std::fmt;
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::time::{Duration, Instant};
+use tokio::net::UnixStream;
+
+/// How long a daemon may be silent, unless it can be seen to be at work.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// One that is at work may still be asleep at a look or two.
+const IDLE_LOOKS: u32 = 5;
+const RETRY_PERIOD: Duration = Duration::from_millis(50);
+
+/// Errors are a [`Refusal`] if the daemon said no, and [`Unreachable`] if it said nothing.
+pub struct Client {
+    folder: Folder,
+}
+
+#[derive(Debug)]
+pub struct Unreachable {
+    folder: Folder,
+    is_running: bool,
+}
+
+impl fmt::Display for Unreachable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let advice = if self.is_running { "" } else { " (`gpufrac daemon` starts one)" };
+        write!(f, "no daemon answers in {:?}{advice}", self.folder.path())
+    }
+}
+
+/// The cause of an [`Unreachable`] whose daemon is there, but silent.
+///
+/// The client has hung up by then, and the server drops a request whose client has. So a daemon that
+/// is continued later doesn't carry it out.
+#[derive(Debug)]
+pub struct Unresponsive {
+    /// Its PID, if it can be seen to be suspended.
+    suspended: Option<u32>,
+}
+
+impl fmt::Display for Unresponsive {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.suspended {
+            Some(pid) => write!(f, "the daemon is suspended (`kill -CONT {pid}` continues it)"),
+            None => f.write_str("the daemon does not answer; it may be suspended or stuck"),
+        }
+    }
+}
+
+impl std::error::Error for Unresponsive {}
+
+fn path(collection: &str, name: &TenantName) -> String {
+    format!("/v1/{collection}/{}", utf8_percent_encode(name.as_str(), NON_ALPHANUMERIC))
+}
+
+impl Client {
+    pub fn new(folder: &Folder) -> Self {
+        Self { folder: folder.clone() }
+    }
+
+    /// `None` if no daemon has served `folder`. One that has may be restarting, or gone.
+    pub fn find(folder: &Folder) -> Option<Self> {
+        let found = folder.path().join(SOCKET).symlink_metadata().ok()?;
+        (found.file_type().is_socket() && folder.may_grant(found.uid())).then(|| Self::new(folder))
+    }
+
+    pub fn gpus(&self) -> Result<Vec<GpuView>> {
+        self.call(Method::GET, "/v1/gpus", &())
+    }
+
+    pub fn grants(&self) -> Result<Vec<GrantView>> {
+        self.call(Method::GET, "/v1/grants", &())
+    }
+
+    /// Returns when the job has left the queue, or after a while.
+    pub fn await_grant(&self, name: &TenantName) -> Result<GrantView> {
+        let path = format!("{}?wait=true", path("grants", name));
+        self.call_within(LONG_POLL_TIMEOUT + PATIENCE, Method::GET, &path, &())
+    }
+
+    /// Makes the grant what `request` says.
+    pub fn put(&self, name: &TenantName, request: &Request) -> Result<GrantView> {
+        self.call(Method::PUT, &path("grants", name), request)
+    }
+
+    /// The same, except that what `request` leaves out stays as it is.
+    pub fn patch(&self, name: &TenantName, request: &Request) -> Result<GrantView> {
+        self.call(Method::PATCH, &path("grants", name), request)
+    }
+
+    /// Returns the grant that was dropped, if there was one.
+    pub fn remove(&self, name: &TenantName) -> Result<Option<GrantView>> {
+        self.call(Method::DELETE, &path("grants", name), &())
+    }
+
+    /// A grant that lasts as long as the calling process and its descendants.
+    pub fn start_job(&self, name: &TenantName, request: &Request) -> Result<GrantView> {
+        gpufrac_settings::mark_as_job();
+        self.call(Method::PUT, &path("jobs", name), request)
+    }
+
+    pub fn pick(&self, pick: &Pick) -> Result<GpuView> {
+        self.call(Method::POST, "/v1/pick", pick)
+    }
+
+    fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        body: &impl Serialize,
+    ) -> Result<T> {
+        self.call_within(PATIENCE, method, path, body)
+    }
+
+    fn call_within<T: DeserializeOwned>(
+        &self,
+        patience: Duration,
+        method: Method,
+        path: &str,
+        body: &impl Serialize,
+    ) -> Result<T> {
+        let has_body = method != Method::GET && method != Method::DELETE;
+        let body = if has_body { serde_json::to_vec(body)? } else { Vec::new() };
+        let request = (hyper::Request::builder().method(method).uri(path))
+            .header("host", "gpufrac")
+            .body(Full::from(body))?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let outcome = runtime.block_on(async {
+            tokio::select! {
+                biased;
+                outcome = self.exchange(request) => outcome,
+                silence = self.give_up(patience) => Err(silence.into()),
+            }
+        });
+        let (is_success, answer) = outcome.map_err(|error| {
+            let is_running = error.is::<Unresponsive>();
+            error.context(Unreachable { folder: self.folder.clone(), is_running })
+        })?;
+        const STRANGE: &str = "the daemon's answer makes no sense; is it of another version?";
+        if !is_success {
+            return Err(serde_json::from_slice::<Refusal>(&answer).context(STRANGE)?.into());
+        }
+        serde_json::from_slice(&answer).context(STRANGE)
+    }
+
+    /// A daemon that is running or waiting for its disk may have a long line of requests, so it
+    /// gets as long as a connection may last.
+    async fn give_up(&self, patience: Duration) -> Unresponsive {
+        let since = Instant::now();
+        tokio::time::sleep(patience).await;
+        let mut idle_looks = 0;
+        loop {
+            let pid = daemon_pid(&self.folder);
+            let state =
+                pid.and_then(|pid| Some(Process::new(pid.cast_signed()).ok()?.stat().ok()?.state));
+            idle_looks = if matches!(state, Some('R' | 'D')) { 0 } else { idle_looks + 1 };
+            if idle_looks == IDLE_LOOKS || since.elapsed() > CONNECTION_TIMEOUT {
+                return Unresponsive { suspended: pid.filter(|_| state == Some('T')) };
+            }
+            tokio::time::sleep(RETRY_PERIOD).await;
+        }
+    }
+
+    /// The line of connections that a daemon has yet to accept may be full.
+    async fn connect(&self) -> io::Result<UnixStream> {
+        let dir = File::open(self.folder.path())?;
+        loop {
+            match UnixStream::connect(socket_in(&dir)).await {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    tokio::time::sleep(RETRY_PERIOD).await;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn exchange(&self, request: hyper::Request<Full<Bytes>>) -> Result<(bool, Bytes)> {
+        Self::find(&self.folder).context("it has no socket there")?;
+        let stream = self.connect().await?;
+        let uid = stream.peer_cred()?.uid();
+        ensure!(self.folder.may_grant(uid), "user {uid} listens there, and may not grant");
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(connection);
+        let (head, body) = sender.send_request(request).await?.into_parts();
+        Ok((head.status.is_success(), body.collect().await?.to_bytes()))
+    }
+}

@@ -1,0 +1,30 @@
+//! The daemon's control API, as its clients see it: HTTP with JSON, on a Unix socket in the table's
+//! folder.
+
+mod client;
+mod lock;
+#[cfg(feature = "axum")]
+mod response;
+mod text;
+mod types;
+
+pub use client::{Client, Unreachable, Unresponsive};
+pub use lock::{DaemonLock, LOCK, daemon_pid};
+pub use text::{Text, quoting};
+pub use types::{Code, GpuView, GrantView, Kind, Pick, Refusal, Request, SliceView};
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub const SOCKET: &str = "control.sock";
+/// The daemon closes a connection after this long.
+pub const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long the daemon holds a request that waits for the queue. It ends before its connection does.
+pub const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// A path to the socket in the open folder `dir` that fits an address, which holds only 107 bytes.
+pub fn socket_in(dir: &File) -> PathBuf {
+    format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd()).into()
+}

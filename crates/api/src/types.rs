@@ -1,0 +1,185 @@
+//! What crosses the socket. Fields may be added to answers, and none changes meaning within `/v1`.
+
+use crate::Text;
+use gpufrac_policy::mig::Profile;
+use gpufrac_policy::{Compute, GpuSelector, Memory, Mode, PerGpu, Priority, Share};
+use gpufrac_settings::Layer;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::fmt;
+
+/// What a grant is to be. Waiting jobs are stored in this form.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Request {
+    pub fraction: Option<Text<PerGpu<Share>>>,
+    pub profile: Option<Text<Profile>>,
+    pub memory: Option<Text<PerGpu<Memory>>>,
+    pub compute: Option<Text<PerGpu<Compute>>>,
+    pub compute_limit: Option<Text<PerGpu<Share>>>,
+    pub priority: Option<Text<Priority>>,
+    pub mode: Option<Text<Mode>>,
+    /// Exactly these GPUs, in this order.
+    pub gpu: Vec<Text<GpuSelector>>,
+    /// How many GPUs the daemon is to choose.
+    pub count: Option<usize>,
+    /// Those that it may choose from, as the entries of `CUDA_VISIBLE_DEVICES`.
+    pub among: Option<Vec<String>>,
+    pub owner_uid: Option<u32>,
+    pub labels: Option<BTreeMap<String, String>>,
+    /// A job that doesn't fit joins the queue.
+    pub wait: bool,
+}
+
+impl Request {
+    pub fn for_amounts(layer: &Layer) -> Self {
+        Self {
+            fraction: layer.fraction.clone().map(Text),
+            profile: layer.profile.map(Text),
+            memory: layer.memory.clone().map(Text),
+            compute: layer.compute.clone().map(Text),
+            compute_limit: layer.compute_limit.clone().map(Text),
+            priority: layer.priority.map(Text),
+            mode: layer.mode.map(Text),
+            ..Self::default()
+        }
+    }
+
+    pub fn amounts(&self) -> Layer {
+        Layer {
+            fraction: self.fraction.clone().map(|text| text.0),
+            profile: self.profile.map(|text| text.0),
+            memory: self.memory.clone().map(|text| text.0),
+            compute: self.compute.clone().map(|text| text.0),
+            compute_limit: self.compute_limit.clone().map(|text| text.0),
+            priority: self.priority.map(|text| text.0),
+            mode: self.mode.map(|text| text.0),
+            ..Layer::default()
+        }
+    }
+}
+
+/// Where a grant came from, which says how long it lasts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Config,
+    /// A group member's own tenant.
+    User,
+    Set,
+    Job,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GrantView {
+    pub name: String,
+    pub kind: Kind,
+    /// The only user whose processes it covers.
+    pub owner_uid: Option<u32>,
+    /// Who may change it, besides administrators.
+    pub creator_uid: Option<u32>,
+    pub labels: BTreeMap<String, String>,
+    /// Empty while it waits.
+    pub gpus: Vec<SliceView>,
+    /// From 1, while it waits.
+    pub queue_position: Option<usize>,
+    pub waiting_because: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SliceView {
+    /// As `CUDA_VISIBLE_DEVICES` takes it.
+    pub uuid: String,
+    /// `None` for a GPU that the machine no longer has.
+    pub index: Option<u32>,
+    pub memory_bytes: Option<u64>,
+    /// If the quota was given as a part of the card.
+    pub memory_part: Option<f64>,
+    pub compute: Option<f64>,
+    pub is_metered: bool,
+    pub compute_limit: Option<f64>,
+    pub priority: Text<Priority>,
+    pub mode: Text<Mode>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GpuView {
+    pub uuid: String,
+    pub index: u32,
+    pub name: String,
+    /// As CUDA reports it. The sizes are `None` where NVML can't say.
+    pub memory_bytes: Option<u64>,
+    /// Less the reserve.
+    pub usable_bytes: Option<u64>,
+    /// What no grant sets aside.
+    pub ungranted_bytes: Option<u64>,
+    /// That, less what processes hold beyond their grants or without one.
+    pub free_bytes: Option<u64>,
+    pub free_compute: f64,
+    /// A waiting job keeps later ones off it.
+    pub is_awaited: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Pick {
+    pub among: Option<Vec<String>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Code {
+    Invalid,
+    Forbidden,
+    NotFound,
+    Conflict,
+    /// It may fit later.
+    NoRoom,
+    TooLarge,
+    #[serde(other)]
+    Failed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Refusal {
+    pub code: Code,
+    pub error: String,
+}
+
+impl Code {
+    pub fn because(self, error: impl fmt::Display) -> Refusal {
+        Refusal { code: self, error: format!("{error:#}") }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.error)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+/// One line for each GPU.
+impl fmt::Display for GrantView {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let percent = |part: f64| format!("{:.1}%", part * 100.0);
+        for slice in &self.gpus {
+            let size = slice.memory_bytes.map(|bytes| gpufrac_policy::Bytes(bytes).to_string());
+            let (priority, mode) = (slice.priority.0, slice.mode.0);
+            let parts = [
+                size.or(slice.memory_part.map(percent)).map(|memory| format!("memory {memory}")),
+                slice.compute.map(|share| format!("share {}", percent(share))),
+                (!slice.is_metered).then(|| "compute off".into()),
+                slice.compute_limit.map(|limit| format!("limit {}", percent(limit))),
+                (priority != Priority::Normal).then(|| format!("{priority} priority")),
+                (mode == Mode::Observe).then(|| "observed only".into()),
+                self.owner_uid.map(|uid| format!("for user {uid}")),
+            ];
+            let parts: Vec<_> = parts.into_iter().flatten().collect();
+            let gpu = slice.index.map_or(slice.uuid.clone(), |index| format!("GPU {index}"));
+            writeln!(f, "{gpu}: {}: {}", self.name, parts.join(", "))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,41 @@
+//! Replacing the daemon's files whole.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+/// Starts the name of whatever the daemon is about to rename into place.
+pub const STAGED: &str = ".daemon-";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Outlives {
+    Daemon,
+    /// Waits for the disk.
+    PowerCut,
+}
+
+/// Readers see the old file or the new one, and a link at `path` is replaced rather than followed.
+pub fn replace(path: &Path, contents: &[u8], outlives: Outlives) -> io::Result<()> {
+    let dir = path.parent().unwrap_or(path);
+    let mut staged = tempfile::NamedTempFile::with_prefix_in(STAGED, dir)?;
+    staged.write_all(contents)?;
+    staged.as_file().set_permissions(Permissions::from_mode(0o644))?;
+    if outlives == Outlives::Daemon {
+        return Ok(staged.persist(path).map(drop)?);
+    }
+    staged.as_file().sync_all()?;
+    staged.persist(path)?;
+    File::open(dir)?.sync_all()
+}
+
+/// Clears away what a daemon that was killed left half made. The caller is the folder's one daemon.
+pub fn remove_staged(dir: &Path) {
+    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+        if entry.file_name().as_bytes().starts_with(STAGED.as_bytes()) {
+            // One that stays does no harm.
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}

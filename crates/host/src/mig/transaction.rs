@@ -1,0 +1,174 @@
+//! Carrying out changes to several GPUs: all of them, or none.
+
+use super::claim::{claimant, lock_layouts};
+use super::explain::describe_process;
+use super::{Change, Granted, MigGpu, survey};
+use crate::nvml::{self, Nvml};
+use anyhow::{Error, Result, anyhow, ensure};
+use gpufrac_driver::nvml::{
+    NVML_ERROR_IN_USE, NVML_ERROR_NO_PERMISSION, NVML_ERROR_RESET_REQUIRED,
+};
+use gpufrac_policy::mig::Step;
+use gpufrac_table::Folder;
+use std::fmt;
+use std::time::{Duration, Instant};
+
+/// How long other users of NVML get to let go. A daemon looks every two seconds.
+const LETTING_GO: Duration = Duration::from_secs(6);
+const RETRY_PERIOD: Duration = Duration::from_millis(100);
+const RESTORE_TRIES: usize = 3;
+
+/// The new mode of these GPUs is pending. Nothing else has changed.
+#[derive(Debug)]
+pub struct AwaitsReset(Vec<u32>);
+
+/// What to do about a change that would take away a GPU or device that has a grant.
+#[derive(Clone, Copy)]
+pub enum Stranding {
+    Refuse,
+    /// Make it, and then log a line for each grant.
+    Report(fn(&str)),
+}
+
+/// Plans from the GPUs as they are, and makes the changes. Returns a line for each step.
+pub fn rearrange(
+    nvml: &Nvml,
+    folder: &Folder,
+    granted: &Granted,
+    stranding: Stranding,
+    plan: impl FnOnce(&[MigGpu]) -> Result<Vec<Change>>,
+) -> Result<Vec<String>> {
+    let _alone = lock_layouts(folder)?;
+    let mut gpus = survey(nvml)?;
+    // A job holds its instance from before it has a context there.
+    for device in gpus.iter_mut().flat_map(|gpu| &mut gpu.devices).filter(|it| it.pids.is_empty()) {
+        device.pids.extend(claimant(folder, &device.id));
+    }
+    granted.mark(&mut gpus);
+    let mut changes = plan(&gpus)?;
+    changes.retain(|change| !change.steps().is_empty());
+    let blockers: Vec<_> = changes.iter().flat_map(Change::blockers).collect();
+    ensure!(
+        blockers.is_empty(),
+        "nothing has changed, since these processes have to end first:\n  {}",
+        blockers.join("\n  ")
+    );
+    let stranded: Vec<_> = changes.iter().flat_map(Change::stranded).collect();
+    ensure!(
+        stranded.is_empty() || !matches!(stranding, Stranding::Refuse),
+        "nothing has changed, since these tenants would lose their devices:\n  {}\nMove their \
+         grants with `gpufrac set NAME --gpu G`, remove them, or give `gpufrac mig` --force.",
+        stranded.join("\n  ")
+    );
+    // Modes first: they are the likeliest to be refused, and then least has to be undone.
+    changes.sort_by_key(|change| !change.changes_mode());
+    let mut awaiting = Vec::new();
+    for (nth, change) in changes.iter().enumerate() {
+        if !awaiting.is_empty() && !change.changes_mode() {
+            break;
+        }
+        match take_all(nvml, &change.gpu, change.steps()) {
+            Ok(()) => {}
+            Err((_, error)) if error.code == NVML_ERROR_RESET_REQUIRED => {
+                awaiting.push(change.gpu.index)
+            }
+            Err((step, error)) => {
+                let outcome = restore_all(nvml, &changes[..=nth], &awaiting);
+                let why = advice(nvml, step, &error);
+                let outcome = outcome
+                    .map_or_else(|it| it.to_string(), |()| "the former layout is in place".into());
+                return Err(anyhow!(
+                    "cannot {step} on GPU {}: {error}; {outcome}{why}",
+                    change.gpu.index
+                ));
+            }
+        }
+    }
+    if !awaiting.is_empty() {
+        restore_all(nvml, &changes, &awaiting)?;
+        return Err(Error::new(AwaitsReset(awaiting)));
+    }
+    if let Stranding::Report(log) = stranding {
+        stranded.iter().for_each(|line| log(&format!("{line}, which is no longer a device")));
+    }
+    Ok(changes.iter().flat_map(Change::lines).collect())
+}
+
+fn take_all(nvml: &Nvml, gpu: &MigGpu, steps: Vec<Step>) -> Result<(), (Step, nvml::Error)> {
+    steps.into_iter().try_for_each(|step| take(nvml, gpu, step).map_err(|error| (step, error)))
+}
+
+fn take(nvml: &Nvml, gpu: &MigGpu, step: Step) -> nvml::Result<()> {
+    let (is_mode, since) = (matches!(step, Step::SetMode(_)), Instant::now());
+    loop {
+        let session = nvml.session()?;
+        let outcome = session.gpu(gpu.index).and_then(|device| device.take(step, &gpu.profiles));
+        if !is_mode {
+            return outcome;
+        }
+        session.let_go();
+        match outcome {
+            Err(error) if error.code == NVML_ERROR_IN_USE && since.elapsed() < LETTING_GO => {
+                std::thread::sleep(RETRY_PERIOD);
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Those `awaiting` a reset keep their pending mode.
+fn restore_all(nvml: &Nvml, changes: &[Change], awaiting: &[u32]) -> Result<()> {
+    let failure = |Change { gpu, .. }: &Change| {
+        let attempt = || restore(nvml, gpu, awaiting.contains(&gpu.index));
+        let outcome =
+            (1..RESTORE_TRIES).fold(attempt(), |outcome, _| outcome.or_else(|_| attempt()));
+        outcome.err().map(|error| format!("GPU {}: {error}", gpu.index))
+    };
+    let failures: Vec<_> = changes.iter().rev().filter_map(failure).collect();
+    ensure!(
+        failures.is_empty(),
+        "the former layout could not be restored ({}); `gpufrac mig list` shows what there is",
+        failures.join("; ")
+    );
+    Ok(())
+}
+
+/// Starts from what the driver says there is, since a failed step may have had an effect.
+fn restore(nvml: &Nvml, former: &MigGpu, keeps_pending: bool) -> Result<()> {
+    let now = MigGpu::read(former.index, nvml.session()?.gpu(former.index)?)?;
+    let target = former.changeable()?;
+    let steps = match keeps_pending || former.is_pending() {
+        true => now.changeable()?.steps_to(target),
+        false => now.change_to(target.clone()).steps(),
+    };
+    take_all(nvml, &now, steps).map_err(|(step, error)| anyhow!("cannot {step}: {error}"))
+}
+
+fn advice(nvml: &Nvml, step: Step, error: &nvml::Error) -> String {
+    const SHOWN: usize = 10;
+    match (step, error.code) {
+        (_, NVML_ERROR_NO_PERMISSION) => "; run it as root".into(),
+        (Step::SetMode(_), NVML_ERROR_IN_USE) => {
+            let users = nvml.other_users().into_iter().take(SHOWN);
+            let lines = users.map(|pid| format!("\n  {} has NVML loaded", describe_process(pid)));
+            format!(
+                ". Stop whatever has the GPU open, such as a monitor{}",
+                String::from_iter(lines)
+            )
+        }
+        _ => String::new(),
+    }
+}
+
+impl fmt::Display for AwaitsReset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let indices = self.0.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+        write!(
+            f,
+            "the new MIG mode of GPU {indices} is pending; reboot, or run `nvidia-smi --gpu-reset \
+             -i {indices}`, and then run this again"
+        )
+    }
+}
+
+impl std::error::Error for AwaitsReset {}

@@ -1,0 +1,163 @@
+//! What each tenant was promised and what it gets: the one type behind every report.
+//!
+//! Its JSON form is public. Fields may be added; one that changes meaning raises [`VERSION`].
+//! A reading that is missing is `None`, never zero.
+
+mod monitor;
+mod observer;
+mod processes;
+mod rates;
+mod recent;
+mod sampler;
+mod tenant;
+mod totals;
+
+pub use monitor::Monitor;
+pub use observer::Observer;
+pub use processes::command;
+pub use processes::login;
+pub use rates::rise;
+pub use recent::FILE_NAME as RECENT_FILE;
+pub use sampler::Tables;
+
+use serde::Serialize;
+use std::collections::BTreeMap;
+
+pub const VERSION: u32 = 1;
+
+/// What a grant's maker says about it, such as its namespace and pod.
+pub type Labels = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Snapshot {
+    pub version: u32,
+    /// The table's folder.
+    pub folder: String,
+    pub daemon: Option<DaemonStatus>,
+    /// The time over which shares received were measured.
+    pub interval_seconds: Option<f64>,
+    /// Why GPUs have no names, and why only those in the table are listed.
+    pub nvml_error: Option<String>,
+    pub gpus: Vec<GpuStatus>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct DaemonStatus {
+    pub pid: u32,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct GpuStatus {
+    pub uuid: String,
+    /// As in `nvidia-smi`. The MIG devices of one card share it.
+    pub index: Option<u32>,
+    pub name: Option<String>,
+    /// As CUDA reports it.
+    pub memory_bytes: Option<u64>,
+    pub reserve_bytes: u64,
+    /// The whole card's, for a MIG device too.
+    pub power_watts: Option<f64>,
+    pub power_limit_watts: Option<f64>,
+    /// Self-declared shares add up to more than grants leave.
+    pub shares_are_weights: bool,
+    pub tenants: Vec<TenantStatus>,
+    /// Tenants that this observer saw and that have lately left, with their final totals.
+    #[serde(skip)]
+    pub departed: Vec<TenantStatus>,
+    /// Processes on this GPU that are not in the table.
+    pub unmanaged: Option<Vec<UnmanagedProcess>>,
+    /// NVML's PIDs are not this namespace's, so `unmanaged` may include tenants' processes.
+    pub unmanaged_is_uncertain: bool,
+    /// Why this GPU's part of the table can't be read.
+    pub error: Option<String>,
+}
+
+impl GpuStatus {
+    /// What tenants and unmanaged processes hold.
+    pub fn used_bytes(&self) -> u64 {
+        let tenants = self.tenants.iter().map(|tenant| tenant.used_bytes);
+        tenants.chain(self.unmanaged_bytes()).fold(0, u64::saturating_add)
+    }
+
+    /// `None` unless NVML has listed processes, and they are known not to be tenants'.
+    pub fn unmanaged_bytes(&self) -> Option<u64> {
+        let unmanaged = self.unmanaged.as_ref().filter(|_| !self.unmanaged_is_uncertain)?;
+        unmanaged.iter().try_fold(0u64, |sum, other| Some(sum.saturating_add(other.used_bytes?)))
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct TenantStatus {
+    /// Tells apart tenants that have the same name.
+    pub id: String,
+    pub name: String,
+    pub is_granted: bool,
+    /// Its processes are MPS clients, so their launches are left alone.
+    pub is_under_mps: bool,
+    pub labels: Labels,
+    /// What it is due while it has work waiting. `None` if its launches are left alone.
+    pub promised_share: Option<f64>,
+    pub received_share: Option<f64>,
+    /// What it received beyond its promise, from time that others left idle.
+    pub borrowed_share: Option<f64>,
+    /// The part of the interval for which its launches waited.
+    pub throttled_share: Option<f64>,
+    /// Like `throttled_seconds` and `refusals`, it never falls while one observer sees the tenant.
+    pub gpu_seconds: f64,
+    pub throttled_seconds: f64,
+    pub used_bytes: u64,
+    /// The size of the GPU that it sees.
+    pub quota_bytes: Option<u64>,
+    /// Allocations that were refused, or would have been in `observe` mode.
+    pub refusals: u64,
+    pub settings: TenantSettings,
+    pub processes: Vec<ProcessStatus>,
+}
+
+/// The values in force.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct TenantSettings {
+    pub memory_bytes: Setting<Option<u64>>,
+    /// A source and no value means `off`.
+    pub compute: Setting<Option<f64>>,
+    pub compute_limit: Setting<Option<f64>>,
+    pub priority: Setting<String>,
+    pub mode: Setting<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Setting<T> {
+    pub value: T,
+    pub source: SettingSource,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SettingSource {
+    Grant,
+    File,
+    Environment,
+    #[default]
+    Default,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct ProcessStatus {
+    /// In the process's own PID namespace.
+    pub pid: u32,
+    /// In the observer's, where that is known.
+    pub local_pid: Option<u32>,
+    pub command: Option<String>,
+    pub uid: u32,
+    /// The login, or the number if it has none.
+    pub user: Option<String>,
+    pub used_bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct UnmanagedProcess {
+    pub pid: u32,
+    pub command: Option<String>,
+    pub user: Option<String>,
+    pub used_bytes: Option<u64>,
+}

@@ -1,0 +1,97 @@
+//! Telling which of the processes that NVML lists belong to tenants.
+
+use super::{GpuStatus, UnmanagedProcess};
+use crate::nvml::Listed;
+use crate::process_tree::status_field;
+use gpufrac_policy::TenantName;
+use std::collections::HashMap;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+/// Fills in commands and users, which takes a read of `/proc` for each process.
+pub fn name_all(gpu: &mut GpuStatus) {
+    let mut logins = HashMap::new();
+    let mut user = |uid| logins.entry(uid).or_insert_with(|| login(uid)).clone();
+    for process in gpu.tenants.iter_mut().flat_map(|tenant| &mut tenant.processes) {
+        process.command = process.local_pid.and_then(command);
+        process.user = Some(user(process.uid));
+    }
+    for process in gpu.unmanaged.iter_mut().flatten() {
+        process.command = command(process.pid);
+        let found = fs::metadata(format!("/proc/{}", process.pid));
+        process.user = found.ok().map(|found| user(found.uid()));
+    }
+}
+
+/// The number, for a user who has no login. Safe to print.
+pub fn login(uid: u32) -> String {
+    let login = |user: uzers::User| TenantName::lossy(&user.name().to_string_lossy()).to_string();
+    uzers::get_user_by_uid(uid).map_or(uid.to_string(), login)
+}
+
+/// Safe to print.
+pub fn command(pid: u32) -> Option<String> {
+    let name = fs::read(format!("/proc/{pid}/comm")).ok()?;
+    Some(TenantName::lossy(&String::from_utf8_lossy(&name)).to_string())
+}
+
+/// The PID that a process in a container knows itself by. `None` for one in our own namespace.
+fn inner_pid(pid: u32) -> Option<u32> {
+    status_field(pid, "NSpid")?.split_whitespace().skip(1).last()?.parse().ok()
+}
+
+/// Gives tenants' processes in containers their local PIDs, and lists the rest as unmanaged.
+pub fn match_up(gpu: &mut GpuStatus, listed: Vec<Listed>) {
+    let mut members: Vec<_> = gpu.tenants.iter_mut().flat_map(|t| &mut t.processes).collect();
+    let mut unmanaged = Vec::new();
+    for Listed { pid, used } in listed {
+        if let Some(known) = members.iter().position(|member| member.local_pid == Some(pid)) {
+            members.swap_remove(known);
+            continue;
+        }
+        let contained = inner_pid(pid).and_then(|inner| {
+            members.iter().position(|member| member.local_pid.is_none() && member.pid == inner)
+        });
+        if let Some(contained) = contained {
+            members.swap_remove(contained).local_pid = Some(pid);
+        } else {
+            let used_bytes = used.map(|used| used.0);
+            unmanaged.push(UnmanagedProcess { pid, command: None, user: None, used_bytes });
+        }
+    }
+    // A tenant's process that holds memory is on NVML's list under some PID.
+    gpu.unmanaged_is_uncertain =
+        !unmanaged.is_empty() && members.iter().any(|member| member.used_bytes > 0);
+    gpu.unmanaged = Some(unmanaged);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::snapshot::{ProcessStatus, TenantStatus};
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
+
+    #[test]
+    fn a_tenant_in_a_container_is_known_by_its_inner_pid() {
+        // `/proc` is still the outer namespace's, so the shell can read its outer PID there.
+        let script = "read -r pid _ </proc/self/stat; echo $pid; read -r _";
+        let mut unshare = Command::new("unshare");
+        unshare.args(["-rpf", "sh", "-c", script]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let Ok(mut container) = unshare.spawn() else { return eprintln!("skipped: no unshare") };
+        let line = BufReader::new(container.stdout.take().unwrap()).lines().next();
+        if let Some(outer_pid) = line.map(|line| line.unwrap().parse().unwrap()) {
+            let processes = vec![ProcessStatus { pid: 1, used_bytes: 1, ..<_>::default() }];
+            let tenants = vec![TenantStatus { processes, ..<_>::default() }];
+            let mut gpu = GpuStatus { tenants, ..<_>::default() };
+            let listed = [std::process::id(), outer_pid].map(|pid| Listed { pid, used: None });
+            match_up(&mut gpu, listed.into());
+            assert_eq!(gpu.tenants[0].processes[0].local_pid, Some(outer_pid));
+            let unmanaged: Vec<_> = gpu.unmanaged.unwrap().iter().map(|other| other.pid).collect();
+            assert_eq!((unmanaged, gpu.unmanaged_is_uncertain), (vec![std::process::id()], false));
+        } else {
+            eprintln!("skipped: no PID namespace");
+        }
+        container.wait().unwrap();
+    }
+}

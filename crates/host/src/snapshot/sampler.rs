@@ -1,0 +1,127 @@
+//! Taking one snapshot, from whichever of the table and NVML is there.
+
+use super::rates::Mark;
+use super::totals::MonotonicTotals;
+use super::{DaemonStatus, GpuStatus, Labels, Snapshot, VERSION, processes, tenant};
+use crate::nvml::Watts;
+use crate::{Card, Nvml};
+use anyhow::{Result, anyhow};
+use gpufrac_api::daemon_pid;
+use gpufrac_policy::{GpuUuid, Grants};
+use gpufrac_table::{Folder, GpuSnapshot, now_ns};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// Each GPU's part of the table, or why it can't be read. A GPU that is left out has none.
+pub type Tables = BTreeMap<GpuUuid, Result<GpuSnapshot, String>>;
+
+pub struct Sample {
+    pub snapshot: Snapshot,
+    /// For measuring a later snapshot from.
+    pub mark: Mark,
+    /// What the snapshot was made from.
+    pub tables: Tables,
+}
+
+pub struct Sampler {
+    pub folder: Folder,
+    /// What rates are measured from.
+    pub since: Option<Mark>,
+    /// By the grant's name.
+    pub labels: BTreeMap<String, Labels>,
+    /// As NVML last listed them.
+    cards: Vec<Card>,
+    ledgers: BTreeMap<GpuUuid, MonotonicTotals>,
+}
+
+impl Sampler {
+    pub fn new(folder: Folder) -> Self {
+        let (labels, cards, ledgers) = Default::default();
+        Self { folder, since: None, labels, cards, ledgers }
+    }
+
+    /// With no `nvml` it reads the table alone.
+    pub fn take(&mut self, nvml: Option<&Result<Nvml>>) -> Result<Sample> {
+        let nvml_error = nvml.and_then(|nvml| self.list_cards(nvml).err());
+        let nvml = nvml.and_then(|nvml| nvml.as_ref().ok());
+        let grants = self.folder.grants()?.unwrap_or_default();
+        let granted = grants.entries.iter().map(|grant| grant.gpu);
+        let mut unlisted: BTreeSet<_> = granted.chain(self.folder.gpus()?).collect();
+        let cards = self.cards.clone();
+        unlisted.retain(|uuid| cards.iter().all(|card| card.uuid != *uuid));
+
+        let (mut mark, mut tables) = (Mark::at(now_ns()), Tables::new());
+        let gpus = (cards.iter().map(|card| (card.uuid, Some(card))))
+            .chain(unlisted.into_iter().map(|uuid| (uuid, None)))
+            .map(|(uuid, card)| self.gpu(uuid, card, nvml, &grants, &mut mark, &mut tables))
+            // A MIG device that was destroyed leaves its file behind.
+            .filter(|gpu| {
+                cards.is_empty()
+                    || gpu.index.is_some()
+                    || gpu.error.is_some()
+                    || !gpu.tenants.is_empty()
+            })
+            .collect();
+        let snapshot = Snapshot {
+            version: VERSION,
+            folder: self.folder.path().to_string_lossy().into(),
+            daemon: daemon_pid(&self.folder).map(|pid| DaemonStatus { pid }),
+            interval_seconds: self.since.as_ref().map(|since| since.age(mark.at_ns).as_secs_f64()),
+            nvml_error: nvml_error.map(|error| format!("{error:#}")),
+            gpus,
+        };
+        Ok(Sample { snapshot, mark, tables })
+    }
+
+    /// Anew each time, since MIG devices come and go.
+    fn list_cards(&mut self, nvml: &Result<Nvml>) -> Result<()> {
+        self.cards = nvml.as_ref().map_err(|error| anyhow!("{error:#}"))?.cards()?;
+        Ok(())
+    }
+
+    fn gpu(
+        &mut self,
+        uuid: GpuUuid,
+        card: Option<&Card>,
+        nvml: Option<&Nvml>,
+        grants: &Grants,
+        mark: &mut Mark,
+        tables: &mut Tables,
+    ) -> GpuStatus {
+        let memory = card.and_then(|card| card.memory);
+        let power = nvml.zip(card).and_then(|(nvml, card)| nvml.power(card.index).ok());
+        let power = power.unwrap_or_default();
+        let mut gpu = GpuStatus {
+            uuid: card.map_or_else(|| uuid.to_string(), |card| card.id.clone()),
+            index: card.map(|card| card.index),
+            name: card.map(|card| card.name.clone()),
+            memory_bytes: memory.map(|memory| memory.0),
+            reserve_bytes: grants.reserve.0,
+            power_watts: power.draw.map(Watts::as_f64),
+            power_limit_watts: power.limit.map(Watts::as_f64),
+            ..GpuStatus::default()
+        };
+        // NVML first: a tenant joins the table before it has a context, so none looks unmanaged.
+        let listed = nvml.zip(card).and_then(|(nvml, card)| nvml.processes(card).ok());
+        let read = self.folder.snapshot(uuid, memory, grants, None).map_err(|it| it.to_string());
+        let table = match &*tables.entry(uuid).or_insert(read) {
+            Ok(table) => table,
+            Err(error) => return GpuStatus { error: Some(error.clone()), ..gpu },
+        };
+        gpu.memory_bytes = Some(table.card.0).filter(|bytes| *bytes > 0);
+        gpu.shares_are_weights = table.shares_are_weights;
+        mark.note(uuid, table);
+        let rates = self.since.as_ref().map(|since| mark.rates(since, uuid)).unwrap_or_default();
+        for entry in &table.tenants {
+            let mut status = tenant::status(entry, table, rates.get(&entry.tenant.key.0).copied());
+            if let Some(labels) = self.labels.get(&status.name).filter(|_| status.is_granted) {
+                status.labels.clone_from(labels);
+            }
+            gpu.tenants.push(status);
+        }
+        self.ledgers.entry(uuid).or_default().accumulate(&mut gpu, table, mark.at_ns);
+        if let Some(listed) = listed {
+            processes::match_up(&mut gpu, listed);
+        }
+        gpu
+    }
+}

@@ -1,0 +1,75 @@
+//! The folder where the daemon keeps what has to outlive it.
+
+use anyhow::{Context, Result, ensure};
+use gpufrac_host::files::{Outlives, replace};
+use gpufrac_table::Folder;
+use gpufrac_table::current_uid;
+use std::ffi::OsString;
+use std::fs::{self, DirBuilder, Permissions};
+use std::io::ErrorKind;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+pub const CONFIG_PATH: &str = "/etc/gpufrac/daemon.toml";
+const SYSTEM: &str = "/var/lib/gpufrac";
+/// In the table's folder: the state folder by default, and a file that says where it is.
+pub const INSIDE: &str = "state";
+pub const POINTER: &str = "state-path";
+
+/// The state folder of `folder`'s daemon, whether or not that is running.
+pub fn state_dir(folder: &Folder) -> PathBuf {
+    let pointer = folder.path().join(POINTER);
+    let is_a_daemons = |found: fs::Metadata| found.is_file() && folder.may_grant(found.uid());
+    let read = pointer.symlink_metadata().is_ok_and(is_a_daemons).then(|| fs::read(&pointer));
+    if let Some(Ok(path)) = read {
+        return OsString::from_vec(path).into();
+    }
+    choose_state_dir(is_the_machines(folder).then(configured).flatten().as_deref(), folder)
+}
+
+/// What the machine's config says. Judging the rest of that file is for the daemon.
+fn configured() -> Option<PathBuf> {
+    let config: toml::Table = fs::read_to_string(CONFIG_PATH).ok()?.parse().ok()?;
+    Some(config.get("state_dir")?.as_str()?.trim().into())
+}
+
+/// Root's default table. Any other has state of its own, so that two daemons never share theirs.
+fn is_the_machines(folder: &Folder) -> bool {
+    let is_roots = fs::metadata(folder.path()).map_or(current_uid(), |found| found.uid()) == 0;
+    is_roots && folder.path() == Folder::locate(None).path()
+}
+
+/// The state folder of a daemon whose config has this `state_dir`.
+pub fn choose_state_dir(configured: Option<&Path>, folder: &Folder) -> PathBuf {
+    let default =
+        || if is_the_machines(folder) { SYSTEM.into() } else { folder.path().join(INSIDE) };
+    configured.map_or_else(default, Path::to_owned)
+}
+
+/// Makes `dir` if need be, and says in `folder` where it is.
+pub fn prepare(dir: &Path, folder: &Folder) -> Result<()> {
+    let make = || {
+        fs::create_dir_all(dir.parent().unwrap_or(dir))?;
+        match DirBuilder::new().mode(0o755).create(dir) {
+            // Whatever the umask, every user's `usage` has to read it.
+            Ok(()) => fs::set_permissions(dir, Permissions::from_mode(0o755))?,
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            Err(error) => return Err(error),
+        }
+        Ok((dir.symlink_metadata()?, dir.metadata()?))
+    };
+    let (name, found) =
+        make().with_context(|| format!("cannot make {dir:?} (state_dir chooses another)"))?;
+    ensure!(
+        [0, current_uid()].contains(&name.uid())
+            && found.is_dir()
+            && found.uid() == current_uid()
+            && found.mode() & 0o022 == 0,
+        "{dir:?} must be a folder that only the daemon's user can write, or others could forge \
+         grants; fix it, or set state_dir to another"
+    );
+    let pointer = folder.path().join(POINTER);
+    replace(&pointer, dir.as_os_str().as_bytes(), Outlives::Daemon)
+        .with_context(|| format!("cannot write {pointer:?}"))
+}

@@ -1,0 +1,109 @@
+//! Setting up the cards themselves: MIG layouts and power limits, which no reboot keeps.
+
+use crate::Log;
+use crate::config::value::Entry;
+use anyhow::{Context, Result, ensure};
+use gpufrac_host::mig::{self, LayoutConfig, LayoutFile, Stranding};
+use gpufrac_host::{Nvml, power};
+use gpufrac_policy::Expected;
+use gpufrac_table::Folder;
+use std::path::Path;
+
+/// The config's `[mig]` and `[power]` tables.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Hardware {
+    layout: Option<LayoutConfig>,
+    power: Option<power::Setting>,
+}
+
+impl Hardware {
+    pub(crate) fn read_mig(&mut self, table: &Entry) -> Result<()> {
+        let (mut file, mut name) = (None, None);
+        for entry in table.entries("a [mig] table with layout = \"/path/to/file.yaml\"")? {
+            match entry.key {
+                "layout" => file = Some(entry.parse_with(read_layout)?),
+                "config" => name = Some(entry.parse_with(str::parse::<String>)?),
+                _ => return Err(entry.unknown_key("layout or config")),
+            }
+        }
+        let file = file.ok_or_else(|| table.invalid(Expected("a layout key below it")))?;
+        self.layout = Some(file.select(name.as_deref()).map_err(|error| table.invalid(error))?);
+        Ok(())
+    }
+
+    pub(crate) fn read_power(&mut self, table: &Entry) -> Result<()> {
+        for entry in table.entries("a [power] table with a limit or a budget")? {
+            let setting = match entry.key {
+                "limit" => power::Setting::Limits(entry.per_gpu()?),
+                "budget" => power::Setting::Budget(entry.parse_with(str::parse)?),
+                _ => return Err(entry.unknown_key("limit or budget")),
+            };
+            if self.power.replace(setting).is_some() {
+                return Err(entry.invalid(Expected("only one of limit and budget")));
+            }
+        }
+        Ok(())
+    }
+
+    /// What [`Self::apply`] would do, a line for each step. Fails if the cards can't take it.
+    pub fn check(&self, nvml: &Nvml, state_dir: &Path) -> Result<Vec<String>> {
+        let mut lines = Vec::new();
+        if let Some(setting) = &self.power {
+            let planned = setting.plan(&power::survey(nvml)?).context("[power]")?;
+            lines.extend(planned.iter().map(ToString::to_string));
+        }
+        if let Some(layout) = &self.layout {
+            let mut gpus = mig::survey(nvml)?;
+            gpufrac_store::stored_granted(state_dir)?.mark(&mut gpus);
+            for change in layout.plan(&gpus, false).context("[mig]")? {
+                lines.extend(change.lines());
+                let obstacles = change.blockers().into_iter().chain(change.stranded());
+                lines.extend(obstacles.map(|line| format!("blocked: {line}")));
+            }
+        }
+        Ok(lines)
+    }
+
+    /// Whether the cards that tenants run on will be others once it is applied.
+    pub fn changes_layout(&self, nvml: &Nvml) -> Result<bool> {
+        let Some(layout) = &self.layout else { return Ok(false) };
+        let changes = layout.plan(&mig::survey(nvml)?, false)?;
+        Ok(changes.iter().any(|change| !change.steps().is_empty()))
+    }
+
+    /// What can't be done now is logged, since tenants need their daemon all the same.
+    pub fn apply(&self, nvml: &Nvml, folder: &Folder, state_dir: &Path, log: Log) {
+        // The layout first: a change of mode may reset a card, and its power limit with it.
+        if let Err(error) = self.apply_layout(nvml, folder, state_dir, log) {
+            format!("the config's MIG layout is not in force: {error:#}").lines().for_each(log);
+        }
+        if let Err(error) = self.apply_power(nvml, log) {
+            log(&format!("the config's power limits are not in force: {error:#}"));
+        }
+    }
+
+    fn apply_layout(&self, nvml: &Nvml, folder: &Folder, state_dir: &Path, log: Log) -> Result<()> {
+        let Some(layout) = &self.layout else { return Ok(()) };
+        let granted = gpufrac_store::stored_granted(state_dir)?;
+        mig::rearrange(nvml, folder, &granted, Stranding::Refuse, |gpus| layout.plan(gpus, false))?
+            .iter()
+            .for_each(|it| log(it));
+        Ok(())
+    }
+
+    fn apply_power(&self, nvml: &Nvml, log: Log) -> Result<()> {
+        let Some(setting) = &self.power else { return Ok(()) };
+        let changes = setting.plan(&power::survey(nvml)?)?;
+        power::carry_out(nvml, &changes)?;
+        changes.iter().for_each(|change| log(&change.to_string()));
+        Ok(())
+    }
+}
+
+fn read_layout(path: &str) -> Result<LayoutFile, String> {
+    let read = || {
+        ensure!(Path::new(path).is_absolute(), Expected("a path that starts with /"));
+        LayoutFile::read(std::fs::File::open(path)?)
+    };
+    read().map_err(|error| format!("{error:#}"))
+}
