@@ -7,6 +7,7 @@ use gpufrac_host::choose;
 use gpufrac_host::nvml::{Power, Watts};
 use gpufrac_host::power::{self, Limit, PoweredGpu, Setting};
 use gpufrac_policy::{GpuSelector, PerGpu};
+use gpufrac_text::{Table, left, right};
 use serde_json::json;
 
 #[derive(clap::Args)]
@@ -64,26 +65,23 @@ fn to_json(PoweredGpu { index, id, name, power }: &PoweredGpu) -> serde_json::Va
 }
 
 fn table(gpus: &[PoweredGpu]) -> Vec<String> {
-    let row = |gpu: &str, [draw, limit, default]: [String; 3], range: &str, name: &str| {
-        format!("{gpu:5}{draw:>7}{limit:>8}{default:>9}  {range:12}{name}")
-    };
     let shown = |watts: Option<f64>| watts.map_or("-".into(), |watts| format!("{watts:.0} W"));
     let figures =
         |power: &Power| [power.draw, power.limit, power.default].map(|it| it.map(Watts::as_f64));
-    let mut lines =
-        vec![row("GPU", ["DRAW", "LIMIT", "DEFAULT"].map(String::from), "RANGE", "NAME")];
-    for PoweredGpu { index, name, power, .. } in gpus {
+    let row = |PoweredGpu { index, name, power, .. }: &PoweredGpu| {
         let range = power.range.as_ref().map(|it| format!("{}-{}", it.start().as_f64(), it.end()));
-        lines.push(row(
-            &index.to_string(),
-            figures(power).map(shown),
-            range.as_deref().unwrap_or("-"),
-            name,
-        ));
-    }
-    if gpus.len() > 1 {
-        let total = |column: usize| gpus.iter().map(|gpu| figures(&gpu.power)[column]).sum();
-        lines.push(row("all", [0, 1, 2].map(total).map(shown), "", ""));
-    }
-    lines
+        let [draw, limit, default] = figures(power).map(shown);
+        vec![index.to_string(), draw, limit, default, range.unwrap_or("-".into()), name.clone()]
+    };
+    let total = |column: usize| shown(gpus.iter().map(|gpu| figures(&gpu.power)[column]).sum());
+    let all = (gpus.len() > 1).then(|| vec!["all".into(), total(0), total(1), total(2)]);
+    let columns = [
+        left("GPU").at_least(4),
+        right("DRAW").at_least(7),
+        right("LIMIT").at_least(7),
+        right("DEFAULT"),
+        left("RANGE").at_least(11),
+        left("NAME"),
+    ];
+    Table::new(&columns, gpus.iter().map(row).chain(all)).lines("")
 }

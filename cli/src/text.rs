@@ -5,9 +5,6 @@ use serde::Serialize;
 use std::fmt::Display;
 use std::io::Write;
 
-/// Every report fits this many columns.
-pub const WIDTH: usize = 80;
-
 /// One line on stderr. Unlike `eprintln!`, it survives a reader that has gone.
 pub fn say(message: impl Display) {
     let _ = std::io::stderr().write_all(format!("gpufrac: {message}\n").as_bytes());
@@ -26,13 +23,4 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
 /// To a tenth of a point.
 pub fn percent(share: f64) -> String {
     format!("{:.1}%", share * 100.0)
-}
-
-/// `text` as lines that fit, the first after `first` and the others after `rest`.
-pub fn wrap(text: &str, first: &str, rest: &str) -> Vec<String> {
-    let options = textwrap::Options::new(WIDTH)
-        .initial_indent(first)
-        .subsequent_indent(rest)
-        .word_splitter(textwrap::WordSplitter::NoHyphenation);
-    textwrap::wrap(text, options).into_iter().map(String::from).collect()
 }

@@ -17,7 +17,7 @@ from typing import Any
 from .product import SCRIPTS
 
 # A process that is stuck inside the driver may outlive SIGKILL.
-KILL_PATIENCE_S = 5
+KILL_TIMEOUT_S = 5
 
 
 class ChildError(Exception):
@@ -154,4 +154,4 @@ class Child:
         for number in (signal.SIGTERM, signal.SIGKILL):
             self.signal(number)
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(KILL_PATIENCE_S)
+                self._process.wait(KILL_TIMEOUT_S)

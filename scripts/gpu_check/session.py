@@ -17,7 +17,7 @@ from .report import Report, Result, Verdict
 MIB = 1 << 20
 GIB = 1 << 30
 # A case that would have less is not started.
-SHORTEST_CASE_S = 5
+MIN_CASE_S = 5
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Session:
 
     def run(self, name: str, timeout_s: float, body: Callable[["Case"], None]) -> None:
         now = time.monotonic()
-        if self.deadline - now < SHORTEST_CASE_S:
+        if self.deadline - now < MIN_CASE_S:
             self.record(name, Verdict.UNPROVEN, "no time was left")
             return
         case = Case(self, name, min(now + timeout_s, self.deadline))

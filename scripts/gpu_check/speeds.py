@@ -10,7 +10,7 @@ from .session import Case
 # Jobs run for this part of a window before it opens, and again after it closes.
 MARGIN = 0.2
 # A job that takes longer than this to finish its last step is stuck.
-STEP_PATIENCE_S = 30
+STEP_TIMEOUT_S = 30
 
 
 def start_hog(case: Case, env: dict[str, str] | None = None) -> Child:
@@ -53,7 +53,7 @@ def _work_at(hog: Child, moment: float) -> tuple[float, float]:
 
 
 def _steps_per_s(job: Child, opens: float, closes: float) -> float:
-    with job.within(closes + MARGIN * (closes - opens) + STEP_PATIENCE_S - time.monotonic()):
+    with job.within(closes + MARGIN * (closes - opens) + STEP_TIMEOUT_S - time.monotonic()):
         boundaries = job.reply()
     return (_steps_by(boundaries, closes) - _steps_by(boundaries, opens)) / (closes - opens)
 

@@ -2,17 +2,17 @@
 
 use crate::text::say;
 use gpufrac_host::Signals;
-use gpufrac_host::process_tree::status_field;
 use libc::{SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGTERM, c_int, pid_t};
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, wait};
 use serde::Serialize;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
-use std::{fmt, fs, io};
+use std::{fmt, io};
 
 /// Ctrl-C has reached the job too, and it may be saving its work.
-const INTERRUPT_PATIENCE: Duration = Duration::from_secs(5);
-const STOP_PATIENCE: Duration = Duration::from_secs(10);
+const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(5);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 const STOP_POLL: Duration = Duration::from_millis(50);
 /// A script's helpers often take a moment longer than it does.
 const QUIET_STRAGGLING: Duration = Duration::from_secs(2);
@@ -67,10 +67,10 @@ pub fn hold_signals() -> Signals {
 
 impl Job {
     pub fn start(command: &mut Command, signals: Signals) -> io::Result<Self> {
-        // SAFETY: the option takes one integer, and the closure makes one system call.
+        // Orphans become our children, so the tree has ended when we have none.
+        let _ = set_child_subreaper(Some(getpid()));
+        // SAFETY: the closure makes one system call.
         unsafe {
-            // Orphans become our children, so the tree has ended when we have none.
-            libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1 as libc::c_ulong);
             command.pre_exec(move || {
                 signals.release();
                 Ok(())
@@ -102,18 +102,18 @@ impl Job {
             (None, _) => Ending::Duration,
         };
         if interrupt == Some(SIGINT) {
-            self.outwait(INTERRUPT_PATIENCE, || ());
+            self.outwait(INTERRUPT_TIMEOUT, || ());
         }
         signal_descendants(SIGTERM);
-        self.outwait(STOP_PATIENCE, || ());
+        self.outwait(STOP_TIMEOUT, || ());
         // Again and again, since they may be forking.
-        self.outwait(STOP_PATIENCE, || signal_descendants(SIGKILL));
+        self.outwait(STOP_TIMEOUT, || signal_descendants(SIGKILL));
         ending
     }
 
-    fn outwait(&mut self, patience: Duration, nudge: impl Fn()) {
+    fn outwait(&mut self, timeout: Duration, nudge: impl Fn()) {
         let since = Instant::now();
-        while self.reap() && since.elapsed() < patience {
+        while self.reap() && since.elapsed() < timeout {
             nudge();
             if self.signals.wait(STOP_POLL) == Some(SIGINT) {
                 return;
@@ -124,13 +124,13 @@ impl Job {
     /// Returns whether any process is left.
     fn reap(&mut self) -> bool {
         loop {
-            let mut status = 0;
-            // SAFETY: it writes one integer.
-            match unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG) } {
-                -1 => return false,
-                0 => return true,
-                pid if pid == self.pid && self.status.is_none() => {
-                    self.status = Some(ExitStatus::from_raw(status));
+            match wait(WaitOptions::NOHANG) {
+                Err(_) => return false,
+                Ok(None) => return true,
+                Ok(Some((pid, status)))
+                    if pid.as_raw_pid() == self.pid && self.status.is_none() =>
+                {
+                    self.status = Some(ExitStatus::from_raw(status.as_raw()));
                     self.exited = Some(Instant::now());
                 }
                 _ => {}
@@ -141,17 +141,15 @@ impl Job {
 
 /// A process group would miss those that start their own, and would take the terminal from the job.
 fn signal_descendants(signal: c_int) {
-    let family = |entry: fs::DirEntry| -> Option<(pid_t, pid_t)> {
-        let pid: u32 = entry.file_name().to_str()?.parse().ok()?;
-        Some((pid.cast_signed(), status_field(pid, "PPid")?.parse().ok()?))
-    };
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let mut others: Vec<_> = entries.filter_map(family).collect();
+    let processes = procfs::process::all_processes().into_iter().flatten().flatten();
+    let family = processes.filter_map(|process| Some((process.pid, process.stat().ok()?.ppid)));
+    let mut others: Vec<_> = family.collect();
     let mut ancestors = vec![std::process::id().cast_signed()];
     while let Some(ancestor) = ancestors.pop() {
         for (pid, _) in others.extract_if(.., |(_, parent)| *parent == ancestor) {
-            // SAFETY: `kill` takes integers.
-            unsafe { libc::kill(pid, signal) };
+            if let Some((pid, signal)) = Pid::from_raw(pid).zip(Signal::from_named_raw(signal)) {
+                let _ = kill_process(pid, signal);
+            }
             ancestors.push(pid);
         }
     }

@@ -1,8 +1,9 @@
 //! The advice, for people.
 
 use super::advice::{Advice, GpuUse};
-use crate::text::{percent, wrap};
+use crate::text::percent;
 use gpufrac_policy::Bytes;
+use gpufrac_text::wrap;
 
 const PREALLOCATES: &str = "It seems to preallocate: it took most of the memory that it saw at \
     once, and kept it. So the peak may be far more than it needs, and it will likely fit itself to \

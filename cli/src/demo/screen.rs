@@ -1,8 +1,10 @@
 //! Drawing the demo: in place on a terminal, and as a log anywhere else.
 
-use crate::text::{WIDTH, percent, wrap};
+use crate::text::percent;
 use gpufrac_policy::Bytes;
-use std::io::{self, IsTerminal, Write};
+use gpufrac_text::{WIDTH, wrap};
+use rustix::termios::{Winsize, tcgetwinsize};
+use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 /// The most lines that a scene takes, with one for the cursor. It fits 24 beside a status line.
@@ -100,13 +102,10 @@ fn print(text: &str) -> io::Result<()> {
 }
 
 fn has_room_to_draw() -> bool {
-    let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
-    // SAFETY: this request writes one `winsize`, or fails and leaves the zeros.
-    unsafe { libc::ioctl(libc::STDOUT_FILENO, libc::TIOCGWINSZ, &raw mut size) };
-    io::stdout().is_terminal()
+    let fits =
+        |size: Winsize| usize::from(size.ws_col) >= WIDTH && usize::from(size.ws_row) >= HEIGHT;
+    tcgetwinsize(io::stdout()).is_ok_and(fits)
         && std::env::var_os("TERM").is_some_and(|term| term != "dumb")
-        && usize::from(size.ws_col) >= WIDTH
-        && usize::from(size.ws_row) >= HEIGHT
 }
 
 pub struct Pen {

@@ -21,7 +21,7 @@ const GREEDY: usize = 0;
 const IDLER: usize = 1;
 /// The greedy tenant takes this part of its quota in each frame, so that the bar is seen to fill.
 const BLOCKS_IN_QUOTA: usize = 16;
-const SMALLEST_BLOCK_BYTES: usize = 2 << 20;
+const MIN_BLOCK_BYTES: usize = 2 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Action {
@@ -136,13 +136,12 @@ fn begin(action: Action, stage: &mut Stage, scene: &mut Scene) -> Result<()> {
 /// One more block, or else ever smaller ones, up to the very edge of the quota.
 fn allocate(stage: &mut Stage, tenant: &mut TenantView) -> Result<()> {
     let load = &mut stage.loads[GREEDY];
-    let mut block_bytes =
-        (tenant.quota_bytes / BLOCKS_IN_QUOTA).next_multiple_of(SMALLEST_BLOCK_BYTES);
+    let mut block_bytes = (tenant.quota_bytes / BLOCKS_IN_QUOTA).next_multiple_of(MIN_BLOCK_BYTES);
     let filled = load.fill(block_bytes, 1)?;
     ensure!(filled.held_bytes <= tenant.quota_bytes, "{} got past its quota", tenant.name);
     tenant.is_refused = filled.refused;
-    while filled.refused && block_bytes > SMALLEST_BLOCK_BYTES {
-        block_bytes = (block_bytes / 2).next_multiple_of(SMALLEST_BLOCK_BYTES);
+    while filled.refused && block_bytes > MIN_BLOCK_BYTES {
+        block_bytes = (block_bytes / 2).next_multiple_of(MIN_BLOCK_BYTES);
         load.fill(block_bytes, 1)?;
     }
     Ok(())

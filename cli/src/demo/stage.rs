@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use gpufrac_bench::load::{Load, Shape, Synchronise};
 use gpufrac_host::{Nvml, Signals};
 use gpufrac_settings::FILE;
+use rustix::process::{Signal, set_parent_process_death_signal};
 use std::fmt::Write;
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -15,7 +16,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
-const DAEMON_PATIENCE: Duration = Duration::from_secs(30);
+const DAEMON_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Role {
     pub name: &'static str,
@@ -125,7 +126,7 @@ fn child(host: &Host, signals: Signals) -> Result<Command> {
     unsafe {
         command.pre_exec(move || {
             signals.release();
-            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong);
+            set_parent_process_death_signal(Some(Signal::KILL))?;
             if parent_id() == demo { Ok(()) } else { Err(ErrorKind::Interrupted.into()) }
         });
     }
@@ -147,7 +148,7 @@ fn start_daemon(host: &Host, dir: &Path, signals: Signals) -> Result<Daemon> {
             let said = daemon.0.stderr.take().map(io::read_to_string).transpose()?;
             bail!("the daemon did not start: {}", said.unwrap_or_default().trim());
         }
-        ensure!(since.elapsed() < DAEMON_PATIENCE, "the daemon published no grants");
+        ensure!(since.elapsed() < DAEMON_TIMEOUT, "the daemon published no grants");
         super::sleep(&signals, Duration::from_millis(10))?;
     }
     Ok(daemon)

@@ -18,7 +18,7 @@ use std::ptr::null_mut;
 /// The shim leaves gpufrac's own commands alone, except for the second.
 pub const BARE_PROBE: &str = "ask-driver";
 pub const HELD_PROBE: &str = "probe-driver";
-const PROBE_PATIENCE_S: u32 = 60;
+const PROBE_TIMEOUT_S: u32 = 60;
 /// In the shim's warning about a function that it can't hook.
 const UNHOOKED: &str = "escape the limits";
 
@@ -42,7 +42,7 @@ struct Started {
 /// The child's side.
 pub fn probe() -> Result<()> {
     // SAFETY: `alarm` takes an integer. Its signal ends a child that is stuck.
-    unsafe { libc::alarm(PROBE_PATIENCE_S) };
+    unsafe { libc::alarm(PROBE_TIMEOUT_S) };
     let answer = ask()
         .unwrap_or_else(|error| Answer::NoLibrary(format!("{:#}", anyhow::Error::from(error))));
     // On a line of its own, since some preloads print too.

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::channel;
 use std::time::Duration;
 
-const DAEMON_PATIENCE: Duration = Duration::from_secs(5);
+const DAEMON_TIMEOUT: Duration = Duration::from_secs(5);
 const OTHERS_WRITE: u32 = 0o002;
 const STICKY: u32 = 0o1000;
 
@@ -83,10 +83,10 @@ pub fn check_daemon(host: &Host) -> Finding {
             Finding::ok("none is running, and limits need none")
         };
     };
-    // The client's own patience is made for a job that waits in the queue.
+    // The client's own timeout is made for a job that waits in the queue.
     let (client, (sender, answer)) = (Client::new(&host.folder), channel());
     std::thread::spawn(move || sender.send(client.gpus()));
-    match answer.recv_timeout(DAEMON_PATIENCE).map_err(anyhow::Error::from).and_then(|it| it) {
+    match answer.recv_timeout(DAEMON_TIMEOUT).map_err(anyhow::Error::from).and_then(|it| it) {
         Ok(_) => Finding::ok(format!("PID {} answers", daemon.pid)),
         Err(error) => Finding::failed(
             format!("PID {} does not answer: {}", daemon.pid, error.root_cause()),

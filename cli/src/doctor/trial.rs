@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 const QUOTA: Bytes = Bytes::mib(1024);
 const BLOCK_BYTES: usize = 32 << 20;
 /// Half as much again as the quota.
-const MOST_BLOCKS: usize = 48;
+const MAX_BLOCKS: usize = 48;
 const KERNEL_NS: u64 = 1_000_000;
 /// Long enough to spend a limit's burst.
 const WARM_UP: Duration = Duration::from_millis(200);
@@ -20,8 +20,8 @@ const WINDOW: Duration = Duration::from_millis(1000);
 /// The limit is a part of what the child gets without one, so that it bites on a busy GPU too.
 const LIMITED_PART: f64 = 0.3;
 /// Halfway between a limit that holds and one that does nothing.
-const MOST_KEPT: f64 = 0.65;
-const LEAST_FREE_SHARE: f64 = 0.1;
+const MAX_KEPT: f64 = 0.65;
+const MIN_FREE_SHARE: f64 = 0.1;
 
 const NOT_ENFORCED: &str = "reinstall gpufrac, and take other CUDA interposers out of LD_PRELOAD \
     and /etc/ld.so.preload; a tenant in `observe` mode is never held";
@@ -68,7 +68,7 @@ pub fn quota(lab: &Lab) -> Result<Finding> {
     }
     let mut load = start(lab, "GPUFRAC_MEMORY", &QUOTA.0.to_string())?;
     let seen = Bytes(load.ready()?.memory.total_bytes as u64);
-    let filled = load.fill(BLOCK_BYTES, MOST_BLOCKS)?;
+    let filled = load.fill(BLOCK_BYTES, MAX_BLOCKS)?;
     let held = Bytes(filled.held_bytes as u64);
     if seen > QUOTA || held > QUOTA {
         let found = format!("a child with a quota of {QUOTA} saw a GPU of {seen}, and got {held}");
@@ -86,7 +86,7 @@ pub fn limit(lab: &Lab) -> Result<Finding> {
         return Ok(skipped);
     }
     let (free, _) = share(lab, 1.0, WINDOW / 2)?;
-    if free < LEAST_FREE_SHARE {
+    if free < MIN_FREE_SHARE {
         return Ok(Finding::skipped(
             format!("with no limit a child got only {}, too little to test one", percent(free)),
             Some("try again when the GPU and the CPUs are less busy"),
@@ -102,7 +102,7 @@ pub fn limit(lab: &Lab) -> Result<Finding> {
     );
     Ok(if said.contains("MPS is on") {
         Finding::failed(found, "stop MPS, under which launches are left alone")
-    } else if limited > MOST_KEPT * free {
+    } else if limited > MAX_KEPT * free {
         Finding::failed(found, NOT_ENFORCED)
     } else if limited == 0.0 {
         Finding::failed(found, "it should only be slowed: report this with the driver's version")

@@ -4,22 +4,19 @@ use super::SHIM;
 use crate::text::say;
 use anyhow::{Result, bail};
 use gpufrac_bundle::Bundle;
-use gpufrac_host::process_tree::status_field;
 use gpufrac_table::current_uid;
+use rustix::thread::{CapabilitySet, capability_is_in_ambient_set};
 use std::hash::{DefaultHasher, Hasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-const CAP_SETUID: u64 = 1 << 7;
-
 /// Anybody else needs a set-user-ID program such as `sudo`, which drops `LD_PRELOAD` in any case.
 fn may_change_user() -> bool {
-    let capabilities = status_field(std::process::id(), "CapAmb");
-    let capabilities = capabilities.and_then(|mask| u64::from_str_radix(&mask, 16).ok());
-    // Root of a namespace that has one user has nobody to become.
+    let is_capable = capability_is_in_ambient_set(CapabilitySet::SETUID) == Ok(true);
+    // Root of a namespace that has one user has nobody to become. `procfs` has no reader for this.
     let is_alone = std::fs::read_to_string("/proc/self/uid_map")
         .is_ok_and(|map| map.split_whitespace().skip(2).eq(["1"]));
-    !is_alone && (current_uid() == 0 || capabilities.is_some_and(|mask| mask & CAP_SETUID != 0))
+    !is_alone && (current_uid() == 0 || is_capable)
 }
 
 /// Whether every user can read this file, or enter this folder.

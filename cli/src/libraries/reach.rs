@@ -37,8 +37,7 @@ fn obstacle(path: &Path) -> Option<&'static str> {
         return Some("is linked to musl, so it may fail to start with the shim");
     }
     let found = file.metadata().ok()?;
-    // SAFETY: neither call takes anything or can fail.
-    let (uid, gid) = unsafe { (libc::getuid(), libc::getgid()) };
+    let (uid, gid) = (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
     let changes_user = found.mode() & libc::S_ISUID != 0 && found.uid() != uid;
     let changes_group = found.mode() & libc::S_ISGID != 0 && found.gid() != gid;
     (changes_user || changes_group).then_some("changes its user or group, so it drops LD_PRELOAD")

@@ -7,11 +7,11 @@ use anyhow::{Context, Result, bail, ensure};
 use gpufrac_api::Client;
 use gpufrac_host::mig::{InstanceClaim, MigGpu, claimant, describe_process, survey_working};
 use gpufrac_host::nvml::MigDevice;
-use gpufrac_host::process_tree::status_field;
 use gpufrac_host::{choose, is_among};
 use gpufrac_policy::mig::ProfileName;
 use gpufrac_policy::{Gpu, GpuSelector, GpuUuid, Memory, PerGpu, TenantName};
 use gpufrac_settings::Layer;
+use procfs::process::Process;
 use std::time::Duration;
 
 const RETRY_PERIOD: Duration = Duration::from_millis(500);
@@ -158,6 +158,7 @@ impl Wanted<'_> {
 
 /// A `run` inside a hard job is part of that job.
 fn descends_from(ancestor: u32) -> bool {
-    let parent = |&pid: &u32| status_field(pid, "PPid")?.parse().ok();
+    let parent =
+        |&pid: &u32| Some(Process::new(pid.cast_signed()).ok()?.stat().ok()?.ppid.cast_unsigned());
     std::iter::successors(Some(std::process::id()), parent).any(|pid| pid == ancestor)
 }

@@ -13,7 +13,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 /// The most GPUs that an offline plan makes up for the indices in a config.
-const MOST_PLANNED: u32 = 64;
+const MAX_PLANNED: u32 = 64;
 
 #[derive(clap::Args)]
 struct Selection {
@@ -112,7 +112,7 @@ pub fn plan(args: &PlanArgs) -> Result<()> {
     let config = args.selection.config()?;
     let gpus = match args.model {
         Some(model) => {
-            let last = config.indices().last().map_or(0, |last| *last.min(&(MOST_PLANNED - 1)));
+            let last = config.indices().last().map_or(0, |last| *last.min(&(MAX_PLANNED - 1)));
             (0..=last).map(|index| MigGpu::of_model(index, model)).collect()
         }
         None => {

@@ -6,6 +6,7 @@ use anyhow::Result;
 use gpufrac_host::mig::{MigGpu, describe_process, picture};
 use gpufrac_host::nvml::MigDevice;
 use gpufrac_policy::mig::{Counts, GpuProfile, Instance, Layout, Model};
+use gpufrac_text::{Table, left};
 use serde_json::{Value, json};
 
 #[derive(clap::Args)]
@@ -125,23 +126,24 @@ fn heading(gpu: &MigGpu) -> String {
 }
 
 fn device_lines(gpu: &MigGpu) -> Vec<String> {
-    let row = |[number, profile, ids, memory, uuid]: [&str; 5]| {
-        format!("{number:7}{profile:13}{ids:7}{memory:11}{uuid}")
+    let cells = |device: &MigDevice| {
+        vec![
+            format!("{}:{}", gpu.index, device.number),
+            or_dash(device.name),
+            format!("{}/{}", device.gpu_instance, device.compute_instance),
+            or_dash(device.memory),
+            device.id.clone(),
+        ]
     };
-    let mut lines = Vec::new();
-    match (gpu.devices.is_empty(), gpu.is_enabled()) {
-        (false, _) => lines.push(row(["DEVICE", "PROFILE", "GI/CI", "MEMORY", "UUID"])),
-        (true, true) => lines.push("no MIG device; `gpufrac mig create` makes one".into()),
-        (true, false) => {}
-    }
-    for device in &gpu.devices {
-        lines.push(row([
-            &format!("{}:{}", gpu.index, device.number),
-            &or_dash(device.name),
-            &format!("{}/{}", device.gpu_instance, device.compute_instance),
-            &or_dash(device.memory),
-            &device.id,
-        ]));
+    let columns = [("DEVICE", 6), ("PROFILE", 12), ("GI/CI", 6), ("MEMORY", 10), ("UUID", 0)];
+    let mut rows = table(&columns, gpu.devices.iter().map(cells)).into_iter();
+    let mut lines = match (gpu.devices.is_empty(), gpu.is_enabled()) {
+        (false, _) => Vec::from_iter(rows.next()),
+        (true, true) => vec!["no MIG device; `gpufrac mig create` makes one".into()],
+        (true, false) => Vec::new(),
+    };
+    for (device, row) in gpu.devices.iter().zip(rows) {
+        lines.push(row);
         lines.extend(device.pids.iter().map(|pid| format!("       {}", describe_process(*pid))));
     }
     if let Some(layout) = gpu.layout.as_ref().filter(|layout| !layout.instances.is_empty()) {
@@ -163,23 +165,26 @@ fn profile_lines(gpu: &MigGpu) -> Vec<String> {
         let note = "the driver lists its profiles only to root, or only once MIG is on";
         return Vec::from_iter(gpu.mode.map(|_| note.into()));
     }
-    let row = |[name, id, memory, sms, free, slices, starts, parts]: [&str; 8]| {
-        format!("{name:13}{id:4}{memory:12}{sms:5}{free:6}{slices:8}{starts:15}{parts}")
+    let cells = |profile: &GpuProfile| {
+        vec![
+            profile.name.to_string(),
+            profile.id.to_string(),
+            profile.memory.to_string(),
+            profile.multiprocessors.to_string(),
+            format!("{}/{}", or_dash(free(gpu, profile)), profile.most),
+            profile.span.to_string(),
+            Vec::from_iter(profile.placements().map(|start| start.to_string())).join(","),
+            Vec::from_iter(widths(profile).map(|width| format!("{width}c"))).join(" "),
+        ]
     };
-    let line = |profile: &GpuProfile| {
-        row([
-            &profile.name.to_string(),
-            &profile.id.to_string(),
-            &profile.memory.to_string(),
-            &profile.multiprocessors.to_string(),
-            &format!("{}/{}", or_dash(free(gpu, profile)), profile.most),
-            &profile.span.to_string(),
-            &Vec::from_iter(profile.placements().map(|start| start.to_string())).join(","),
-            &Vec::from_iter(widths(profile).map(|width| format!("{width}c"))).join(" "),
-        ])
-    };
-    let header = row(["PROFILE", "ID", "MEMORY", "SMS", "FREE", "SLICES", "STARTS", "COMPUTE"]);
-    [header].into_iter().chain(gpu.profiles.iter().map(line)).collect()
+    let titles = ["PROFILE", "ID", "MEMORY", "SMS", "FREE", "SLICES", "STARTS", "COMPUTE"];
+    let columns = Vec::from_iter(titles.into_iter().zip([12, 3, 11, 4, 5, 7, 14, 0]));
+    table(&columns, gpu.profiles.iter().map(cells))
+}
+
+fn table(columns: &[(&str, u16)], rows: impl Iterator<Item = Vec<String>>) -> Vec<String> {
+    let columns = Vec::from_iter(columns.iter().map(|(title, width)| left(title).at_least(*width)));
+    Table::new(&columns, rows).lines("")
 }
 
 /// How many more fit beside the instances that there are.

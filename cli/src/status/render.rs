@@ -1,12 +1,12 @@
 //! A snapshot as text, 80 columns wide.
 
 use super::words::{self, MISSING, count, duration};
-use crate::text::{percent, wrap};
+use crate::text::percent;
 use gpufrac_host::snapshot::{GpuStatus, Snapshot, TenantStatus};
 use gpufrac_policy::Bytes;
-use textwrap::core::display_width;
+use gpufrac_text::{Table, display_width, left, right, wrap};
 
-const NAME_WIDTH: usize = 18;
+const NAME_WIDTH: u16 = 18;
 /// The JSON has them all.
 const PROCESSES_SHOWN: usize = 12;
 
@@ -40,9 +40,7 @@ fn gpu_lines(gpu: &GpuStatus) -> Vec<String> {
     } else if gpu.tenants.is_empty() {
         lines.push("  No tenants.".into());
     } else {
-        let headings = ["PROMISED", "RECEIVED", "LIMIT", "THROTTLED", "MEMORY GiB", "REFUSED"];
-        lines.push(row("TENANT", headings.map(String::from)));
-        lines.extend(gpu.tenants.iter().flat_map(tenant_lines));
+        lines.extend(tenant_lines(&gpu.tenants));
     }
     if let Some(unmanaged) = gpu.unmanaged.as_ref().filter(|unmanaged| !unmanaged.is_empty()) {
         let processes =
@@ -53,30 +51,49 @@ fn gpu_lines(gpu: &GpuStatus) -> Vec<String> {
     lines
 }
 
-fn row(name: &str, [promised, received, limit, throttled, memory, refused]: [String; 6]) -> String {
-    let padding = " ".repeat(NAME_WIDTH.saturating_sub(display_width(name)));
-    format!(
-        "  {name}{padding} {promised:>8} {received:>9} {limit:>6} {throttled:>10} {memory:>14} {refused:>7}"
-    )
+fn tenant_lines(tenants: &[TenantStatus]) -> Vec<String> {
+    let columns = [
+        left("TENANT").at_least(NAME_WIDTH),
+        right("PROMISED").at_least(8),
+        right("RECEIVED").at_least(9),
+        right("LIMIT").at_least(6),
+        right("THROTTLED").at_least(10),
+        right("MEMORY GiB").at_least(14),
+        right("REFUSED").at_least(7),
+    ];
+    let mut rows = Table::new(&columns, tenants.iter().map(cells)).lines("  ").into_iter();
+    let mut lines = Vec::from_iter(rows.next());
+    for (tenant, row) in tenants.iter().zip(rows) {
+        if has_long_name(tenant) {
+            lines.extend(wrap(&tenant.name, "  ", "  "));
+        }
+        lines.extend([row].into_iter().chain(details(tenant)));
+    }
+    lines
 }
 
-fn tenant_lines(tenant: &TenantStatus) -> Vec<String> {
+/// Such a name stands on lines of its own, above its row.
+fn has_long_name(tenant: &TenantStatus) -> bool {
+    display_width(&tenant.name) > NAME_WIDTH.into()
+}
+
+fn cells(tenant: &TenantStatus) -> Vec<String> {
     let share = |share: Option<f64>| share.map_or(MISSING.into(), percent);
     let quota = tenant.quota_bytes.map_or(MISSING.into(), gib);
-    let cells = [
+    vec![
+        if has_long_name(tenant) { String::new() } else { tenant.name.clone() },
         share(tenant.promised_share),
         share(tenant.received_share),
         share(tenant.settings.compute_limit.value),
         duration(tenant.throttled_seconds),
         format!("{} / {quota}", gib(tenant.used_bytes)),
         count(tenant.refusals),
-    ];
-    let mut lines = if display_width(&tenant.name) <= NAME_WIDTH {
-        vec![row(&tenant.name, cells)]
-    } else {
-        [wrap(&tenant.name, "  ", "  "), vec![row("", cells)]].concat()
-    };
-    lines.extend(words::facts(tenant, true).iter().flat_map(|fact| wrap(fact, "    ", "      ")));
+    ]
+}
+
+fn details(tenant: &TenantStatus) -> Vec<String> {
+    let facts = words::facts(tenant, true);
+    let mut lines = Vec::from_iter(facts.iter().flat_map(|fact| wrap(fact, "    ", "      ")));
     let processes = (tenant.processes.iter())
         .map(|p| process(p.local_pid.unwrap_or(p.pid), p.command.as_deref(), Some(p.used_bytes)));
     lines.extend(wrap(&list(processes), "    processes: ", "      "));
@@ -105,8 +122,8 @@ fn gib(bytes: u64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::text::WIDTH;
     use gpufrac_host::snapshot::{ProcessStatus, Setting, SettingSource, TenantSettings};
+    use gpufrac_text::WIDTH;
 
     fn tenant(name: &str) -> TenantStatus {
         fn set<T>(value: T, source: SettingSource) -> Setting<T> {
@@ -140,7 +157,7 @@ mod tests {
             "    default: normal priority",
             "    processes: none",
         ];
-        assert_eq!(tenant_lines(&tenant("chat")), wanted);
+        assert_eq!(tenant_lines(&[tenant("chat")])[1..], wanted);
     }
 
     #[test]

@@ -67,5 +67,5 @@ fn totals(tenant: &TenantStatus) -> String {
 
 fn facts(tenant: &TenantStatus, width: u16) -> Text<'static> {
     let facts = words::facts(tenant, false).join(" · ");
-    textwrap::wrap(&facts, usize::from(width).max(1)).into_iter().map(String::from).collect()
+    gpufrac_text::wrap_to(&facts, width)
 }

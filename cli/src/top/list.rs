@@ -68,7 +68,7 @@ pub fn rows(app: &App, width: u16) -> Vec<Row<'_>> {
         rows.extend(Subject::all_on(gpu).map(Row::Subject));
         let error = gpu.error.iter().map(|error| format!("Unreadable: {error}"));
         for note in error.chain(words::cautions(gpu).map(String::from)) {
-            let lines = textwrap::wrap(&note, usize::from(width.saturating_sub(4)).max(1));
+            let lines = gpufrac_text::wrap_to(&note, width.saturating_sub(4));
             rows.extend(lines.into_iter().map(|line| Row::Note(line.into())));
         }
     }

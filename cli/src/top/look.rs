@@ -1,9 +1,9 @@
 //! Colours, frames and small graphics. The colours are the terminal's own, so that light themes work.
 
+use gpufrac_text::display_width;
 use ratatui::style::{Color, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, BorderType};
-use textwrap::core::display_width;
 
 pub const RECEIVED: Color = Color::Green;
 pub const BORROWED: Color = Color::Cyan;

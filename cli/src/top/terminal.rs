@@ -19,8 +19,8 @@ impl Terminal {
     pub fn suspend(&mut self) -> io::Result<()> {
         self.0.show_cursor()?;
         ratatui::try_restore()?;
-        // SAFETY: `kill` takes integers. The whole group stops, as when the terminal sends it.
-        unsafe { libc::kill(0, libc::SIGTSTP) };
+        // The whole group stops, as when the terminal sends it.
+        rustix::process::kill_current_process_group(rustix::process::Signal::TSTP)?;
         self.0 = ratatui::try_init()?;
         Ok(())
     }

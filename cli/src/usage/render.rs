@@ -1,12 +1,11 @@
 //! The totals, for people.
 
 use super::totals::{Oversized, Report, User};
-use crate::text::{WIDTH, wrap};
-use comfy_table::{CellAlignment, ContentArrangement, Table, presets};
 use gpufrac_policy::Bytes;
+use gpufrac_text::{Table, left, right, wrap};
 use std::time::{Duration, UNIX_EPOCH};
 
-const MOST_OVERSIZED: usize = 10;
+const MAX_OVERSIZED: usize = 10;
 
 pub fn lines(report: &Report, is_recent_only: bool) -> Vec<String> {
     let mut lines = match report.from_ms.zip(report.to_ms) {
@@ -15,14 +14,17 @@ pub fn lines(report: &Report, is_recent_only: bool) -> Vec<String> {
         None => vec!["No tenant has been recorded yet.".into()],
     };
     if !report.users.is_empty() {
-        let titles = ["USER", "JOBS", "GPU-H USED", "HELD", "GiB-H USED", "HELD", "PEAK"];
-        lines.extend(table(&titles, 1, report.users.iter().map(user)));
+        let figures = ["JOBS", "GPU-H USED", "HELD", "GiB-H USED", "HELD", "PEAK"].map(right);
+        let columns = Vec::from_iter([left("USER")].into_iter().chain(figures));
+        lines.extend(Table::new(&columns, report.users.iter().map(user)).wrapped().lines(""));
     }
     if !report.oversized.is_empty() {
         lines.extend(["", "Jobs that held far more than they used:", ""].map(String::from));
-        let titles = ["JOB", "USER", "DATE", "HOURS", "PEAK / QUOTA", "TIME / SHARE"];
-        lines.extend(table(&titles, 3, report.oversized.iter().take(MOST_OVERSIZED).map(job)));
-        let more = match report.oversized.len().saturating_sub(MOST_OVERSIZED) {
+        let figures = ["HOURS", "PEAK / QUOTA", "TIME / SHARE"].map(right);
+        let columns = Vec::from_iter(["JOB", "USER", "DATE"].map(left).into_iter().chain(figures));
+        let rows = report.oversized.iter().take(MAX_OVERSIZED).map(job);
+        lines.extend(Table::new(&columns, rows).wrapped().lines(""));
+        let more = match report.oversized.len().saturating_sub(MAX_OVERSIZED) {
             0 => String::new(),
             count => format!("--json lists {count} more. "),
         };
@@ -37,24 +39,6 @@ pub fn lines(report: &Report, is_recent_only: bool) -> Vec<String> {
         lines.extend(wrap(&note, "", ""));
     }
     lines
-}
-
-/// The columns after the first `text_columns` are figures.
-fn table(
-    titles: &[&str],
-    text_columns: usize,
-    rows: impl Iterator<Item = Vec<String>>,
-) -> Vec<String> {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_content_arrangement(ContentArrangement::Dynamic);
-    table.set_width(WIDTH.try_into().unwrap_or(u16::MAX)).set_header(titles).add_rows(rows);
-    for (index, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((0, 2));
-        if index >= text_columns {
-            column.set_cell_alignment(CellAlignment::Right);
-        }
-    }
-    table.trim_fmt().lines().map(String::from).collect()
 }
 
 /// To the minute.

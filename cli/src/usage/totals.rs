@@ -12,8 +12,8 @@ const HOUR: f64 = 3600.0;
 /// A job held far more than it used if it used less than this part.
 const FAR_LESS: f64 = 1.0 / 3.0;
 /// Nobody needs telling about less.
-const LEAST_UNUSED_BYTES: u64 = 1 << 30;
-const LEAST_UNUSED_SHARE: f64 = 0.1;
+const MIN_UNUSED_BYTES: u64 = 1 << 30;
+const MIN_UNUSED_SHARE: f64 = 0.1;
 
 #[derive(Debug, Serialize)]
 pub struct Report {
@@ -116,11 +116,11 @@ impl Oversized {
         let seconds = Some(stay.seconds).filter(|seconds| *seconds > 0.0)?;
         let (held_share, used_share) = (stay.share_seconds / seconds, stay.gpu_seconds / seconds);
         let in_memory = stay.quota_bytes.is_some_and(|quota| {
-            quota.saturating_sub(stay.peak_bytes) >= LEAST_UNUSED_BYTES
+            quota.saturating_sub(stay.peak_bytes) >= MIN_UNUSED_BYTES
                 && (stay.peak_bytes as f64) < FAR_LESS * quota as f64
         });
         let in_time =
-            held_share - used_share >= LEAST_UNUSED_SHARE && used_share < FAR_LESS * held_share;
+            held_share - used_share >= MIN_UNUSED_SHARE && used_share < FAR_LESS * held_share;
         (in_memory || in_time).then(|| Self {
             name: TenantName::lossy(&stay.name).to_string(),
             user: user.into(),

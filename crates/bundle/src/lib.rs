@@ -5,9 +5,9 @@
 mod tests;
 
 use anyhow::{Context, Result, bail, ensure};
-use std::fs::{self, File, Permissions};
+use rustix::fs::{Mode, StatVfsMountFlags, statvfs};
+use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
@@ -43,8 +43,7 @@ impl Bundle<'_> {
 
     /// The same in a folder of its own directly under `parent`.
     pub fn unpack_in(&self, parent: &Path, trusted_uid: u32) -> Result<PathBuf> {
-        // SAFETY: `geteuid` takes nothing and can't fail.
-        let trusted = [0, unsafe { libc::geteuid() }, trusted_uid];
+        let trusted = [0, rustix::process::geteuid().as_raw(), trusted_uid];
         let dir = make_dir(&parent.join(self.id), &trusted)?;
         ensure!(!is_noexec(&dir)?, "{dir:?} is on a file system that is mounted noexec");
         for (name, bytes) in self.files {
@@ -76,22 +75,14 @@ fn make_dir(dir: &Path, trusted: &[u32]) -> Result<PathBuf> {
     for folder in dir.ancestors() {
         let found = fs::metadata(folder)?;
         // A folder's group is its owner's choice, and on many systems holds only that owner.
-        let is_open = found.mode() & 0o002 != 0 && found.mode() & libc::S_ISVTX == 0;
+        let is_open = found.mode() & 0o002 != 0 && found.mode() & Mode::SVTX.bits() == 0;
         ensure!(trusted.contains(&found.uid()) && !is_open, "other users can change {folder:?}");
     }
     Ok(dir)
 }
 
 fn is_noexec(dir: &Path) -> io::Result<bool> {
-    let dir = File::open(dir)?;
-    // SAFETY: zeroes are a valid `statvfs`, and the descriptor is open.
-    unsafe {
-        let mut found: libc::statvfs = std::mem::zeroed();
-        match libc::fstatvfs(dir.as_raw_fd(), &mut found) {
-            0 => Ok(found.f_flag & libc::ST_NOEXEC != 0),
-            _ => Err(io::Error::last_os_error()),
-        }
-    }
+    Ok(statvfs(dir)?.f_flag.contains(StatVfsMountFlags::NOEXEC))
 }
 
 /// By rename, so that no process ever maps half a library.

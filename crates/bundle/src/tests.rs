@@ -30,7 +30,7 @@ fn a_file_that_was_cut_short_or_opened_to_all_is_replaced_by_rename() {
     for (contents, mode) in [("fi", MODE), ("other", 0o777)] {
         fs::write(&path, contents).unwrap();
         fs::set_permissions(&path, Permissions::from_mode(mode)).unwrap();
-        let in_use = File::open(&path).unwrap();
+        let in_use = fs::File::open(&path).unwrap();
         assert_eq!(fs::read(unpack(&OLD, &[prefix.path()]).unwrap()).unwrap(), b"first");
         assert_eq!(io::read_to_string(in_use).unwrap(), contents);
     }

@@ -7,7 +7,7 @@ use crate::{Bytes, Limits, Share};
 use std::cmp::Reverse;
 
 /// Rounding fractions down leaves a few bytes, which are no use to anyone.
-const LEAST_USEFUL: Bytes = Bytes::mib(1);
+const MIN_USEFUL: Bytes = Bytes::mib(1);
 
 /// So much of one GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -43,7 +43,7 @@ impl Amount {
     }
 
     pub fn fits(self, free: Self) -> bool {
-        let memory = if self.memory == Bytes(0) { LEAST_USEFUL } else { self.memory };
+        let memory = if self.memory == Bytes(0) { MIN_USEFUL } else { self.memory };
         memory <= free.memory && self.compute <= free.compute
     }
 }

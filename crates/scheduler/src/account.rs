@@ -9,7 +9,7 @@ use gpufrac_policy::{Priority, Share};
 
 /// A time with a checksum. A real debt can take hours to repay, so its size alone can't tell it
 /// from a stray write, which would then stall the tenant as long.
-mod sealed {
+mod checksummed {
     use super::*;
 
     const CHECK_BITS: u32 = 16;
@@ -39,32 +39,32 @@ mod sealed {
 
 /// Whether a bucket's word says that its tenant owes time.
 pub fn is_in_debt(bucket: u64, now: Ns) -> bool {
-    sealed::after(bucket, now) > Some(0)
+    checksummed::after(bucket, now) > Some(0)
 }
 
 /// Replaces a word's distance from `origin`. One that was never written is at the origin.
 fn adjust(shared: &impl SharedState, word: Word, origin: Ns, change: impl Fn(Ns) -> Ns) {
     shared.update(word, |found| {
-        let ahead_ns = change(sealed::after(found, origin).unwrap_or(0));
-        Some(sealed::pack(origin.wrapping_add(ahead_ns.min(sealed::HORIZON_NS))))
+        let ahead_ns = change(checksummed::after(found, origin).unwrap_or(0));
+        Some(checksummed::pack(origin.wrapping_add(ahead_ns.min(checksummed::HORIZON_NS))))
     });
 }
 
 /// The wall time in which `rate` earns `gpu_ns`.
 fn earning_ns(gpu_ns: Ns, rate: f64) -> Ns {
-    scale(gpu_ns, rate.recip()).min(sealed::HORIZON_NS)
+    scale(gpu_ns, rate.recip()).min(checksummed::HORIZON_NS)
 }
 
-/// The virtual time from which leads are measured. If it is lost, it starts again from the tenant
-/// that leads most, so that nobody is left with a lead that they didn't earn.
+/// The origin of every tenant's virtual time. If it is lost, it starts again from the tenant that is
+/// furthest ahead, so that nobody is left with a debt that they didn't run up.
 pub(crate) fn min_vtime(shared: &impl SharedState) -> Ns {
     let found = shared.load(Word::MinVtime);
-    sealed::unpack(found).unwrap_or_else(|| {
+    checksummed::unpack(found).unwrap_or_else(|| {
         let everyone = shared.peers().iter().copied().chain([shared.me()]);
         let vtimes =
-            everyone.filter_map(|peer| sealed::unpack(shared.load(Word::Vtime(peer.slot))));
+            everyone.filter_map(|peer| checksummed::unpack(shared.load(Word::Vtime(peer.slot))));
         let restart = vtimes.max().unwrap_or(0);
-        shared.update(Word::MinVtime, |word| (word == found).then(|| sealed::pack(restart)));
+        shared.update(Word::MinVtime, |word| (word == found).then(|| checksummed::pack(restart)));
         restart
     })
 }
@@ -81,14 +81,14 @@ pub(crate) fn publish_borrowing(shared: &impl SharedState, now: Ns) {
         _ => now - TUNING.credit_ns,
     };
     if let Some(until) = shared.subtenants().iter().map(until).max() {
-        shared.store(Word::BorrowsUntil(shared.me().slot), sealed::pack(until));
+        shared.store(Word::BorrowsUntil(shared.me().slot), checksummed::pack(until));
     }
 }
 
 impl Peer {
     /// Whether it has spent the share of one of its subtenants. `None` if it is in none.
     pub(crate) fn is_borrowing(self, shared: &impl SharedState, now: Ns) -> Option<bool> {
-        Some(sealed::after(shared.load(Word::BorrowsUntil(self.slot)), now)? > 0)
+        Some(checksummed::after(shared.load(Word::BorrowsUntil(self.slot)), now)? > 0)
     }
 
     pub(crate) fn share(self) -> f64 {
@@ -105,53 +105,59 @@ impl Peer {
     }
 
     /// How far its virtual time is past `min_vtime`. Idling earns only so much credit.
-    pub(crate) fn lead_ns(self, shared: &impl SharedState, min_vtime: Ns) -> Ns {
-        let lead_ns = sealed::after(shared.load(Word::Vtime(self.slot)), min_vtime);
-        lead_ns.unwrap_or(0).max(-TUNING.credit_ns)
+    pub(crate) fn vtime_ns(self, shared: &impl SharedState, min_vtime: Ns) -> Ns {
+        let vtime_ns = checksummed::after(shared.load(Word::Vtime(self.slot)), min_vtime);
+        vtime_ns.unwrap_or(0).max(-TUNING.credit_ns)
     }
 
     /// Counts `gpu_ns` against the tenant's virtual time, and moves `min_vtime` along.
     ///
-    /// `rival_lead_ns` is the least lead among the others who wanted the GPU. With none, the time
-    /// was idle anyway, so it adds nothing to the lead.
+    /// `rival_vtime_ns` is the least among the others who wanted the GPU. With none, the time
+    /// was idle anyway, so it puts the tenant no further ahead.
     pub(crate) fn charge_vtime(
         self,
         shared: &impl SharedState,
         min_vtime: Ns,
         gpu_ns: Ns,
-        rival_lead_ns: Option<Ns>,
+        rival_vtime_ns: Option<Ns>,
     ) {
         let step_ns = earning_ns(gpu_ns, self.share());
-        adjust(shared, Word::Vtime(self.slot), min_vtime, |lead_ns| {
-            let lead_ns = lead_ns.max(-TUNING.credit_ns);
-            let most_ns = if rival_lead_ns.is_some() { Ns::MAX } else { lead_ns.max(step_ns) };
-            (lead_ns + step_ns).min(most_ns)
+        adjust(shared, Word::Vtime(self.slot), min_vtime, |vtime_ns| {
+            let vtime_ns = vtime_ns.max(-TUNING.credit_ns);
+            let max_ns = if rival_vtime_ns.is_some() { Ns::MAX } else { vtime_ns.max(step_ns) };
+            (vtime_ns + step_ns).min(max_ns)
         });
-        let least_ns = self.lead_ns(shared, min_vtime).min(rival_lead_ns.unwrap_or(Ns::MAX));
-        if least_ns.min(step_ns) > 0 {
+        let min_ns = self.vtime_ns(shared, min_vtime).min(rival_vtime_ns.unwrap_or(Ns::MAX));
+        if min_ns.min(step_ns) > 0 {
             // Only from the value that was read, or two processes would each take the same step.
-            let (old, new) = (min_vtime, min_vtime.wrapping_add(least_ns.min(step_ns)));
+            let (old, new) = (min_vtime, min_vtime.wrapping_add(min_ns.min(step_ns)));
             shared.update(Word::MinVtime, |found| {
-                (found == sealed::pack(old)).then(|| sealed::pack(new))
+                (found == checksummed::pack(old)).then(|| checksummed::pack(new))
             });
         }
     }
 
     /// For how long the tenant has not spent its reservation. Negative while it is over it.
     pub(crate) fn unspent_ns(self, shared: &impl SharedState, now: Ns) -> Ns {
-        let debt_ns = sealed::after(shared.load(Word::ShareBucket(self.slot)), now);
+        let debt_ns = checksummed::after(shared.load(Word::ShareBucket(self.slot)), now);
         (-debt_ns.unwrap_or(0)).min(TUNING.credit_ns)
     }
 
-    /// Counts `gpu_ns` against the reservation. It was part of a turn of up to `turn_ns`.
+    /// Counts `gpu_ns` against the reservation. It was part of a quantum of up to `quantum_ns`.
     ///
-    /// Borrowed time is not owed, so the bucket remembers no more than the latest turn.
-    pub(crate) fn charge_share(self, shared: &impl SharedState, now: Ns, gpu_ns: Ns, turn_ns: Ns) {
+    /// Borrowed time need not be repaid, so the bucket remembers no more than the latest quantum.
+    pub(crate) fn charge_share(
+        self,
+        shared: &impl SharedState,
+        now: Ns,
+        gpu_ns: Ns,
+        quantum_ns: Ns,
+    ) {
         let rate = self.reservation();
-        let most_ns = TUNING.round_ns + earning_ns(turn_ns, rate);
+        let max_ns = TUNING.round_ns + earning_ns(quantum_ns, rate);
         adjust(shared, Word::ShareBucket(self.slot), now, |debt_ns| {
             let spent_ns = debt_ns.max(-TUNING.credit_ns - gpu_ns) + earning_ns(gpu_ns, rate);
-            spent_ns.min(debt_ns.max(most_ns))
+            spent_ns.min(debt_ns.max(max_ns))
         });
     }
 
@@ -160,7 +166,7 @@ impl Peer {
         let limit = self.limit()?;
         let refilled_at = now - now % TUNING.period_ns;
         let word = Word::LimitBucket(self.slot);
-        let debt_ns = sealed::after(shared.load(word), refilled_at);
+        let debt_ns = checksummed::after(shared.load(word), refilled_at);
         if debt_ns.is_none() {
             // It would otherwise read as empty for ever.
             adjust(shared, word, refilled_at, |debt_ns| debt_ns);
@@ -179,14 +185,14 @@ impl Peer {
     /// For `observe` mode, in which no debt is ever repaid. Returns the delay that it would take.
     pub(crate) fn waive_limit(self, shared: &impl SharedState, now: Ns) -> Ns {
         let word = Word::LimitBucket(self.slot);
-        let debt_ns = sealed::after(shared.load(word), now).unwrap_or(0);
+        let debt_ns = checksummed::after(shared.load(word), now).unwrap_or(0);
         if debt_ns > 0 {
             adjust(shared, word, now, |debt_ns| debt_ns.min(0));
         }
         debt_ns
     }
 
-    /// Opens the account, or follows a change of terms. Debts are kept as time to wait, so at the
+    /// Opens the account, or follows a change of share or limit. Debts are kept as time to wait, so at the
     /// old rate they could put off a larger share or limit for many seconds.
     pub(crate) fn follow_terms(self, shared: &impl SharedState, min_vtime: Ns, now: Ns) {
         let (share, limit) = (self.terms.share, self.terms.limit.unwrap_or(Share::WHOLE));
@@ -211,7 +217,7 @@ impl Peer {
 
 #[cfg(test)]
 mod tests {
-    use super::sealed::*;
+    use super::checksummed::*;
     use crate::SECOND;
 
     #[test]

@@ -1,7 +1,7 @@
 //! What the program's host is doing: waiting for results, pausing, or keeping the GPU full.
 
 use crate::progress::Progress;
-use crate::tracker::{Bill, Queue, Tracker};
+use crate::tracker::{Bill, Queue, WorkTracker};
 use crate::{Ns, TUNING};
 
 pub(crate) struct Activity {
@@ -84,8 +84,8 @@ impl Activity {
     }
 
     /// A launch has arrived, and no other is being held.
-    pub fn note_launch(&mut self, now: Ns, tracker: &Tracker, shared_until: Ns) {
-        let Tracker { queue, submitted_at, ended_at, .. } = *tracker;
+    pub fn note_launch(&mut self, now: Ns, tracker: &WorkTracker, shared_until: Ns) {
+        let WorkTracker { queue, submitted_at, ended_at, .. } = *tracker;
         // A program can wait for its results by polling, which passes no hook. It then falls
         // silent behind its work, and speaks again soon after that has ended.
         let may_have_polled = self.blocked_threads == 0
@@ -130,7 +130,7 @@ impl Activity {
     }
 
     /// For how long the program has had nothing for the GPU.
-    pub fn idle_ns(&self, now: Ns, tracker: &Tracker) -> Ns {
+    pub fn idle_ns(&self, now: Ns, tracker: &WorkTracker) -> Ns {
         match self.held_launches > 0 || tracker.queue.is_running {
             true => 0,
             false => now - tracker.ended_at.max(self.launched_at).max(self.unblocked_at),
@@ -138,7 +138,7 @@ impl Activity {
     }
 
     /// A backlog saturates too, counting a launch of `next_ns`. A pause or a queue of copies doesn't.
-    pub fn follow_queue(&mut self, now: Ns, tracker: &Tracker, next_ns: Ns) {
+    pub fn follow_queue(&mut self, now: Ns, tracker: &WorkTracker, next_ns: Ns) {
         let queue = tracker.queue;
         let overdue_ns = if queue.is_running { queue.overdue_ns } else { 0 };
         let is_backlogged = overdue_ns.max(queue.runnable_ns + next_ns) > TUNING.backlog_ns;

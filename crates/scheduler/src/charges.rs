@@ -1,7 +1,7 @@
 //! What counts against a limit, against a reservation, and against a share.
 //!
 //! A limit and a reservation count the time that kernels ran. Virtual time counts the time that
-//! others were kept off the GPU: all of a turn, with its pauses, or else kernels and the switches
+//! others were kept off the GPU: all of a quantum, with its pauses, or else kernels and the switches
 //! that they caused.
 
 use crate::{Ns, Scheduler, SharedState, Status, TUNING, Word, scale};
@@ -26,24 +26,31 @@ impl Scheduler {
             // Any longer, and we were stopped and lost the lease.
             (elapsed_ns - absent_ns).min(TUNING.lease_ns)
         } else {
-            elapsed_ns.min(TUNING.lease_ns) / (1 + self.survey.saturating_crowd) - absent_ns.min(0)
+            elapsed_ns.min(TUNING.lease_ns) / (1 + self.contention.saturating_crowd)
+                - absent_ns.min(0)
         };
         if taken_ns != 0 {
-            me.charge_vtime(shared, self.survey.min_vtime, taken_ns, self.survey.rival_lead_ns);
+            me.charge_vtime(
+                shared,
+                self.contention.min_vtime,
+                taken_ns,
+                self.contention.rival_vtime_ns,
+            );
         }
         // Within its reservation high priority goes first, so that has to count all that it takes.
         let spent_ns = if me.terms.priority == Priority::High { taken_ns } else { usage.gpu_ns };
         if spent_ns > 0 {
-            let turn_ns = self.survey.rival.map_or(TUNING.min_turn_ns, |_| self.turn_ns(me));
-            let turn_ns = usage.longest_ns + turn_ns;
-            shared.payers().for_each(|payer| payer.charge_share(shared, now, spent_ns, turn_ns));
+            let quantum_ns =
+                self.contention.rival.map_or(TUNING.min_turn_ns, |_| self.quantum_ns(me));
+            let quantum_ns = usage.longest_ns + quantum_ns;
+            shared.payers().for_each(|payer| payer.charge_share(shared, now, spent_ns, quantum_ns));
         }
         if usage.gpu_ns > 0 {
             shared.add(Word::GpuTime(me.slot), usage.gpu_ns);
             shared.payers().for_each(|it| it.charge_limit(shared, usage.started_at, usage.gpu_ns));
         }
-        if !self.state.has_lease() && self.survey.has_protected_rival() {
-            self.intruded_until = self.intruded_until.max(now - TUNING.round_ns)
+        if !self.state.has_lease() && self.contention.has_protected_rival() {
+            self.preempted_until = self.preempted_until.max(now - TUNING.round_ns)
                 + scale(taken_ns, me.share().recip()).min(TUNING.round_ns);
         }
     }
@@ -66,12 +73,12 @@ impl Scheduler {
     /// What work that ran without the lease has cost the rival. One with a backlog keeps the GPU for
     /// a slice, and any other may lose it after each of its kernels.
     fn switching_ns(&self, now: Ns, usage: &Usage) -> Ns {
-        let Some(rival) = self.survey.rival else { return 0 };
+        let Some(rival) = self.contention.rival else { return 0 };
         let turnover_ns = match rival.status.has(Status::BACKLOGGED) {
             true => TUNING.slice_wait_ns(1),
             false => TUNING.preemption_ns,
         };
-        let most_visits = (now - usage.started_at) as f64 / turnover_ns as f64;
-        scale(TUNING.preemption_ns, most_visits.min(usage.launches as f64))
+        let max_switches = (now - usage.started_at) as f64 / turnover_ns as f64;
+        scale(TUNING.preemption_ns, max_switches.min(usage.launches as f64))
     }
 }

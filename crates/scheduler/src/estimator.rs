@@ -12,7 +12,7 @@ struct Estimate {
 }
 
 impl Estimate {
-    fn is_settled(self) -> bool {
+    fn is_converged(self) -> bool {
         self.samples >= TUNING.samples_kept / if self.is_varied { 2 } else { 8 }
     }
 }
@@ -23,7 +23,7 @@ pub(crate) struct Prediction {
     /// With none it is only a guess.
     pub samples: usize,
     /// There are enough of them that it need not be timed each time.
-    pub is_settled: bool,
+    pub is_converged: bool,
 }
 
 #[derive(Default)]
@@ -43,7 +43,7 @@ impl Estimator {
             // Guessing high keeps a queue of unknown kernels short.
             ns: if estimate.samples > 0 { estimate.mean_ns } else { TUNING.slice_ns },
             samples: estimate.samples.into(),
-            is_settled: estimate.is_settled(),
+            is_converged: estimate.is_converged(),
         }
     }
 
@@ -62,7 +62,7 @@ impl Estimator {
     }
 
     fn publish(&self, kernel: Kernel, estimate: Estimate) {
-        if estimate.is_settled() {
+        if estimate.is_converged() {
             self.prices.set(kernel, estimate.mean_ns);
         }
     }

@@ -1,7 +1,7 @@
-//! The lease: whose turn it is. There is no scheduler process, so whoever ends a turn picks the next.
+//! The lease: who may fill the GPU now. There is no scheduler process, so each holder picks the next.
 
+use crate::contention::Contender;
 use crate::shared::expiring;
-use crate::survey::Contender;
 use crate::{Ns, SharedState, Status, TUNING, Word};
 
 /// The lease word as it was read.
@@ -40,8 +40,8 @@ impl Lease {
     }
 
     pub fn release(self, shared: &impl SharedState, rival: Option<Contender>, now: Ns) {
-        if self.pass(shared, rival.map(|rival| rival.rank.slot), now) && rival.is_none() {
-            // Someone may have begun to wait since the survey, and seen the lease still taken.
+        if self.pass(shared, rival.map(|rival| rival.key.slot), now) && rival.is_none() {
+            // Someone may have begun to wait since we looked, and seen the lease still taken.
             for peer in shared.peers() {
                 if Status::read(shared.load(Word::Status(peer.slot)), now).has(Status::CONTENDING) {
                     shared.wake(peer.slot);
@@ -62,8 +62,8 @@ impl Lease {
         if let Some(lapsed) = shared.peers().iter().find(|peer| Some(peer.slot) == self.holder()) {
             shared.store(Word::Status(lapsed.slot), 0);
         }
-        let rival = rival.map(|rival| rival.rank).filter(|rank| Some(rank.slot) != self.holder());
-        let next = rival.map_or(me.rank, |rank| rank.min(me.rank));
-        self.pass(shared, Some(next.slot), now) && next == me.rank
+        let rival = rival.map(|rival| rival.key).filter(|key| Some(key.slot) != self.holder());
+        let next = rival.map_or(me.key, |key| key.min(me.key));
+        self.pass(shared, Some(next.slot), now) && next == me.key
     }
 }

@@ -21,18 +21,19 @@
 //! - **The reservation** is the share of the program's *own speed*. Real programs wait for results
 //!   and compute between launches, so waiting for the GPU costs them more than the GPU time lost.
 //!   Each process works out where it would have got to alone. One that lags its share of that is
-//!   *owed* time. It goes first, and keeps the GPU through its pauses, as a process keeps the disk
+//!   *lagging*. It goes first, and keeps the GPU through its pauses, as a process keeps the disk
 //!   under anticipatory scheduling and BFQ.
 //! - **The weight** divides the time among tenants that saturate the GPU, by weighted fair queueing.
 //!   GPU time advances a tenant's virtual time, over its share, and the least goes next. They take
-//!   turns under a *lease*, as in Gemini and TimeGraph, since the driver's own slices are equal.
+//!   turns to hold a *lease*, each for one quantum, as in Gemini and TimeGraph, since the driver's
+//!   own slices are equal.
 //! - **The limit** is a token bucket, kept as in GCRA and refilled on shared periods as in CFS
 //!   bandwidth control. Work is paid for once it has run, and a debt is never forgiven.
 //!
-//! A process that neither saturates the GPU nor is owed time is a *guest*. It launches without the
+//! A process that neither saturates the GPU nor lags is *opportunistic*. It launches without the
 //! lease for as long as its share has credit, and pays for the context switches that it causes.
 //!
-//! All of this comes down to *room*: how much work a process may have queued. An unknown kernel's
+//! All of this comes down to a *window*: how much work a process may have queued. An unknown kernel's
 //! queue grows as in TCP's slow start, and no queue is deeper than a newcomer can wait for.
 //!
 //! # States
@@ -41,10 +42,10 @@
 //! These are the usual paths.
 //!
 //! ```text
-//!            saturates, or is owed time                    is given the lease
+//!            saturates, or is lagging                      is given the lease
 //!     Free ─────────────────────────────▶ Preempting ─────────────────────────▶ Holding
-//!     ▲  │                                    │ no room                          ▲   │ its turn
-//!     │  │ no room, or                        ▼              is given the lease  │   │ is over
+//!     ▲  │                                    │ window closed                    ▲   │ its quantum
+//!     │  │ window closed, or                  ▼              is given the lease  │   │ is over
 //!     │  │ over its limit                  Waiting ──────────────────────────────┘   ▼
 //!     │  ▼                                    ▲                                   Draining
 //!   Throttled ◀── over its limit ─────────────┴────── its work has run out ──────────┘
@@ -74,17 +75,17 @@ mod account;
 mod activity;
 mod admission;
 mod charges;
+mod contention;
 mod estimator;
 mod lease;
 mod progress;
-mod room;
 mod scheduler;
 mod shared;
 mod state;
-mod survey;
 mod tally;
 mod tracker;
 mod tuning;
+mod window;
 
 pub use account::is_in_debt;
 pub use admission::{Launch, Plan, Submission, Verdict};

@@ -3,35 +3,35 @@
 
 use crate::account::{publish_borrowing, unspent_ns};
 use crate::activity::Activity;
+use crate::contention::{Contender, Contention};
 use crate::lease::Lease;
-use crate::state::Situation;
-use crate::survey::{Contender, Survey};
-use crate::tracker::{Occasion, Tracker};
+use crate::state::Inputs;
+use crate::tracker::{Trigger, WorkTracker};
 use crate::*;
 use gpufrac_policy::Priority;
 use std::sync::Arc;
 
 pub struct Scheduler {
     pub(crate) state: State,
-    /// When it entered that state, and when its turn began if it has the lease.
+    /// When it entered that state, and when its quantum began if it has the lease.
     entered_at: Ns,
-    pub(crate) turn_began_at: Ns,
-    pub(crate) tracker: Tracker,
+    pub(crate) quantum_began_at: Ns,
+    pub(crate) tracker: WorkTracker,
     pub(crate) activity: Activity,
-    pub(crate) survey: Survey,
+    pub(crate) contention: Contention,
     pub(crate) stepped_at: Ns,
     /// A share or a limit depends on this process just now.
     pub(crate) is_enforcing: bool,
-    /// How far it is behind its reservation, and whether it is therefore owed time.
+    /// How far it is behind its reservation, and whether that counts as lagging.
     lag_ns: Ns,
-    pub(crate) is_owed: bool,
+    pub(crate) is_lagging: bool,
     /// How deep a stream's queue may be.
-    pub(crate) room_ns: Ns,
+    pub(crate) window_ns: Ns,
     pub(crate) limit_credit_ns: Option<Ns>,
     /// When that credit was last low.
     near_limit_at: Ns,
-    /// A token bucket for what it takes from a rival that is owed time: the instant spent up to.
-    pub(crate) intruded_until: Ns,
+    /// A token bucket for what it takes from a lagging rival: the instant spent up to.
+    pub(crate) preempted_until: Ns,
     pub(crate) refund_ns: Ns,
     /// The measured length of the launch that is being asked about.
     pub(crate) next_launch_ns: Ns,
@@ -43,18 +43,18 @@ impl Scheduler {
         Self {
             state: State::Free,
             entered_at: now,
-            turn_began_at: now,
-            tracker: Tracker::default(),
+            quantum_began_at: now,
+            tracker: WorkTracker::default(),
             activity: Activity::new(now),
-            survey: Survey::default(),
+            contention: Contention::default(),
             stepped_at: now,
             is_enforcing: false,
             lag_ns: 0,
-            is_owed: false,
-            room_ns: 0,
+            is_lagging: false,
+            window_ns: 0,
             limit_credit_ns: None,
             near_limit_at: 0,
-            intruded_until: 0,
+            preempted_until: 0,
             refund_ns: 0,
             next_launch_ns: 0,
             sampled_at: 0,
@@ -74,7 +74,7 @@ impl Scheduler {
         Arc::clone(&self.tracker.estimator.prices)
     }
 
-    /// The id is good until the stream or its context is closed. The tally may then be used again.
+    /// The id is good until the stream or its context is closed. The counters may then be used again.
     pub fn open_stream(&mut self, context: ContextId, tally: &'static Tally, now: Ns) -> StreamId {
         self.tracker.open(context, tally, now)
     }
@@ -105,7 +105,7 @@ impl Scheduler {
         // A shorter wait holds no neighbour's slice, and a step would slow a program that makes many.
         let is_worth_a_step = now - since > TUNING.switch_ns || self.state == State::Draining;
         if is_worth_a_step {
-            self.observe(shared, driver, now, Occasion::Unblocked(since));
+            self.observe(shared, driver, now, Trigger::Unblocked(since));
         }
         self.activity.unblock(now);
         if is_worth_a_step {
@@ -115,7 +115,7 @@ impl Scheduler {
 
     /// To be called at [`Self::next_review`], unless another call has moved that on.
     pub fn review(&mut self, shared: &impl SharedState, driver: &mut impl Driver, now: Ns) {
-        self.observe(shared, driver, now, Occasion::Timer);
+        self.observe(shared, driver, now, Trigger::Timer);
         self.decide(shared, driver, now);
     }
 
@@ -125,16 +125,15 @@ impl Scheduler {
             return None;
         }
         let (queue, now) = (self.tracker.queue, self.stepped_at);
-        let has_contention = self.survey.rival.is_some() || self.state.is_contending();
+        let has_contention = self.contention.rival.is_some() || self.state.is_contending();
         // Looks come closer together as the predicted end nears, and further apart once it is past.
-        let paced = |least_ns| {
-            (queue.runnable_ns.max(queue.overdue_ns) / 8).clamp(least_ns, TUNING.backlog_ns)
-        };
+        let paced =
+            |min_ns| (queue.runnable_ns.max(queue.overdue_ns) / 8).clamp(min_ns, TUNING.backlog_ns);
         let pause_ns = match self.state {
             _ if !self.is_enforcing => TUNING.period_ns,
             State::Draining => paced(TUNING.drain_poll_ns),
             _ if has_contention && self.activity.may_be_polling(now) => TUNING.preemption_ns,
-            State::Holding if self.survey.rival.is_some() => paced(TUNING.preemption_ns),
+            State::Holding if self.contention.rival.is_some() => paced(TUNING.preemption_ns),
             _ => TUNING.slice_ns,
         };
         // Uneven, so that probes don't fall in step with the driver's slices.
@@ -148,13 +147,13 @@ impl Scheduler {
         shared: &impl SharedState,
         driver: &mut impl Driver,
         now: Ns,
-        occasion: Occasion,
+        trigger: Trigger,
     ) {
         let me = shared.me();
-        self.survey = Survey::take(shared, now);
-        me.follow_terms(shared, self.survey.min_vtime, now);
+        self.contention = Contention::take(shared, now);
+        me.follow_terms(shared, self.contention.min_vtime, now);
         let was_busy = self.tracker.queue.is_busy;
-        self.tracker.poll(driver, &self.survey, now, occasion);
+        self.tracker.poll(driver, &self.contention, now, trigger);
         let queue = self.tracker.queue;
         let had_work = was_busy || queue.is_busy || !self.tracker.bills.is_empty();
         let elapsed_ns = (now - std::mem::replace(&mut self.stepped_at, now)).max(0);
@@ -169,7 +168,7 @@ impl Scheduler {
 
     /// Until when anyone else may have had the GPU, in the table or not.
     pub(crate) fn shared_until(&self) -> Ns {
-        self.survey.others_busy_until.max(self.tracker.outsiders_until)
+        self.contention.others_busy_until.max(self.tracker.unmanaged_until)
     }
 
     /// Moves to the state that the situation calls for, and takes or passes on the lease.
@@ -180,7 +179,7 @@ impl Scheduler {
         let reservation = shared.payers().map(Peer::reservation).fold(1.0, f64::min);
         self.lag_ns = self.activity.lag_ns(now, reservation).min(unspent_ns(shared, now));
         publish_borrowing(shared, now);
-        self.is_owed = self.lag_ns > if self.is_owed { 0 } else { TUNING.period_ns };
+        self.is_lagging = self.lag_ns > if self.is_lagging { 0 } else { TUNING.period_ns };
 
         self.limit_credit_ns =
             shared.payers().filter_map(|it| it.limit_credit_ns(shared, now)).min();
@@ -189,12 +188,12 @@ impl Scheduler {
         }
         let is_limited = self.limit_credit_ns.is_some();
         // Siblings that overlap would be billed for each other, which matters under a limit or
-        // when they have terms of their own.
+        // when they have amounts of their own.
         let has_own_terms = is_limited || !shared.subtenants().is_empty();
-        let has_company = self.survey.has_high_priority_neighbour
-            || self.survey.neighbours.has(Status::ACTIVE)
-            || self.survey.has_nested_sibling
-            || (has_own_terms && self.survey.processes() > 1);
+        let has_company = self.contention.has_high_priority_neighbour
+            || self.contention.neighbours.has(Status::ACTIVE)
+            || self.contention.has_nested_sibling
+            || (has_own_terms && self.contention.processes() > 1);
         self.is_enforcing = has_company || is_limited;
 
         if me.terms.is_enforced {
@@ -212,7 +211,7 @@ impl Scheduler {
     fn needs_lease(&self, shared: &impl SharedState, now: Ns) -> bool {
         let (me, queue) = (shared.me(), self.tracker.queue);
         let idle_ns = self.activity.idle_ns(now, &self.tracker);
-        // It starts only with enough credit for a turn, or the GPU would change hands all the time.
+        // It starts only with enough credit for a quantum, or the GPU would change hands all the time.
         let is_request = (self.activity.blocked_threads > 0
             || queue.runnable_ns > TUNING.slice_ns / 2)
             && self.share_credit_ns(shared, now)
@@ -221,14 +220,15 @@ impl Scheduler {
             && (is_request || self.state.is_contending())
             && idle_ns <= TUNING.preemption_ns
             && unspent_ns(shared, now) > 0;
-        // One that is owed time keeps the GPU through its pauses, or it would wait for it after each.
-        let anticipates = (self.is_owed || self.status().has(Status::FAVOURED))
+        // A lagging process keeps the GPU through its pauses, or it would wait for it after each.
+        let anticipates = (self.is_lagging || self.status().has(Status::FAVOURED))
             && (queue.is_busy || idle_ns < TUNING.lease_ns);
-        (self.activity.is_saturating || is_urgent || anticipates) && !self.is_too_long(shared, now)
+        (self.activity.is_saturating || is_urgent || anticipates)
+            && !self.is_launch_too_long(shared, now)
     }
 
     fn arbitrate(&mut self, shared: &impl SharedState, now: Ns, needs_lease: bool) {
-        let (me, Survey { rival, min_vtime, .. }) = (shared.me(), self.survey);
+        let (me, Contention { rival, min_vtime, .. }) = (shared.me(), self.contention);
         let mut has_lease = Lease::read(shared).holder() == Some(me.slot);
         // The lease may change hands twice: a vacant one may be taken, and found to be of no use.
         for _ in 0..3 {
@@ -262,23 +262,23 @@ impl Scheduler {
         has_lease: bool,
     ) {
         if has_lease && !self.state.has_lease() {
-            self.turn_began_at = now;
+            self.quantum_began_at = now;
         }
         let is_enforced = shared.me().terms.is_enforced;
-        let room_ns = match has_lease && needs_lease {
+        let window_ns = match has_lease && needs_lease {
             _ if !is_enforced => Ns::MAX,
-            _ if self.is_too_long(shared, now) => 0,
-            true => self.holders_room_ns(shared, now),
-            false => self.guests_room_ns(shared, now),
+            _ if self.is_launch_too_long(shared, now) => 0,
+            true => self.holder_window_ns(shared, now),
+            false => self.opportunistic_window_ns(shared, now),
         };
         let queue = self.tracker.queue;
-        // A rank that is still in its turn may need our launches to finish its own.
-        let awaits_ranks = self.survey.ranks.has(Status::IN_TURN)
+        // A rank that is still in its quantum may need our launches to finish its own.
+        let awaits_ranks = self.contention.ranks.has(Status::IN_QUANTUM)
             && (self.state != State::Draining || now - self.entered_at < 2 * TUNING.min_turn_ns);
-        let state = State::next(Situation {
+        let state = State::next(Inputs {
             has_lease,
             needs_lease,
-            has_room: room_ns > 0,
+            is_window_open: window_ns > 0,
             is_over_limit: self.is_over_limit(),
             can_drain: (queue.is_running && queue.overdue_ns < TUNING.period_ns) || awaits_ranks,
         });
@@ -288,7 +288,8 @@ impl Scheduler {
                 self.tracker.close_tallies();
             }
         }
-        self.room_ns = if is_enforced { room_ns.min(self.depth_ns(shared, now)) } else { Ns::MAX };
+        self.window_ns =
+            if is_enforced { window_ns.min(self.depth_ns(shared, now)) } else { Ns::MAX };
     }
 
     pub(crate) fn is_over_limit(&self) -> bool {
@@ -301,8 +302,8 @@ impl Scheduler {
     }
 
     fn wants_probes(&self) -> bool {
-        // A process that takes no turns can come back at any moment.
-        let lately_ns = if self.survey.has_guests { TUNING.period_ns } else { 0 };
+        // A process that runs without the lease can come back at any moment.
+        let lately_ns = if self.contention.has_opportunistic_peer { TUNING.period_ns } else { 0 };
         self.is_enforcing
             && self.tracker.queue.is_running
             && (self.state.is_contending() || self.activity.is_saturating || self.is_near_limit())
@@ -310,34 +311,35 @@ impl Scheduler {
     }
 
     pub(crate) fn status(&self) -> Status {
-        let Self { state, survey, activity, .. } = self;
+        let Self { state, contention, activity, .. } = self;
         let queue = self.tracker.queue;
-        let is_pressed = (self.lag_ns > -TUNING.period_ns && !state.is_contending())
+        let is_nearly_lagging = (self.lag_ns > -TUNING.period_ns && !state.is_contending())
             || (activity.is_saturating && self.is_near_limit());
         let is_backlogged = activity.is_saturating
             && self.stepped_at - activity.drained_at > TUNING.backlog_ns
             && !queue.has_transfers;
-        let is_in_turn = match state {
-            State::Holding => self.is_owed || survey.rival.is_some(),
+        let is_in_quantum = match state {
+            State::Holding => self.is_lagging || contention.rival.is_some(),
             _ => *state == State::Draining && queue.is_running,
         };
         // A process that falls far behind by following its leader may be no rank of a job.
-        let is_deferred = survey.leader.has(Status::HELD) && self.lag_ns < TUNING.max_depth_ns;
-        let is_favoured = survey.leader.has(Status::IN_TURN) && !survey.leader.has(Status::HELD);
+        let is_deferred = contention.leader.has(Status::HELD) && self.lag_ns < TUNING.max_depth_ns;
+        let is_favoured =
+            contention.leader.has(Status::IN_QUANTUM) && !contention.leader.has(Status::HELD);
         // A lag is an estimate, and a rank's includes its spinning. Beside a backlog, whose lag is
         // exact, virtual time decides instead.
         let is_starved = self.lag_ns > TUNING.round_ns
-            && !survey.ranks.has(Status::CONTENDING)
-            && !survey.neighbours.has(Status::BACKLOGGED);
+            && !contention.ranks.has(Status::CONTENDING)
+            && !contention.neighbours.has(Status::BACKLOGGED);
         Status::ACTIVE
             .with(Status::CONTENDING, state.is_contending())
-            .with(Status::OWED, self.is_owed)
+            .with(Status::LAGGING, self.is_lagging)
             .with(Status::STARVED, is_starved)
-            .with(Status::PRESSED, is_pressed)
+            .with(Status::NEARLY_LAGGING, is_nearly_lagging)
             .with(Status::SATURATING, activity.is_saturating)
             .with(Status::BACKLOGGED, is_backlogged)
             .with(Status::STUCK, queue.is_stuck())
-            .with(Status::IN_TURN, is_in_turn)
+            .with(Status::IN_QUANTUM, is_in_quantum)
             .with(Status::HELD, !state.may_launch() && !self.is_over_limit())
             .with(Status::FAVOURED, is_favoured)
             .with(Status::DEFERRED, is_deferred)

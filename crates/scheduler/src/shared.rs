@@ -36,7 +36,7 @@ pub enum Relation {
 pub enum Word {
     /// Who holds the lease, and until when.
     Lease,
-    /// The virtual time from which leads are measured.
+    /// The origin from which virtual times are measured.
     MinVtime,
     /// This slot's [`Status`].
     Status(usize),
@@ -62,7 +62,7 @@ pub trait SharedState {
     fn me(&self) -> Peer;
     /// Everyone else on this GPU, with each tenant's processes together.
     fn peers(&self) -> &[Peer];
-    /// The parts of its tenant that this process is in, and that have terms of their own. Each
+    /// The parts of its tenant that this process is in, and that have amounts of their own. Each
     /// one's `slot` only names its buckets. One of low priority borrows last beyond its share.
     fn subtenants(&self) -> &[Peer];
     fn load(&self, word: Word) -> u64;
@@ -119,25 +119,25 @@ impl Status {
     /// It wants the lease, or has it.
     pub(crate) const CONTENDING: Self = Self(1 << 1);
     /// It has run at less than its share of its own speed.
-    pub(crate) const OWED: Self = Self(1 << 2);
+    pub(crate) const LAGGING: Self = Self(1 << 2);
     /// It soon will have, or it will soon come back from a pause under its limit.
-    pub(crate) const PRESSED: Self = Self(1 << 3);
+    pub(crate) const NEARLY_LAGGING: Self = Self(1 << 3);
     /// It would keep the GPU busy by itself.
     pub(crate) const SATURATING: Self = Self(1 << 4);
     /// What is more, its queue never runs dry.
     pub(crate) const BACKLOGGED: Self = Self(1 << 5);
     /// Its work is late enough to be waiting for somebody else's launch.
     pub(crate) const STUCK: Self = Self(1 << 6);
-    /// It is using a turn that it had to contend for.
-    pub(crate) const IN_TURN: Self = Self(1 << 7);
+    /// It is using a lease that it had to contend for.
+    pub(crate) const IN_QUANTUM: Self = Self(1 << 7);
     /// Its share holds its launches back.
     pub(crate) const HELD: Self = Self(1 << 8);
-    /// Its tenant's leading rank, on another GPU, is in its turn.
+    /// Its tenant's leading rank, on another GPU, holds the lease there.
     pub(crate) const FAVOURED: Self = Self(1 << 9);
     /// That rank is held.
     pub(crate) const DEFERRED: Self = Self(1 << 10);
 
-    /// It is owed more than waiting for its turn explains.
+    /// It lags by more than waiting for the lease explains.
     pub(crate) const STARVED: Self = Self(1 << 11);
 
     /// Waiters wake once in each lease, so this outlasts two of those.

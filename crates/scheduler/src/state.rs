@@ -20,21 +20,21 @@ pub enum State {
 
 /// Everything that decides the state.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Situation {
+pub(crate) struct Inputs {
     pub has_lease: bool,
-    /// It saturates the GPU, is owed time or has urgent work, and there is someone to share with.
+    /// It saturates the GPU, is lagging or has urgent work, and there is someone to share with.
     pub needs_lease: bool,
     /// The share lets it queue more work.
-    pub has_room: bool,
+    pub is_window_open: bool,
     pub is_over_limit: bool,
     /// It has work on the GPU that can be expected to end.
     pub can_drain: bool,
 }
 
 impl State {
-    pub(crate) fn next(situation: Situation) -> Self {
-        let Situation { has_lease, needs_lease, has_room, is_over_limit, can_drain } = situation;
-        let may_launch = has_room && !is_over_limit;
+    pub(crate) fn next(inputs: Inputs) -> Self {
+        let Inputs { has_lease, needs_lease, is_window_open, is_over_limit, can_drain } = inputs;
+        let may_launch = is_window_open && !is_over_limit;
         match (needs_lease, has_lease) {
             (true, true) if may_launch => Self::Holding,
             (true, true) if can_drain => Self::Draining,

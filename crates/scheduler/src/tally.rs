@@ -1,4 +1,4 @@
-//! The launch path between checkpoints: one look-up and one addition, with no lock or clock.
+//! The fast path of a launch: one look-up and one addition, with no lock or clock.
 
 use crate::{Ns, TUNING};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -60,7 +60,7 @@ impl Prices {
         entries.map(|entry| entry ^ (hash & !LOW_HALF)).find(|&price| price <= LOW_HALF)
     }
 
-    /// A long kernel gets no price, so that each of its launches is timed.
+    /// A long kernel is not cached, so that each of its launches is timed.
     pub(crate) fn set(&self, kernel: Kernel, ns: Ns) {
         let hash = kernel.hash();
         let [newer, older] = self.set_of(hash);
@@ -81,7 +81,7 @@ pub struct Tally {
     /// The low half is predicted time. The high half is the same plus a fixed weight for each
     /// launch, so that one comparison bounds both a run's time and its launches.
     total: AtomicU64,
-    /// A launch that would take `total` past this is a checkpoint.
+    /// A launch that would take `total` past this takes the slow path.
     end: AtomicU64,
     transfer_ns: AtomicU64,
 }
@@ -140,7 +140,7 @@ impl Tally {
         self.end.store(end, Relaxed);
     }
 
-    /// Makes the next launch a checkpoint.
+    /// Sends the next launch down the slow path.
     pub(crate) fn close(&self) {
         self.open(0);
     }
@@ -175,7 +175,7 @@ mod tests {
         tally.total.store(u64::MAX - 5000, Relaxed);
         let mut reading = Reading { total: u64::MAX - 5000, transfer_ns: 0 };
         tally.open(100_000);
-        assert!(!tally.try_launch(&prices, kernel), "it has no price yet");
+        assert!(!tally.try_launch(&prices, kernel), "it has no estimate yet");
         prices.set(kernel, 20_000);
         while tally.try_launch(&prices, kernel) {}
         assert!(tally.try_transfer(700));
@@ -186,7 +186,7 @@ mod tests {
     }
 
     #[test]
-    fn a_kernel_that_has_become_long_loses_its_price() {
+    fn a_kernel_that_has_become_long_leaves_the_cache() {
         let (prices, kernel) = (Prices::default(), Kernel::new(64, 100));
         prices.set(kernel, 20_000);
         prices.set(kernel, TUNING.slice_ns);

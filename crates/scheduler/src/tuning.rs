@@ -18,9 +18,9 @@ pub struct Tuning {
     /// A queue this long doesn't come from waiting out a neighbour's slice. It is also the depth
     /// of a queue on borrowed time, which is enough to keep the GPU fed.
     pub backlog_ns: Ns,
-    /// The shortest turn. A hand-over then costs about 3%.
+    /// The shortest quantum. A hand-over then costs about 3%.
     pub min_turn_ns: Ns,
-    /// Every contender gets a turn in about this long, so a share is out by at most this part of a
+    /// Every contender gets the lease in about this long, so a share is out by at most this part of a
     /// window.
     pub round_ns: Ns,
     /// What a holder that is stopped or killed costs the others.
@@ -37,7 +37,7 @@ pub struct Tuning {
     pub repeat_patience_ns: Ns,
     /// The predicted work between two timed launches, while no share or limit depends on it.
     pub relaxed_run_ns: Ns,
-    /// How often the end of a turn's last kernel is looked for.
+    /// How often the end of a quantum's last kernel is looked for.
     pub drain_poll_ns: Ns,
     /// The GPU time that a limited tenant can save up. With a run and an overdraft it makes 50 ms.
     pub limit_burst_ns: Ns,

@@ -18,18 +18,18 @@ const PORTION: &str = "GPU_PORTION";
 /// These count only beside an amount or a cache file.
 pub(super) const MODIFIERS: [&str; 2] = [POLICY, PRIORITY];
 /// HAMi's own most.
-const MOST_GPUS: u32 = 16;
+const MAX_HAMI_GPUS: u32 = 16;
 
 /// Those of the other tools' variables that are set.
 pub struct Foreign(BTreeMap<String, String>);
 
 fn indexed(name: &str) -> impl Iterator<Item = (u32, String)> {
-    (0..MOST_GPUS).map(move |index| (index, format!("{name}_{index}")))
+    (0..MAX_HAMI_GPUS).map(move |index| (index, format!("{name}_{index}")))
 }
 
 pub(super) fn is_amount(name: &str) -> bool {
     let rest = name.strip_prefix(MEMORY).or(name.strip_prefix(COMPUTE));
-    let is_index = |text: &str| text.parse::<u32>().is_ok_and(|index| index < MOST_GPUS);
+    let is_index = |text: &str| text.parse::<u32>().is_ok_and(|index| index < MAX_HAMI_GPUS);
     name == PORTION
         || rest.is_some_and(|rest| rest.is_empty() || rest.strip_prefix('_').is_some_and(is_index))
 }

@@ -35,13 +35,13 @@ impl Level {
 }
 
 impl Tree {
-    /// Goes down to a child that has `variables`, and returns whether that made a level. `mark` is
+    /// Goes down to a child that has `variables`, and returns whether that made a level. `tag` is
     /// what the processes of a new program have in common.
-    pub fn descend(&mut self, variables: Variables, pid: u32, mark: impl FnOnce() -> u64) -> bool {
+    pub fn descend(&mut self, variables: Variables, pid: u32, tag: impl FnOnce() -> u64) -> bool {
         let seed = match self.0.last() {
             _ if !variables.is_active() => return false,
             Some(parent) => parent.key.0 ^ u64::from(pid),
-            None => mark(),
+            None => tag(),
         };
         let level = Level::new(seed, variables);
         if self.is_left_by(&level.variables) {

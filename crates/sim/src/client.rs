@@ -1,9 +1,9 @@
 //! One process's use of the machine: what the kernel driver is to a real `libcuda`.
 
-pub use crate::engine::{Command, CopyEngine, Mark};
+pub use crate::engine::{Command, CopyEngine, Fence};
 pub use crate::liveness::Hold;
 
-use crate::books::Books;
+use crate::accounting::Accounting;
 use crate::engine::Engine;
 use crate::machine::export_byte;
 use crate::sync::{Guard, index};
@@ -40,9 +40,9 @@ impl Client {
     pub fn join(machine: Arc<Machine>) -> io::Result<Self> {
         let shared = machine.shared();
         let guard = machine.lock();
-        let slot = shared.books.free_slot(machine.spec()).or_else(|| {
+        let slot = shared.accounting.free_slot(machine.spec()).or_else(|| {
             machine.sweep(None);
-            shared.books.free_slot(machine.spec())
+            shared.accounting.free_slot(machine.spec())
         });
         let most = machine.spec().most_processes();
         let full = || io::Error::other(format!("the machine holds {most} processes at most"));
@@ -50,9 +50,9 @@ impl Client {
         let file = machine.open_alive(slot)?;
         liveness::lock(&file, slot)?;
         let meters = &shared.engine.meters[slot];
-        shared.books.processes[slot].devices().for_each(|device| meters[device].clear());
-        shared.books.join(slot, std::process::id());
-        let names = AtomicU64::new(shared.books.processes[slot].serial.get() << 32);
+        shared.accounting.processes[slot].devices().for_each(|device| meters[device].clear());
+        shared.accounting.join(slot, std::process::id());
+        let names = AtomicU64::new(shared.accounting.processes[slot].serial.get() << 32);
         drop(guard);
         Ok(Self { machine, slot, names, _alive: Hold::new(file)? })
     }
@@ -72,11 +72,11 @@ impl Client {
 
     pub fn count_misuse(&self) {
         let _guard = self.lock();
-        self.books().processes[self.slot].misuses.add(1);
+        self.accounting().processes[self.slot].misuses.add(1);
     }
 
-    fn books(&self) -> &Books {
-        &self.machine.shared().books
+    fn accounting(&self) -> &Accounting {
+        &self.machine.shared().accounting
     }
 
     fn engine(&self) -> &Engine {
@@ -114,28 +114,28 @@ impl Client {
     /// Takes bytes from a card if it has them. `listed` ones show in NVML's per-process figure.
     pub fn take(&self, gpu: usize, bytes: u64, listed: bool) -> bool {
         let _guard = self.lock();
-        if self.books().processes[self.slot].accounts[gpu].exported_bytes.get() > 0 {
+        if self.accounting().processes[self.slot].accounts[gpu].exported_bytes.get() > 0 {
             // What a closed descriptor held mustn't count towards the peak.
             self.machine.sweep(Some(self.slot));
         }
         let fits = self.or_after_sweep(|| self.unswept_free_bytes(gpu).checked_sub(bytes));
-        fits.inspect(|_| self.books().take(self.slot, gpu, bytes, listed)).is_some()
+        fits.inspect(|_| self.accounting().take(self.slot, gpu, bytes, listed)).is_some()
     }
 
     pub fn give_back(&self, gpu: usize, bytes: u64, listed: bool) {
         let _guard = self.lock();
-        self.books().give_back(self.slot, gpu, bytes, listed);
+        self.accounting().give_back(self.slot, gpu, bytes, listed);
     }
 
     /// Hands taken bytes over to the machine, which frees them when the last hold on them goes.
     pub fn export(&self, gpu: Option<usize>, bytes: u64, contents_id: u64) -> io::Result<Import> {
         let file = self.machine.reopen()?;
         let _guard = self.lock();
-        let id = self.or_after_sweep(|| self.books().free_export());
+        let id = self.or_after_sweep(|| self.accounting().free_export());
         let id = id.ok_or(ErrorKind::OutOfMemory)?;
         liveness::lock(&file, export_byte(id))?;
         let hold = Hold::new(file)?;
-        self.books().export(id, self.slot, gpu, bytes, contents_id);
+        self.accounting().export(id, self.slot, gpu, bytes, contents_id);
         Ok(Import { id, gpu, bytes, contents_id, hold })
     }
 
@@ -153,7 +153,7 @@ impl Client {
         let id = index(handle.stream_position()?);
         let is_ours = identity(handle)? == identity(&file)?;
         let export =
-            self.books().exports.get(id).filter(|export| is_ours && export.bytes.get() > 0);
+            self.accounting().exports.get(id).filter(|export| is_ours && export.bytes.get() > 0);
         let export = export.ok_or(ErrorKind::InvalidInput)?;
         liveness::lock(&file, export_byte(id))?;
         let (gpu, bytes) = (export.gpu.link(), export.bytes.get());
@@ -166,7 +166,7 @@ impl Client {
     pub fn open_context(&self, gpu: usize) -> Option<usize> {
         let _guard = self.lock();
         let context = self.or_after_sweep(|| self.engine().open_context(self.slot, gpu))?;
-        self.books().open_account(self.slot, gpu).contexts.add(1);
+        self.accounting().open_account(self.slot, gpu).contexts.add(1);
         Some(context)
     }
 
@@ -174,9 +174,9 @@ impl Client {
     pub fn close_context(&self, context: usize, gpu: usize) {
         self.machine.frozen(|| {
             self.engine().close_context(context, self.timing());
-            self.books().processes[self.slot].accounts[gpu].contexts.sub(1);
+            self.accounting().processes[self.slot].accounts[gpu].contexts.sub(1);
         });
-        self.machine.shared().bell.ring();
+        self.machine.shared().futex.wake_all();
     }
 
     /// Whether a fault had been reached when the machine last advanced.
@@ -196,77 +196,77 @@ impl Client {
     }
 
     /// Appends a command. If the queue is full, the error is for [`Self::wait_for_room`].
-    pub fn submit(&self, queue: usize, command: Command) -> Result<Mark, Mark> {
+    pub fn submit(&self, queue: usize, command: Command) -> Result<Fence, Fence> {
         let guard = self.lock();
-        let mark = self.engine().submit(queue, command, self.timing())?;
+        let fence = self.engine().submit(queue, command, self.timing())?;
         drop(guard);
         if matches!(command, Command::Rendezvous { .. }) {
-            self.machine.shared().bell.ring();
+            self.machine.shared().futex.wake_all();
         }
-        Ok(mark)
+        Ok(fence)
     }
 
-    pub fn open_gate(&self, gate: Mark) {
+    pub fn open_gate(&self, gate: Fence) {
         let guard = self.lock();
         self.engine().open_gate(gate, self.timing());
         drop(guard);
         // The gate may hide a rendezvous kernel that another process is waiting for.
-        self.machine.shared().bell.ring();
+        self.machine.shared().futex.wake_all();
     }
 
-    pub fn tail(&self, queue: usize) -> Mark {
+    pub fn tail(&self, queue: usize) -> Fence {
         self.engine().tail(queue)
     }
 
-    /// Whether a mark had been reached when the machine last advanced.
-    pub fn was_reached(&self, mark: Mark) -> bool {
-        self.engine().is_reached(mark)
+    /// Whether a fence had been reached when the machine last advanced.
+    pub fn was_reached(&self, fence: Fence) -> bool {
+        self.engine().is_reached(fence)
     }
 
-    /// Whether a mark is reached now. Takes the lock only if something is due to change.
-    pub fn is_reached(&self, mark: Mark) -> bool {
-        if !self.was_reached(mark) && clock::now_ns() >= self.engine().next_change_ns() {
+    /// Whether a fence is reached now. Takes the lock only if something is due to change.
+    pub fn is_reached(&self, fence: Fence) -> bool {
+        if !self.was_reached(fence) && clock::now_ns() >= self.engine().next_change_ns() {
             drop(self.lock());
         }
-        self.was_reached(mark)
+        self.was_reached(fence)
     }
 
-    /// When a mark was reached. Ask before its queue has taken 2048 commands after it.
-    pub fn reached_at_ns(&self, mark: Mark) -> u64 {
-        self.engine().reached_at_ns(mark)
+    /// When a fence was reached. Ask before its queue has taken 2048 commands after it.
+    pub fn reached_at_ns(&self, fence: Fence) -> u64 {
+        self.engine().reached_at_ns(fence)
     }
 
-    /// Returns within microseconds of the mark being reached.
-    pub fn wait(&self, mark: Mark) {
-        let bell = &self.machine.shared().bell;
-        while let Some((due_ns, now_ns, rings)) = self.forecast(mark) {
+    /// Returns within microseconds of the fence being reached.
+    pub fn wait(&self, fence: Fence) {
+        let futex = &self.machine.shared().futex;
+        while let Some((due_ns, now_ns, wakeups)) = self.forecast(fence) {
             if due_ns > now_ns + MAX_SLEEP_NS {
-                clock::sleep_until(now_ns + MAX_SLEEP_NS * 9 / 10, bell, rings);
+                clock::sleep_until(now_ns + MAX_SLEEP_NS * 9 / 10, futex, wakeups);
             } else {
-                clock::wait_until(due_ns, bell, rings);
+                clock::wait_until(due_ns, futex, wakeups);
             }
         }
     }
 
     /// Waits for room in a full queue. Being late costs the GPU nothing, so this never spins.
-    pub fn wait_for_room(&self, mark: Mark) {
+    pub fn wait_for_room(&self, fence: Fence) {
         let timing = self.timing();
         let refill_ns = REFILL_NS.min(timing.kernel_overhead_ns * timing.queue_depth as u64 / 2);
-        while let Some((due_ns, now_ns, rings)) = self.forecast(mark) {
+        while let Some((due_ns, now_ns, wakeups)) = self.forecast(fence) {
             let wake_ns = due_ns.clamp(now_ns + refill_ns, now_ns + MAX_SLEEP_NS);
-            clock::sleep_until(wake_ns, &self.machine.shared().bell, rings);
+            clock::sleep_until(wake_ns, &self.machine.shared().futex, wakeups);
         }
     }
 
-    /// For a mark not yet reached: the earliest it can be, the time now, and the bell's count.
-    fn forecast(&self, mark: Mark) -> Option<(u64, u64, u32)> {
+    /// For a fence not yet reached: the earliest it can be, the time now, and the futex's count.
+    fn forecast(&self, fence: Fence) -> Option<(u64, u64, u32)> {
         let engine = self.engine();
-        if engine.is_reached(mark) {
+        if engine.is_reached(fence) {
             return None;
         }
         let _guard = self.lock();
-        let rings = self.machine.shared().bell.rings();
-        (!engine.is_reached(mark))
-            .then(|| (engine.earliest_ns(mark, self.timing()), engine.now_ns(), rings))
+        let wakeups = self.machine.shared().futex.wakeups();
+        (!engine.is_reached(fence))
+            .then(|| (engine.earliest_ns(fence, self.timing()), engine.now_ns(), wakeups))
     }
 }

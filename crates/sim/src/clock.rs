@@ -1,6 +1,6 @@
 //! The machine's clock: `CLOCK_MONOTONIC` as it reads outside any time namespace.
 
-use crate::sync::Bell;
+use crate::sync::Futex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI64, AtomicU64};
 
@@ -37,24 +37,24 @@ pub fn spend(cpu_ns: u64) {
     }
 }
 
-/// Sleeps until about `due_ns`, or a ring after `rings`.
-pub(crate) fn sleep_until(due_ns: u64, bell: &Bell, rings: u32) {
+/// Sleeps until about `due_ns`, or a wake-up after `wakeups`.
+pub(crate) fn sleep_until(due_ns: u64, futex: &Futex, wakeups: u32) {
     let local_ns = due_ns.cast_signed() + OFFSET_NS.load(Relaxed);
     let deadline =
         libc::timespec { tv_sec: local_ns / NS_PER_SECOND, tv_nsec: local_ns % NS_PER_SECOND };
-    bell.sleep(rings, &deadline);
+    futex.sleep(wakeups, &deadline);
 }
 
 /// Returns at `due_ns` to within microseconds, by sleeping most of the way and spinning the rest.
-pub(crate) fn wait_until(due_ns: u64, bell: &Bell, rings: u32) {
+pub(crate) fn wait_until(due_ns: u64, futex: &Futex, wakeups: u32) {
     let oversleep_ns = OVERSLEEP_NS.load(Relaxed);
     let wake_ns = due_ns.saturating_sub(oversleep_ns * 3 / 2 + 10_000);
     if wake_ns > now_ns() + 10_000 {
-        without_timer_slack(|| sleep_until(wake_ns, bell, rings));
+        without_timer_slack(|| sleep_until(wake_ns, futex, wakeups));
         let Some(late_ns) = now_ns().checked_sub(wake_ns) else { return };
         OVERSLEEP_NS.store((oversleep_ns * 7 + late_ns.min(MAX_OVERSLEEP_NS)) / 8, Relaxed);
     }
-    while now_ns() < due_ns && bell.rings() == rings {
+    while now_ns() < due_ns && futex.wakeups() == wakeups {
         std::hint::spin_loop();
     }
 }

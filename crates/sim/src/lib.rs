@@ -5,7 +5,7 @@
 //! and to read its [`Record`]. The simulated `libcuda.so.1` and `libnvidia-ml.so.1` reach it
 //! through [`client`] and [`monitor`].
 
-mod books;
+mod accounting;
 pub mod card;
 pub mod client;
 pub mod clock;

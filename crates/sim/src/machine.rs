@@ -1,11 +1,11 @@
 //! The machine's file, and the lock that brings it up to the present.
 
-use crate::books::Books;
+use crate::accounting::Accounting;
 use crate::engine::Engine;
 use crate::fault::Faults;
 use crate::mig::StoredMig;
 use crate::spec::StoredSpec;
-use crate::sync::{Bell, Guard, RobustMutex, Word};
+use crate::sync::{Futex, Guard, RobustMutex, Word};
 use crate::{DEVICES, Fault, MAX_GPUS, Spec, Utilisation, clock, sweep};
 use memmap2::{Advice, MmapRaw};
 use std::ffi::OsString;
@@ -32,7 +32,7 @@ pub(crate) struct Shared {
     pub spec: StoredSpec,
     pub faults: Faults,
     mutex: RobustMutex,
-    pub bell: Bell,
+    pub futex: Futex,
     pub next_patrol_ns: Word,
     pub patrol_cursor: Word,
     /// When a query last looked for dead processes on each device.
@@ -42,7 +42,7 @@ pub(crate) struct Shared {
     /// Zero for the default.
     pub power_limits_mw: [Word; MAX_GPUS],
     pub mig: StoredMig,
-    pub books: Books,
+    pub accounting: Accounting,
     pub engine: Engine,
 }
 
@@ -218,9 +218,9 @@ impl Machine {
         let shared = self.shared();
         let guard = shared.mutex.lock();
         if guard.inherited {
-            shared.books.rebuild();
+            shared.accounting.rebuild();
             shared.engine.rebuild(&self.spec.timing);
-            shared.bell.ring();
+            shared.futex.wake_all();
         }
         shared.engine.advance(clock::now_ns(), &self.spec.timing);
         guard

@@ -30,7 +30,7 @@ impl Machine {
     /// A GPU in MIG mode shows the sum of its devices.
     pub fn view(&self, card: Card) -> GpuView {
         let (shared, spec) = (self.shared(), self.spec());
-        let (books, engine) = (&shared.books, &shared.engine);
+        let (accounting, engine) = (&shared.accounting, &shared.engine);
         let utilisation = shared.spec.load().nvml_utilisation;
         let _guard = self.lock();
         let sharers: Vec<_> = self
@@ -48,7 +48,7 @@ impl Machine {
             Utilisation::Nonsense => (scramble(period ^ (salt as u64) << 40) % 256).try_into().ok(),
         };
         let process = |slot: usize, on: Card| {
-            let account = &books.processes[slot].accounts[on.device()];
+            let account = &accounting.processes[slot].accounts[on.device()];
             let busy_ns = engine.meters[slot][on.device()].busy.in_period(period);
             let sampled = busy_ns > 0 || utilisation == Utilisation::Nonsense;
             (account.contexts.get() > 0).then(|| ProcessView {
@@ -59,10 +59,10 @@ impl Machine {
             })
         };
         let shown = sharers.iter().filter(|other| card.part.is_none() || **other == card);
-        let processes =
-            shown.flat_map(|on| books.living_on(on.device()).filter_map(|slot| process(slot, *on)));
+        let processes = shown
+            .flat_map(|on| accounting.living_on(on.device()).filter_map(|slot| process(slot, *on)));
         GpuView {
-            used_bytes: sharers.iter().map(|card| books.used_bytes(card.device())).sum(),
+            used_bytes: sharers.iter().map(|card| accounting.used_bytes(card.device())).sum(),
             sampled_at_ns: (period + 1) * period_ns,
             busy_percent: percent(engine.gpus[card.device()].busy.in_period(period), 0),
             processes: processes.collect(),

@@ -86,12 +86,12 @@ impl Record {
 impl Machine {
     /// Advances to the present and reports on it.
     pub fn record(&self) -> Record {
-        let (books, engine) = (&self.shared().books, &self.shared().engine);
+        let (accounting, engine) = (&self.shared().accounting, &self.shared().engine);
         let _guard = self.lock_swept();
         let gpus = (0..self.spec().gpus).map(|gpu| GpuRecord {
             uuid: Card::whole(gpu).uuid(self.spec()),
             busy_ns: engine.gpus[gpu].busy.total_ns.get(),
-            used_bytes: books.used_bytes(gpu),
+            used_bytes: accounting.used_bytes(gpu),
             switches: engine.gpus[gpu].switches.get(),
         });
         let instance = |card: Card| {
@@ -101,12 +101,12 @@ impl Machine {
         };
         let instances: Vec<_> = self.cards().filter_map(instance).collect();
         let devices = instances.last().map_or(self.spec().gpus, |last| last.device + 1);
-        let mut slots: Vec<usize> = books.slots().collect();
-        slots.sort_by_key(|&slot| books.processes[slot].serial.get());
+        let mut slots: Vec<usize> = accounting.slots().collect();
+        slots.sort_by_key(|&slot| accounting.processes[slot].serial.get());
         let processes = slots.into_iter().map(|slot| ProcessRecord {
             pid: self.pid(slot),
-            alive: books.is_alive(slot),
-            misuses: books.processes[slot].misuses.get(),
+            alive: accounting.is_alive(slot),
+            misuses: accounting.processes[slot].misuses.get(),
             gpus: (0..devices).map(|gpu| self.usage(slot, gpu)).collect(),
         });
         Record {
@@ -118,11 +118,11 @@ impl Machine {
     }
 
     pub(crate) fn pid(&self, slot: usize) -> u32 {
-        self.shared().books.processes[slot].pid.get().try_into().unwrap_or(0)
+        self.shared().accounting.processes[slot].pid.get().try_into().unwrap_or(0)
     }
 
     fn usage(&self, slot: usize, gpu: usize) -> Usage {
-        let process = &self.shared().books.processes[slot];
+        let process = &self.shared().accounting.processes[slot];
         if !process.has_used(gpu) {
             return Usage::default();
         }

@@ -39,7 +39,7 @@ impl Machine {
 
     /// Frees what dead processes hold. Needs the lock; `caller` is known to be alive.
     pub(crate) fn sweep(&self, caller: Option<usize>) {
-        self.sweep_among(self.shared().books.living().filter(|&slot| Some(slot) != caller));
+        self.sweep_among(self.shared().accounting.living().filter(|&slot| Some(slot) != caller));
     }
 
     /// The same before a query, for the processes that hold something on these devices.
@@ -59,26 +59,27 @@ impl Machine {
     }
 
     fn suspects_on(&self, device: usize) -> impl Iterator<Item = usize> {
-        let Shared { books, engine, swept_at_ns, .. } = self.shared();
+        let Shared { accounting, engine, swept_at_ns, .. } = self.shared();
         let is_due = engine.now_ns() >= swept_at_ns[device].get() + CROWDED_SWEEP_NS;
         if is_due {
             swept_at_ns[device].set(engine.now_ns());
         }
-        let living =
-            (is_due || books.living().nth(CROWD).is_none()).then(|| books.living_on(device));
-        let holds_any = move |&slot: &usize| books.processes[slot].accounts[device].holds_any();
+        let living = (is_due || accounting.living().nth(CROWD).is_none())
+            .then(|| accounting.living_on(device));
+        let holds_any =
+            move |&slot: &usize| accounting.processes[slot].accounts[device].holds_any();
         living.into_iter().flatten().filter(holds_any)
     }
 
     fn sweep_among(&self, suspects: impl Iterator<Item = usize>) {
-        let books = &self.shared().books;
+        let accounting = &self.shared().accounting;
         self.bury_dead(suspects);
-        let mut exports = books.live_exports().peekable();
+        let mut exports = accounting.live_exports().peekable();
         let Some(file) = exports.peek().and_then(|_| self.reopen().ok()) else { return };
         for id in exports.filter(|&id| liveness::is_released(&file, &self.path, export_byte(id))) {
             // The file is missing if the memory was never mapped.
-            fs::remove_file(self.contents_path(books.exports[id].contents_id.get())).ok();
-            books.drop_export(id);
+            fs::remove_file(self.contents_path(accounting.exports[id].contents_id.get())).ok();
+            accounting.drop_export(id);
         }
     }
 
@@ -110,9 +111,9 @@ impl Machine {
         for slot in suspects.filter(is_dead) {
             let had_work = shared.engine.active_count() > 0;
             shared.engine.close_process(slot, &self.spec().timing);
-            shared.books.leave(slot);
+            shared.accounting.leave(slot);
             if had_work {
-                shared.bell.ring();
+                shared.futex.wake_all();
             }
         }
     }

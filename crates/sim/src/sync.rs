@@ -124,24 +124,24 @@ impl Drop for Guard<'_> {
 
 /// Wakes sleepers whose work may now finish sooner than they worked out.
 #[repr(C, align(8))]
-pub struct Bell(AtomicU32);
+pub struct Futex(AtomicU32);
 
-impl Bell {
-    pub fn rings(&self) -> u32 {
+impl Futex {
+    pub fn wakeups(&self) -> u32 {
         self.0.load(SeqCst)
     }
 
-    pub fn ring(&self) {
+    pub fn wake_all(&self) {
         self.0.fetch_add(1, SeqCst);
-        self.futex(libc::FUTEX_WAKE, i32::MAX.unsigned_abs(), ptr::null());
+        self.call(libc::FUTEX_WAKE, i32::MAX.unsigned_abs(), ptr::null());
     }
 
-    /// Sleeps until the thread's own monotonic clock reads `deadline`, or a ring after `rings`.
-    pub fn sleep(&self, rings: u32, deadline: &libc::timespec) {
-        self.futex(libc::FUTEX_WAIT_BITSET, rings, deadline);
+    /// Sleeps until the thread's own monotonic clock reads `deadline`, or a wake-up after `wakeups`.
+    pub fn sleep(&self, wakeups: u32, deadline: &libc::timespec) {
+        self.call(libc::FUTEX_WAIT_BITSET, wakeups, deadline);
     }
 
-    fn futex(&self, op: i32, value: u32, deadline: *const libc::timespec) {
+    fn call(&self, op: i32, value: u32, deadline: *const libc::timespec) {
         let (word, any_waker) = (self.0.as_ptr(), u32::MAX);
         // SAFETY: the word and the deadline outlive the call, and neither is written.
         unsafe { libc::syscall(libc::SYS_futex, word, op, value, deadline, 0, any_waker) };

@@ -9,7 +9,7 @@ pub(crate) const SET_WORDS: usize = 6;
 
 /// A limit's top byte is 0 if it is unset, else 1 + its source. The rest is its value.
 const SOURCE_SHIFT: u32 = 56;
-const MOST_VALUE: u64 = (1 << SOURCE_SHIFT) - 1;
+const MAX_VALUE: u64 = (1 << SOURCE_SHIFT) - 1;
 
 pub(crate) fn encode_name(name: &TenantName) -> [u64; NAME_WORDS] {
     let mut bytes = [0; TenantName::MAX_BYTES];
@@ -23,13 +23,12 @@ pub(crate) fn decode_name(words: [u64; NAME_WORDS]) -> TenantName {
 }
 
 fn encode<T>(limit: Option<Sourced<T>>, value: impl Fn(T) -> u64) -> u64 {
-    limit
-        .map_or(0, |set| (set.source as u64 + 1) << SOURCE_SHIFT | value(set.value).min(MOST_VALUE))
+    limit.map_or(0, |set| (set.source as u64 + 1) << SOURCE_SHIFT | value(set.value).min(MAX_VALUE))
 }
 
 fn decode<T>(word: u64, value: impl Fn(u64) -> Option<T>) -> Option<Sourced<T>> {
     let source = nth(Source::ALL, (word >> SOURCE_SHIFT).checked_sub(1)?)?;
-    Some(Sourced::new(value(word & MOST_VALUE)?, source))
+    Some(Sourced::new(value(word & MAX_VALUE)?, source))
 }
 
 fn nth<T: Copy>(all: &[T], index: u64) -> Option<T> {
@@ -46,7 +45,7 @@ pub(crate) fn encode_limits(limits: &Limits) -> [u64; LIMITS_WORDS] {
         encode(limits.memory_part, |part| part.billionths().into()),
         encode(limits.compute, |compute| match compute {
             Compute::Share(share) => share.billionths().into(),
-            Compute::Off => MOST_VALUE,
+            Compute::Off => MAX_VALUE,
         }),
         encode(limits.compute_limit, |limit| limit.billionths().into()),
         encode(limits.priority, |priority| priority as u64),
@@ -61,7 +60,7 @@ pub(crate) fn decode_limits(words: [u64; LIMITS_WORDS]) -> Limits {
         memory_bytes: decode(words[0], |bytes| Some(Bytes(bytes))),
         memory_part: decode(words[1], share),
         compute: decode(words[2], |value| match value {
-            MOST_VALUE => Some(Compute::Off),
+            MAX_VALUE => Some(Compute::Off),
             billionths => share(billionths).map(Compute::Share),
         }),
         compute_limit: decode(words[3], share),

@@ -82,14 +82,14 @@ impl Live {
         let locked = self.mapping.lock_first(free).map_err(Cause::Io);
         let index = (locked.and_then(|index| index.ok_or(Cause::Full)))
             .map_err(|cause| cause.at(self.mapping.path()))?;
-        self.mend_header(occupant, index);
+        self.repair_header(occupant, index);
         layout.slots[index].occupy(occupant, held);
         self.announce_change();
         Ok(index)
     }
 
     /// Makes the header say what the owner of `slot` knows. Returns whether rosters may be wrong.
-    pub(crate) fn mend_header(&self, occupant: &Occupant, slot: usize) -> bool {
+    pub(crate) fn repair_header(&self, occupant: &Occupant, slot: usize) -> bool {
         let header = &self.layout().header;
         restore(&header.card_bytes, occupant.card.0);
         restore(&header.memory_version, MEMORY_VERSION);

@@ -1,4 +1,4 @@
-//! One GPU's live file as a file: creating it, checking it, mending it, mapping it and locking its bytes.
+//! One GPU's live file as a file: creating it, checking it, repairing it, mapping it and locking its bytes.
 
 use crate::error::{Cause, Error};
 use crate::folder::{self, Folder, file_id};
@@ -47,7 +47,7 @@ fn with_retries<T>(mut attempt: impl FnMut() -> Result<T, Error>) -> Result<T, E
 
 impl Mapping {
     /// `None` if nobody has used this GPU here. A file that is cut short or has lost its header is
-    /// mended by a writer, and is as good as none to a reader.
+    /// repaired by a writer, and is as good as none to a reader.
     pub(crate) fn open(folder: &Folder, gpu: GpuUuid, write: bool) -> Result<Option<Self>, Error> {
         let (mut path, exported) = (folder.live_path(gpu), folder.exported_live_path(gpu));
         let mut file = folder::open(&path, write);
@@ -137,15 +137,15 @@ impl Mapping {
 
     /// For a writer: gives a file that was cut short its length back, and maps it in the same place.
     /// Its locks were never lost, so every member still has its slot, and writes that again.
-    pub(crate) fn mend(&self) -> Result<(), Error> {
+    pub(crate) fn repair(&self) -> Result<(), Error> {
         sigbus::recheck();
         let is_short = self.path.symlink_metadata().is_ok_and(|found| found.len() < FILE_BYTES);
         let is_cut = is_short || self.has_lost_pages();
-        let mended = if is_cut && self.is_current() { self.map_again() } else { Ok(()) };
+        let repaired = if is_cut && self.is_current() { self.map_again() } else { Ok(()) };
         if is_cut || self.layout().header.magic.load(SeqCst) != MAGIC {
             self.skip_epochs();
         }
-        mended.map_err(|error| Cause::Io(error).at(&self.path))
+        repaired.map_err(|error| Cause::Io(error).at(&self.path))
     }
 
     fn map_again(&self) -> io::Result<()> {

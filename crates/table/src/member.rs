@@ -79,7 +79,7 @@ impl Member {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The state, with a snapshot that is up to date.
+    /// The state, with a roster that is up to date.
     pub(crate) fn current(&self) -> MutexGuard<'_, State> {
         let mut state = self.lock();
         self.refresh(&mut state);

@@ -15,7 +15,7 @@ use gpufrac_policy::Bytes;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 /// How long a claim waits for a rival to make up its mind. Only a stopped one takes this long.
-const COLLISION_PATIENCE_NS: u64 = 200_000_000;
+const COLLISION_TIMEOUT_NS: u64 = 200_000_000;
 
 impl State {
     pub(crate) fn others_claims(&self) -> Bytes {
@@ -35,7 +35,7 @@ impl State {
     #[cold]
     fn is_out_of_patience(&mut self, since: u64) -> bool {
         let claims = Some(self.others_claims());
-        if now_ns().saturating_sub(since) > COLLISION_PATIENCE_NS {
+        if now_ns().saturating_sub(since) > COLLISION_TIMEOUT_NS {
             self.stalled_claims = claims;
         }
         self.stalled_claims == claims

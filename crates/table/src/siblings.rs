@@ -29,7 +29,7 @@ impl Taken {
 }
 
 /// What the tenants of some devices take of their one memory.
-struct Census<'a> {
+struct SiblingUsage<'a> {
     grants: &'a Grants,
     usable: Bytes,
     /// The process that is asking, whose slot is left out, and its tenant.
@@ -41,7 +41,7 @@ struct Census<'a> {
     has_lower_rival: bool,
 }
 
-impl<'a> Census<'a> {
+impl<'a> SiblingUsage<'a> {
     fn new(grants: &'a Grants, usable: Bytes) -> Self {
         let none = Taken::default();
         Self { grants, usable, asker: None, users: none, ungranted: none, has_lower_rival: false }
@@ -104,10 +104,10 @@ impl Member {
         if tenant.has_granted_memory() && !is_arriving {
             return alone;
         }
-        let Some((census, room)) = self.census(state) else { return alone };
-        let (users, ungranted) = (census.users, census.ungranted);
-        let quota = tenant.grant.and_then(|grant| grant.quota(census.usable));
-        let (wanted, pending, refusal) = match quota.map(|it| it.value.min(census.usable)) {
+        let Some((usage, room)) = self.usage(state) else { return alone };
+        let (users, ungranted) = (usage.users, usage.ungranted);
+        let quota = tenant.grant.and_then(|grant| grant.quota(usage.usable));
+        let (wanted, pending, refusal) = match quota.map(|it| it.value.min(usage.usable)) {
             // A user's first claim is for their whole grant, and comes before ungranted use.
             Some(wanted) => {
                 let shortage = Some(Shortage::Memory { wanted, left: room });
@@ -125,8 +125,8 @@ impl Member {
         if wanted > room {
             Fit::Over(refusal)
         } else if wanted.saturating_add(pending) > room {
-            let must_withdraw = census.has_lower_rival
-                || matches!(alone, Fit::Collides { must_withdraw: true, .. });
+            let must_withdraw =
+                usage.has_lower_rival || matches!(alone, Fit::Collides { must_withdraw: true, .. });
             Fit::Collides { must_withdraw, otherwise: refusal }
         } else {
             alone
@@ -138,21 +138,21 @@ impl Member {
         if state.snapshot.tenant().has_granted_memory() {
             return None;
         }
-        let (census, room) = self.census(state)?;
-        Some(room.saturating_sub(census.ungranted.now.saturating_add(state.held)))
+        let (usage, room) = self.usage(state)?;
+        Some(room.saturating_sub(usage.ungranted.now.saturating_add(state.held)))
     }
 
     /// Of everyone else on this GPU and its siblings, with what their grants leave.
-    fn census<'a>(&self, state: &'a State) -> Option<(Census<'a>, Bytes)> {
+    fn usage<'a>(&self, state: &'a State) -> Option<(SiblingUsage<'a>, Bytes)> {
         let (gpu, snapshot, grants) = (self.occupant.gpu, &state.snapshot, &state.grants);
         grants.siblings_of(gpu).next()?;
         let usable = snapshot.roster().usable;
         let asker = Some(((gpu, snapshot.slot), &snapshot.tenant().name));
-        let mut census = Census { asker, ..Census::new(grants, usable) };
-        census.count(gpu, snapshot.live);
-        census.count_siblings(&self.folder, gpu);
-        let here = grants.on(gpu).named_memory(usable).saturating_add(census.users.now);
-        Some((census, grants.left_by_siblings(gpu, usable).saturating_sub(here)))
+        let mut usage = SiblingUsage { asker, ..SiblingUsage::new(grants, usable) };
+        usage.count(gpu, snapshot.live);
+        usage.count_siblings(&self.folder, gpu);
+        let here = grants.on(gpu).named_memory(usable).saturating_add(usage.users.now);
+        Some((usage, grants.left_by_siblings(gpu, usable).saturating_sub(here)))
     }
 }
 
@@ -164,9 +164,9 @@ impl Folder {
         roster: &Roster,
         grants: &Grants,
     ) -> Option<Bytes> {
-        let mut census = Census::new(grants, roster.usable);
-        census.count_siblings(self, gpu);
-        match census.users.now.saturating_add(census.ungranted.now) {
+        let mut usage = SiblingUsage::new(grants, roster.usable);
+        usage.count_siblings(self, gpu);
+        match usage.users.now.saturating_add(usage.ungranted.now) {
             Bytes(0) => roster.ungranted_memory,
             taken => Some(roster.ungranted_memory.unwrap_or(roster.usable).saturating_sub(taken)),
         }

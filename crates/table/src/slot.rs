@@ -73,7 +73,7 @@ impl Slot {
     }
 
     /// For its owner, between claims. Returns whether anything had been overwritten.
-    pub(crate) fn mend(&self, occupant: &Occupant, held: Bytes) -> bool {
+    pub(crate) fn repair(&self, occupant: &Occupant, held: Bytes) -> bool {
         self.describe(occupant, held) | restore(&self.state, self.state.load(SeqCst) | 1)
     }
 

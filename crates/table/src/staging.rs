@@ -34,17 +34,17 @@ pub fn replace_file(path: &Path, contents: &[u8]) -> io::Result<()> {
 impl Folder {
     /// Writes `contents` under a passing name, for `publish` to give it its real one whole.
     ///
-    /// Whoever may read or write the folder may do so to the file, within `most_mode`. Writing
+    /// Whoever may read or write the folder may do so to the file, within `max_mode`. Writing
     /// every byte makes a full file system an error now instead of a SIGBUS later.
     pub(crate) fn stage(
         &self,
         contents: &mut dyn io::Read,
-        most_mode: u32,
+        max_mode: u32,
         publish: impl FnOnce(&Path) -> io::Result<()>,
     ) -> io::Result<()> {
         self.remove_abandoned();
         let folder = fs::metadata(self.path())?;
-        let mode = folder.mode() & most_mode;
+        let mode = folder.mode() & max_mode;
         let staged = self.path().join(staged_name());
         let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&staged)?;
         // The mode means the folder's owner and group. Only root can give the file to that owner.

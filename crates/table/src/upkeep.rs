@@ -7,15 +7,15 @@ use crate::member::{Member, State};
 use std::sync::atomic::Ordering::SeqCst;
 
 impl Member {
-    /// Rejoins a table that was deleted, mends this process's part of it, notices grants that came
+    /// Rejoins a table that was deleted, repairs this process's part of it, notices grants that came
     /// unannounced, and looks for the dead.
     pub fn upkeep(&self) -> Result<(), Error> {
         let mut state = self.lock();
         let (live, slot) = (state.snapshot.live, state.snapshot.slot);
-        let mended = live.mapping.mend();
+        let repaired = live.mapping.repair();
         // Even in a deleted table: until they have moved, the others still read it.
-        let was_wrong = live.mend_header(&self.occupant, slot)
-            | state.snapshot.own_slot().mend(&self.occupant, state.held)
+        let was_wrong = live.repair_header(&self.occupant, slot)
+            | state.snapshot.own_slot().repair(&self.occupant, state.held)
             | state.has_lost_account();
         if was_wrong || state.has_missed_a_departure() || self.has_unread_grants(&state) {
             live.announce_change();
@@ -24,7 +24,7 @@ impl Member {
             let fresh = Live::open_or_create(&self.folder, self.occupant.gpu)?;
             // An export's link may have come back meanwhile, to the file that we have a slot in.
             if live.mapping.is_current() {
-                return mended;
+                return repaired;
             }
             let fresh_slot = fresh.claim(&self.occupant, state.held)?;
             self.rebuild(&mut state, Box::leak(fresh.into()), fresh_slot);
@@ -40,7 +40,7 @@ impl Member {
         live.next_living(slot, slot);
         let patrolled = live.next_living(patrolled, slot);
         self.lock().patrolled = patrolled;
-        mended
+        repaired
     }
 }
 

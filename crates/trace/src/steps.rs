@@ -9,10 +9,10 @@ use std::collections::BTreeMap;
 pub struct Steps {
     steps: Vec<Step>,
     /// The places that are waited for, by position and stream.
-    marks: BTreeMap<(usize, u32), Mark>,
+    anchors: BTreeMap<(usize, u32), Anchor>,
 }
 
-struct Mark {
+struct Anchor {
     /// What its waits call it until events are handed out.
     id: u32,
     /// The position of its last wait.
@@ -30,9 +30,9 @@ impl Steps {
 
     /// The event to name in a wait for `queued`. The wait may be at any position up to `until`.
     pub fn event_after(&mut self, queued: Queued, until: usize) -> u32 {
-        let id = self.marks.len().try_into().expect("the number of events is bounded");
-        let mark = self.marks.entry((queued.position, queued.stream));
-        let mark = mark.or_insert(Mark { id, needed_until: 0 });
+        let id = self.anchors.len().try_into().expect("the number of events is bounded");
+        let mark = self.anchors.entry((queued.position, queued.stream));
+        let mark = mark.or_insert(Anchor { id, needed_until: 0 });
         mark.needed_until = mark.needed_until.max(until);
         mark.id
     }
@@ -44,9 +44,9 @@ impl Steps {
 
     /// The steps with their records, and how many events they use. Events are reused.
     pub fn finish(self) -> (Vec<Step>, u32) {
-        let mut event_of = vec![0; self.marks.len()];
+        let mut event_of = vec![0; self.anchors.len()];
         let (mut events, mut free, mut in_use) = (0, Vec::new(), BTreeMap::new());
-        for (&(position, _), mark) in &self.marks {
+        for (&(position, _), mark) in &self.anchors {
             while let Some(done) = in_use.first_entry().filter(|it| it.key() < &(position, 0)) {
                 free.push(done.remove());
             }
@@ -56,10 +56,10 @@ impl Steps {
             in_use.insert((mark.needed_until, event), event);
             event_of[mark.id as usize] = event;
         }
-        let mut steps = Vec::with_capacity(self.steps.len() + self.marks.len());
-        let mut marks = self.marks.iter().peekable();
+        let mut steps = Vec::with_capacity(self.steps.len() + self.anchors.len());
+        let mut anchors = self.anchors.iter().peekable();
         for position in 0..=self.steps.len() {
-            while let Some((&(_, stream), mark)) = marks.next_if(|((at, _), _)| *at == position) {
+            while let Some((&(_, stream), mark)) = anchors.next_if(|((at, _), _)| *at == position) {
                 let thread = self.steps.get(position.saturating_sub(1)).map_or(0, |it| it.thread);
                 let op = Op::RecordEvent { stream, event: event_of[mark.id as usize] };
                 steps.push(Step { thread, gap_ns: 0, call_ns: 0, op });

@@ -3,6 +3,7 @@
 use super::protocol::{Filled, FinishedPass, Memory, Probe, Progress, Ready, Request};
 use super::{Replay, Shape};
 use anyhow::{Context, Result, anyhow, bail};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::io::{self, BufRead, BufReader, Write};
@@ -12,8 +13,8 @@ use std::time::Duration;
 use tempfile::NamedTempFile;
 
 /// Dozens of real contexts, created at once, take seconds each.
-const START_PATIENCE: Duration = Duration::from_secs(60);
-const REPLY_PATIENCE: Duration = Duration::from_secs(30);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A running `gpufrac load`. It is killed when dropped.
 pub struct Load {
@@ -55,7 +56,7 @@ impl Load {
 
     /// Waits until it has its context. Every request does this first.
     pub fn ready(&mut self) -> Result<&Ready> {
-        let ready = self.ready.take().map_or_else(|| self.receive(START_PATIENCE), Ok)?;
+        let ready = self.ready.take().map_or_else(|| self.receive(START_TIMEOUT), Ok)?;
         Ok(self.ready.insert(ready))
     }
 
@@ -112,18 +113,15 @@ impl Load {
 
     /// Sends `SIGSTOP` and waits for it to take effect. It answers nothing until [`Self::resume`].
     pub fn stop(&mut self) -> io::Result<()> {
-        self.signal(libc::SIGSTOP)?;
-        let states = libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT;
-        // SAFETY: zeroes are a valid `siginfo_t`. With WNOWAIT the child is left for `Child`.
-        match unsafe { libc::waitid(libc::P_PID, self.pid(), &mut std::mem::zeroed(), states) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
+        self.signal(Signal::STOP)?;
+        // With NOWAIT the child is left for `Child`.
+        let states = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        Ok(waitid(WaitId::Pid(Pid::from_child(&self.child)), states).map(drop)?)
     }
 
     /// Undoes [`Self::stop`].
     pub fn resume(&mut self) -> io::Result<()> {
-        self.signal(libc::SIGCONT)
+        self.signal(Signal::CONT)
     }
 
     /// Sends `SIGKILL` and returns at once.
@@ -131,15 +129,12 @@ impl Load {
         self.child.kill()
     }
 
-    fn signal(&mut self, signal: i32) -> io::Result<()> {
+    fn signal(&mut self, signal: Signal) -> io::Result<()> {
         if let Some(status) = self.child.try_wait()? {
             return Err(io::Error::other(format!("the load has ended ({status})")));
         }
-        // SAFETY: `kill` takes integers, and the child is not reaped, so the PID is still its own.
-        match unsafe { libc::kill(self.pid().cast_signed(), signal) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
+        // The child is not reaped, so the PID is still its own.
+        Ok(kill_process(Pid::from_child(&self.child), signal)?)
     }
 
     fn ask<T: DeserializeOwned>(&mut self, request: Request) -> Result<T> {
@@ -147,11 +142,11 @@ impl Load {
         let line = serde_json::to_string(&request)? + "\n";
         // If the load has gone, `receive` says why.
         self.child.stdin.as_ref().expect("it is piped").write_all(line.as_bytes()).ok();
-        self.receive(REPLY_PATIENCE)
+        self.receive(REPLY_TIMEOUT)
     }
 
-    fn receive<T: DeserializeOwned>(&mut self, patience: Duration) -> Result<T> {
-        let failure = match self.replies.recv_timeout(patience) {
+    fn receive<T: DeserializeOwned>(&mut self, timeout: Duration) -> Result<T> {
+        let failure = match self.replies.recv_timeout(timeout) {
             Ok(line) => {
                 let reply: Result<T, String> = serde_json::from_str(&line)?;
                 return reply.map_err(|why| anyhow!(why));
@@ -165,7 +160,7 @@ impl Load {
         let stderr = self.stderr();
         let last_words = stderr.lines().last().unwrap_or("nothing on stderr");
         match failure {
-            RecvTimeoutError::Timeout => bail!("a load was silent for {patience:?}: {last_words}"),
+            RecvTimeoutError::Timeout => bail!("a load was silent for {timeout:?}: {last_words}"),
             RecvTimeoutError::Disconnected => bail!("a load ended ({status}): {last_words}"),
         }
     }

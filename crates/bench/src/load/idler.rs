@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use tempfile::NamedTempFile;
 
 const READY: &str = "idler ready";
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -44,7 +44,7 @@ impl Idler {
         }?;
         say_ready()?;
         // Leaving would make way for the others.
-        std::thread::sleep(PATIENCE);
+        std::thread::sleep(TIMEOUT);
         Ok(())
     }
 }
@@ -101,7 +101,7 @@ impl Idlers {
                     bail!("a load ended ({status}): {}", said.lines().last().unwrap_or_default());
                 }
             }
-            ensure!(heard_at.elapsed() < PATIENCE, "a load was silent for {PATIENCE:?}");
+            ensure!(heard_at.elapsed() < TIMEOUT, "a load was silent for {TIMEOUT:?}");
         }
         Ok(())
     }

@@ -18,7 +18,7 @@ const PERSISTENT_NS: u64 = 3_600_000_000_000;
 pub struct Launcher {
     pub device: &'static Device,
     shape: &'static Shape,
-    lanes: Vec<Lane>,
+    streams: Vec<LoadStream>,
     graph: CUgraphExec,
     rendezvous: CUfunction,
     /// Both ends of the shape's copies, if it makes any.
@@ -28,7 +28,7 @@ pub struct Launcher {
 // SAFETY: the driver's handles, and pinned memory, may be used from any thread.
 unsafe impl Send for Launcher {}
 
-struct Lane {
+struct LoadStream {
     stream: CUstream,
     marks: Vec<CUevent>,
 }
@@ -40,14 +40,14 @@ impl Launcher {
         let stream_flags = if waits_by_copy { CU_STREAM_DEFAULT } else { CU_STREAM_NON_BLOCKING };
         let sleeps = matches!(shape.wait, Wait::Behind { .. });
         let event_flags = CU_EVENT_DISABLE_TIMING | if sleeps { CU_EVENT_BLOCKING_SYNC } else { 0 };
-        let lanes = (0..shape.streams.max(1)).map(|_| {
+        let streams = (0..shape.streams.max(1)).map(|_| {
             let stream = if shape.streams == 0 { null_mut() } else { new_stream(stream_flags)? };
             let marks = (0..MARKS).map(|_| new_event(event_flags)).collect::<Result<_, _>>()?;
-            Ok(Lane { stream, marks })
+            Ok(LoadStream { stream, marks })
         });
-        let lanes = lanes.collect::<Result<_>>()?;
+        let streams = streams.collect::<Result<_>>()?;
         let (graph, rendezvous) = (null_mut(), null_mut());
-        let mut launcher = Self { device, shape, lanes, graph, rendezvous, buffers: None };
+        let mut launcher = Self { device, shape, streams, graph, rendezvous, buffers: None };
         if let (Launch::Graph { nodes }, Length::Fixed { ns }) = (shape.launch, shape.length) {
             launcher.graph = launcher.capture(nodes, ns)?;
         }
@@ -91,7 +91,7 @@ impl Launcher {
         let (spin, values) = (self.device.spin, [ns, self.device.progress_address]);
         let mut pointers = device::parameters(&values);
         let parameters = pointers.as_mut_ptr();
-        for &Lane { stream, .. } in &self.lanes {
+        for &LoadStream { stream, .. } in &self.streams {
             // SAFETY: the handles are live, and the parameters are `spin`'s.
             unsafe {
                 match launch {
@@ -111,7 +111,7 @@ impl Launcher {
 
     pub fn meet(&self, collective: Collective, step: u64) -> Result<(), Failure> {
         let id = (u64::from(collective.job) << 32) + step + 1;
-        let (stream, values) = (self.lanes[0].stream, [id, collective.ranks, collective.ns]);
+        let (stream, values) = (self.streams[0].stream, [id, collective.ranks, collective.ns]);
         // SAFETY: the handles are live, and the parameters are `sim_rendezvous`'s.
         unsafe { device::launch(self.rendezvous, 1, stream, self.shape.per_thread, values) }
     }
@@ -124,33 +124,33 @@ impl Launcher {
         // SAFETY: both buffers have that length, and last as long as the process.
         unsafe {
             cuda!(cuMemcpyHtoDAsync_v2 or cuMemcpyHtoDAsync_v2_ptsz if per_thread,
-                (block.address, *host, copy_bytes, self.lanes[0].stream))
+                (block.address, *host, copy_bytes, self.streams[0].stream))
         }
     }
 
     pub fn set_mark(&self, mark: usize) -> Result<(), Failure> {
-        self.lanes.iter().try_for_each(|lane| {
+        self.streams.iter().try_for_each(|stream| {
             // SAFETY: the handles are live.
             unsafe {
                 cuda!(cuEventRecord or cuEventRecord_ptsz if self.shape.per_thread,
-                    (lane.marks[mark], lane.stream))
+                    (stream.marks[mark], stream.stream))
             }
         })
     }
 
     pub fn wait_for_mark(&self, mark: usize) -> Result<(), Failure> {
         // SAFETY: the events are live.
-        self.lanes
+        self.streams
             .iter()
-            .try_for_each(|lane| unsafe { cuda!(cuEventSynchronize(lane.marks[mark])) })
+            .try_for_each(|stream| unsafe { cuda!(cuEventSynchronize(stream.marks[mark])) })
     }
 
     pub fn synchronise(&self, how: Synchronise) -> Result<(), Failure> {
         if matches!(how, Synchronise::Event | Synchronise::PollEvent) {
             self.set_mark(0)?;
         }
-        for lane in &self.lanes {
-            while let Err(failure) = self.try_synchronise(lane, how) {
+        for stream in &self.streams {
+            while let Err(failure) = self.try_synchronise(stream, how) {
                 if !failure.is(CUDA_ERROR_NOT_READY) {
                     return Err(failure);
                 }
@@ -159,19 +159,19 @@ impl Launcher {
         Ok(())
     }
 
-    fn try_synchronise(&self, lane: &Lane, how: Synchronise) -> Result<(), Failure> {
+    fn try_synchronise(&self, stream: &LoadStream, how: Synchronise) -> Result<(), Failure> {
         let per_thread = self.shape.per_thread;
         // SAFETY: the handles are live, and both buffers hold at least a `u64`.
         unsafe {
             match how {
                 Synchronise::Stream => cuda!(
-                    cuStreamSynchronize or cuStreamSynchronize_ptsz if per_thread, (lane.stream)),
+                    cuStreamSynchronize or cuStreamSynchronize_ptsz if per_thread, (stream.stream)),
                 Synchronise::PollStream => {
-                    cuda!(cuStreamQuery or cuStreamQuery_ptsz if per_thread, (lane.stream))
+                    cuda!(cuStreamQuery or cuStreamQuery_ptsz if per_thread, (stream.stream))
                 }
                 Synchronise::Context => cuda!(cuCtxSynchronize()),
-                Synchronise::Event => cuda!(cuEventSynchronize(lane.marks[0])),
-                Synchronise::PollEvent => cuda!(cuEventQuery(lane.marks[0])),
+                Synchronise::Event => cuda!(cuEventSynchronize(stream.marks[0])),
+                Synchronise::PollEvent => cuda!(cuEventQuery(stream.marks[0])),
                 Synchronise::Copy => self.buffers.iter().try_for_each(|(block, host)| {
                     cuda!(cuMemcpyDtoH_v2 or cuMemcpyDtoH_v2_ptds if per_thread,
                         (*host, block.address, size_of::<u64>()))

@@ -4,10 +4,11 @@ use super::device::{self, Block, Device};
 use super::launcher::Launcher;
 use super::probe::Prober;
 use super::protocol::{Filled, Progress, Ready, Request};
-use super::worker::{Board, Worker};
+use super::worker::{Worker, WorkerStats};
 use super::{Idler, Replay, Shape};
 use anyhow::{Context, Result, bail};
 use gpufrac_driver::cuda::CUDA_ERROR_OUT_OF_MEMORY;
+use rustix::time::{ClockId, clock_gettime};
 use serde_json::{Value, to_value};
 use std::io::{self, Write};
 use std::sync::atomic::Ordering::Relaxed;
@@ -36,7 +37,7 @@ pub(super) fn leave(failure: Option<anyhow::Error>) -> ! {
 
 struct Server {
     devices: &'static [Device],
-    board: &'static Board,
+    stats: &'static WorkerStats,
     worker: Thread,
     prober: Prober,
     blocks: Vec<Block>,
@@ -47,18 +48,18 @@ impl Server {
         let shape: Shape = serde_json::from_str(shape_json).context("the shape is not valid")?;
         shape.check()?;
         let shape: &Shape = Box::leak(Box::new(shape));
-        let board: &Board = Box::leak(Box::default());
+        let stats: &WorkerStats = Box::leak(Box::default());
         let devices = shape.gpus.iter().map(|&gpu| Device::open(gpu));
         let devices: &[Device] = devices.collect::<Result<Vec<_>, _>>()?.leak();
         let launchers = devices.iter().map(|device| Launcher::new(device, shape));
-        let worker = Worker::new(shape, board, launchers.collect::<Result<_>>()?);
+        let worker = Worker::new(shape, stats, launchers.collect::<Result<_>>()?);
         let worker = thread::Builder::new().name("launcher".into()).spawn(|| {
             let Err(failure) = worker.run();
             leave(Some(failure.into()))
         })?;
         devices[0].make_current()?;
         let prober = Prober::new(&devices[0])?;
-        Ok(Self { devices, board, worker: worker.thread().clone(), prober, blocks: Vec::new() })
+        Ok(Self { devices, stats, worker: worker.thread().clone(), prober, blocks: Vec::new() })
     }
 
     fn run(mut self) -> Result<()> {
@@ -76,13 +77,13 @@ impl Server {
     fn answer(&mut self, request: Request) -> Result<Value> {
         Ok(match request {
             Request::Go | Request::Pause => {
-                self.board.running.store(matches!(request, Request::Go), Relaxed);
+                self.stats.running.store(matches!(request, Request::Go), Relaxed);
                 self.worker.unpark();
                 Value::Null
             }
             Request::Progress => to_value(self.progress())?,
             Request::Latencies => {
-                std::mem::take(&mut *self.board.latencies_ns.lock().expect("nothing panics")).into()
+                std::mem::take(&mut *self.stats.latencies_ns.lock().expect("nothing panics")).into()
             }
             Request::Passes => bail!("only a replay has passes"),
             Request::Memory => to_value(device::memory()?)?,
@@ -99,11 +100,11 @@ impl Server {
 
     fn progress(&self) -> Progress {
         let reported_ns: u64 = self.devices.iter().map(Device::progress_ns).sum();
-        let own_cpu_ns = clock_ns(libc::CLOCK_THREAD_CPUTIME_ID);
+        let own_cpu_ns = clock_ns(ClockId::ThreadCPUTime);
         Progress {
-            work_ns: reported_ns.max(self.board.awaited_work_ns.load(Relaxed)),
-            steps: self.board.steps.load(Relaxed),
-            cpu_ns: clock_ns(libc::CLOCK_PROCESS_CPUTIME_ID).saturating_sub(own_cpu_ns),
+            work_ns: reported_ns.max(self.stats.awaited_work_ns.load(Relaxed)),
+            steps: self.stats.steps.load(Relaxed),
+            cpu_ns: clock_ns(ClockId::ProcessCPUTime).saturating_sub(own_cpu_ns),
         }
     }
 
@@ -123,9 +124,7 @@ pub(super) fn reply(answer: Result<Value>) -> Result<()> {
     Ok(writeln!(io::stdout(), "{line}")?)
 }
 
-fn clock_ns(clock: libc::clockid_t) -> u64 {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `time` is a valid place for the result.
-    unsafe { libc::clock_gettime(clock, &mut time) };
+fn clock_ns(clock: ClockId) -> u64 {
+    let time = clock_gettime(clock);
     (time.tv_sec * 1_000_000_000 + time.tv_nsec).unsigned_abs()
 }

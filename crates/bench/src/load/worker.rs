@@ -18,7 +18,7 @@ const MIN_KERNEL_NS: u64 = 2_000;
 
 /// What the worker shares with the thread that answers requests.
 #[derive(Default)]
-pub struct Board {
+pub struct WorkerStats {
     /// Unpark the worker after setting this.
     pub running: AtomicBool,
     pub steps: AtomicU64,
@@ -28,7 +28,7 @@ pub struct Board {
 
 pub struct Worker {
     shape: &'static Shape,
-    board: &'static Board,
+    stats: &'static WorkerStats,
     launchers: Vec<Launcher>,
     random: fastrand::Rng,
     /// Work submitted to each stream, in all and since the last mark.
@@ -39,10 +39,14 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(shape: &'static Shape, board: &'static Board, launchers: Vec<Launcher>) -> Self {
+    pub fn new(
+        shape: &'static Shape,
+        stats: &'static WorkerStats,
+        launchers: Vec<Launcher>,
+    ) -> Self {
         let seed = if let Length::Varied { seed, .. } = shape.length { seed } else { 0 };
         let (random, marks) = (fastrand::Rng::with_seed(seed), VecDeque::new());
-        Self { shape, board, launchers, random, submitted_ns: 0, unmarked_ns: 0, marks }
+        Self { shape, stats, launchers, random, submitted_ns: 0, unmarked_ns: 0, marks }
     }
 
     pub fn run(mut self) -> Result<Infallible, Failure> {
@@ -53,7 +57,7 @@ impl Worker {
             self.on_each_gpu(Launcher::start_persistent)?;
         }
         loop {
-            while self.board.running.load(Relaxed) {
+            while self.stats.running.load(Relaxed) {
                 self.step(began)?;
                 self.rest();
             }
@@ -65,7 +69,7 @@ impl Worker {
     }
 
     fn wait_for_go(&self) {
-        while !self.board.running.load(Relaxed) {
+        while !self.stats.running.load(Relaxed) {
             thread::park();
         }
     }
@@ -91,11 +95,11 @@ impl Worker {
             self.unmarked_ns = self.unmarked_ns.saturating_add(work_ns.max(MIN_KERNEL_NS));
         }
         if let Some(collective) = self.shape.collective {
-            let step = self.board.steps.load(Relaxed);
+            let step = self.stats.steps.load(Relaxed);
             self.on_each_gpu(|launcher| launcher.meet(collective, step))?;
         }
         self.on_each_gpu(Launcher::copy)?;
-        self.board.steps.fetch_add(1, Relaxed);
+        self.stats.steps.fetch_add(1, Relaxed);
         match self.shape.wait {
             Wait::Behind { queued_ns } if self.unmarked_ns >= queued_ns / MARKS as u64 => {
                 self.set_mark()?;
@@ -107,7 +111,7 @@ impl Worker {
             Wait::Each(how) => {
                 self.on_each_gpu(|launcher| launcher.synchronise(how))?;
                 self.report_awaited(self.submitted_ns);
-                let mut latencies_ns = self.board.latencies_ns.lock().expect("nothing panics");
+                let mut latencies_ns = self.stats.latencies_ns.lock().expect("nothing panics");
                 if latencies_ns.len() < MAX_LATENCIES {
                     latencies_ns.push(elapsed_ns(began) - step_began_ns);
                 }
@@ -133,7 +137,7 @@ impl Worker {
 
     fn report_awaited(&self, ns_per_stream: u64) {
         let streams = self.launchers.len() * self.shape.streams.max(1);
-        self.board.awaited_work_ns.store(ns_per_stream.saturating_mul(streams as u64), Relaxed);
+        self.stats.awaited_work_ns.store(ns_per_stream.saturating_mul(streams as u64), Relaxed);
     }
 
     fn rest(&mut self) {

@@ -7,13 +7,14 @@ use crate::interrupt;
 use crate::load::{Idler, Idlers, Load, Shape};
 use anyhow::{Context, Result, bail, ensure};
 use gpufrac_sim::Spec;
+use procfs::{Current, Meminfo};
 use std::fs::{self, File};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 pub const GPUS: usize = 8;
-pub const MOST_TENANTS: usize = 256;
+pub const MAX_TENANTS: usize = 256;
 pub const PROCESSES_EACH: usize = 4;
 /// Room for four contexts. 32 of them leave some of each card for one more job.
 const LIMITS: &str = "--memory 2304MiB --compute 1/40";
@@ -136,16 +137,11 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?)
 }
 
-/// A line such as `VmHWM: 12 kB` of a file in `/proc`.
-pub fn proc_kib(file: &str, name: &str) -> Result<usize> {
-    let text = fs::read_to_string(format!("/proc/{file}"))?;
-    let kib = text.lines().find_map(|line| line.strip_prefix(name)?.strip_suffix("kB"));
-    Ok(kib.with_context(|| format!("/proc/{file} has no {name}"))?.trim().parse()?)
-}
-
 /// Running out of memory would harm whatever else the machine is doing.
 fn check_room(processes: usize) -> Result<()> {
-    let (needed, free) = (processes * KIB_EACH, proc_kib("meminfo", "MemAvailable:")?);
+    let available =
+        Meminfo::current()?.mem_available.context("the kernel reports no free memory")?;
+    let (needed, free) = (processes * KIB_EACH, usize::try_from(available >> 10)?);
     let [needed_mib, free_mib] = [needed >> 10, free >> 10];
     ensure!(
         needed <= free,

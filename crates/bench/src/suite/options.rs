@@ -1,6 +1,6 @@
 //! The arguments of `gpufrac bench`.
 
-use super::crowd::{GPUS, MOST_TENANTS};
+use super::crowd::{GPUS, MAX_TENANTS};
 use super::replay::TraceArgument;
 use clap::builder::{ArgPredicate, RangedU64ValueParser};
 use gpufrac_sim::Timing;
@@ -27,8 +27,8 @@ pub struct Options {
     #[arg(default_value_if("trace", ArgPredicate::IsPresent, "5"))]
     pub(super) seconds: Duration,
     /// How many tenants, of four processes each, the scale rows start; tenfold rows start ten times N
-    #[arg(long, value_name = "N", default_value_t = MOST_TENANTS)]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::from(GPUS as u64..=MOST_TENANTS as u64))]
+    #[arg(long, value_name = "N", default_value_t = MAX_TENANTS)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::from(GPUS as u64..=MAX_TENANTS as u64))]
     pub(super) tenants: usize,
     /// Use the simulated GPU even if there is a real one
     #[arg(long)]

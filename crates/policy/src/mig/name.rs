@@ -62,7 +62,7 @@ impl FromStr for ProfileName {
     type Err = Expected;
 
     fn from_str(text: &str) -> Result<Self, Expected> {
-        const MOST_SLICES: u8 = 8;
+        const MAX_SLICES: u8 = 8;
         let parse = || {
             let text = text.trim().to_ascii_lowercase();
             let (sizes, suffix) = text.split_once("gb")?;
@@ -71,7 +71,7 @@ impl FromStr for ProfileName {
             let (width, slices) = slices.split_once("c.").unwrap_or((slices, slices));
             let (width, slices) = (width.parse().ok()?, slices.parse().ok()?);
             let gigabytes = gigabytes.parse().ok()?;
-            ((1..=slices).contains(&width) && slices <= MOST_SLICES && gigabytes > 0)
+            ((1..=slices).contains(&width) && slices <= MAX_SLICES && gigabytes > 0)
                 .then_some(Self { slices, gigabytes, variant, width })
         };
         parse().ok_or(Expected("a MIG profile such as 1g.10gb, 1g.10gb+me or 2c.3g.40gb"))

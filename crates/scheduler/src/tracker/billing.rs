@@ -7,7 +7,7 @@
 use super::coverage::Coverage;
 use super::probe::Probes;
 use super::stream::Segment;
-use crate::survey::Survey;
+use crate::contention::Contention;
 use crate::{Ns, TUNING, scale};
 use std::ops::Range;
 
@@ -36,88 +36,93 @@ impl Bill {
 
 /// What is known so far of a stream's oldest segment.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Meter {
+pub(super) struct SegmentMeter {
     /// For how long the queue is known not to have been dry, and until when that has been counted.
     busy_ns: Ns,
     counted_until: Ns,
     /// The part of that in which we had the GPU, and the part in which it is not known who did.
     own_ns: Ns,
-    doubtful_ns: Ns,
+    unattributed_ns: Ns,
     billed_ns: Ns,
     billed_until: Ns,
 }
 
 /// What billing needs to know of the whole process and its neighbours.
-pub(super) struct Books<'a> {
+pub(super) struct BillingContext<'a> {
     /// The one that is being billed.
     pub stream: usize,
-    pub survey: &'a Survey,
+    pub contention: &'a Contention,
     pub probes: &'a Probes,
     pub coverage: &'a mut Coverage,
     pub bills: &'a mut Vec<Bill>,
 }
 
-impl Books<'_> {
+impl BillingContext<'_> {
     /// Our part of time in which others may have had the GPU. A slice is never cut short.
     fn sliced_ns(&self, ns: Ns) -> Ns {
-        (ns / (1 + self.survey.saturating_crowd)).max(ns.min(TUNING.slice_ns)).max(0)
+        (ns / (1 + self.contention.saturating_crowd)).max(ns.min(TUNING.slice_ns)).max(0)
     }
 
     fn slice_wait_ns(&self) -> Ns {
-        TUNING.slice_wait_ns(self.survey.crowd.max(1))
+        TUNING.slice_wait_ns(self.contention.crowd.max(1))
     }
 }
 
-impl Meter {
+impl SegmentMeter {
     /// The segment, which could start at `start`, was still unfinished at `time`.
-    pub fn count(&mut self, books: &Books, segment: &Segment, start: Ns, time: Ns) {
+    pub fn count(&mut self, context: &BillingContext, segment: &Segment, start: Ns, time: Ns) {
         let from = self.counted_until.max(start).max(segment.submitted_at);
         if time <= from {
             return;
         }
         self.busy_ns += time - from;
         self.counted_until = time;
-        if books.survey.others_busy_until <= from || books.probes.cover(from) {
-            self.own_ns += time - from - books.probes.absent_ns(from, time);
+        if context.contention.others_busy_until <= from || context.probes.cover(from) {
+            self.own_ns += time - from - context.probes.absent_ns(from, time);
         } else {
-            self.doubtful_ns += time - from;
+            self.unattributed_ns += time - from;
         }
     }
 
     /// The least that its kernels can have run.
-    fn least_ns(&self, books: &Books, segment: &Segment, is_dense: bool) -> Ns {
+    fn min_ns(&self, context: &BillingContext, segment: &Segment, is_dense: bool) -> Ns {
         if segment.has_dependency {
             return 0;
         }
         // Work that found the queue dry may have had to wait for the GPU first.
-        let waited_ns = if is_dense { 0 } else { books.slice_wait_ns() };
+        let waited_ns = if is_dense { 0 } else { context.slice_wait_ns() };
         // After each copy it may have had to again.
-        let doubtful_ns =
-            if segment.counts.transfer_ns > TUNING.event_ns { 0 } else { self.doubtful_ns };
+        let unattributed_ns =
+            if segment.counts.transfer_ns > TUNING.event_ns { 0 } else { self.unattributed_ns };
         // Copies are predicted at the fastest that they go.
-        self.own_ns + books.sliced_ns(doubtful_ns - waited_ns)
+        self.own_ns + context.sliced_ns(unattributed_ns - waited_ns)
             - 4 * segment.counts.transfer_ns
             - TUNING.event_ns
     }
 
     /// Bills an unfinished segment what it is sure to cost, so that a long kernel can't hide.
-    pub fn bill_so_far(&mut self, books: &mut Books, segment: &Segment, start: Ns) {
-        let least_ns = self.least_ns(books, segment, false);
-        if least_ns > self.billed_ns + TUNING.preemption_ns && segment.counts.launches > 0 {
+    pub fn bill_so_far(&mut self, context: &mut BillingContext, segment: &Segment, start: Ns) {
+        let min_ns = self.min_ns(context, segment, false);
+        if min_ns > self.billed_ns + TUNING.preemption_ns && segment.counts.launches > 0 {
             let start = start.max(segment.submitted_at.min(self.counted_until - self.busy_ns));
-            self.bill(books, segment, start..self.counted_until, least_ns, None);
+            self.bill(context, segment, start..self.counted_until, min_ns, None);
         }
     }
 
     /// Bills a segment that ran within `span`, and returns how long its kernels took.
-    pub fn finish(mut self, books: &mut Books, segment: &Segment, span: Range<Ns>) -> Ns {
+    pub fn finish(
+        mut self,
+        context: &mut BillingContext,
+        segment: &Segment,
+        span: Range<Ns>,
+    ) -> Ns {
         let Segment { counts, sample, .. } = *segment;
         let span_ns = span.end - span.start;
         if counts.launches == 0 {
-            let waited_ns = TUNING.slice_wait_ns(books.survey.crowd);
+            let waited_ns = TUNING.slice_wait_ns(context.contention.crowd);
             let transfer_ns = (span_ns - waited_ns).max(counts.transfer_ns.min(span_ns));
             if counts.transfer_ns >= TUNING.preemption_ns {
-                self.bill(books, segment, span, 0, Some(transfer_ns));
+                self.bill(context, segment, span, 0, Some(transfer_ns));
             }
             return 0;
         }
@@ -131,20 +136,21 @@ impl Meter {
             self.own_ns += unseen_ns - call_ns.min(returned_at - span.start).max(0);
             unseen_ns = 0;
         }
-        let most_ns = self.own_ns + books.sliced_ns(self.doubtful_ns) + unseen_ns - TUNING.event_ns;
+        let max_ns =
+            self.own_ns + context.sliced_ns(self.unattributed_ns) + unseen_ns - TUNING.event_ns;
         let is_exact = is_dense || (sample.is_some() && unseen_ns == 0);
         let is_guess = sample.is_some_and(|sample| sample.is_guess);
-        let expected_ns = if is_guess { most_ns - unseen_ns } else { counts.predicted_ns };
-        let gpu_ns = expected_ns.min(most_ns).max(self.least_ns(books, segment, is_exact));
+        let expected_ns = if is_guess { max_ns - unseen_ns } else { counts.predicted_ns };
+        let gpu_ns = expected_ns.min(max_ns).max(self.min_ns(context, segment, is_exact));
         let transfer_ns = (self.own_ns - gpu_ns).clamp(counts.transfer_ns, 4 * counts.transfer_ns);
-        self.bill(books, segment, span, gpu_ns, Some(transfer_ns));
+        self.bill(context, segment, span, gpu_ns, Some(transfer_ns));
         gpu_ns.max(0)
     }
 
     /// Brings what has been billed up to `whole_ns`. The last bill also has the segment's transfers.
     fn bill(
         &mut self,
-        books: &mut Books,
+        context: &mut BillingContext,
         segment: &Segment,
         span: Range<Ns>,
         whole_ns: Ns,
@@ -153,22 +159,22 @@ impl Meter {
         let started_at = span.start.max(self.billed_until).min(span.end);
         let (mut gpu_ns, length_ns) = (whole_ns - self.billed_ns, span.end - started_at);
         let stream_ns = gpu_ns + transfer_ns.unwrap_or(0);
-        let filled_ns = gpu_ns + books.probes.absent_ns(started_at, span.end);
+        let filled_ns = gpu_ns + context.probes.absent_ns(started_at, span.end);
         // Where in a sparse span its kernels ran isn't known, so only full ones can overlap.
         if whole_ns > 0 && length_ns > 0 && (segment.sample.is_some() || 2 * filled_ns > length_ns)
         {
-            let new_ns = books.coverage.add(started_at..span.end);
+            let new_ns = context.coverage.add(started_at..span.end);
             if new_ns < length_ns {
                 // What is new is mostly the end of it.
-                let own_ns = |ns| ns - books.probes.absent_ns(span.end - ns, span.end);
+                let own_ns = |ns| ns - context.probes.absent_ns(span.end - ns, span.end);
                 let part = own_ns(new_ns) as f64 / own_ns(length_ns).max(1) as f64;
                 gpu_ns = scale(gpu_ns, part.clamp(-1.0, 2.0));
             }
         }
         (self.billed_ns, self.billed_until) = (whole_ns, span.end);
-        books.bills.push(Bill {
+        context.bills.push(Bill {
             gpu_ns,
-            stream: books.stream,
+            stream: context.stream,
             stream_ns,
             whole_ns,
             launches: transfer_ns.map_or(0, |_| segment.counts.launches),

@@ -12,8 +12,8 @@ mod probe;
 mod stream;
 
 pub(crate) use billing::Bill;
-pub(crate) use poll::Occasion;
-pub(crate) use stream::{Queue, Sample, Stream};
+pub(crate) use poll::Trigger;
+pub(crate) use stream::{Queue, Sample, StreamTracker};
 
 use crate::estimator::Estimator;
 use crate::{Kernel, Ns, TUNING, Tally};
@@ -57,15 +57,15 @@ pub trait Driver {
 }
 
 #[derive(Default)]
-pub(crate) struct Tracker {
-    streams: Vec<Option<Stream>>,
+pub(crate) struct WorkTracker {
+    streams: Vec<Option<StreamTracker>>,
     vacancies: Vec<usize>,
     /// The streams that may have work, in the order in which they are looked at.
     polled: VecDeque<usize>,
     clocks: Vec<GpuClock>,
     probes: Probes,
     coverage: Coverage,
-    /// Room for one poll's work, kept so that it allocates nothing.
+    /// Space for one poll's work, kept so that it allocates nothing.
     finished: Vec<Finished>,
     looked_at: Vec<usize>,
     pub estimator: Estimator,
@@ -82,19 +82,19 @@ pub(crate) struct Tracker {
     /// The time of the latest event, when we are known to have had the GPU.
     last_event_at: Ns,
     /// Until when to expect a process that our work has waited for, but that the table doesn't show.
-    pub outsiders_until: Ns,
+    pub unmanaged_until: Ns,
 }
 
-impl Tracker {
+impl WorkTracker {
     pub fn open(&mut self, context: ContextId, tally: &'static Tally, now: Ns) -> StreamId {
         let index = self.vacancies.pop().unwrap_or(self.streams.len());
         self.streams.resize_with(self.streams.len().max(index + 1), || None);
-        self.streams[index] = Some(Stream::new(context, tally, now));
+        self.streams[index] = Some(StreamTracker::new(context, tally, now));
         StreamId(index)
     }
 
     /// The stream, which is polled from now on. `None` if its context has gone.
-    pub fn stream(&mut self, id: StreamId) -> Option<&mut Stream> {
+    pub fn stream(&mut self, id: StreamId) -> Option<&mut StreamTracker> {
         let stream = self.streams.get_mut(id.0)?.as_mut()?;
         if !std::mem::replace(&mut stream.is_polled, true) {
             self.polled.push_back(id.0);
@@ -127,23 +127,23 @@ impl Tracker {
         self.polled.retain(|&index| self.streams[index].is_some());
     }
 
-    fn polled_streams(&mut self, most: usize, mut visit: impl FnMut(&mut Stream)) {
-        for &index in self.polled.iter().take(most) {
+    fn polled_streams(&mut self, max_streams: usize, mut visit: impl FnMut(&mut StreamTracker)) {
+        for &index in self.polled.iter().take(max_streams) {
             self.streams[index].iter_mut().for_each(&mut visit);
         }
     }
 
-    /// Makes the next launch on every stream a checkpoint.
+    /// Sends the next launch on every stream down the slow path.
     pub fn close_tallies(&mut self) {
         self.polled_streams(usize::MAX, |stream| stream.tally.close());
     }
 
-    /// Notes that whatever the tallies have counted was submitted by `now`.
+    /// Notes that whatever the fast path has counted was submitted by `now`.
     pub fn collect(&mut self, now: Ns) {
         self.polled_streams(TUNING.max_polled_streams, |stream| _ = stream.collect(now));
     }
 
-    /// Counts a launch, if its tally takes it.
+    /// Counts a launch, if the fast path takes it.
     pub fn try_launch(&mut self, id: StreamId, kernel: Kernel) -> bool {
         let prices = Arc::clone(&self.estimator.prices);
         self.stream(id).is_some_and(|stream| stream.tally.try_launch(&prices, kernel))

@@ -1,16 +1,16 @@
 //! One look at the streams: what has ended, what it cost, and what is left.
 
-use super::billing::Books;
+use super::billing::BillingContext;
 use super::clock::GpuClock;
 use super::stream::Segment;
-use super::{ContextId, Driver, Event, Queue, StreamId, Tracker};
-use crate::survey::Survey;
+use super::{ContextId, Driver, Event, Queue, StreamId, WorkTracker};
+use crate::contention::Contention;
 use crate::{Ns, TUNING};
 use std::ops::RangeInclusive;
 
 /// Why the tracker is looking.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Occasion {
+pub(crate) enum Trigger {
     /// A launch has arrived. It may be worth asking whether its stream is idle.
     Launch {
         stream: StreamId,
@@ -32,42 +32,48 @@ pub(super) struct Finished {
     end: (Ns, Ns),
 }
 
-impl Tracker {
+impl WorkTracker {
     /// Bills what has run, and works out what is still in flight.
-    pub fn poll(&mut self, driver: &mut impl Driver, survey: &Survey, now: Ns, occasion: Occasion) {
+    pub fn poll(
+        &mut self,
+        driver: &mut impl Driver,
+        contention: &Contention,
+        now: Ns,
+        trigger: Trigger,
+    ) {
         if now - std::mem::replace(&mut self.polled_at, now) > 2 * TUNING.lease_ns {
             self.doubt_tails(now);
         }
         let probe_at = self.read_probe(driver, now);
-        let count = match (self.polled.len(), occasion) {
+        let count = match (self.polled.len(), trigger) {
             (count, _) if count <= TUNING.max_polled_streams => count,
-            (_, Occasion::Launch { .. }) => 0,
+            (_, Trigger::Launch { .. }) => 0,
             _ => TUNING.max_polled_streams,
         };
         let mut looked_at = std::mem::take(&mut self.looked_at);
         looked_at.extend(self.polled.iter().take(count));
         self.polled.rotate_left(count);
-        if let Occasion::Launch { stream: StreamId(index), .. } | Occasion::Held(StreamId(index)) =
-            occasion
+        if let Trigger::Launch { stream: StreamId(index), .. } | Trigger::Held(StreamId(index)) =
+            trigger
             && !looked_at.contains(&index)
         {
             looked_at.push(index);
         }
         for &index in &looked_at {
-            self.read_events(driver, survey, now, index);
-            self.read_tail(driver, now, index, occasion);
+            self.read_events(driver, contention, now, index);
+            self.read_tail(driver, now, index, trigger);
         }
         for finished in self.finished.iter().filter(|it| it.segment.counts.launches > 0) {
             self.probes.check(finished.end.0, probe_at);
         }
         if let Some(at) = probe_at {
             let absent_ns = self.probes.finish(at);
-            if absent_ns > TUNING.preemption_ns && survey.others_busy_until < at - absent_ns {
-                self.outsiders_until = at + TUNING.credit_ns;
+            if absent_ns > TUNING.preemption_ns && contention.others_busy_until < at - absent_ns {
+                self.unmanaged_until = at + TUNING.credit_ns;
             }
         }
-        self.bill(survey, now, &looked_at);
-        self.sum_up(survey, now, &looked_at, occasion);
+        self.bill(contention, now, &looked_at);
+        self.sum_up(contention, now, &looked_at, trigger);
         looked_at.clear();
         self.looked_at = looked_at;
     }
@@ -113,7 +119,13 @@ impl Tracker {
         }
     }
 
-    fn read_events(&mut self, driver: &mut impl Driver, survey: &Survey, now: Ns, index: usize) {
+    fn read_events(
+        &mut self,
+        driver: &mut impl Driver,
+        contention: &Contention,
+        now: Ns,
+        index: usize,
+    ) {
         while let Some(stream) = &mut self.streams[index]
             && let Some(&(segment, recorded)) = stream.marked.front()
         {
@@ -134,9 +146,9 @@ impl Tracker {
             let could_run_at = start.max(recorded.returned_at);
             if segment.is_empty()
                 && end.0 - could_run_at > TUNING.preemption_ns
-                && survey.others_busy_until < could_run_at
+                && contention.others_busy_until < could_run_at
             {
-                self.outsiders_until = end.0 + TUNING.credit_ns;
+                self.unmanaged_until = end.0 + TUNING.credit_ns;
             }
             let start = if segment.sample.is_some() { start } else { start.max(segment.began_at) };
             self.finished.push(Finished { stream: index, segment, start: start.min(end.1), end });
@@ -146,22 +158,22 @@ impl Tracker {
         }
     }
 
-    fn read_tail(&mut self, driver: &mut impl Driver, now: Ns, index: usize, occasion: Occasion) {
+    fn read_tail(&mut self, driver: &mut impl Driver, now: Ns, index: usize, trigger: Trigger) {
         let is_only = self.polled.len() == 1;
         let Some(stream) = &mut self.streams[index] else { return };
-        if stream.marking_since.is_some() {
+        if stream.recording_since.is_some() {
             return;
         }
         stream.is_quiet = !stream.collect(now);
         let (segment, start) = (stream.tail, stream.reached_at.max(stream.tail.began_at));
-        let is_asked = match occasion {
-            Occasion::Launch { stream, may_ask } => may_ask && stream.0 == index,
-            Occasion::Unblocked(_) => true,
+        let is_asked = match trigger {
+            Trigger::Launch { stream, may_ask } => may_ask && stream.0 == index,
+            Trigger::Unblocked(_) => true,
             // A stream that is still being fed will soon have an event.
-            Occasion::Timer | Occasion::Held(_) => stream.is_quiet || now - start > TUNING.lease_ns,
+            Trigger::Timer | Trigger::Held(_) => stream.is_quiet || now - start > TUNING.lease_ns,
         };
-        let is_launching = matches!(occasion, Occasion::Launch { .. });
-        if (stream.is_quiet && !is_launching) || matches!(occasion, Occasion::Unblocked(_)) {
+        let is_launching = matches!(trigger, Trigger::Launch { .. });
+        if (stream.is_quiet && !is_launching) || matches!(trigger, Trigger::Unblocked(_)) {
             // The host may be waiting. Its next launch will tell.
             stream.tally.close();
         }
@@ -175,8 +187,8 @@ impl Tracker {
             None if now < predicted_end + TUNING.backlog_ns => return,
             _ => {}
         }
-        let busy_until = match occasion {
-            Occasion::Unblocked(since) if is_only && since >= segment.submitted_at => {
+        let busy_until = match trigger {
+            Trigger::Unblocked(since) if is_only && since >= segment.submitted_at => {
                 now - TUNING.event_ns
             }
             _ => stream.seen_busy_at,
@@ -185,15 +197,15 @@ impl Tracker {
         (stream.tail, stream.reached_at) = (Segment::default(), now);
     }
 
-    fn bill(&mut self, survey: &Survey, now: Ns, looked_at: &[usize]) {
+    fn bill(&mut self, contention: &Contention, now: Ns, looked_at: &[usize]) {
         let Self { probes, coverage, bills, .. } = self;
-        let mut books = Books { stream: 0, survey, probes, coverage, bills };
+        let mut context = BillingContext { stream: 0, contention, probes, coverage, bills };
         for Finished { stream, segment, start, end } in self.finished.drain(..) {
-            books.stream = stream;
+            context.stream = stream;
             let Some(stream) = &mut self.streams[stream] else { continue };
             let mut meter = std::mem::take(&mut stream.meter);
-            meter.count(&books, &segment, start, end.0);
-            let gpu_ns = meter.finish(&mut books, &segment, start..end.1);
+            meter.count(&context, &segment, start, end.0);
+            let gpu_ns = meter.finish(&mut context, &segment, start..end.1);
             if let Some(sample) = segment.sample {
                 let estimate_ns = self.estimator.learn(sample.kernel, gpu_ns);
                 if sample.is_guess {
@@ -206,28 +218,28 @@ impl Tracker {
                 self.submitted_at = self.submitted_at.max(segment.submitted_at);
             }
         }
-        let known_until = books.probes.known_until(now, survey.crowd);
+        let known_until = context.probes.known_until(now, contention.crowd);
         for &index in looked_at {
             let Some(stream) = &mut self.streams[index] else { continue };
             let Some(&segment) = stream.segments().next() else { continue };
-            books.stream = index;
+            context.stream = index;
             let start = stream.reached_at.max(segment.began_at);
-            stream.meter.count(&books, &segment, start, stream.seen_busy_at.min(known_until));
-            stream.meter.bill_so_far(&mut books, &segment, start);
+            stream.meter.count(&context, &segment, start, stream.seen_busy_at.min(known_until));
+            stream.meter.bill_so_far(&mut context, &segment, start);
         }
     }
 
-    fn sum_up(&mut self, survey: &Survey, now: Ns, looked_at: &[usize], occasion: Occasion) {
+    fn sum_up(&mut self, contention: &Contention, now: Ns, looked_at: &[usize], trigger: Trigger) {
         let has_unseen = self.polled.len() > TUNING.max_polled_streams;
         let mut all = Queue { is_busy: has_unseen, ..Queue::default() };
-        let has_outsiders = now < self.outsiders_until;
+        let has_outsiders = now < self.unmanaged_until;
         for &index in looked_at {
             let Some(stream) = &mut self.streams[index] else { continue };
-            stream.sum_up(now, survey.crowd + i64::from(has_outsiders));
+            stream.sum_up(now, contention.crowd + i64::from(has_outsiders));
             all.merge(stream.queue);
             let newest = stream.segments().last().filter(|segment| !segment.is_empty());
             self.submitted_at = self.submitted_at.max(newest.map_or(0, |it| it.submitted_at));
-            if stream.queue.is_busy || !stream.is_quiet || occasion != Occasion::Timer {
+            if stream.queue.is_busy || !stream.is_quiet || trigger != Trigger::Timer {
                 continue;
             }
             // Closed first, so that a launch is either collected here or comes to the scheduler.

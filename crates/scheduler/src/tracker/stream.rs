@@ -1,6 +1,6 @@
 //! One stream's queue, as far as we can see it: our events, and the launches between them.
 
-use super::billing::Meter;
+use super::billing::SegmentMeter;
 use super::{ContextId, Recorded};
 use crate::tally::{Counts, Reading};
 use crate::{Kernel, Ns, TUNING, Tally};
@@ -76,7 +76,7 @@ impl Queue {
     }
 }
 
-pub(crate) struct Stream {
+pub(crate) struct StreamTracker {
     pub(super) tally: &'static Tally,
     pub(super) context: ContextId,
     reading: Reading,
@@ -87,7 +87,7 @@ pub(crate) struct Stream {
     /// When the work before the oldest segment ended, and when that segment was last seen unfinished.
     pub(super) reached_at: Ns,
     pub(super) seen_busy_at: Ns,
-    pub(super) meter: Meter,
+    pub(super) meter: SegmentMeter,
     pub(super) is_polled: bool,
     /// Nothing was submitted between the last two looks.
     pub(super) is_quiet: bool,
@@ -95,14 +95,14 @@ pub(crate) struct Stream {
     pub(super) is_closed: bool,
     pub queue: Queue,
     /// Since when a thread has been putting events in it, outside the scheduler's lock.
-    pub marking_since: Option<Ns>,
+    pub recording_since: Option<Ns>,
     /// Something else was submitted meanwhile, on one side of those events or the other.
     is_raced: bool,
     /// Launches let through because the work ahead of them may be waiting for them.
     pub forced_launches: u32,
 }
 
-impl Stream {
+impl StreamTracker {
     pub(super) fn new(context: ContextId, tally: &'static Tally, now: Ns) -> Self {
         let mut reading = Reading::default();
         tally.close();
@@ -116,18 +116,18 @@ impl Stream {
             tail: Segment::default(),
             reached_at: now,
             seen_busy_at: now,
-            meter: Meter::default(),
+            meter: SegmentMeter::default(),
             is_polled: false,
             is_quiet: false,
             is_closed: false,
             queue: Queue::default(),
-            marking_since: None,
+            recording_since: None,
             is_raced: false,
             forced_launches: 0,
         }
     }
 
-    /// Takes over what the tally has counted. Returns whether there was anything.
+    /// Takes over what the fast path has counted. Returns whether there was anything.
     pub fn collect(&mut self, now: Ns) -> bool {
         let counts = self.tally.read(&mut self.reading);
         let is_news = counts != Counts::default();
@@ -139,7 +139,7 @@ impl Stream {
     }
 
     fn extend(&mut self, counts: Counts, began_at: Ns, submitted_at: Ns) {
-        self.is_raced |= self.marking_since.is_some();
+        self.is_raced |= self.recording_since.is_some();
         let tail = &mut self.tail;
         if tail.is_empty() {
             tail.began_at = began_at;
@@ -174,23 +174,23 @@ impl Stream {
         }
     }
 
-    /// Lets about `ns` of work pass with no checkpoint.
-    pub fn let_through(&self, ns: Ns) {
-        self.tally.open(if self.marking_since.is_some() { 0 } else { ns });
+    /// Lets about `ns` of work take the fast path.
+    pub fn open_fast_path(&self, ns: Ns) {
+        self.tally.open(if self.recording_since.is_some() { 0 } else { ns });
     }
 
     /// Returns whether events may be recorded, until [`Self::end_marking`].
-    pub fn begin_marking(&mut self, now: Ns) -> bool {
-        let may_mark = self.marked.len() < TUNING.max_events && self.marking_since.is_none();
+    pub fn begin_recording(&mut self, now: Ns) -> bool {
+        let may_mark = self.marked.len() < TUNING.max_events && self.recording_since.is_none();
         if may_mark {
             self.tally.close();
-            (self.marking_since, self.is_raced) = (Some(now), false);
+            (self.recording_since, self.is_raced) = (Some(now), false);
         }
         may_mark
     }
 
     /// Ends the tail with an event.
-    pub fn mark(&mut self, event: Recorded) {
+    pub fn add_event(&mut self, event: Recorded) {
         let mut segment = std::mem::take(&mut self.tail);
         if segment.is_empty() {
             segment.began_at = event.called_at;
@@ -199,12 +199,12 @@ impl Stream {
         self.marked.push_back((segment, event));
     }
 
-    pub fn end_marking(&mut self, event: Option<Recorded>) {
-        event.into_iter().for_each(|event| self.mark(event));
-        self.marking_since = None;
+    pub fn end_recording(&mut self, event: Option<Recorded>) {
+        event.into_iter().for_each(|event| self.add_event(event));
+        self.recording_since = None;
     }
 
-    pub fn has_unmarked_launches(&self) -> bool {
+    pub fn has_untimed_launches(&self) -> bool {
         self.tail.counts.launches > 0
     }
 
@@ -240,7 +240,7 @@ impl Stream {
 
     /// Works out [`Self::queue`], while `crowd` other contexts have work.
     pub(super) fn sum_up(&mut self, now: Ns, crowd: i64) {
-        let is_marking = self.marking_since.is_some();
+        let is_marking = self.recording_since.is_some();
         let mut queue = Queue { is_busy: is_marking, is_running: is_marking, ..Queue::default() };
         let (mut is_runnable, mut kernels_ns, mut transfers_ns) = (true, 0, 0);
         for segment in self.segments() {

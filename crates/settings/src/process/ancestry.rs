@@ -2,10 +2,10 @@
 //!
 //! Its [`Tree`] comes down in a variable. Some parents don't pass that on: Go programs never see
 //! what was added as they loaded, and others make up a child's environment. Then the program's
-//! [mark](super::mark) picks out the ancestors whose variables count.
+//! [tag](super::tag) picks out the ancestors whose variables count.
 
-use super::mark::{MARKS, mark_for_file, mark_of, own_mark, setter, take_mark, watch_forks};
 use super::own_command::is_own_command;
+use super::tag::{TAGS, mark_of, own_tag, setter, tag_for_file, take_tag, watch_forks};
 use super::{container, procfs};
 use crate::{TREE, Tree, Variables};
 use std::ffi::{CStr, CString, c_char};
@@ -28,26 +28,26 @@ pub fn hand_down() {
     }
     let (own, mut tree) = (own_variables(), inherited_tree());
     container::record(&own);
-    if tree.descend(own, own_pid(), take_mark) {
+    if tree.descend(own, own_pid(), take_tag) {
         ADDED_BY.store(own_pid(), Relaxed);
     }
     if tree.0.is_empty() {
-        return mark_for_file();
+        return tag_for_file();
     }
-    take_mark();
+    take_tag();
     let text = tree.to_string();
     if std::env::var_os(TREE).is_none_or(|found| found != *text) {
         export(&format!("{TREE}={text}"));
     }
 }
 
-/// This process's tree, as its variables are now. It marks the process if that begins a program.
+/// This process's tree, as its variables are now. It tags the process if that begins a program.
 pub(super) fn own_tree() -> Tree {
     let mut tree = inherited_tree();
     // A script may change its own variables before it loads its framework. Its children still
     // have the old ones, and the key.
     let replaced = tree.0.pop_if(|_| ADDED_BY.load(Relaxed) == setter());
-    if tree.descend(own_variables(), setter(), take_mark)
+    if tree.descend(own_variables(), setter(), take_tag)
         && let Some((level, replaced)) = tree.0.last_mut().zip(replaced)
     {
         level.key = replaced.key;
@@ -58,18 +58,18 @@ pub(super) fn own_tree() -> Tree {
 /// The levels that come from this process's ancestors.
 pub fn inherited_tree() -> Tree {
     let handed_down = std::env::var(TREE).ok().and_then(|text| Tree::decode(&text));
-    let mark = || own_mark().filter(|mark| MARKS.contains(mark));
-    handed_down.or_else(|| mark().map(from_ancestors)).unwrap_or_default()
+    let tag = || own_tag().filter(|tag| TAGS.contains(tag));
+    handed_down.or_else(|| tag().map(from_ancestors)).unwrap_or_default()
 }
 
-fn from_ancestors(mark: u64) -> Tree {
-    let marked = procfs::ancestors().take_while(|&pid| mark_of(pid) == Some(mark));
+fn from_ancestors(tag: u64) -> Tree {
+    let tagged = procfs::ancestors().take_while(|&pid| mark_of(pid) == Some(tag));
     let mut tree = Tree::default();
-    for pid in marked.collect::<Vec<_>>().into_iter().rev() {
+    for pid in tagged.collect::<Vec<_>>().into_iter().rev() {
         let environment = procfs::environment(pid);
         let handed_down = environment.iter().find(|(name, _)| name == TREE);
         tree = handed_down.and_then(|(_, text)| Tree::decode(text)).unwrap_or(tree);
-        tree.descend(Variables::from_iter(environment), pid, || mark);
+        tree.descend(Variables::from_iter(environment), pid, || tag);
     }
     tree
 }

@@ -1,7 +1,7 @@
 //! Which tenant a process's settings put it in.
 
-use super::mark::own_mark;
 use super::procfs;
+use super::tag::own_tag;
 use crate::{ForeignScope, Settings, TenantSetting};
 use gpufrac_policy::{Declaration, Scope, TenantKey, TenantName};
 use gpufrac_table::{current_uid, file_id};
@@ -34,7 +34,7 @@ fn owner(settings: &Settings) -> u32 {
 /// The settings file limits service managers and login servers too, whose descendants aren't one
 /// program.
 fn program_key(settings: &Settings) -> Option<TenantKey> {
-    let by_file = || Some(TenantKey::tree(own_mark()?, &session()));
+    let by_file = || Some(TenantKey::tree(own_tag()?, &session()));
     settings.program().or_else(|| by_file().filter(|_| settings.file.is_active()))
 }
 

@@ -6,15 +6,15 @@ mod ancestry;
 mod container;
 mod identity;
 mod jobs;
-mod mark;
 mod own_command;
 mod procfs;
 mod read;
 mod record;
+mod tag;
 
 pub use ancestry::{hand_down, inherited_tree, own_variables};
 pub use identity::{declared_tenant, identify};
 pub use jobs::record_job;
-pub use mark::{mark_as_job, mark_of};
 pub use own_command::OwnCommand;
 pub use read::{read_settings, settings_in_force};
+pub use tag::{mark_as_job, mark_of};

@@ -20,7 +20,7 @@ pub struct Context {
     pub legacy_stream: StreamId,
     pub thread_streams: BTreeMap<u64, StreamId>,
     /// Work of blocking streams that the legacy stream has yet to wait for.
-    pub before_legacy: Vec<Mark>,
+    pub before_legacy: Vec<Fence>,
     unique_id: u64,
     flags: u32,
     /// Calls of `cuCtxAttach` that no `cuCtxDetach` has matched.

@@ -142,9 +142,9 @@ impl Locked {
         outcome
     }
 
-    pub fn wait_for(&mut self, marks: &[Mark]) {
-        if !marks.iter().all(|&mark| client().was_reached(mark)) {
-            self.unlocked(|| marks.iter().for_each(|&mark| client().wait(mark)));
+    pub fn wait_for(&mut self, fences: &[Fence]) {
+        if !fences.iter().all(|&fence| client().was_reached(fence)) {
+            self.unlocked(|| fences.iter().for_each(|&fence| client().wait(fence)));
         }
     }
 }

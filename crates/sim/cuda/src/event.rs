@@ -11,15 +11,15 @@ const RESOLUTION_NS: u64 = 32;
 
 /// One recording of an event.
 pub struct Stamp {
-    mark: Mark,
+    fence: Fence,
     time_ns: OnceLock<u64>,
 }
 
 impl Stamp {
     /// When it was reached, if it has been. The first answer is kept, since the queue forgets.
     pub fn time_ns(&self) -> Option<u64> {
-        let read = || client().reached_at_ns(self.mark) / RESOLUTION_NS * RESOLUTION_NS;
-        client().was_reached(self.mark).then(|| *self.time_ns.get_or_init(read))
+        let read = || client().reached_at_ns(self.fence) / RESOLUTION_NS * RESOLUTION_NS;
+        client().was_reached(self.fence).then(|| *self.time_ns.get_or_init(read))
     }
 }
 
@@ -39,8 +39,8 @@ pub struct Event {
 impl Locked {
     pub fn submit_record(&mut self, stream: StreamId, id: EventId) -> Result {
         let timed = self.events.get(id)?.timed;
-        let mark = self.submit(stream, Command::Event { timed })?;
-        let stamp = Arc::new(Stamp { mark, time_ns: OnceLock::new() });
+        let fence = self.submit(stream, Command::Event { timed })?;
+        let stamp = Arc::new(Stamp { fence, time_ns: OnceLock::new() });
         if timed {
             self.streams.get_mut(stream)?.stamps.push_back(stamp.clone());
         }
@@ -50,7 +50,7 @@ impl Locked {
 
     pub fn submit_wait(&mut self, stream: StreamId, id: EventId) -> Result {
         match self.last_record(id)? {
-            Some(stamp) => self.submit(stream, Command::Wait(stamp.mark)).map(drop),
+            Some(stamp) => self.submit(stream, Command::Wait(stamp.fence)).map(drop),
             None => Ok(()),
         }
     }
@@ -125,7 +125,7 @@ fn wait_in_stream(stream: StreamId, id: EventId, flags: u32) -> Result {
 
 fn query(id: EventId) -> Result {
     let mut driver = lock()?;
-    let reached = driver.observe(id)?.is_none_or(|stamp| client().is_reached(stamp.mark));
+    let reached = driver.observe(id)?.is_none_or(|stamp| client().is_reached(stamp.fence));
     driver.contexts.get(driver.events.get(id)?.context)?.check_health()?;
     require(reached, NOT_READY)
 }
@@ -133,8 +133,8 @@ fn query(id: EventId) -> Result {
 fn synchronise(id: EventId) -> Result {
     let mut driver = lock()?;
     let context = driver.events.get(id)?.context;
-    let mark = driver.observe(id)?.map(|stamp| stamp.mark);
-    driver.wait_for(mark.as_slice());
+    let fence = driver.observe(id)?.map(|stamp| stamp.fence);
+    driver.wait_for(fence.as_slice());
     driver.memory.pools.release_spare();
     driver.contexts.get(context)?.check_health()
 }
@@ -145,7 +145,7 @@ fn elapsed_ms(start: EventId, end: EventId) -> Result<f32> {
     let (start, end) = (driver.events.get(start)?, driver.events.get(end)?);
     let [Some(first), Some(last)] = stamps else { return Err(INVALID_HANDLE) };
     require(start.timed && end.timed && start.context == end.context, INVALID_HANDLE)?;
-    let reached = client().is_reached(first.mark) && client().is_reached(last.mark);
+    let reached = client().is_reached(first.fence) && client().is_reached(last.fence);
     driver.contexts.get(start.context)?.check_health()?;
     let (first_ns, last_ns) =
         first.time_ns().zip(last.time_ns()).filter(|_| reached).ok_or(NOT_READY)?;

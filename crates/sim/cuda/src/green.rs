@@ -149,7 +149,7 @@ fn record_all(handle: ContextId, event: EventId) -> Result {
     let mut driver = lock()?;
     let (context, streams) = streams_of(&mut driver, handle)?;
     require(driver.events.get(event)?.context == context, INVALID_HANDLE)?;
-    let tails: Vec<Mark> =
+    let tails: Vec<Fence> =
         streams.iter().filter_map(|&id| driver.streams.find(id)?.tail()).collect();
     let gatherer = driver.open_stream(context, CU_STREAM_NON_BLOCKING, 0)?;
     let waited = tails

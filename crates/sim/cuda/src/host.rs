@@ -42,8 +42,8 @@ pub struct Value {
 }
 
 pub struct Worker {
-    steps: Sender<(Mark, HostStep)>,
-    last_gate: Mark,
+    steps: Sender<(Fence, HostStep)>,
+    last_gate: Fence,
 }
 
 impl Worker {
@@ -67,11 +67,11 @@ impl Locked {
 }
 
 /// The thread ends once its stream has gone and its steps are done.
-fn spawn_worker(context: ContextId) -> Result<Sender<(Mark, HostStep)>> {
-    let (sender, steps) = mpsc::channel::<(Mark, HostStep)>();
+fn spawn_worker(context: ContextId) -> Result<Sender<(Fence, HostStep)>> {
+    let (sender, steps) = mpsc::channel::<(Fence, HostStep)>();
     std::thread::Builder::new().name("cuda-host-step".into()).spawn(move || {
         for (gate, step) in steps {
-            client().wait(Mark { seq: gate.seq - 1, ..gate });
+            client().wait(Fence { seq: gate.seq - 1, ..gate });
             while !step.attempt(gate, context) {
                 std::thread::sleep(POLL_PERIOD);
             }
@@ -83,7 +83,7 @@ fn spawn_worker(context: ContextId) -> Result<Sender<(Mark, HostStep)>> {
 
 impl HostStep {
     /// Returns whether the step is over.
-    fn attempt(&self, gate: Mark, context: ContextId) -> bool {
+    fn attempt(&self, gate: Fence, context: ContextId) -> bool {
         let Ok(driver) = lock() else { return true };
         // A gate is passed unopened only when its context has faulted or been destroyed.
         let dropped = client().was_reached(gate);

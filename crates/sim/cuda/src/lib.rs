@@ -33,7 +33,7 @@ mod prelude {
     pub use crate::error::*;
     pub use crate::handles::*;
     pub use gpufrac_driver::cuda::*;
-    pub use gpufrac_sim::client::{Command, Mark};
+    pub use gpufrac_sim::client::{Command, Fence};
     pub use gpufrac_sim::exports;
     pub use gpufrac_sim::ffi::Ptr;
     pub use std::collections::BTreeMap;

@@ -27,7 +27,7 @@ pub struct Stream {
     /// Opened on first use: programs create many streams that they never use.
     queue: Option<usize>,
     /// The last work of the legacy stream that this one has been made to wait for.
-    after_legacy: Option<Mark>,
+    after_legacy: Option<Fence>,
 }
 
 impl Stream {
@@ -48,7 +48,7 @@ impl Stream {
     }
 
     /// The end of its work, unless that is known to have finished.
-    pub fn tail(&self) -> Option<Mark> {
+    pub fn tail(&self) -> Option<Fence> {
         self.queue.map(|queue| client().tail(queue)).filter(|&tail| !client().was_reached(tail))
     }
 
@@ -118,20 +118,20 @@ impl Driver {
     }
 
     /// The ends of all unfinished work of a context.
-    pub fn tails_of(&self, context: ContextId) -> Vec<Mark> {
+    pub fn tails_of(&self, context: ContextId) -> Vec<Fence> {
         let streams = self.streams.iter().map(|(_, stream)| stream).chain(&self.draining);
         streams.filter(|stream| stream.context == context).filter_map(Stream::tail).collect()
     }
 
     /// What has to finish before a stream counts as idle.
-    pub fn pending_marks(&mut self, id: StreamId) -> Result<Vec<Mark>> {
+    pub fn pending_marks(&mut self, id: StreamId) -> Result<Vec<Fence>> {
         let stream = self.streams.get(id)?;
-        let mut marks = Vec::from_iter(stream.tail());
+        let mut fences = Vec::from_iter(stream.tail());
         if stream.kind == Kind::Legacy {
             let implied = self.contexts.get(stream.context)?.before_legacy.iter();
-            marks.extend(implied.filter(|&&mark| !client().was_reached(mark)));
+            fences.extend(implied.filter(|&&fence| !client().was_reached(fence)));
         }
-        Ok(marks)
+        Ok(fences)
     }
 
     pub fn close_stream(&mut self, id: StreamId) -> Result {
@@ -170,7 +170,7 @@ impl Driver {
         &mut self,
         id: StreamId,
         command: Command,
-    ) -> Result<std::result::Result<Mark, Mark>> {
+    ) -> Result<std::result::Result<Fence, Fence>> {
         let context = self.contexts.get_mut(self.streams.get(id)?.context)?;
         let legacy_tail = self.streams.get(context.legacy_stream)?.tail();
         let stream = self.streams.get_mut(id)?;
@@ -180,16 +180,16 @@ impl Driver {
                 *stream.queue.insert(client().open_queue(context.engine_id).ok_or(OUT_OF_MEMORY)?)
             }
         };
-        let wait_for = |mark| match client().was_reached(mark) {
+        let wait_for = |fence| match client().was_reached(fence) {
             true => Ok(()),
-            false => client().submit(queue, Command::Wait(mark)).map(drop),
+            false => client().submit(queue, Command::Wait(fence)).map(drop),
         };
         let mut append = || {
             stream.save_stamps();
             match stream.kind {
                 Kind::Legacy => {
-                    while let Some(&mark) = context.before_legacy.last() {
-                        wait_for(mark)?;
+                    while let Some(&fence) = context.before_legacy.last() {
+                        wait_for(fence)?;
                         context.before_legacy.pop();
                         stream.save_stamps();
                     }
@@ -200,14 +200,14 @@ impl Driver {
                 }
                 _ => {}
             }
-            let mark = client().submit(queue, command)?;
+            let fence = client().submit(queue, command)?;
             if stream.kind == Kind::Blocking {
                 context
                     .before_legacy
                     .retain(|&old| old.queue != queue && !client().was_reached(old));
-                context.before_legacy.push(mark);
+                context.before_legacy.push(fence);
             }
-            Ok(mark)
+            Ok(fence)
         };
         Ok(append())
     }
@@ -215,18 +215,18 @@ impl Driver {
 
 impl Locked {
     /// Appends a command to a stream that isn't capturing. Blocks while its queue is full.
-    pub fn submit(&mut self, id: StreamId, command: Command) -> Result<Mark> {
+    pub fn submit(&mut self, id: StreamId, command: Command) -> Result<Fence> {
         loop {
             match self.try_submit(id, command)? {
-                Ok(mark) => return Ok(mark),
+                Ok(fence) => return Ok(fence),
                 Err(room) => self.unlocked(|| client().wait_for_room(room)),
             }
         }
     }
 
     pub fn drain_stream(&mut self, id: StreamId) -> Result {
-        let (context, marks) = (self.streams.get(id)?.context, self.pending_marks(id)?);
-        self.wait_for(&marks);
+        let (context, fences) = (self.streams.get(id)?.context, self.pending_marks(id)?);
+        self.wait_for(&fences);
         self.contexts.get(context)?.check_health()
     }
 }
@@ -248,7 +248,7 @@ fn observable(driver: &mut Driver, handle: StreamId) -> Result<StreamId> {
 fn query(handle: StreamId) -> Result {
     let mut driver = lock()?;
     let id = observable(&mut driver, handle)?;
-    let idle = driver.pending_marks(id)?.into_iter().all(|mark| client().is_reached(mark));
+    let idle = driver.pending_marks(id)?.into_iter().all(|fence| client().is_reached(fence));
     driver.context_of(id)?.check_health()?;
     require(idle, NOT_READY)
 }

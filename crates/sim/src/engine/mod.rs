@@ -16,7 +16,7 @@ mod state;
 #[cfg(test)]
 mod tests;
 
-pub use state::{Command, CopyEngine, Mark};
+pub use state::{Command, CopyEngine, Fence};
 
 use crate::sync::{Word, index};
 use crate::{DEVICES, PROCESS_SLOTS, Timing};
@@ -47,13 +47,13 @@ pub struct Engine {
     contexts: [Context; CONTEXTS],
     queues: [Queue; QUEUES],
     pub(crate) meters: [[Meter; DEVICES]; PROCESS_SLOTS],
-    rings: [[Slot; RING]; QUEUES],
+    wakeups: [[Slot; RING]; QUEUES],
 }
 
 /// An active queue and its oldest command.
 #[derive(Clone, Copy)]
 struct Head<'a> {
-    mark: Mark,
+    fence: Fence,
     queue: &'a Queue,
     slot: &'a Slot,
     stage: Stage,
@@ -70,18 +70,18 @@ impl Engine {
         self.next_change_ns.get()
     }
 
-    pub fn is_reached(&self, mark: Mark) -> bool {
-        self.queues[mark.queue].finished.get() >= mark.seq
+    pub fn is_reached(&self, fence: Fence) -> bool {
+        self.queues[fence.queue].finished.get() >= fence.seq
     }
 
-    /// When a mark was reached. Valid until its queue has taken a ring's worth of commands more.
-    pub fn reached_at_ns(&self, mark: Mark) -> u64 {
-        self.slot(mark).time_ns.get()
+    /// When a fence was reached. Valid until its queue has taken a ring's worth of commands more.
+    pub fn reached_at_ns(&self, fence: Fence) -> u64 {
+        self.slot(fence).time_ns.get()
     }
 
     /// The end of what has been submitted to a queue.
-    pub fn tail(&self, queue: usize) -> Mark {
-        Mark { queue, seq: self.queues[queue].submitted.get() }
+    pub fn tail(&self, queue: usize) -> Fence {
+        Fence { queue, seq: self.queues[queue].submitted.get() }
     }
 
     pub fn has_faulted(&self, context: usize) -> bool {
@@ -108,7 +108,7 @@ impl Engine {
         Some(id)
     }
 
-    /// Frees a context and its queues. Their work is dropped, and their marks count as reached.
+    /// Frees a context and its queues. Their work is dropped, and their fences count as reached.
     pub fn close_context(&self, context: usize, timing: &Timing) {
         for queue in self.queues_of(context) {
             Self::drop_work(queue);
@@ -146,41 +146,41 @@ impl Engine {
         self.queues[queue].context.set_link(None);
     }
 
-    /// Appends a command. If the queue is full, the error is the mark at which it has room.
-    pub fn submit(&self, id: usize, command: Command, timing: &Timing) -> Result<Mark, Mark> {
+    /// Appends a command. If the queue is full, the error is the fence at which it has room.
+    pub fn submit(&self, id: usize, command: Command, timing: &Timing) -> Result<Fence, Fence> {
         let queue = &self.queues[id];
         let (pending, depth) = (queue.pending(), timing.queue_depth as u64);
-        let mark = Mark { queue: id, seq: queue.submitted.get() + 1 };
+        let fence = Fence { queue: id, seq: queue.submitted.get() + 1 };
         if pending >= depth {
-            return Err(Mark { queue: id, seq: mark.seq - depth });
+            return Err(Fence { queue: id, seq: fence.seq - depth });
         }
         if queue.context.link().is_none_or(|context| self.has_faulted(context)) {
             return Ok(self.tail(id));
         }
         let (stage, work_ns) = first_stage(command, timing);
         if !stage.needs_gpu() {
-            queue.last_stall.set(mark.seq);
+            queue.last_stall.set(fence.seq);
         }
         if matches!(stage, Stage::Arriving { .. }) {
-            queue.last_rendezvous.set(mark.seq);
+            queue.last_rendezvous.set(fence.seq);
         }
-        let slot = self.slot(mark);
+        let slot = self.slot(fence);
         queue.work_end_ns.add(work_ns);
         slot.set_stage(stage);
         slot.work_end_ns.set(queue.work_end_ns.get());
         slot.time_ns.set(self.now_ns() + timing.submit_latency_ns);
-        queue.submitted.set(mark.seq);
+        queue.submitted.set(fence.seq);
         if pending == 0 {
             self.activate(id);
-            self.settle(timing);
+            self.apply_due(timing);
         }
-        Ok(mark)
+        Ok(fence)
     }
 
-    pub fn open_gate(&self, gate: Mark, timing: &Timing) {
+    pub fn open_gate(&self, gate: Fence, timing: &Timing) {
         if !self.is_reached(gate) {
             self.queues[gate.queue].opened.set(gate.seq);
-            self.settle(timing);
+            self.apply_due(timing);
         }
     }
 
@@ -200,7 +200,7 @@ impl Engine {
                 copies_end_ns.set(copies_end_ns.get().max(end_ns));
             }
         }
-        self.settle(timing);
+        self.apply_due(timing);
     }
 
     fn activate(&self, queue: usize) {
@@ -218,17 +218,17 @@ impl Engine {
         queues.iter().filter(move |queue| queue.context.link() == Some(context))
     }
 
-    fn slot(&self, mark: Mark) -> &Slot {
-        &self.rings[mark.queue][index(mark.seq) % RING]
+    fn slot(&self, fence: Fence) -> &Slot {
+        &self.wakeups[fence.queue][index(fence.seq) % RING]
     }
 
     fn head(&self, id: usize) -> Option<Head<'_>> {
         let queue = &self.queues[id];
         let context = queue.context.link().filter(|_| queue.pending() > 0)?;
-        let mark = Mark { queue: id, seq: queue.finished.get() + 1 };
-        let slot = self.slot(mark);
+        let fence = Fence { queue: id, seq: queue.finished.get() + 1 };
+        let slot = self.slot(fence);
         let gpu = self.contexts[context].gpu.index();
-        Some(Head { mark, queue, slot, stage: slot.stage(), context, gpu })
+        Some(Head { fence, queue, slot, stage: slot.stage(), context, gpu })
     }
 
     fn heads(&self) -> impl Iterator<Item = Head<'_>> {
@@ -246,7 +246,7 @@ fn first_stage(command: Command, timing: &Timing) -> (Stage, u64) {
         Command::Event { timed } => {
             (Stage::Event { timed }, if timed { timing.timed_event_gpu_ns } else { 0 })
         }
-        Command::Wait(mark) => (Stage::Wait(mark), 0),
+        Command::Wait(fence) => (Stage::Wait(fence), 0),
         Command::Copy { engine, ns } => {
             (Stage::Copy { engine: engine as usize, ns: ns.min(MAX_COMMAND_NS) }, 0)
         }

@@ -1,26 +1,26 @@
 //! How long a waiter can sleep without oversleeping.
 //!
 //! Each answer is a lower bound that counts only work already submitted. More work can only delay
-//! a mark, with three exceptions that wake the sleepers: an opened gate, a new rendezvous kernel
+//! a fence, with three exceptions that wake the sleepers: an opened gate, a new rendezvous kernel
 //! and a closed context.
 
-use super::{Engine, Head, Mark, NEVER, Stage, places_after};
+use super::{Engine, Fence, Head, NEVER, Stage, places_after};
 use crate::Timing;
 
 /// How many waits on other queues are followed before settling for a looser bound.
 const MAX_HOPS: u32 = 4;
 
 impl Engine {
-    /// The earliest time at which `mark` can be reached, or [`NEVER`] if that is up to a host.
-    pub fn earliest_ns(&self, mark: Mark, timing: &Timing) -> u64 {
-        self.bound_ns(mark, MAX_HOPS, timing)
+    /// The earliest time at which `fence` can be reached, or [`NEVER`] if that is up to a host.
+    pub fn earliest_ns(&self, fence: Fence, timing: &Timing) -> u64 {
+        self.bound_ns(fence, MAX_HOPS, timing)
     }
 
-    fn bound_ns(&self, mark: Mark, hops: u32, timing: &Timing) -> u64 {
-        let Some(head) = self.head(mark.queue).filter(|_| !self.is_reached(mark)) else {
+    fn bound_ns(&self, fence: Fence, hops: u32, timing: &Timing) -> u64 {
+        let Some(head) = self.head(fence.queue).filter(|_| !self.is_reached(fence)) else {
             return self.now_ns();
         };
-        let work_ns = self.slot(mark).work_end_ns.get().saturating_sub(head.queue.worked_ns.get());
+        let work_ns = self.slot(fence).work_end_ns.get().saturating_sub(head.queue.worked_ns.get());
         self.resume_ns(&head, hops, timing).saturating_add(work_ns).max(self.next_change_ns())
     }
 
@@ -28,9 +28,9 @@ impl Engine {
     fn resume_ns(&self, head: &Head, hops: u32, timing: &Timing) -> u64 {
         let resume_ns = match head.stage {
             Stage::Wait(_) | Stage::Spinning { .. } if hops == 0 => self.next_change_ns(),
-            Stage::Wait(mark) => self.bound_ns(mark, hops - 1, timing),
+            Stage::Wait(fence) => self.bound_ns(fence, hops - 1, timing),
             Stage::Spinning { .. } => self.next_arrival_ns(timing),
-            Stage::Gate if head.queue.opened.get() < head.mark.seq => NEVER,
+            Stage::Gate if head.queue.opened.get() < head.fence.seq => NEVER,
             Stage::Gate => self.now_ns(),
             Stage::Copy { ns, .. } => head.slot.time_ns.get() + ns,
             Stage::Copying { end_ns, .. } => end_ns,
@@ -45,8 +45,8 @@ impl Engine {
             Stage::Arriving { .. } => self.resume_ns(&head, 0, timing),
             // A spinning queue moves only after some other arrival.
             Stage::Spinning { .. } => NEVER,
-            _ if head.queue.last_rendezvous.get() > head.mark.seq => {
-                self.bound_ns(head.mark, 0, timing)
+            _ if head.queue.last_rendezvous.get() > head.fence.seq => {
+                self.bound_ns(head.fence, 0, timing)
             }
             _ => NEVER,
         });
@@ -85,7 +85,7 @@ impl Engine {
 
 /// GPU time that a queue is sure to use without a pause.
 fn certain_work_ns(head: &Head) -> u64 {
-    let stalls = head.queue.last_stall.get() > head.mark.seq;
+    let stalls = head.queue.last_stall.get() > head.fence.seq;
     let end_ns = if stalls { &head.slot.work_end_ns } else { &head.queue.work_end_ns };
     end_ns.get().saturating_sub(head.queue.worked_ns.get())
 }

@@ -19,7 +19,7 @@ impl Engine {
     pub fn advance(&self, to_ns: u64, timing: &Timing) {
         while self.next_change_ns() <= to_ns {
             self.elapse(self.next_change_ns(), timing);
-            self.settle(timing);
+            self.apply_due(timing);
         }
         self.elapse(to_ns, timing);
     }
@@ -46,16 +46,16 @@ impl Engine {
     }
 
     /// Makes every change that is due at this instant, and finds the time of the next.
-    pub(super) fn settle(&self, timing: &Timing) {
+    pub(super) fn apply_due(&self, timing: &Timing) {
         match self.gpu_count.index() {
             count @ ..=FEW_DEVICES => {
-                self.settle_with(&mut [Demand::default(); FEW_DEVICES][..count], timing);
+                self.apply_due_with(&mut [Demand::default(); FEW_DEVICES][..count], timing);
             }
-            count => self.settle_with(&mut vec![Demand::default(); count], timing),
+            count => self.apply_due_with(&mut vec![Demand::default(); count], timing),
         }
     }
 
-    fn settle_with(&self, demand: &mut [Demand], timing: &Timing) {
+    fn apply_due_with(&self, demand: &mut [Demand], timing: &Timing) {
         loop {
             // A context mustn't lose its GPU while one of its queues is about to be unblocked.
             while self.step_queues() {}
@@ -109,8 +109,8 @@ impl Engine {
             return false;
         }
         let finished = match head.stage {
-            Stage::Wait(mark) => self.is_reached(mark),
-            Stage::Gate => head.queue.opened.get() >= head.mark.seq,
+            Stage::Wait(fence) => self.is_reached(fence),
+            Stage::Gate => head.queue.opened.get() >= head.fence.seq,
             Stage::Copying { end_ns, .. } => end_ns <= now_ns,
             Stage::Copy { engine, ns } => {
                 let copies_end_ns = &self.gpus[head.gpu].copies_end_ns[engine];
@@ -152,7 +152,7 @@ impl Engine {
             _ => {}
         }
         head.slot.time_ns.set(self.now_ns());
-        head.queue.finished.set(head.mark.seq);
+        head.queue.finished.set(head.fence.seq);
     }
 
     fn add_up(&self, demand: &mut [Demand]) {

@@ -4,9 +4,9 @@ use crate::sync::{Word, index};
 
 /// A point in a queue: reached once its first `seq` commands have finished.
 ///
-/// A queue's numbers keep rising when it is reused, so an old mark stays reached for ever.
+/// A queue's numbers keep rising when it is reused, so an old fence stays reached for ever.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Mark {
+pub struct Fence {
     pub queue: usize,
     pub seq: u64,
 }
@@ -38,7 +38,7 @@ pub enum Command {
     Event {
         timed: bool,
     },
-    Wait(Mark),
+    Wait(Fence),
     Copy {
         engine: CopyEngine,
         ns: u64,
@@ -66,7 +66,7 @@ pub(super) enum Stage {
     Event {
         timed: bool,
     },
-    Wait(Mark),
+    Wait(Fence),
     Copy {
         engine: usize,
         ns: u64,
@@ -116,7 +116,7 @@ impl Slot {
             2 => Stage::Spinning { id: operand },
             3 => Stage::Fault,
             4 => Stage::Event { timed: small != 0 },
-            5 => Stage::Wait(Mark { queue: index(small), seq: operand }),
+            5 => Stage::Wait(Fence { queue: index(small), seq: operand }),
             6 => Stage::Copy { engine: index(small), ns: operand },
             7 => Stage::Copying { engine: index(small), end_ns: self.copy_end_ns.get() },
             _ => Stage::Gate,
@@ -130,7 +130,7 @@ impl Slot {
             Stage::Spinning { id } => (2, 0, Some(id)),
             Stage::Fault => (3, 0, None),
             Stage::Event { timed } => (4, u64::from(timed), None),
-            Stage::Wait(mark) => (5, mark.queue as u64, Some(mark.seq)),
+            Stage::Wait(fence) => (5, fence.queue as u64, Some(fence.seq)),
             Stage::Copy { engine, ns } => (6, engine as u64, Some(ns)),
             Stage::Copying { engine, end_ns } => {
                 self.copy_end_ns.set(end_ns);

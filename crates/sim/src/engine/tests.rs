@@ -34,7 +34,7 @@ impl Rig {
         self.engine.open_queue(self.engine.queues[queue].context.link().unwrap()).unwrap()
     }
 
-    fn submit(&self, queue: usize, command: Command) -> Mark {
+    fn submit(&self, queue: usize, command: Command) -> Fence {
         self.engine.submit(queue, command, &self.timing).unwrap()
     }
 
@@ -43,16 +43,16 @@ impl Rig {
     }
 
     /// Sleeps as a waiter does, and checks that it never oversleeps.
-    fn wait(&self, mark: Mark) -> u64 {
-        if self.engine.is_reached(mark) {
-            return self.engine.reached_at_ns(mark);
+    fn wait(&self, fence: Fence) -> u64 {
+        if self.engine.is_reached(fence) {
+            return self.engine.reached_at_ns(fence);
         }
-        while !self.engine.is_reached(mark) {
-            let due_ns = self.engine.earliest_ns(mark, &self.timing);
+        while !self.engine.is_reached(fence) {
+            let due_ns = self.engine.earliest_ns(fence, &self.timing);
             assert!(self.engine.now_ns() < due_ns && due_ns < NEVER);
             self.engine.advance(due_ns, &self.timing);
         }
-        assert_eq!(self.engine.reached_at_ns(mark), self.engine.now_ns());
+        assert_eq!(self.engine.reached_at_ns(fence), self.engine.now_ns());
         self.engine.now_ns()
     }
 
@@ -128,9 +128,9 @@ fn gpus_are_independent() {
 fn a_full_queue_has_room_once_its_oldest_command_ends() {
     let rig = Rig::new(Timing::H100);
     let queue = rig.client(0, 0);
-    let marks: Vec<Mark> = (0..1021).map(|_| rig.submit(queue, kernel(MS))).collect();
-    assert_eq!(rig.engine.submit(queue, kernel(MS), &rig.timing), Err(marks[0]));
-    rig.wait(marks[0]);
+    let fences: Vec<Fence> = (0..1021).map(|_| rig.submit(queue, kernel(MS))).collect();
+    assert_eq!(rig.engine.submit(queue, kernel(MS), &rig.timing), Err(fences[0]));
+    rig.wait(fences[0]);
     assert!(rig.engine.submit(queue, kernel(MS), &rig.timing).is_ok());
 }
 
@@ -140,9 +140,9 @@ fn copies_queue_on_their_engine_and_ignore_time_slices() {
     rig.submit(rig.client(0, 0), kernel(100 * MS));
     let copy =
         |process, engine| rig.submit(rig.client(process, 0), Command::Copy { engine, ns: MS });
-    let marks =
+    let fences =
         [copy(1, CopyEngine::ToDevice), copy(2, CopyEngine::ToHost), copy(3, CopyEngine::ToDevice)];
-    assert_eq!(marks.map(|mark| rig.wait(mark)), [MS, MS, 2 * MS]);
+    assert_eq!(fences.map(|fence| rig.wait(fence)), [MS, MS, 2 * MS]);
     assert_eq!((rig.busy_ns(1), rig.switches()), (0, 0));
 }
 
@@ -237,9 +237,9 @@ fn random_mix(seed: u64, step_ns: u64) -> Vec<u64> {
             }
             _ => kernel(draw(3 * MS)),
         };
-        let mark = rig.submit(queue, command);
+        let fence = rig.submit(queue, command);
         if draw(6) == 0 {
-            ends_ns.push(rig.wait(mark));
+            ends_ns.push(rig.wait(fence));
         }
         let pause_ns = draw(300 * US);
         (0..pause_ns.div_ceil(step_ns))

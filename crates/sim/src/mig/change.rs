@@ -53,11 +53,11 @@ impl Machine {
 
     /// Needs the lock, and a sweep.
     fn is_idle(&self, device: usize) -> bool {
-        let books = &self.shared().books;
-        books.used_bytes(device) == 0
-            && books
+        let accounting = &self.shared().accounting;
+        accounting.used_bytes(device) == 0
+            && accounting
                 .living_on(device)
-                .all(|slot| !books.processes[slot].accounts[device].holds_any())
+                .all(|slot| !accounting.processes[slot].accounts[device].holds_any())
     }
 
     /// The mode becomes pending in any case. The error says why it didn't become current.

@@ -160,12 +160,12 @@ impl Machine {
 
     /// Of the memory that a device allocates from.
     pub(crate) fn total_and_used_bytes(&self, device: usize) -> (u64, u64) {
-        let books = &self.shared().books;
+        let accounting = &self.shared().accounting;
         if device < MAX_GPUS {
-            return (self.spec().memory_bytes, books.used_bytes(device));
+            return (self.spec().memory_bytes, accounting.used_bytes(device));
         }
         self.parent_of(device).map_or((0, 0), |parent| {
-            let used = self.parts_of(parent).map(|part| books.used_bytes(part.device()));
+            let used = self.parts_of(parent).map(|part| accounting.used_bytes(part.device()));
             (parent.memory_bytes(), used.sum())
         })
     }

@@ -78,7 +78,7 @@ impl Scene {
 
         let epoch = live.epoch();
         self.members.iter().for_each(|member| member.upkeep().unwrap());
-        assert_eq!(live.epoch(), epoch, "a sound table was mended after {case}");
+        assert_eq!(live.epoch(), epoch, "a sound table was repaired after {case}");
     }
 
     fn assert_admits_a_newcomer(&self) {

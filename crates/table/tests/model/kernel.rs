@@ -67,7 +67,7 @@ pub mod mapping {
             "model".as_ref()
         }
 
-        pub fn mend(&self) -> Result<(), Error> {
+        pub fn repair(&self) -> Result<(), Error> {
             Ok(())
         }
 

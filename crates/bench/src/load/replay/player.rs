@@ -123,8 +123,8 @@ fn take_turns(
     threads: &[Sender<Player>],
 ) -> Result<(), Failure> {
     device.make_current()?;
-    // SAFETY: it takes plain numbers. By default a sleep ends up to 50 µs late.
-    unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 1 as libc::c_ulong) };
+    // By default a sleep ends up to 50 µs late.
+    let _ = rustix::thread::set_current_timer_slack(Some(std::num::NonZero::<u64>::MIN));
     turns.iter().try_for_each(|mut player| {
         let next = player.play(thread)?;
         threads[next as usize].send(player).expect("the threads never end");

@@ -2,7 +2,8 @@
 
 use super::job::HOG_KERNEL_NS;
 use super::report::{OF_NO_SHIM, OF_SHARE, Report, RunReport, Speed, TenantReport};
-use crate::suite::report::{STDERR_LINES, Verdict, printable};
+use crate::suite::report::{Grade, STDERR_LINES, printable};
+use gpufrac_text::{Table, left};
 use gpufrac_trace::{MAX_EVENTS, Omissions};
 use std::fmt;
 use std::path::Path;
@@ -23,7 +24,8 @@ impl fmt::Display for Report {
             let figures = [tenant.share, tenant.needs, tenant.promise].map(|it| format!("{it:.3}"));
             [name].into_iter().chain(figures).chain(tenant.results.iter().map(cell)).collect()
         });
-        table(out, &[heading].into_iter().chain(rows).collect::<Vec<_>>())?;
+        let columns = Vec::from_iter(heading.iter().map(|title| left(title)));
+        writeln!(out, "{}", Table::new(&columns, rows).lines("  ").join("\n"))?;
         writeln!(
             out,
             "\nneeds: the part of the GPU's time that it uses alone.\n\
@@ -86,20 +88,8 @@ fn counted(count: u64, one: &str, many: &str) -> String {
 
 fn cell(result: &Speed) -> String {
     match result.speed {
-        Some(speed) if result.verdict == Verdict::Met => format!("{speed:.3} met"),
+        Some(speed) if result.verdict == Grade::Met => format!("{speed:.3} met"),
         Some(speed) => format!("{speed:.3} MISSED"),
         None => "FAILED".into(),
     }
-}
-
-fn table(out: &mut fmt::Formatter, rows: &[Vec<String>]) -> fmt::Result {
-    let width = |text: &str| unicode_width::UnicodeWidthStr::width(text);
-    for row in rows {
-        let padded = row.iter().enumerate().map(|(column, text)| {
-            let widest = rows.iter().map(|row| width(&row[column])).max().unwrap_or(0);
-            format!("  {text}{}", " ".repeat(widest - width(text)))
-        });
-        writeln!(out, "{}", padded.collect::<String>().trim_end())?;
-    }
-    Ok(())
 }

@@ -13,7 +13,8 @@ use crate::suite::stage::Stage;
 use crate::suite::tenant::{Contender, Settings, Tenant};
 use anyhow::{Context, Result, ensure};
 use gpufrac_sim::{NVML_LIBRARY, Spec, Timing};
-use std::io;
+use procfs::process::{MMapPath, MemoryMap, Process};
+use rustix::thread::{CpuSet, Pid, sched_getcpu, sched_setaffinity};
 use std::process::Stdio;
 use std::time::Instant;
 
@@ -141,16 +142,11 @@ fn bare_and_added_ns(
 
 /// Cores differ in speed by more than a shim adds, so both probing threads are put on one.
 fn share_a_core(stages: &mut [Stage; 2]) -> Result<()> {
-    // SAFETY: zeroes are an empty set, and the calls take it with its size. The loads aren't
-    // reaped, so their PIDs are still theirs.
-    unsafe {
-        let mut cores: libc::cpu_set_t = std::mem::zeroed();
-        libc::CPU_SET(libc::sched_getcpu().try_into()?, &mut cores);
-        for stage in stages {
-            let pid = stage.load(0).pid().cast_signed();
-            let status = libc::sched_setaffinity(pid, size_of_val(&cores), &cores);
-            ensure!(status == 0, "can't choose a load's core: {}", io::Error::last_os_error());
-        }
+    let mut cores = CpuSet::new();
+    cores.set(sched_getcpu());
+    for stage in stages {
+        let pid = Pid::from_raw(stage.load(0).pid().cast_signed());
+        sched_setaffinity(pid, &cores).context("can't choose a load's core")?;
     }
     Ok(())
 }
@@ -273,15 +269,11 @@ fn resident(trial: &Trial) -> Result<Finding> {
 
 /// Leaves out NVML, and the simulated machine, which NVML maps a second time.
 fn resident_mib(pid: u32) -> Result<f64> {
-    let (mut kib, mut counts) = (0, true);
-    for line in std::fs::read_to_string(format!("/proc/{pid}/smaps"))?.lines() {
-        match line.split_whitespace().collect::<Vec<_>>()[..] {
-            ["Rss:", size, "kB"] if counts => kib += size.parse::<u32>()?,
-            [field, ..] if field.ends_with(':') => {}
-            _ => counts = !line.ends_with(NVML_LIBRARY) && !line.ends_with("/driver/machine"),
-        }
-    }
-    Ok(f64::from(kib) / 1024.0)
+    let counts = |map: &MemoryMap| !matches!(&map.pathname, MMapPath::Path(path) if path.ends_with(NVML_LIBRARY) || path.ends_with("driver/machine"));
+    let maps = Process::new(pid.cast_signed())?.smaps()?;
+    let bytes =
+        maps.iter().filter(|map| counts(map)).filter_map(|map| map.extension.map.get("Rss"));
+    Ok(bytes.sum::<u64>() as f64 / f64::from(1 << 20))
 }
 
 /// With no shim a tenant may get more of the GPU, so that run's CPU is scaled to the same work.

@@ -14,8 +14,8 @@ use gpufrac_sim::Spec;
 use std::time::{Duration, Instant};
 
 const STARTERS: u32 = 256;
-const SET_MOST_MS: f64 = 100.0;
-const PATIENCE: Duration = Duration::from_secs(10);
+const SET_MAX_MS: f64 = 100.0;
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn rows() -> Vec<Row> {
     let set = |name, about, change: fn(&mut Crowd, u32) -> Result<f64>| {
@@ -23,7 +23,7 @@ pub fn rows() -> Vec<Row> {
             let size = Size { gpus: 1, tenants: 1, kernel_ns: MS };
             let mut crowd = Crowd::gather(trial.lab, size)?;
             let all_ms = (0..rounds(trial, 14.0)).map(|round| change(&mut crowd, round));
-            Ok(Finding::new(vec![], times(&all_ms.collect::<Result<Vec<_>>>()?, SET_MOST_MS)))
+            Ok(Finding::new(vec![], times(&all_ms.collect::<Result<Vec<_>>>()?, SET_MAX_MS)))
         };
         Row::new(name, about, measure).simulated().ours_only()
     };
@@ -102,7 +102,7 @@ fn until(
     let began = Instant::now();
     output(&mut crowd.gpufrac(&format!("set t0 {flags}")))?;
     while !has_effect(crowd)? {
-        ensure!(began.elapsed() < PATIENCE, "`set {flags}` had no effect in {PATIENCE:?}");
+        ensure!(began.elapsed() < TIMEOUT, "`set {flags}` had no effect in {TIMEOUT:?}");
         interrupt::sleep(Duration::from_micros(500))?;
     }
     Ok(began.elapsed().as_secs_f64() * 1e3)

@@ -2,10 +2,11 @@
 
 use super::{MS, Row, times};
 use crate::interrupt;
-use crate::suite::crowd::{Crowd, GPUS, PROCESSES_EACH, Size, output, proc_kib};
+use crate::suite::crowd::{Crowd, GPUS, PROCESSES_EACH, Size, output};
 use crate::suite::finding::{Figure, Finding};
 use crate::suite::lab::Trial;
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
+use procfs::process::Process;
 use std::cell::OnceCell;
 use std::process::Command;
 use std::rc::Rc;
@@ -80,8 +81,12 @@ fn measure(trial: &Trial, size: Size) -> Result<Costs> {
         let mut admitted = crowd.gpufrac("run --memory 256MiB --compute 1/200 -- true");
         Ok(time_ms(|| output(&mut admitted))? - time_ms(|| output(&mut Command::new("true")))?)
     })?;
-    let mib = |pid, name| anyhow::Ok(proc_kib(&format!("{pid}/status"), name)? as f64 / 1024.0);
-    let (daemon_mib, process_mib) = (mib(pid, "VmHWM:")?, mib(crowd.newest_pid(), "RssAnon:")?);
+    let status = |pid: u32| Process::new(pid.cast_signed())?.status();
+    let mib = |kib: Option<u64>| {
+        kib.context("the kernel hides a process's memory").map(|kib| kib as f64 / 1024.0)
+    };
+    let (daemon_mib, process_mib) =
+        (mib(status(pid)?.vmhwm)?, mib(status(crowd.newest_pid())?.rssanon)?);
     Ok(Costs { daemon_mib, daemon_cores, process_mib, status_ms, scrape_ms, run_ms })
 }
 
@@ -119,7 +124,8 @@ fn scrape(crowd: &Crowd) -> Result<String> {
     Ok(text)
 }
 
-/// Of all its threads, those that have ended too.
+/// Of all its threads, those that have ended too. `/proc` has only 10 ms ticks, and `rustix` lacks
+/// another process's clock.
 fn cpu_time(pid: u32) -> Result<Duration> {
     let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
     // SAFETY: each call writes one value, of the type that it is given.

@@ -10,7 +10,7 @@ pub struct Exec {
     plan: Arc<Plan>,
     flags: u64,
     /// The end of its last launch. A graph never overlaps itself, whatever the streams.
-    last_launch: Option<Mark>,
+    last_launch: Option<Fence>,
 }
 
 /// The flags that any call takes. Only one that is given a stream can upload too.
@@ -83,10 +83,10 @@ fn launch(id: ExecId, stream: StreamId) -> Result {
     driver.free_earlier_blocks(&plan, auto_free)?;
     let needs = driver.reserve_graph_memory(&plan, stream)?;
     let own_queue = driver.streams.get(stream)?.tail().map(|tail| tail.queue);
-    if let Some(mark) =
-        last_launch.filter(|&mark| Some(mark.queue) != own_queue && !client().was_reached(mark))
+    if let Some(fence) =
+        last_launch.filter(|&fence| Some(fence.queue) != own_queue && !client().was_reached(fence))
     {
-        driver.submit(stream, Command::Wait(mark))?;
+        driver.submit(stream, Command::Wait(fence))?;
     }
     driver.run(stream, &Work::Child(plan))?;
     let end = driver.streams.get(stream)?.tail();

@@ -41,7 +41,7 @@ pub struct GraphMemory {
 /// What launches in one stream use only while they run. They take turns with it.
 struct Running {
     stream: StreamId,
-    end: Mark,
+    end: Fence,
     bytes: u64,
 }
 
@@ -133,7 +133,7 @@ impl Driver {
         &mut self,
         needs: &BTreeMap<CUdevice, Need>,
         stream: StreamId,
-        end: Mark,
+        end: Fence,
     ) -> Result {
         for (&device, need) in needs {
             let running = &mut self.device(device)?.graph_memory.running;

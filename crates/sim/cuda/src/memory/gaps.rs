@@ -7,12 +7,12 @@ pub struct Gaps {
     by_start: BTreeMap<u64, u64>,
     by_length: BTreeSet<(u64, u64)>,
     /// Gaps don't join across multiples of this, so no block straddles one.
-    fence: u64,
+    boundary: u64,
 }
 
 impl Gaps {
-    pub fn new(fence: u64) -> Self {
-        Self { by_start: BTreeMap::new(), by_length: BTreeSet::new(), fence }
+    pub fn new(boundary: u64) -> Self {
+        Self { by_start: BTreeMap::new(), by_length: BTreeSet::new(), boundary }
     }
 
     pub fn take(&mut self, bytes: u64) -> Option<u64> {
@@ -27,12 +27,12 @@ impl Gaps {
     /// Frees a range, and returns the length of the gap that it is now part of.
     pub fn give(&mut self, mut start: u64, bytes: u64) -> u64 {
         let mut end = start + bytes;
-        if !end.is_multiple_of(self.fence) {
+        if !end.is_multiple_of(self.boundary) {
             end += self.remove(end).unwrap_or(0);
         }
         if let Some((&before, &length)) = self.by_start.range(..start).next_back()
             && before + length == start
-            && !start.is_multiple_of(self.fence)
+            && !start.is_multiple_of(self.boundary)
         {
             self.remove(before);
             start = before;

@@ -34,7 +34,7 @@ impl Locked {
     }
 
     /// Frees device memory of any origin. `end` is the work that may still use a pool's block.
-    pub(super) fn free(&mut self, address: CUdeviceptr, end: Option<Mark>) -> Result {
+    pub(super) fn free(&mut self, address: CUdeviceptr, end: Option<Fence>) -> Result {
         match self.memory.allocations.get(&address).map(|allocation| &allocation.kind) {
             Some(&Kind::Pool(pool)) => self.free_to_pool(pool, address, end),
             Some(Kind::Graph(_)) => self.free_graph_block(address),

@@ -19,7 +19,7 @@ pub struct Pool {
     reserve: Reserve,
     release_threshold: u64,
     /// For each stream with frees still queued: the last, and what was occupied before them.
-    freeing: Vec<(Mark, u64)>,
+    freeing: Vec<(Fence, u64)>,
     reserved_high_bytes: u64,
     used_high_bytes: u64,
     reuse_policies: [i32; 3],
@@ -72,7 +72,7 @@ impl Pools {
 
     fn finish_destroying(&mut self) {
         self.table.retain(|pool| {
-            let is_done = |&(end, _): &(Mark, u64)| client().is_reached(end);
+            let is_done = |&(end, _): &(Fence, u64)| client().is_reached(end);
             !(pool.destroyed && pool.reserve.used_bytes == 0 && pool.freeing.iter().all(is_done))
         });
     }
@@ -158,7 +158,7 @@ impl Driver {
         &mut self,
         id: PoolId,
         address: CUdeviceptr,
-        end: Option<Mark>,
+        end: Option<Fence>,
     ) -> Result {
         let allocation = self.memory.allocations.remove(&address).ok_or(INVALID_VALUE)?;
         let pool = self.memory.pools.table.get_mut(id)?;

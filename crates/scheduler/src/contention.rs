@@ -4,24 +4,24 @@ use crate::account::min_vtime;
 use crate::{Ns, Peer, Relation, SharedState, Status, TUNING, Word};
 use gpufrac_policy::Priority;
 
-/// The earlier is served first, whatever the leads.
+/// The earlier is served first, whatever the virtual times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Class {
     /// High priority, and within its share.
     Urgent,
-    /// Among several that are owed time, the leads would favour those that run best as guests.
+    /// Among several that are lagging, virtual time would favour those that run best without the lease.
     Starved,
-    Owed,
+    Lagging,
     Ordinary,
     /// Low priority or in a subtenant, and beyond its share.
     Last,
 }
 
-/// The least has the next turn.
+/// The least has the lease next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Rank {
+pub(crate) struct SortKey {
     pub class: Class,
-    pub lead_ns: Ns,
+    pub vtime_ns: Ns,
     /// Rotates the lease among a tenant's processes.
     served_at: Ns,
     pub slot: usize,
@@ -29,7 +29,7 @@ pub(crate) struct Rank {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Contender {
-    pub rank: Rank,
+    pub key: SortKey,
     pub status: Status,
     pub tenant: usize,
 }
@@ -37,13 +37,13 @@ pub(crate) struct Contender {
 impl Contender {
     pub fn new(shared: &impl SharedState, peer: Peer, status: Status, origin: Ns, now: Ns) -> Self {
         let is_within_share = || peer.unspent_ns(shared, now) > 0;
-        let lead_ns = peer.lead_ns(shared, origin);
+        let vtime_ns = peer.vtime_ns(shared, origin);
         let is_due = |flag| status.has(flag) && !status.has(Status::DEFERRED);
         let class = match peer.terms.priority {
             _ if peer.is_borrowing(shared, now) == Some(true) => Class::Last,
             Priority::High if is_within_share() => Class::Urgent,
             _ if is_due(Status::STARVED) => Class::Starved,
-            _ if is_due(Status::OWED) => Class::Owed,
+            _ if is_due(Status::LAGGING) => Class::Lagging,
             Priority::Low if !is_within_share() => Class::Last,
             _ => Class::Ordinary,
         };
@@ -51,8 +51,8 @@ impl Contender {
         // So the ranks of a job come to the front together, unless one is more than a round ahead.
         let bias_ns = TUNING.round_ns
             * (i64::from(status.has(Status::DEFERRED)) - i64::from(status.has(Status::FAVOURED)));
-        let rank = Rank { class, lead_ns: lead_ns + bias_ns, served_at, slot: peer.slot };
-        Self { rank, status, tenant: peer.tenant }
+        let key = SortKey { class, vtime_ns: vtime_ns + bias_ns, served_at, slot: peer.slot };
+        Self { key, status, tenant: peer.tenant }
     }
 }
 
@@ -62,12 +62,12 @@ fn recent(word: u64, now: Ns) -> Ns {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Survey {
+pub(crate) struct Contention {
     pub min_vtime: Ns,
     /// The first among the others who want or hold the lease.
     pub rival: Option<Contender>,
-    /// The least lead among those of other tenants, leaving out those that only borrow last.
-    pub rival_lead_ns: Option<Ns>,
+    /// The least virtual time among those of other tenants, leaving out those that only borrow last.
+    pub rival_vtime_ns: Option<Ns>,
     /// The shares of their tenants, added up.
     pub rival_shares: f64,
     /// Everything that other tenants' processes say of themselves.
@@ -75,7 +75,7 @@ pub(crate) struct Survey {
     /// The same for this tenant's other processes here, and for its ranks on other GPUs.
     pub siblings: Status,
     pub ranks: Status,
-    /// The rank on the first GPU where the tenant contends. The others take their turns with it.
+    /// The rank on the first GPU where the tenant contends. The others take their leases with it.
     pub leader: Status,
     /// The same for all of this user's processes on other GPUs.
     pub relatives: Status,
@@ -89,66 +89,69 @@ pub(crate) struct Survey {
     /// One that has credit, and so may want the GPU at once.
     pub has_high_priority_neighbour: bool,
     /// Another process of this tenant has the lease.
-    pub is_siblings_turn: bool,
-    /// Another active process of this tenant has terms of its own.
+    pub sibling_has_lease: bool,
+    /// Another active process of this tenant has amounts of its own.
     pub has_nested_sibling: bool,
-    /// Someone has lately run without taking turns.
-    pub has_guests: bool,
+    /// Someone has lately run without the lease.
+    pub has_opportunistic_peer: bool,
 }
 
-impl Survey {
+impl Contention {
     pub fn take(shared: &impl SharedState, now: Ns) -> Self {
         let me = shared.me();
-        let mut survey = Self { min_vtime: min_vtime(shared), ..Self::default() };
+        let mut contention = Self { min_vtime: min_vtime(shared), ..Self::default() };
         let mut counted_tenant = me.tenant;
         for &peer in shared.peers() {
             let is_neighbour = peer.tenant != me.tenant;
             let status = Status::read(shared.load(Word::Status(peer.slot)), now);
             let busy_until = recent(shared.load(Word::BusyUntil(peer.slot)), now);
-            survey.others_busy_until = survey.others_busy_until.max(busy_until);
-            survey.crowd += i64::from(busy_until > now);
-            survey.saturating_crowd +=
+            contention.others_busy_until = contention.others_busy_until.max(busy_until);
+            contention.crowd += i64::from(busy_until > now);
+            contention.saturating_crowd +=
                 i64::from(busy_until > now && status.has(Status::SATURATING));
             if is_neighbour {
-                survey.neighbours = survey.neighbours.with(status, true);
-                survey.neighbours_busy_until = survey.neighbours_busy_until.max(busy_until);
-                survey.has_high_priority_neighbour |= peer.terms.priority
+                contention.neighbours = contention.neighbours.with(status, true);
+                contention.neighbours_busy_until = contention.neighbours_busy_until.max(busy_until);
+                contention.has_high_priority_neighbour |= peer.terms.priority
                     > me.terms.priority.max(Priority::Normal)
                     && peer.unspent_ns(shared, now) > TUNING.period_ns;
             } else {
-                survey.siblings = survey.siblings.with(status, true);
-                survey.is_siblings_turn |= status.has(Status::IN_TURN) && !status.has(Status::HELD);
-                survey.has_nested_sibling |=
+                contention.siblings = contention.siblings.with(status, true);
+                contention.sibling_has_lease |=
+                    status.has(Status::IN_QUANTUM) && !status.has(Status::HELD);
+                contention.has_nested_sibling |=
                     status.has(Status::ACTIVE) && peer.is_borrowing(shared, now).is_some();
-                survey.active_siblings += i64::from(status.has(Status::ACTIVE));
+                contention.active_siblings += i64::from(status.has(Status::ACTIVE));
             }
-            survey.has_guests |= busy_until > now - TUNING.period_ns && !status.has(Status::HELD);
+            contention.has_opportunistic_peer |=
+                busy_until > now - TUNING.period_ns && !status.has(Status::HELD);
             if !status.has(Status::CONTENDING) {
                 continue;
             }
-            let contender = Contender::new(shared, peer, status, survey.min_vtime, now);
-            if survey.rival.is_none_or(|rival| contender.rank < rival.rank) {
-                survey.rival = Some(contender);
+            let contender = Contender::new(shared, peer, status, contention.min_vtime, now);
+            if contention.rival.is_none_or(|rival| contender.key < rival.key) {
+                contention.rival = Some(contender);
             }
             if is_neighbour && std::mem::replace(&mut counted_tenant, peer.tenant) != peer.tenant {
-                survey.rival_shares += peer.share();
+                contention.rival_shares += peer.share();
             }
-            if is_neighbour && contender.rank.class != Class::Last {
-                let least_ns = survey.rival_lead_ns.unwrap_or(Ns::MAX);
-                survey.rival_lead_ns = Some(least_ns.min(peer.lead_ns(shared, survey.min_vtime)));
+            if is_neighbour && contender.key.class != Class::Last {
+                let min_ns = contention.rival_vtime_ns.unwrap_or(Ns::MAX);
+                contention.rival_vtime_ns =
+                    Some(min_ns.min(peer.vtime_ns(shared, contention.min_vtime)));
             }
         }
         for &(word, relation) in shared.relatives() {
             let status = Status::read(word, now);
-            survey.ranks = survey.ranks.with(status, relation != Relation::OtherTenant);
+            contention.ranks = contention.ranks.with(status, relation != Relation::OtherTenant);
             if relation == Relation::EarlierRank
-                && !survey.leader.has(Status::IN_TURN.with(Status::HELD, true))
+                && !contention.leader.has(Status::IN_QUANTUM.with(Status::HELD, true))
             {
-                survey.leader = status;
+                contention.leader = status;
             }
-            survey.relatives = survey.relatives.with(status, true);
+            contention.relatives = contention.relatives.with(status, true);
         }
-        survey
+        contention
     }
 
     /// How many of this tenant's processes are active here, counting this one.
@@ -156,8 +159,8 @@ impl Survey {
         1 + self.active_siblings
     }
 
-    /// Whether the next in line is due the GPU whatever the leads.
+    /// Whether the next in line is due the GPU whatever the virtual times.
     pub fn has_protected_rival(&self) -> bool {
-        self.rival.is_some_and(|rival| rival.rank.class < Class::Ordinary)
+        self.rival.is_some_and(|rival| rival.key.class < Class::Ordinary)
     }
 }

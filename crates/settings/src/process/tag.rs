@@ -1,4 +1,4 @@
-//! A program's *mark*: a number in the soft `RLIMIT_LOCKS`, which Linux has ignored since 2.4.25.
+//! A *process tag*: a number in the soft `RLIMIT_LOCKS`, which Linux has ignored since 2.4.25.
 //! Every descendant inherits it, whatever becomes of its parent or its environment.
 
 use super::procfs;
@@ -15,9 +15,9 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::SystemTime;
 
 /// Above any limit that somebody means, and exact in any JSON reader.
-pub(super) const MARKS: Range<u64> = 1 << 52..1 << 53;
-/// For a program that only the settings file limits. It gives way to any other mark.
-const FILE_MARKS: Range<u64> = MARKS.end..MARKS.end + MARKS.start;
+pub(super) const TAGS: Range<u64> = 1 << 52..1 << 53;
+/// For a program that only the settings file limits. It gives way to any other tag.
+const FILE_TAGS: Range<u64> = TAGS.end..TAGS.end + TAGS.start;
 
 /// Drawn as the shim is loaded, and kept by forked children.
 static SEED: AtomicU64 = AtomicU64::new(0);
@@ -62,52 +62,52 @@ fn hash_of_amounts() -> u64 {
     hasher.finish()
 }
 
-fn from_seed(marks: Range<u64>) -> u64 {
+fn from_seed(tags: Range<u64>) -> u64 {
     let seed = SEED.load(Relaxed).rotate_left(u32::BITS) ^ u64::from(setter());
-    marks.start + TenantKey::tree(seed, "").0 % (marks.end - marks.start)
+    tags.start + TenantKey::tree(seed, "").0 % (tags.end - tags.start)
 }
 
-/// An inherited mark stays, since the daemon may be following a job by it.
-pub(super) fn take_mark() -> u64 {
-    own_mark().filter(|mark| MARKS.contains(mark)).unwrap_or_else(|| {
-        let mark = from_seed(MARKS);
-        set_mark(mark);
-        mark
+/// An inherited tag stays, since the daemon may be following a job by it.
+pub(super) fn take_tag() -> u64 {
+    own_tag().filter(|tag| TAGS.contains(tag)).unwrap_or_else(|| {
+        let tag = from_seed(TAGS);
+        set_tag(tag);
+        tag
     })
 }
 
 /// Where the file limits every program, one begins at the first process that sees it, and at each
 /// command of an interactive shell, which gets a process group of its own.
-pub(super) fn mark_for_file() {
+pub(super) fn tag_for_file() {
     // SAFETY: these take nothing or an integer.
     let is_shells_job =
         || unsafe { libc::getpgrp() == libc::getpid() && libc::getsid(0) != libc::getpid() };
-    let is_new = own_mark().is_none_or(|mark| FILE_MARKS.contains(&mark) && is_shells_job());
+    let is_new = own_tag().is_none_or(|tag| FILE_TAGS.contains(&tag) && is_shells_job());
     if is_new && Path::new(FILE).exists() {
-        set_mark(from_seed(FILE_MARKS));
+        set_tag(from_seed(FILE_TAGS));
     }
 }
 
-/// Gives this process a mark of its own, by which the daemon follows it and its descendants. Where
+/// Gives this process a tag of its own, by which the daemon follows it and its descendants. Where
 /// that is refused, a job lasts as long as its first process or any that uses its GPUs.
 pub fn mark_as_job() {
-    static MARK: OnceLock<u64> = OnceLock::new();
-    let random = || MARKS.start + RandomState::new().hash_one(own_pid()) % MARKS.start;
-    set_mark(*MARK.get_or_init(random));
+    static TAG: OnceLock<u64> = OnceLock::new();
+    let random = || TAGS.start + RandomState::new().hash_one(own_pid()) % TAGS.start;
+    set_tag(*TAG.get_or_init(random));
 }
 
 /// Does nothing where the hard limit forbids it.
-fn set_mark(mark: u64) {
-    let limit = libc::rlimit { rlim_cur: mark, rlim_max: libc::RLIM_INFINITY };
+fn set_tag(tag: u64) {
+    let limit = libc::rlimit { rlim_cur: tag, rlim_max: libc::RLIM_INFINITY };
     // SAFETY: it reads one `rlimit`.
     unsafe { libc::setrlimit(libc::RLIMIT_LOCKS, &raw const limit) };
 }
 
-pub(super) fn own_mark() -> Option<u64> {
+pub(super) fn own_tag() -> Option<u64> {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: it writes one `rlimit`.
     unsafe { libc::getrlimit(libc::RLIMIT_LOCKS, &raw mut limit) };
-    Some(limit.rlim_cur).filter(|it| (MARKS.start..FILE_MARKS.end).contains(it))
+    Some(limit.rlim_cur).filter(|it| (TAGS.start..FILE_TAGS.end).contains(it))
 }
 
 pub fn mark_of(pid: u32) -> Option<u64> {
@@ -121,5 +121,5 @@ pub fn mark_of(pid: u32) -> Option<u64> {
         let limits = procfs::read(pid, "limits")?;
         limits.split_once("Max file locks")?.1.split_whitespace().next()?.parse().ok()
     };
-    if status == 0 { Some(limit.rlim_cur) } else { from_file() }.filter(|it| MARKS.contains(it))
+    if status == 0 { Some(limit.rlim_cur) } else { from_file() }.filter(|it| TAGS.contains(it))
 }

@@ -99,7 +99,7 @@ pub struct Export {
 }
 
 #[repr(C)]
-pub struct Books {
+pub struct Accounting {
     joins: Word,
     /// The slot after the one last given out. Going round keeps old records longest.
     next_slot: Word,
@@ -113,7 +113,7 @@ pub struct Books {
     pub exports: [Export; EXPORTS],
 }
 
-impl Books {
+impl Accounting {
     /// Every slot that has been given out.
     pub fn slots(&self) -> std::ops::Range<usize> {
         0..self.slot_count.index()
