@@ -67,5 +67,5 @@ fn totals(tenant: &TenantStatus) -> String {
 
 fn facts(tenant: &TenantStatus, width: u16) -> Text<'static> {
     let facts = words::facts(tenant, false).join(" · ");
-    gpufrac_text::wrap_to(&facts, width)
+    Text::from_iter(gpufrac_text::wrap_to(&facts, width))
 }

@@ -11,6 +11,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+/// The [`AMOUNTS`] come first.
 pub const VARIABLES: [&str; 13] = [
     "GPUFRAC_FRACTION",
     "GPUFRAC_MEMORY",

@@ -1,19 +1,12 @@
 //! The variables that place and limit a program, as text that can be handed down and compared.
 
-use crate::foreign;
+use crate::{VARIABLES, foreign};
 use gpufrac_policy::Scope;
 use std::collections::BTreeMap;
 use std::fmt;
 
 /// Ours that a child may set to less than its parent has.
-pub const AMOUNTS: [&str; 6] = [
-    "GPUFRAC_FRACTION",
-    "GPUFRAC_MEMORY",
-    "GPUFRAC_COMPUTE",
-    "GPUFRAC_COMPUTE_LIMIT",
-    "GPUFRAC_PRIORITY",
-    "GPUFRAC_PROFILE",
-];
+pub const AMOUNTS: [&str; 6] = *VARIABLES.first_chunk().unwrap();
 pub const FALLBACK: &str = "GPUFRAC_FALLBACK";
 const TENANT: &str = "GPUFRAC_TENANT";
 const SCOPE: &str = "GPUFRAC_SCOPE";
