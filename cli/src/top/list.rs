@@ -69,7 +69,7 @@ pub fn rows(app: &App, width: u16) -> Vec<Row<'_>> {
         let error = gpu.error.iter().map(|error| format!("Unreadable: {error}"));
         for note in error.chain(words::cautions(gpu).map(String::from)) {
             let lines = gpufrac_text::wrap_to(&note, width.saturating_sub(4));
-            rows.extend(lines.into_iter().map(|line| Row::Note(line.into())));
+            rows.extend(lines.into_iter().map(|line| Row::Note(line)));
         }
     }
     rows.push(Row::End);
