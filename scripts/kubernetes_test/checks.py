@@ -6,6 +6,7 @@ from pathlib import Path
 
 from . import api, cluster, driver, gpus, pods
 from .crowd import crowd
+from .guide import guide
 from .pods import Pod, claim_spec, template
 from .tools import Json, until
 
@@ -318,6 +319,7 @@ CHECKS = [
     orphans,
     failure,
     mig,
+    guide,
     crowd,
     gate,
 ]

@@ -41,7 +41,8 @@ KUBELET_CONFIG = {
     "apiVersion": "kubelet.config.k8s.io/v1beta1",
     "kind": "KubeletConfiguration",
     "address": api.ADDRESS,
-    "authentication": {"webhook": {"enabled": False}},
+    # For `kubectl logs`. Nothing outside the cluster's own network namespace can reach it.
+    "authentication": {"webhook": {"enabled": False}, "anonymous": {"enabled": True}},
     "authorization": {"mode": "AlwaysAllow"},
     "cgroupDriver": "cgroupfs",
     "cgroupsPerQOS": False,

@@ -1,8 +1,9 @@
 //! The README and the docs say what is so.
 
 mod citations;
+mod guides;
 mod links;
-mod walk_through;
+mod runner;
 
 use gpufrac_tests::repository;
 use pulldown_cmark::{Event, Options, Parser};

@@ -1,0 +1,48 @@
+"""Runs the commands of the manual's guide, and compares their output with what it shows."""
+
+import json
+import re
+from pathlib import Path
+
+from . import api, driver, images
+from .tools import REPOSITORY, WORK, run, until, write
+
+PAGE = REPOSITORY / "docs/guides/kubernetes.md"
+# This cluster has no pod network, and nothing takes the taints off its node.
+POD_SPEC = "  hostNetwork: true\n  tolerations: [{operator: Exists}]\n"
+
+
+def guide() -> None:
+    """The manual's guide installs the chart and runs a pod, and prints what it shows."""
+    run("helm", "uninstall", "gpufrac", f"--namespace={driver.NAMESPACE}", "--wait")
+    until("the chart's pod to go", lambda: not run("kubectl", "get", "pods", "-A", "-o", "name"))
+    api.call("DELETE", api.SLICES)
+
+    folder, greedy = WORK / "guide", WORK / "greedy"
+    write(folder / "my-values.yaml", json.dumps(driver.VALUES | {"nodeSelector": {"gpufrac": "on"}}))
+    (folder / "deploy").symlink_to(REPOSITORY / "deploy")
+    run("cc", REPOSITORY / "examples/greedy.c", "-ldl", "-o", greedy)
+    files = {"/greedy": greedy} | images.system_libraries(greedy, images.SHIM)
+    images.load("example.com/greedy:1", [], files)
+
+    for info, body in re.findall(r"^```(.+?)\n(.*?)^```$", PAGE.read_text(), re.M | re.S):
+        if " file=" in info:
+            write(folder / info.partition(" file=")[2], body + POD_SPEC)
+        elif info == "console":
+            for step in re.split(r"^\$ ", body, flags=re.M)[1:]:
+                command, shown = re.split(r"(?<!\\)\n", step, maxsplit=1)
+                check(folder, command, shown)
+    driver.await_ready()
+
+
+def check(folder: Path, command: str, shown: str) -> None:
+    def prints_it() -> bool:
+        printed = run("env", f"--chdir={folder}", "bash", "-c", command)
+        assert printed == shown, f"{command} printed:\n{printed}"
+        return True
+
+    # A reader takes longer to type this than the cluster takes to catch up.
+    if command.startswith("kubectl get"):
+        until(command, prints_it)
+    else:
+        prints_it()

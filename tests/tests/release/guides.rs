@@ -1,0 +1,53 @@
+//! The manual's guides that need root, on a machine whose driver is the simulated one.
+
+#[path = "../manual/runner.rs"]
+mod runner;
+
+use super::*;
+use gpufrac_sim::{DIR_VARIABLE, Spec};
+
+/// Puts the driver where NVIDIA's would be, and builds the guides' program.
+const SET_UP: &str = r#"
+    chmod -R a+rwX gpu
+    cp gpu/libcuda.so.1 gpu/libnvidia-ml.so.1 /usr/lib && ldconfig
+    cc "$1/examples/greedy.c" -ldl -o /usr/local/bin/greedy
+"#;
+
+/// Runs `page` once `script` has prepared the machine.
+fn follow(page: &str, gpus: usize, script: &str) {
+    let node = Node::with(Spec { gpus, ..Spec::default() });
+    Process::run(node.sandbox.shell(&format!("{SET_UP}{script}")).arg(repository())).succeeded();
+    runner::follow(page, |user| {
+        let mut bash = node.sandbox.shell(
+            r#"exec setpriv --reuid "$1" --regid "$(id -g "$1")" --init-groups env -i "$2" "$3" bash"#,
+        );
+        bash.arg(user).arg(format!("{DIR_VARIABLE}={}/gpu", node.sandbox.dir().display()));
+        bash.arg("PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin");
+        bash
+    });
+}
+
+#[test]
+#[ignore = "needs root, podman and scripts/package"]
+fn the_guide_to_installing_runs_as_shown() {
+    follow("docs/guides/install.md", 1, "release/install --remove && cp -R release/* .");
+}
+
+#[test]
+#[ignore = "needs root, podman and scripts/package"]
+fn the_guide_to_a_labs_server_runs_as_shown() {
+    let users = "groupadd students && useradd -G students alice && useradd -G students bob";
+    follow("docs/guides/lab.md", 2, users);
+}
+
+#[test]
+#[ignore = "needs root, podman and scripts/package"]
+fn the_guide_to_containers_runs_as_shown() {
+    let script = r#"
+        sed -i 's|simulated.test/gpu|nvidia.com/gpu|' /etc/cdi/gpu.json
+        sed -i '/^\[containers\]/a env = ["GPUFRAC_SIM_DIR=/gpu"]' /etc/containers/containers.conf
+        cp /usr/local/bin/greedy stock/bin
+        tar c -C stock . | podman import --quiet --change ENV=PATH=/usr/bin:/bin - my-app
+        cp -R release/* ."#;
+    follow("docs/guides/containers.md", 1, script);
+}
