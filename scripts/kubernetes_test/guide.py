@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from . import api, driver, images
+from .cluster import NODE
 from .tools import REPOSITORY, WORK, run, until, write
 
 PAGE = REPOSITORY / "docs/guides/kubernetes.md"
@@ -17,9 +18,13 @@ def guide() -> None:
     run("helm", "uninstall", "gpufrac", f"--namespace={driver.NAMESPACE}", "--wait")
     until("the chart's pod to go", lambda: not run("kubectl", "get", "pods", "-A", "-o", "name"))
     api.call("DELETE", api.SLICES)
+    # `kubectl logs` needs the node's address, and a kubelet with only loopback reports none.
+    addresses = [{"type": "InternalIP", "address": api.ADDRESS}]
+    api.call("PATCH", f"{api.CORE}/nodes/{NODE}/status", {"status": {"addresses": addresses}})
 
     folder, greedy = WORK / "guide", WORK / "greedy"
-    write(folder / "my-values.yaml", json.dumps(driver.VALUES | {"nodeSelector": {"gpufrac": "on"}}))
+    values = driver.VALUES | {"nodeSelector": {"gpufrac": "on"}}
+    write(folder / "my-values.yaml", json.dumps(values))
     (folder / "deploy").symlink_to(REPOSITORY / "deploy")
     run("cc", REPOSITORY / "examples/greedy.c", "-ldl", "-o", greedy)
     files = {"/greedy": greedy} | images.system_libraries(greedy, images.SHIM)

@@ -6,7 +6,7 @@ import socket
 import struct
 from pathlib import Path
 
-from .tools import WORK, run, write
+from .tools import WORK, run
 
 # The kubelet sets these for the whole machine unless it finds them set.
 SYSCTLS = {"vm/overcommit_memory": 1, "kernel/panic": 10, "kernel/panic_on_oops": 1}
@@ -22,9 +22,6 @@ def enter(host_name: str) -> None:
     for folder in ("/run", "/var/lib", "/var/log", "/dev/shm"):
         run("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", folder)
     WORK.mkdir()
-    # The API server finds the kubelet by the node's name.
-    hosts = write(WORK / "hosts", f"127.0.0.1 localhost {host_name}\n")
-    run("mount", "--bind", hosts, "/etc/hosts")
 
     run("mount", "--bind", "-o", "ro", "/proc/sys", "/proc/sys")
     for name, value in SYSCTLS.items():

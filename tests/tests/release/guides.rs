@@ -36,7 +36,9 @@ fn the_guide_to_installing_runs_as_shown() {
 #[test]
 #[ignore = "needs root, podman and scripts/package"]
 fn the_guide_to_a_labs_server_runs_as_shown() {
-    let users = "groupadd students && useradd -G students alice && useradd -G students bob";
+    let users = "groupadd students
+        useradd --uid 2001 --groups students alice
+        useradd --uid 2002 --groups students bob";
     follow("docs/guides/lab.md", 2, users);
 }
 
