@@ -30,11 +30,11 @@ def guide() -> None:
     files = {"/greedy": greedy} | images.system_libraries(greedy, images.SHIM)
     images.load("example.com/greedy:1", [], files)
 
-    for info, body in re.findall(r"^```(.+?)\n(.*?)^```$", PAGE.read_text(), re.M | re.S):
+    for info, body in re.findall(r"(?ms)^```(.+?)\n(.*?)^```$", PAGE.read_text()):
         if " file=" in info:
             write(folder / info.partition(" file=")[2], body + POD_SPEC)
         elif info == "console":
-            for step in re.split(r"^\$ ", body, flags=re.M)[1:]:
+            for step in re.split(r"(?m)^\$ ", body)[1:]:
                 command, shown = re.split(r"(?<!\\)\n", step, maxsplit=1)
                 check(folder, command, shown)
     driver.await_ready()

@@ -29,7 +29,8 @@ fn every_relative_link_and_anchor_resolves() {
     let mut links = Vec::new();
     for page in files("md") {
         // Others, such as a report of gpu-check's, aren't ours.
-        let is_named = ["README.md", "CONTRIBUTING.md", "CHANGELOG.md"].map(|it| page.ends_with(it));
+        let is_named =
+            ["README.md", "CONTRIBUTING.md", "CHANGELOG.md"].map(|it| page.ends_with(it));
         if !is_named.contains(&true) && !page.starts_with(repository().join("docs")) {
             continue;
         }

@@ -26,7 +26,7 @@ const VARYING: [&str; 11] = [
     "and _ with none",
     "_ of * W",
     // The columns RECEIVED and THROTTLED of `status`.
-    "_ * _ s * / * *",
+    "_ * _ _ * / * *",
 ];
 const DONE: &str = "the command has returned";
 /// How long blessing waits for a background job's output.
@@ -89,11 +89,16 @@ fn masked(line: &str) -> Vec<&str> {
     words
 }
 
-/// Returns what `script` prints, once it has returned and `awaited` lines have come.
-fn run(shell: &mut Process, script: &str, awaited: usize) -> Vec<String> {
+/// Whether they are the same, as far as the shorter goes.
+fn agree(printed: &[String], shown: &[&str]) -> bool {
+    printed.iter().zip(shown).all(|(printed, shown)| masked(printed) == masked(shown))
+}
+
+/// Returns what `script` prints, once it has returned and the `awaited` lines have come or can't.
+fn run(shell: &mut Process, script: &str, awaited: &[&str]) -> Vec<String> {
     shell.send(&format!("{{ {script}\n}} </dev/null; echo {DONE}"));
     let (mut printed, mut has_returned) = (Vec::new(), false);
-    while !has_returned || printed.len() < awaited {
+    while !has_returned || (printed.len() < awaited.len() && agree(&printed, awaited)) {
         match shell.line() {
             line if line == DONE => has_returned = true,
             line => {
@@ -120,13 +125,12 @@ pub fn follow(page: &str, bash: impl Fn(&str) -> Command) -> String {
             shell.send("exec 2>&1; trap 'kill $(jobs -p) 2>/dev/null' EXIT");
             shell
         });
-        let mut printed = run(shell, &script, if is_blessing { 0 } else { shown.len() });
+        let awaited = if is_blessing { &[] } else { &lines[shown.clone()] };
+        let mut printed = run(shell, &script, awaited);
         if is_blessing {
             std::thread::sleep(BLESS_PAUSE);
             printed.extend(std::iter::from_fn(|| shell.try_line()));
-        } else if !(printed.iter().map(|line| masked(line)))
-            .eq(lines[shown.clone()].iter().map(|line| masked(line)))
-        {
+        } else if printed.len() != awaited.len() || !agree(&printed, awaited) {
             mismatch = Some(shown.start);
             break;
         }
@@ -134,7 +138,7 @@ pub fn follow(page: &str, bash: impl Fn(&str) -> Command) -> String {
     }
     shells.into_values().for_each(|shell| drop(shell.finish()));
     if let Some(line) = mismatch {
-        panic!("{page}:{line}: the command printed other text, which is the last above");
+        panic!("{page}:{line}: the command's output, printed above, is not what the page shows");
     }
     assert!(outputs.iter().any(|(_, printed)| !printed.is_empty()), "{page} shows no output");
 
