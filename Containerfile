@@ -1,4 +1,4 @@
-# The build context is an unpacked release tarball. See docs/containers.md.
+# The build context is an unpacked release tarball. See docs/guides/containers.md.
 ARG BASE=ubuntu:24.04
 
 # For any glibc image: COPY --from=gpufrac-layer / /

@@ -1,4 +1,4 @@
-# Three containers share one GPU at 0.2, 0.5 and 0.3. See docs/containers.md.
+# Three containers share one GPU at 0.2, 0.5 and 0.3. See docs/reference/containers.md.
 #
 #   sudo install -d -m 1777 /run/gpufrac
 #   export GPU=$(nvidia-smi --id=0 --query-gpu=uuid --format=csv,noheader)

@@ -2,7 +2,7 @@
 #
 #   gpufrac mig apply --simulate=2xH100 -f deploy/mig.yaml -c mixed
 #
-# See docs/mig.md.
+# See docs/reference/mig.md.
 version: v1
 mig-configs:
   "off":

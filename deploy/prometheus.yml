@@ -1,4 +1,4 @@
-# Scrapes the daemon on this machine. See docs/daemon.md.
+# Scrapes the daemon on this machine. See docs/reference/monitoring.md.
 scrape_configs:
   - job_name: gpufrac
     scrape_interval: 15s

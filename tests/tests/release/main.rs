@@ -3,6 +3,7 @@
 
 mod cdi;
 mod containers;
+mod guides;
 mod install;
 mod node;
 mod reach;
