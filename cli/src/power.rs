@@ -76,12 +76,12 @@ fn table(gpus: &[PoweredGpu]) -> Vec<String> {
     let total = |column: usize| shown(gpus.iter().map(|gpu| figures(&gpu.power)[column]).sum());
     let all = (gpus.len() > 1).then(|| vec!["all".into(), total(0), total(1), total(2)]);
     let columns = [
-        left("GPU").at_least(4),
+        left("GPU"),
         right("DRAW").at_least(7),
-        right("LIMIT").at_least(7),
+        right("LIMIT").at_least(6),
         right("DEFAULT"),
-        left("RANGE").at_least(11),
+        left("RANGE").at_least(10),
         left("NAME"),
     ];
-    Table::new(&columns, gpus.iter().map(row).chain(all)).lines("")
+    Table::new(&columns, 2, gpus.iter().map(row).chain(all)).lines("")
 }

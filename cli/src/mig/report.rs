@@ -184,7 +184,7 @@ fn profile_lines(gpu: &MigGpu) -> Vec<String> {
 
 fn table(columns: &[(&str, u16)], rows: impl Iterator<Item = Vec<String>>) -> Vec<String> {
     let columns = Vec::from_iter(columns.iter().map(|(title, width)| left(title).at_least(*width)));
-    Table::new(&columns, rows).lines("")
+    Table::new(&columns, 1, rows).lines("")
 }
 
 /// How many more fit beside the instances that there are.

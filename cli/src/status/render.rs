@@ -61,7 +61,7 @@ fn tenant_lines(tenants: &[TenantStatus]) -> Vec<String> {
         right("MEMORY GiB").at_least(14),
         right("REFUSED").at_least(7),
     ];
-    let mut rows = Table::new(&columns, tenants.iter().map(cells)).lines("  ").into_iter();
+    let mut rows = Table::new(&columns, 1, tenants.iter().map(cells)).lines("  ").into_iter();
     let mut lines = Vec::from_iter(rows.next());
     for (tenant, row) in tenants.iter().zip(rows) {
         if has_long_name(tenant) {

@@ -80,8 +80,7 @@ fn warning(app: &App, width: u16) -> Text<'static> {
     let stale = app.error.as_ref().map(|error| (format!("Not up to date: {error}"), ALARM));
     let no_nvml = app.snapshot.as_ref().and_then(words::nvml_caution).map(|text| (text, WARNING));
     let Some((text, colour)) = stale.or(no_nvml) else { return Text::default() };
-    let lines = gpufrac_text::wrap_to(&text, width);
-    Text::from_iter(lines.into_iter().map(String::from)).fg(colour)
+    Text::from_iter(gpufrac_text::wrap_to(&text, width)).fg(colour)
 }
 
 fn keys(app: &App) -> Line<'static> {

@@ -16,14 +16,14 @@ pub fn lines(report: &Report, is_recent_only: bool) -> Vec<String> {
     if !report.users.is_empty() {
         let figures = ["JOBS", "GPU-H USED", "HELD", "GiB-H USED", "HELD", "PEAK"].map(right);
         let columns = Vec::from_iter([left("USER")].into_iter().chain(figures));
-        lines.extend(Table::new(&columns, report.users.iter().map(user)).wrapped().lines(""));
+        lines.extend(Table::new(&columns, 2, report.users.iter().map(user)).wrapped().lines(""));
     }
     if !report.oversized.is_empty() {
         lines.extend(["", "Jobs that held far more than they used:", ""].map(String::from));
         let figures = ["HOURS", "PEAK / QUOTA", "TIME / SHARE"].map(right);
         let columns = Vec::from_iter(["JOB", "USER", "DATE"].map(left).into_iter().chain(figures));
         let rows = report.oversized.iter().take(MAX_OVERSIZED).map(job);
-        lines.extend(Table::new(&columns, rows).wrapped().lines(""));
+        lines.extend(Table::new(&columns, 2, rows).wrapped().lines(""));
         let more = match report.oversized.len().saturating_sub(MAX_OVERSIZED) {
             0 => String::new(),
             count => format!("--json lists {count} more. "),

@@ -23,12 +23,12 @@ pub fn wrap_to(text: &str, width: u16) -> Vec<String> {
 pub struct Column<'a> {
     title: &'a str,
     alignment: CellAlignment,
-    min_width: Option<u16>,
+    min_width: u16,
 }
 
 /// A column of text.
 pub fn left(title: &str) -> Column<'_> {
-    Column { title, alignment: CellAlignment::Left, min_width: None }
+    Column { title, alignment: CellAlignment::Left, min_width: 0 }
 }
 
 /// A column of figures.
@@ -37,24 +37,26 @@ pub fn right(title: &str) -> Column<'_> {
 }
 
 impl Column<'_> {
-    /// So that the tables of several GPUs line up. One space follows it, in place of two.
+    /// So that the tables of several GPUs line up.
     #[must_use]
     pub fn at_least(self, width: u16) -> Self {
-        Self { min_width: Some(width), ..self }
+        Self { min_width: width, ..self }
     }
 }
 
 pub struct Table(comfy_table::Table);
 
 impl Table {
-    pub fn new(columns: &[Column], rows: impl IntoIterator<Item = Vec<String>>) -> Self {
+    /// With `gap` spaces between the columns.
+    pub fn new(columns: &[Column], gap: u16, rows: impl IntoIterator<Item = Vec<String>>) -> Self {
         let mut table = comfy_table::Table::new();
         table.load_style(presets::NOTHING).set_header(columns.iter().map(|column| column.title));
         for (drawn, column) in table.add_rows(rows).column_iter_mut().zip(columns) {
             drawn.set_cell_alignment(column.alignment);
-            drawn.set_padding((0, if column.min_width.is_some() { 1 } else { 2 }));
-            if let Some(width) = column.min_width {
-                drawn.set_constraint(ColumnConstraint::LowerBoundary(Width::Fixed(width + 1)));
+            drawn.set_padding((0, gap));
+            if column.min_width > 0 {
+                let padded = Width::Fixed(column.min_width + gap);
+                drawn.set_constraint(ColumnConstraint::LowerBoundary(padded));
             }
         }
         Self(table)

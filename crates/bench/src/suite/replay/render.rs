@@ -25,7 +25,7 @@ impl fmt::Display for Report {
             [name].into_iter().chain(figures).chain(tenant.results.iter().map(cell)).collect()
         });
         let columns = Vec::from_iter(heading.iter().map(|title| left(title)));
-        writeln!(out, "{}", Table::new(&columns, rows).lines("  ").join("\n"))?;
+        writeln!(out, "{}", Table::new(&columns, 2, rows).lines("  ").join("\n"))?;
         writeln!(
             out,
             "\nneeds: the part of the GPU's time that it uses alone.\n\
