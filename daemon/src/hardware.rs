@@ -1,50 +1,20 @@
 //! Setting up the cards themselves: MIG layouts and power limits, which no reboot keeps.
 
 use crate::Log;
-use crate::config::value::Entry;
-use anyhow::{Context, Result, ensure};
-use gpufrac_host::mig::{self, LayoutConfig, LayoutFile, Stranding};
+use anyhow::{Context, Result};
+use gpufrac_host::mig::{self, LayoutConfig, Stranding};
 use gpufrac_host::{Nvml, power};
-use gpufrac_policy::Expected;
 use gpufrac_table::Folder;
 use std::path::Path;
 
 /// The config's `[mig]` and `[power]` tables.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Hardware {
-    layout: Option<LayoutConfig>,
-    power: Option<power::Setting>,
+    pub layout: Option<LayoutConfig>,
+    pub power: Option<power::Setting>,
 }
 
 impl Hardware {
-    pub(crate) fn read_mig(&mut self, table: &Entry) -> Result<()> {
-        let (mut file, mut name) = (None, None);
-        for entry in table.entries("a [mig] table with layout = \"/path/to/file.yaml\"")? {
-            match entry.key {
-                "layout" => file = Some(entry.parse_with(read_layout)?),
-                "config" => name = Some(entry.parse_with(str::parse::<String>)?),
-                _ => return Err(entry.unknown_key("layout or config")),
-            }
-        }
-        let file = file.ok_or_else(|| table.invalid(Expected("a layout key below it")))?;
-        self.layout = Some(file.select(name.as_deref()).map_err(|error| table.invalid(error))?);
-        Ok(())
-    }
-
-    pub(crate) fn read_power(&mut self, table: &Entry) -> Result<()> {
-        for entry in table.entries("a [power] table with a limit or a budget")? {
-            let setting = match entry.key {
-                "limit" => power::Setting::Limits(entry.per_gpu()?),
-                "budget" => power::Setting::Budget(entry.parse_with(str::parse)?),
-                _ => return Err(entry.unknown_key("limit or budget")),
-            };
-            if self.power.replace(setting).is_some() {
-                return Err(entry.invalid(Expected("only one of limit and budget")));
-            }
-        }
-        Ok(())
-    }
-
     /// What [`Self::apply`] would do, a line for each step. Fails if the cards can't take it.
     pub fn check(&self, nvml: &Nvml, state_dir: &Path) -> Result<Vec<String>> {
         let mut lines = Vec::new();
@@ -98,12 +68,4 @@ impl Hardware {
         changes.iter().for_each(|change| log(&change.to_string()));
         Ok(())
     }
-}
-
-fn read_layout(path: &str) -> Result<LayoutFile, String> {
-    let read = || {
-        ensure!(Path::new(path).is_absolute(), Expected("a path that starts with /"));
-        LayoutFile::read(std::fs::File::open(path)?)
-    };
-    read().map_err(|error| format!("{error:#}"))
 }

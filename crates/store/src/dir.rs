@@ -25,13 +25,14 @@ pub fn state_dir(folder: &Folder) -> PathBuf {
     if let Some(Ok(path)) = read {
         return OsString::from_vec(path).into();
     }
-    choose_state_dir(is_the_machines(folder).then(configured).flatten().as_deref(), folder)
+    let config = is_the_machines(folder).then(|| fs::read_to_string(CONFIG_PATH).ok()).flatten();
+    choose_state_dir(config.and_then(|text| configured(&text)).as_deref(), folder)
 }
 
-/// What the machine's config says. Judging the rest of that file is for the daemon.
-fn configured() -> Option<PathBuf> {
-    let config: toml::Table = fs::read_to_string(CONFIG_PATH).ok()?.parse().ok()?;
-    Some(config.get("state_dir")?.as_str()?.trim().into())
+/// The config's `state_dir`, if the daemon would take it. Judging the other keys is for the daemon.
+fn configured(text: &str) -> Option<PathBuf> {
+    let config = toml::de::DeTable::parse(text).ok()?.into_inner();
+    Some(PathBuf::from(config.get("state_dir")?.get_ref().as_str()?)).filter(|it| it.is_absolute())
 }
 
 /// Root's default table. Any other has state of its own, so that two daemons never share theirs.
@@ -72,4 +73,18 @@ pub fn prepare(dir: &Path, folder: &Folder) -> Result<()> {
     let pointer = folder.path().join(POINTER);
     replace(&pointer, dir.as_os_str().as_bytes(), Outlives::Daemon)
         .with_context(|| format!("cannot write {pointer:?}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn state_dir_reads_as_the_daemon_reads_it() {
+        let text = "\u{feff}state_dir = '/a b '\r\ngroups.a.max_memory = 18446744073709551615\r\n";
+        assert_eq!(configured(text), Some("/a b ".into()));
+        for text in ["state_dir = 'a'", "[tenants.a]\nstate_dir = '/a'"] {
+            assert_eq!(configured(text), None, "{text}");
+        }
+    }
 }

@@ -1,26 +1,26 @@
 //! The daemon's TOML file. Values are read by the same parsers as the `GPUFRAC_*` variables.
 
-mod group;
-mod tenant;
+mod file;
+mod parsers;
+mod source;
 #[cfg(test)]
 mod tests;
-pub(crate) mod value;
-
-pub use group::{GroupConfig, Members};
-pub use tenant::TenantConfig;
+mod value;
 
 use crate::hardware::Hardware;
 use crate::metrics::Listen;
 use anyhow::{Context, Result, ensure};
-use gpufrac_policy::{Bytes, Expected, Memory};
+use gpufrac_host::{InstanceSelector, users};
+use gpufrac_policy::{Bytes, Expected, GpuSelector, Memory, Priority, TenantName};
+use gpufrac_settings::Layer;
+use serde::Deserialize;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use toml::de::DeTable;
-use value::{Entry, Source};
+use toml::de::{DeTable, Deserializer};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
-const KEYS: &str = "reserve, slices, admin_group, state_dir, or a [tenants.NAME], [groups.NAME], [metrics], [mig] or [power] table";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Config {
@@ -36,6 +36,61 @@ pub struct Config {
     pub groups: Vec<GroupConfig>,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TenantConfig {
+    pub name: TenantName,
+    /// Where the file introduces it.
+    pub line: usize,
+    pub owner_uid: Option<u32>,
+    /// It is granted on those of these GPUs that `amounts` covers.
+    pub gpus: Vec<GpuSelector>,
+    /// Only on these MIG devices of theirs.
+    pub instance: Option<InstanceSelector>,
+    pub amounts: Layer,
+}
+
+impl TenantConfig {
+    pub fn has_amount(&self) -> bool {
+        self.amounts.selectors().next().is_some()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GroupConfig {
+    /// `None` for everyone whom no other table covers.
+    pub members: Option<Members>,
+    /// What each member gets, under the group's name. It may have no amount.
+    pub tenant: TenantConfig,
+    /// Over all the grants that a member makes, on all GPUs.
+    pub max_memory: Option<Memory>,
+    /// The same, in billionths of one GPU.
+    pub max_compute: Option<u64>,
+    pub max_priority: Option<Priority>,
+}
+
+/// A Unix group, and its members when they were last looked up.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Members {
+    pub group: String,
+    /// Logins by user ID.
+    pub users: BTreeMap<u32, String>,
+}
+
+impl Members {
+    fn of(group: &str) -> Result<Self, Expected> {
+        let users = users::members_of(group.trim())
+            .ok_or(Expected("the name of a Unix group of this machine"))?;
+        Ok(Self { group: group.trim().into(), users })
+    }
+
+    /// A directory service that is down changes nothing.
+    fn refresh(&mut self) {
+        if let Ok(found) = Self::of(&self.group) {
+            *self = found;
+        }
+    }
+}
+
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
         let mut bytes = Vec::new();
@@ -45,29 +100,13 @@ impl Config {
     }
 
     pub fn parse(text: &str) -> Result<Self> {
-        let source = Source::new(text);
-        let document = DeTable::parse(text).map_err(|error| source.syntax_error(&error))?;
+        let source = source::Source::new(text);
+        let mut document = DeTable::parse(text).map_err(|error| source.syntax_error(&error))?;
         // A failed copy leaves an empty file, and that must not lift running tenants' limits.
         ensure!(!document.get_ref().is_empty(), "it is empty; to grant nothing, write [tenants]");
-        let entries = source.entries(document.get_ref());
-        let slices = entries.iter().find(|entry| entry.key == "slices");
-        let slices = slices.map(|entry| entry.parse_with(total_slices)).transpose()?;
-        let mut config = Self::default();
-        for entry in entries {
-            match entry.key {
-                "slices" => {}
-                "reserve" => config.reserve = entry.parse_with(size_or_nothing)?,
-                "admin_group" => config.admins = Some(entry.parse_with(Members::of)?),
-                "state_dir" => config.state_dir = Some(entry.parse_with(absolute_path)?),
-                "metrics" => config.metrics = metrics(&entry)?,
-                "mig" => config.hardware.read_mig(&entry)?,
-                "power" => config.hardware.read_power(&entry)?,
-                "tenants" => config.tenants = tenant::tenants(&entry, slices)?,
-                "groups" => config.groups = group::groups(&entry, slices)?,
-                _ => return Err(entry.unknown_key(KEYS)),
-            }
-        }
-        Ok(config)
+        document.get_mut().iter_mut().for_each(|(_, it)| value::to_text("", it.get_mut()));
+        let file = file::File::deserialize(Deserializer::from(document));
+        file.map_err(|error| source.schema_error(&error))?.into_config(&source)
     }
 
     /// The first table that names one of the user's groups, else the one for everyone.
@@ -90,31 +129,4 @@ impl Config {
         let groups = self.groups.iter_mut().flat_map(|group| &mut group.members);
         groups.chain(&mut self.admins).for_each(Members::refresh);
     }
-}
-
-fn metrics(section: &Entry) -> Result<Listen> {
-    let read = |_, entry: &Entry| match entry.key {
-        "listen" => entry.parse_with(str::parse),
-        _ => Err(entry.unknown_key("listen")),
-    };
-    section.entries("a [metrics] table")?.iter().try_fold(Listen::default(), read)
-}
-
-fn size_or_nothing(text: &str) -> Result<Bytes, Expected> {
-    let is_zero = |number: &str| number.trim().parse() == Ok(0.0);
-    match text.parse() {
-        Ok(Memory::Bytes(bytes)) => Ok(bytes),
-        _ if is_zero(text.trim().trim_end_matches(char::is_alphabetic)) => Ok(Bytes(0)),
-        _ => Err(Expected("a size such as \"1GiB\" or \"512m\", or 0")),
-    }
-}
-
-fn total_slices(text: &str) -> Result<u32, Expected> {
-    (text.trim().parse().ok().filter(|total| *total > 0))
-        .ok_or(Expected("how many slices make a GPU, such as 20"))
-}
-
-fn absolute_path(text: &str) -> Result<PathBuf, Expected> {
-    (Some(PathBuf::from(text)).filter(|path| path.is_absolute()))
-        .ok_or(Expected("a path that starts with /"))
 }

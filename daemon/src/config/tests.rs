@@ -1,6 +1,5 @@
 use super::*;
-use gpufrac_policy::{GpuSelector, Mode, Priority};
-use gpufrac_settings::Layer;
+use gpufrac_policy::Mode;
 
 const EXAMPLE: &str = include_str!("../../../deploy/daemon.toml");
 
@@ -54,6 +53,13 @@ fn amounts_per_gpu_read_from_a_table_or_a_string() {
 fn slices_are_parts_of_the_total_wherever_that_stands() {
     let config = Config::parse("tenants.a.slices = 4\nslices = 20").unwrap();
     assert_eq!(config.tenants[0].amounts.fraction, "0.2".parse().ok());
+}
+
+#[test]
+fn tenants_keep_the_files_order() {
+    let config = Config::parse("[tenants]\nb.memory = '1G'\na.memory = '1G'\nb.gpu = 0").unwrap();
+    let order: Vec<_> = config.tenants.iter().map(|it| (it.name.as_str(), it.line)).collect();
+    assert_eq!(order, [("b", 2), ("a", 3)]);
 }
 
 #[test]
@@ -111,6 +117,10 @@ fn a_mistake_is_named_with_its_line() {
         ("[groups.'no such']", "line 1: `[groups.'no such']` is not valid: expected the name of"),
         ("[groups.root]\nmax_memroy = 1", "line 2: unknown key \"max_memroy\""),
         ("[groups.'*']\nmemory = '1G'", "line 1: only a Unix group's members get tenants"),
+        ("[groups.root]\nowner = 0", "line 2: `owner = 0` is not valid: expected this key only"),
+        ("[tenants.a]\nmax_compute = 1", "line 2: `max_compute = 1` is not valid: expected this"),
+        ("metrics = ['off']", "line 1: `metrics = ['off']` is not valid: expected a [metrics]"),
+        ("tenants = 1", "line 1: `tenants = 1` is not valid: expected a [tenants.NAME]"),
         ("state_dir = 'state'", "line 1: `state_dir = 'state'` is not valid"),
         ("[metrics]\nlisten = 9747", "line 2: `listen = 9747` is not valid"),
         ("# nothing\n", "it is empty"),
@@ -133,7 +143,13 @@ fn a_value_without_its_quotes_is_told_so() {
 #[test]
 fn errors_stay_short_and_plain() {
     let long = "x".repeat(10_000);
-    for text in ["\"\\u001b[2J\" = 1", "a = \x1b[2J", &format!("{long} = 1"), &long] {
+    for text in [
+        "\"\\u001b[2J\" = 1",
+        "a = \x1b[2J",
+        &format!("{long} = 1"),
+        &long,
+        &format!("mig = \"\\n{long}\""),
+    ] {
         let error = error(text);
         assert!(error.len() < 400 && !error.contains(char::is_control), "{error:?}");
     }
