@@ -1,6 +1,6 @@
 //! Setting up the cards themselves: MIG layouts and power limits, which no reboot keeps.
 
-use crate::Log;
+use crate::log;
 use anyhow::{Context, Result};
 use gpufrac_host::mig::{self, LayoutConfig, Stranding};
 use gpufrac_host::{Nvml, power};
@@ -42,30 +42,30 @@ impl Hardware {
     }
 
     /// What can't be done now is logged, since tenants need their daemon all the same.
-    pub fn apply(&self, nvml: &Nvml, folder: &Folder, state_dir: &Path, log: Log) {
+    pub fn apply(&self, nvml: &Nvml, folder: &Folder, state_dir: &Path) {
         // The layout first: a change of mode may reset a card, and its power limit with it.
-        if let Err(error) = self.apply_layout(nvml, folder, state_dir, log) {
+        if let Err(error) = self.apply_layout(nvml, folder, state_dir) {
             format!("the config's MIG layout is not in force: {error:#}").lines().for_each(log);
         }
-        if let Err(error) = self.apply_power(nvml, log) {
-            log(&format!("the config's power limits are not in force: {error:#}"));
+        if let Err(error) = self.apply_power(nvml) {
+            log(format_args!("the config's power limits are not in force: {error:#}"));
         }
     }
 
-    fn apply_layout(&self, nvml: &Nvml, folder: &Folder, state_dir: &Path, log: Log) -> Result<()> {
+    fn apply_layout(&self, nvml: &Nvml, folder: &Folder, state_dir: &Path) -> Result<()> {
         let Some(layout) = &self.layout else { return Ok(()) };
         let granted = gpufrac_store::stored_granted(state_dir)?;
         mig::rearrange(nvml, folder, &granted, Stranding::Refuse, |gpus| layout.plan(gpus, false))?
             .iter()
-            .for_each(|it| log(it));
+            .for_each(log);
         Ok(())
     }
 
-    fn apply_power(&self, nvml: &Nvml, log: Log) -> Result<()> {
+    fn apply_power(&self, nvml: &Nvml) -> Result<()> {
         let Some(setting) = &self.power else { return Ok(()) };
         let changes = setting.plan(&power::survey(nvml)?)?;
         power::carry_out(nvml, &changes)?;
-        changes.iter().for_each(|change| log(&change.to_string()));
+        changes.iter().for_each(log);
         Ok(())
     }
 }

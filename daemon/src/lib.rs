@@ -1,24 +1,26 @@
 //! The daemon: it admits grants, queues jobs, and serves the control API and metrics.
 //!
-//! A [`Daemon`] grants what its [`Config`] says and what clients ask for, as far as the machine's
-//! GPUs can keep it, and keeps the grants published. It is never on a tenant's launch or allocation
-//! path.
+//! It grants what its config says and what clients ask for, as far as the machine's GPUs can keep
+//! it, and keeps the grants published. It is never on a tenant's launch or allocation path.
+//! [`run`] starts it.
 
 mod admission;
-pub mod api;
+mod api;
 mod config;
 mod hardware;
-mod ledger;
-pub mod metrics;
+mod metrics;
+mod registry;
 mod serve;
-pub mod usage;
-mod watch;
+mod start;
+mod usage;
 
-pub use admission::admit;
-pub use config::{Config, GroupConfig, Members, TenantConfig};
-pub use ledger::preview;
-pub use serve::{Claim, Daemon};
-pub use watch::Watch;
+pub use start::{Options, run};
+// The parsers that tests/fuzz drives.
+pub use {admission::admit, api::read_body, config::Config, metrics::Listen};
 
-/// Takes one line for the operator.
-pub type Log = fn(&str);
+use std::io::Write;
+
+/// One line for the operator. Unlike `eprintln!`, it survives a reader that has gone.
+fn log(line: impl std::fmt::Display) {
+    let _ = std::io::stderr().write_all(format!("gpufrac: {line}\n").as_bytes());
+}

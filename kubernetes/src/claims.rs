@@ -5,20 +5,17 @@
 
 use crate::allocation::{Allocation, is_metered};
 use crate::device::uuid_of;
-use crate::kubelet::{Claim, Device};
+use crate::log::say;
+use crate::messages::{Claim, Device};
+use crate::names::UID_LABEL;
 use crate::node::Node;
-use crate::say;
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use gpufrac_api::{GrantView, Request, Text};
 use gpufrac_policy::TenantName;
-use gpufrac_settings::Layer;
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::{Api, Client};
 use std::collections::BTreeMap;
 use tokio::sync::Mutex;
-
-/// Marks a grant as this driver's.
-pub const UID_LABEL: &str = "claim_uid";
 
 type Labels = BTreeMap<String, String>;
 
@@ -26,7 +23,7 @@ pub struct Claims {
     client: Client,
     node: Node,
     /// Held from reading a claim to acting on it, so that a sweep never undoes a later preparation.
-    turn: Mutex<()>,
+    lock: Mutex<()>,
 }
 
 impl Claim {
@@ -55,7 +52,7 @@ impl Claim {
 
 impl Claims {
     pub fn new(client: Client, node: Node) -> Self {
-        Self { client, node, turn: Mutex::default() }
+        Self { client, node, lock: Mutex::default() }
     }
 
     /// `None` if it is gone, or another has its name.
@@ -66,18 +63,15 @@ impl Claims {
     }
 
     pub async fn prepare(&self, claim: &Claim) -> Result<Vec<Device>> {
-        let _turn = self.turn.lock().await;
+        let _guard = self.lock.lock().await;
         let found = self.fetch(claim).await?.context("the claim is gone")?;
         let allocation = Allocation::on(&self.node.name, &found)
             .with_context(|| format!("the claim has no GPU of node {}", self.node.name))?;
         let mut settings = allocation.settings()?;
         let mut ours = None;
         if !settings.is_empty() {
-            let lookup =
-                |name: &str| settings.iter().find(|it| it.0 == name).map(|it| it.1.clone());
-            let amounts = Layer::from_variables(lookup).map_err(|bad| anyhow!("{bad}"))?;
-            let request =
-                Request { labels: Some(claim.labels(&found)), ..Request::for_amounts(&amounts) };
+            let amounts = Request::for_variables(&settings)?;
+            let request = Request { labels: Some(claim.labels(&found)), ..amounts };
             let tenant = claim.tenant();
             // The container's settings file repeats the amounts, so that they still hold a pod
             // whose grant is gone, as after a forced deletion.
@@ -103,7 +97,7 @@ impl Claims {
     }
 
     pub async fn unprepare(&self, claim: &Claim) -> Result<()> {
-        let _turn = self.turn.lock().await;
+        let _guard = self.lock.lock().await;
         self.remove(claim, "its pods have ended").await
     }
 
@@ -128,7 +122,7 @@ impl Claims {
     }
 
     async fn review(&self, claim: &Claim, grant: &GrantView) -> Result<()> {
-        let _turn = self.turn.lock().await;
+        let _guard = self.lock.lock().await;
         let found = self.fetch(claim).await?;
         let Some(found) = found.filter(|it| Allocation::on(&self.node.name, it).is_some()) else {
             return self.remove(claim, "its claim is gone from this node").await;

@@ -1,6 +1,6 @@
 //! A GPU or a MIG instance, as the scheduler is to see it.
 
-use crate::claims::UID_LABEL;
+use crate::names::UID_LABEL;
 use gpufrac_api::{GpuView, GrantView, Kind};
 use gpufrac_policy::mig::ProfileName;
 use gpufrac_policy::placement::Amount;
@@ -39,13 +39,13 @@ impl Offer {
     pub fn new(gpu: GpuView, grants: &[GrantView]) -> Self {
         let is_foreign =
             |it: &&GrantView| it.kind != Kind::User && !it.labels.contains_key(UID_LABEL);
-        let slices = grants.iter().filter(is_foreign).flat_map(|grant| &grant.gpus);
+        let foreign = grants.iter().filter(is_foreign).flat_map(|grant| &grant.gpus);
         let usable = Bytes(gpu.usable_bytes.unwrap_or_default());
         let share = |part: Option<f64>| part.and_then(|it| it.to_string().parse::<Share>().ok());
-        let taken = slices.filter(|slice| slice.uuid == gpu.uuid).map(|slice| {
-            let part = share(slice.memory_part).map(|part| part.of(usable.0));
-            let memory = Bytes(slice.memory_bytes.or(part).unwrap_or_default());
-            Amount { memory, compute: share(slice.compute).unwrap_or_default() }
+        let taken = foreign.filter(|grant| grant.uuid == gpu.uuid).map(|grant| {
+            let part = share(grant.memory_part).map(|part| part.of(usable.0));
+            let memory = Bytes(grant.memory_bytes.or(part).unwrap_or_default());
+            Amount { memory, compute: share(grant.compute).unwrap_or_default() }
         });
         Self { amount: taken.fold(Amount::whole(own_memory(&gpu, usable)), Amount::less), gpu }
     }
@@ -59,7 +59,7 @@ impl Offer {
         let GpuView { uuid, name, index, usable_bytes, .. } = &self.gpu;
         let attributes = json!({
             "uuid": { "string": uuid },
-            // The most that an attribute holds.
+            // An attribute holds 64 characters at most.
             "model": { "string": format!("{name:.64}") },
             "index": { "int": index },
             "type": { "string": if uuid.starts_with("MIG-") { "mig" } else { "gpu" } },
@@ -110,11 +110,11 @@ mod tests {
     }
 
     fn grant(labels: Value, mib: u64, compute: f64) -> GrantView {
-        let slice = json!({
+        let gpu = json!({
             "uuid": UUID, "memory_bytes": mib << 20, "compute": compute, "is_metered": true,
             "priority": "normal", "mode": "enforce",
         });
-        let grant = json!({ "name": "a", "kind": "set", "labels": labels, "gpus": [slice] });
+        let grant = json!({ "name": "a", "kind": "set", "labels": labels, "gpus": [gpu] });
         serde_json::from_value(grant).unwrap()
     }
 

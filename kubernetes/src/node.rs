@@ -1,13 +1,13 @@
 //! What the driver keeps on its node: grants in the daemon, CDI specs, and the shim.
 
 use crate::allocation::Settings;
+use crate::args::Args;
 use crate::device::Offer;
-use crate::{Args, DRIVER};
+use crate::names::DRIVER;
 use anyhow::{Context, Result};
-use gpufrac_api::Client;
+use gpufrac_api::{Client, Folder};
 use gpufrac_cdi::{Device, NAME_RULE, Spec, is_device_name};
 use gpufrac_policy::GpuUuid;
-use gpufrac_table::Folder;
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;

@@ -1,6 +1,6 @@
 //! What a claim or its class may set besides the amounts.
 
-use crate::DRIVER;
+use crate::names::DRIVER;
 use anyhow::{Context, Result, bail};
 use gpufrac_api::Text;
 use gpufrac_policy::{Priority, Share, printable};

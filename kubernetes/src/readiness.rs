@@ -1,7 +1,7 @@
 //! What keeps the driver from publishing, for its log and for the pod's readiness probe, whose
 //! output Kubernetes shows as an event.
 
-use crate::say;
+use crate::log::say;
 use anyhow::{Context, Result, ensure};
 use std::fs;
 use std::path::{Path, PathBuf};

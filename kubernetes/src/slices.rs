@@ -3,8 +3,10 @@
 //! Each device has a slice of its own, because the scheduler of 1.34 never shares out the second
 //! device of a slice. It has a pool of its own too, so that one write changes a whole pool.
 
+use crate::args::Args;
 use crate::device::Offer;
-use crate::{Args, DRIVER, say};
+use crate::log::say;
+use crate::names::{DRIVER, GATE, pool_name};
 use anyhow::{Context, Result, ensure};
 use gpufrac_policy::Bytes;
 use k8s_openapi::api::core::v1::Node;
@@ -13,12 +15,6 @@ use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
-
-pub const GATE: &str = "DRAConsumableCapacity";
-
-pub fn pool_name(node: &str, device: &str) -> String {
-    format!("{node}/{device}")
-}
 
 pub struct Slices {
     api: Api<ResourceSlice>,

@@ -2,7 +2,7 @@
 
 use crate::daemon_pid;
 use crate::{
-    CONNECTION_TIMEOUT, GpuView, GrantView, LONG_POLL_TIMEOUT, Pick, Refusal, Request, SOCKET,
+    ApiError, CONNECTION_TIMEOUT, GpuView, GrantView, LONG_POLL_TIMEOUT, Pick, Request, SOCKET,
     socket_in,
 };
 use anyhow::{Context, Result, ensure};
@@ -24,12 +24,12 @@ use std::time::{Duration, Instant};
 use tokio::net::UnixStream;
 
 /// How long a daemon may be silent, unless it can be seen to be at work.
-const PATIENCE: Duration = Duration::from_secs(3);
-/// One that is at work may still be asleep at a look or two.
-const IDLE_LOOKS: u32 = 5;
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(3);
+/// A busy daemon may still be asleep when it is polled, but not this many times in a row.
+const MAX_IDLE_POLLS: u32 = 5;
 const RETRY_PERIOD: Duration = Duration::from_millis(50);
 
-/// Errors are a [`Refusal`] if the daemon said no, and [`Unreachable`] if it said nothing.
+/// Errors are a [`ApiError`] if the daemon said no, and [`Unreachable`] if it said nothing.
 pub struct Client {
     folder: Folder,
 }
@@ -94,7 +94,7 @@ impl Client {
     /// Returns when the job has left the queue, or after a while.
     pub fn await_grant(&self, name: &TenantName) -> Result<GrantView> {
         let path = format!("{}?wait=true", path("grants", name));
-        self.call_within(LONG_POLL_TIMEOUT + PATIENCE, Method::GET, &path, &())
+        self.call_within(LONG_POLL_TIMEOUT + SILENCE_TIMEOUT, Method::GET, &path, &())
     }
 
     /// Makes the grant what `request` says.
@@ -128,12 +128,12 @@ impl Client {
         path: &str,
         body: &impl Serialize,
     ) -> Result<T> {
-        self.call_within(PATIENCE, method, path, body)
+        self.call_within(SILENCE_TIMEOUT, method, path, body)
     }
 
     fn call_within<T: DeserializeOwned>(
         &self,
-        patience: Duration,
+        timeout: Duration,
         method: Method,
         path: &str,
         body: &impl Serialize,
@@ -148,39 +148,39 @@ impl Client {
             tokio::select! {
                 biased;
                 outcome = self.exchange(request) => outcome,
-                silence = self.give_up(patience) => Err(silence.into()),
+                silence = self.await_silence(timeout) => Err(silence.into()),
             }
         });
         let (is_success, answer) = outcome.map_err(|error| {
             let is_running = error.is::<Unresponsive>();
             error.context(Unreachable { folder: self.folder.clone(), is_running })
         })?;
-        const STRANGE: &str = "the daemon's answer makes no sense; is it of another version?";
+        const UNREADABLE: &str = "the daemon's answer makes no sense; is it of another version?";
         if !is_success {
-            return Err(serde_json::from_slice::<Refusal>(&answer).context(STRANGE)?.into());
+            return Err(serde_json::from_slice::<ApiError>(&answer).context(UNREADABLE)?.into());
         }
-        serde_json::from_slice(&answer).context(STRANGE)
+        serde_json::from_slice(&answer).context(UNREADABLE)
     }
 
-    /// A daemon that is running or waiting for its disk may have a long line of requests, so it
+    /// A daemon that is running or waiting for its disk may have a long backlog of requests, so it
     /// gets as long as a connection may last.
-    async fn give_up(&self, patience: Duration) -> Unresponsive {
+    async fn await_silence(&self, timeout: Duration) -> Unresponsive {
         let since = Instant::now();
-        tokio::time::sleep(patience).await;
-        let mut idle_looks = 0;
+        tokio::time::sleep(timeout).await;
+        let mut idle_polls = 0;
         loop {
             let pid = daemon_pid(&self.folder);
             let state =
                 pid.and_then(|pid| Some(Process::new(pid.cast_signed()).ok()?.stat().ok()?.state));
-            idle_looks = if matches!(state, Some('R' | 'D')) { 0 } else { idle_looks + 1 };
-            if idle_looks == IDLE_LOOKS || since.elapsed() > CONNECTION_TIMEOUT {
+            idle_polls = if matches!(state, Some('R' | 'D')) { 0 } else { idle_polls + 1 };
+            if idle_polls == MAX_IDLE_POLLS || since.elapsed() > CONNECTION_TIMEOUT {
                 return Unresponsive { suspended: pid.filter(|_| state == Some('T')) };
             }
             tokio::time::sleep(RETRY_PERIOD).await;
         }
     }
 
-    /// The line of connections that a daemon has yet to accept may be full.
+    /// The backlog of connections that a daemon has yet to accept may be full.
     async fn connect(&self) -> io::Result<UnixStream> {
         let dir = File::open(self.folder.path())?;
         loop {

@@ -9,9 +9,11 @@ mod text;
 mod types;
 
 pub use client::{Client, Unreachable, Unresponsive};
-pub use lock::{DaemonLock, LOCK, daemon_pid};
-pub use text::{Text, quoting};
-pub use types::{Code, GpuView, GrantView, Kind, Pick, Refusal, Request, SliceView};
+/// What a [`Client`] is made from.
+pub use gpufrac_table::Folder;
+pub use lock::{DaemonLock, LOCK_FILE, daemon_pid};
+pub use text::{Text, abbreviate};
+pub use types::{ApiError, Code, GpuGrantView, GpuView, GrantView, Kind, Pick, Request};
 
 use std::fs::File;
 use std::os::fd::AsRawFd;

@@ -12,7 +12,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::PathBuf;
 
-pub const LOCK: &str = "daemon.lock";
+pub const LOCK_FILE: &str = "daemon.lock";
 
 pub struct DaemonLock {
     file: File,
@@ -20,7 +20,7 @@ pub struct DaemonLock {
 }
 
 fn lock_path(folder: &Folder) -> PathBuf {
-    folder.path().join(LOCK)
+    folder.path().join(LOCK_FILE)
 }
 
 fn is_a_daemons(folder: &Folder, found: &Metadata) -> bool {
@@ -33,6 +33,7 @@ fn open(folder: &Folder, write: bool) -> io::Result<File> {
         .open(lock_path(folder))
 }
 
+/// An open-file-description lock, which rustix lacks: its locks go when any descriptor is closed.
 fn lock(file: &File, command: c_int, kind: c_int, length: u32) -> io::Result<libc::flock> {
     let l_type = kind.try_into().map_err(io::Error::other)?;
     let mut lock = libc::flock { l_type, l_whence: 0, l_start: 0, l_len: length.into(), l_pid: 0 };
@@ -52,13 +53,13 @@ pub fn daemon_pid(folder: &Folder) -> Option<u32> {
 }
 
 impl DaemonLock {
-    pub fn claim(folder: &Folder) -> Result<Self> {
+    pub fn acquire(folder: &Folder) -> Result<Self> {
         let path = lock_path(folder);
         // A hard link to a file of root's looks like ours by its owner.
         if fs::symlink_metadata(&path).is_ok_and(|found| !is_a_daemons(folder, &found)) {
             fs::remove_file(&path).with_context(|| format!("cannot remove {path:?}"))?;
         }
-        let claim = || {
+        let acquire = || {
             let file = open(folder, true)?;
             lock(&file, libc::F_OFD_SETLK, libc::F_WRLCK, std::process::id())?;
             // Whatever the umask, every user's `status` has to open it.
@@ -66,13 +67,13 @@ impl DaemonLock {
             io::Result::Ok(file)
         };
         // Whoever can read the file can put a read lock on it, and must not keep the daemon out.
-        let claimed = claim().or_else(|error| {
+        let acquired = acquire().or_else(|error| {
             if error.kind() != io::ErrorKind::WouldBlock || daemon_pid(folder).is_some() {
                 return Err(error);
             }
-            fs::remove_file(&path).and_then(|()| claim())
+            fs::remove_file(&path).and_then(|()| acquire())
         });
-        match claimed.map_err(|error| (error, daemon_pid(folder))) {
+        match acquired.map_err(|error| (error, daemon_pid(folder))) {
             Ok(file) => Ok(Self { file, path }),
             Err((_, Some(pid))) => bail!(
                 "a daemon (PID {pid}) already serves {:?}; stop it, or set GPUFRAC_DIR to another folder",
@@ -99,7 +100,7 @@ mod tests {
         let (folder, target) = (Folder::locate(Some(dir.path())), dir.path().join("target"));
         std::os::unix::fs::symlink(&target, lock_path(&folder)).unwrap();
         assert_eq!(daemon_pid(&folder), None);
-        let lock = DaemonLock::claim(&folder).unwrap();
+        let lock = DaemonLock::acquire(&folder).unwrap();
         assert_eq!(daemon_pid(&folder), Some(std::process::id()));
         assert!(lock.is_current() && !target.exists());
     }
@@ -111,7 +112,7 @@ mod tests {
         fs::write(lock_path(&folder), "").unwrap();
         let reader = open(&folder, false).unwrap();
         lock(&reader, libc::F_OFD_SETLK, libc::F_RDLCK, 0).unwrap();
-        let lock = DaemonLock::claim(&folder).unwrap();
-        assert!(DaemonLock::claim(&folder).is_err() && lock.is_current());
+        let lock = DaemonLock::acquire(&folder).unwrap();
+        assert!(DaemonLock::acquire(&folder).is_err() && lock.is_current());
     }
 }

@@ -1,11 +1,11 @@
-//! A refusal as the server sends it.
+//! An error as the server sends it.
 
-use crate::{Code, Refusal};
+use crate::{ApiError, Code};
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let status = match self.code {
             Code::Invalid => StatusCode::BAD_REQUEST,

@@ -30,7 +30,7 @@ impl<'de, T: FromStr<Err = Expected>> Deserialize<'de> for Text<T> {
 }
 
 /// A parser's message, which may quote any of its input, as one short line. Its end says where.
-pub fn quoting(message: impl Display) -> String {
+pub fn abbreviate(message: impl Display) -> String {
     const KEPT_AT_EACH_END: usize = 200;
     let mut characters: Vec<_> = printable(&message.to_string()).chars().collect();
     if characters.len() > 2 * KEPT_AT_EACH_END {

@@ -45,6 +45,12 @@ impl Request {
         }
     }
 
+    /// The amounts that `GPUFRAC_*` variables with these values ask for.
+    pub fn for_variables(variables: &[(&str, String)]) -> anyhow::Result<Self> {
+        let lookup = |name: &str| variables.iter().find(|it| it.0 == name).map(|it| it.1.clone());
+        Ok(Self::for_amounts(&Layer::from_variables(lookup).map_err(anyhow::Error::msg)?))
+    }
+
     pub fn amounts(&self) -> Layer {
         Layer {
             fraction: self.fraction.clone().map(|text| text.0),
@@ -80,14 +86,14 @@ pub struct GrantView {
     pub creator_uid: Option<u32>,
     pub labels: BTreeMap<String, String>,
     /// Empty while it waits.
-    pub gpus: Vec<SliceView>,
+    pub gpus: Vec<GpuGrantView>,
     /// From 1, while it waits.
     pub queue_position: Option<usize>,
     pub waiting_because: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct SliceView {
+pub struct GpuGrantView {
     /// As `CUDA_VISIBLE_DEVICES` takes it.
     pub uuid: String,
     /// `None` for a GPU that the machine no longer has.
@@ -141,43 +147,43 @@ pub enum Code {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Refusal {
+pub struct ApiError {
     pub code: Code,
     pub error: String,
 }
 
 impl Code {
-    pub fn because(self, error: impl fmt::Display) -> Refusal {
-        Refusal { code: self, error: format!("{error:#}") }
+    pub fn because(self, error: impl fmt::Display) -> ApiError {
+        ApiError { code: self, error: format!("{error:#}") }
     }
 }
 
-impl fmt::Display for Refusal {
+impl fmt::Display for ApiError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.error)
     }
 }
 
-impl std::error::Error for Refusal {}
+impl std::error::Error for ApiError {}
 
 /// One line for each GPU.
 impl fmt::Display for GrantView {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let percent = |part: f64| format!("{:.1}%", part * 100.0);
-        for slice in &self.gpus {
-            let size = slice.memory_bytes.map(|bytes| gpufrac_policy::Bytes(bytes).to_string());
-            let (priority, mode) = (slice.priority.0, slice.mode.0);
+        for grant in &self.gpus {
+            let size = grant.memory_bytes.map(|bytes| gpufrac_policy::Bytes(bytes).to_string());
+            let (priority, mode) = (grant.priority.0, grant.mode.0);
             let parts = [
-                size.or(slice.memory_part.map(percent)).map(|memory| format!("memory {memory}")),
-                slice.compute.map(|share| format!("share {}", percent(share))),
-                (!slice.is_metered).then(|| "compute off".into()),
-                slice.compute_limit.map(|limit| format!("limit {}", percent(limit))),
+                size.or(grant.memory_part.map(percent)).map(|memory| format!("memory {memory}")),
+                grant.compute.map(|share| format!("share {}", percent(share))),
+                (!grant.is_metered).then(|| "compute off".into()),
+                grant.compute_limit.map(|limit| format!("limit {}", percent(limit))),
                 (priority != Priority::Normal).then(|| format!("{priority} priority")),
                 (mode == Mode::Observe).then(|| "observed only".into()),
                 self.owner_uid.map(|uid| format!("for user {uid}")),
             ];
             let parts: Vec<_> = parts.into_iter().flatten().collect();
-            let gpu = slice.index.map_or(slice.uuid.clone(), |index| format!("GPU {index}"));
+            let gpu = grant.index.map_or(grant.uuid.clone(), |index| format!("GPU {index}"));
             writeln!(f, "{gpu}: {}: {}", self.name, parts.join(", "))?;
         }
         Ok(())

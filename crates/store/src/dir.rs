@@ -13,15 +13,16 @@ use std::path::{Path, PathBuf};
 
 pub const CONFIG_PATH: &str = "/etc/gpufrac/daemon.toml";
 const SYSTEM: &str = "/var/lib/gpufrac";
-/// In the table's folder: the state folder by default, and a file that says where it is.
-pub const INSIDE: &str = "state";
-pub const POINTER: &str = "state-path";
+/// The default state folder of any table but the machine's, in the table's folder.
+pub const STATE_DIR: &str = "state";
+/// A file in the table's folder that says where the state folder is.
+pub const STATE_PATH_FILE: &str = "state-path";
 
 /// The state folder of `folder`'s daemon, whether or not that is running.
 pub fn state_dir(folder: &Folder) -> PathBuf {
-    let pointer = folder.path().join(POINTER);
+    let path_file = folder.path().join(STATE_PATH_FILE);
     let is_a_daemons = |found: fs::Metadata| found.is_file() && folder.may_grant(found.uid());
-    let read = pointer.symlink_metadata().is_ok_and(is_a_daemons).then(|| fs::read(&pointer));
+    let read = path_file.symlink_metadata().is_ok_and(is_a_daemons).then(|| fs::read(&path_file));
     if let Some(Ok(path)) = read {
         return OsString::from_vec(path).into();
     }
@@ -44,7 +45,7 @@ fn is_the_machines(folder: &Folder) -> bool {
 /// The state folder of a daemon whose config has this `state_dir`.
 pub fn choose_state_dir(configured: Option<&Path>, folder: &Folder) -> PathBuf {
     let default =
-        || if is_the_machines(folder) { SYSTEM.into() } else { folder.path().join(INSIDE) };
+        || if is_the_machines(folder) { SYSTEM.into() } else { folder.path().join(STATE_DIR) };
     configured.map_or_else(default, Path::to_owned)
 }
 
@@ -70,9 +71,9 @@ pub fn prepare(dir: &Path, folder: &Folder) -> Result<()> {
         "{dir:?} must be a folder that only the daemon's user can write, or others could forge \
          grants; fix it, or set state_dir to another"
     );
-    let pointer = folder.path().join(POINTER);
-    replace(&pointer, dir.as_os_str().as_bytes(), Outlives::Daemon)
-        .with_context(|| format!("cannot write {pointer:?}"))
+    let path_file = folder.path().join(STATE_PATH_FILE);
+    replace(&path_file, dir.as_os_str().as_bytes(), Outlives::Daemon)
+        .with_context(|| format!("cannot write {path_file:?}"))
 }
 
 #[cfg(test)]

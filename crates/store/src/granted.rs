@@ -1,6 +1,6 @@
 //! Who has a grant on which device, for a change of MIG layout that could take the device away.
 
-use crate::{Record, Store, state_dir};
+use crate::{GrantRecord, Store, state_dir};
 use anyhow::Result;
 use gpufrac_api::Kind;
 use gpufrac_host::mig::Granted;
@@ -30,7 +30,7 @@ pub fn all_granted(folder: &Folder) -> Result<Granted> {
 /// Each tenant in `state_dir`, with its grants. A job that has ended since has none.
 fn stored_tenants(state_dir: &Path) -> Result<HashMap<TenantName, Vec<Grant>>> {
     let records = Store { dir: state_dir.into() }.load(|_| {})?;
-    let tenant = |record: Record| {
+    let tenant = |record: GrantRecord| {
         let has_ended = record.kind == Kind::Job
             && !record.trees.iter().any(Tree::is_watched)
             && process_tree::successors(&record.trees).is_empty();

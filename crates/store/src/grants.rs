@@ -2,9 +2,9 @@
 //!
 //! Jobs have a file of their own: they end with the machine, so `run` need not wait for the disk.
 
-use crate::Record;
+use crate::GrantRecord;
 use anyhow::{Context, Result, anyhow, ensure};
-use gpufrac_api::{Kind, quoting};
+use gpufrac_api::{Kind, abbreviate};
 use gpufrac_host::files::{self, Outlives};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -28,7 +28,7 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn load(&self, log: fn(&str)) -> Result<Vec<Record>> {
+    pub fn load(&self, log: fn(&str)) -> Result<Vec<GrantRecord>> {
         let (grants, jobs) = (self.dir.join(GRANTS), self.dir.join(JOBS));
         let mut records = read(&grants).with_context(|| {
             format!("cannot read {grants:?} (repair it, or move it away to drop its grants)")
@@ -42,7 +42,7 @@ impl Store {
     }
 
     /// Saves those of `records` that are of `kind`.
-    pub fn save(&self, records: &[Record], kind: Kind) -> Result<()> {
+    pub fn save(&self, records: &[GrantRecord], kind: Kind) -> Result<()> {
         let grants: Vec<_> = records.iter().filter(|record| record.kind == kind).collect();
         let contents = Contents { version: VERSION, grants };
         let (file, outlives, json) = match kind {
@@ -54,13 +54,13 @@ impl Store {
     }
 }
 
-fn read(path: &Path) -> Result<Vec<Record>> {
+fn read(path: &Path) -> Result<Vec<GrantRecord>> {
     let text = match fs::read_to_string(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
         text => text?,
     };
     let text = text.trim_start_matches('\u{feff}');
-    let unreadable = |error| anyhow!(quoting(error));
+    let unreadable = |error| anyhow!(abbreviate(error));
     let Contents::<Option<serde::de::IgnoredAny>> { version, .. } =
         serde_json::from_str(text).map_err(unreadable)?;
     ensure!(version == VERSION, "it is of version {version}, and this gpufrac reads {VERSION}");
@@ -69,15 +69,15 @@ fn read(path: &Path) -> Result<Vec<Record>> {
 }
 
 /// People repair the file by hand.
-fn check(records: &[Record]) -> Result<()> {
+fn check(records: &[GrantRecord]) -> Result<()> {
     let mut names = BTreeSet::new();
-    for Record { name, gpus, .. } in records {
+    for GrantRecord { name, gpus, .. } in records {
         let (name, mut uuids) = (&name.0, BTreeSet::new());
         ensure!(names.insert(name), "tenant {name} is there twice");
-        for slice in gpus {
-            let gpu = slice.gpu.0;
+        for grant in gpus {
+            let gpu = grant.gpu.0;
             ensure!(uuids.insert(gpu), "tenant {name} has {gpu} twice");
-            ensure!(slice.limits().has_amount(), "tenant {name} has no amount on {gpu}");
+            ensure!(grant.limits().has_amount(), "tenant {name} has no amount on {gpu}");
         }
     }
     Ok(())

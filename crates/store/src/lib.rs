@@ -9,7 +9,7 @@ mod grants;
 mod record;
 pub mod usage;
 
-pub use dir::{CONFIG_PATH, INSIDE, POINTER, choose_state_dir, prepare, state_dir};
+pub use dir::{CONFIG_PATH, STATE_DIR, STATE_PATH_FILE, choose_state_dir, prepare, state_dir};
 pub use granted::{all_granted, stored_granted};
 pub use grants::Store;
-pub use record::{MigDevice, Record, Slice};
+pub use record::{GpuGrant, GrantRecord, MigDevice};

@@ -1,6 +1,6 @@
 //! One tenant's grant, on all of its GPUs. Its serialised form is the stored format.
 
-use gpufrac_api::{GrantView, Kind, Request, SliceView, Text};
+use gpufrac_api::{GpuGrantView, GrantView, Kind, Request, Text};
 use gpufrac_host::Card;
 use gpufrac_host::process_tree::Tree;
 use gpufrac_policy::mig::ProfileName;
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Record {
+pub struct GrantRecord {
     pub name: Text<TenantName>,
     pub kind: Kind,
     #[serde(deserialize_with = "Option::deserialize")]
@@ -20,10 +20,10 @@ pub struct Record {
     /// `None` if the config made it.
     pub creator_uid: Option<u32>,
     pub labels: BTreeMap<String, String>,
-    pub gpus: Vec<Slice>,
+    pub gpus: Vec<GpuGrant>,
     /// What an administrator cut a user's grant to. The user can't go above it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub ceiling: Option<Vec<Slice>>,
+    pub ceiling: Option<Vec<GpuGrant>>,
     /// Those of its GPUs that are MIG devices, whose UUIDs may not outlast a reboot.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mig_devices: Vec<MigDevice>,
@@ -46,7 +46,7 @@ pub struct MigDevice {
 
 /// Every key has to be there, if only as null, or a misspelt one would lift its limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Slice {
+pub struct GpuGrant {
     pub gpu: Text<GpuUuid>,
     #[serde(deserialize_with = "Option::deserialize")]
     pub memory: Option<Text<Memory>>,
@@ -60,7 +60,7 @@ pub struct Slice {
     pub mode: Option<Text<Mode>>,
 }
 
-impl Slice {
+impl GpuGrant {
     pub fn new(gpu: GpuUuid, limits: &Limits) -> Self {
         fn text<T>(set: Option<Sourced<T>>) -> Option<Text<T>> {
             set.map(|set| Text(set.value))
@@ -108,11 +108,11 @@ impl Slice {
         }
     }
 
-    fn view(&self, cards: &[Card], reserve: Bytes) -> SliceView {
+    fn view(&self, cards: &[Card], reserve: Bytes) -> GpuGrantView {
         let (card, limits) = (cards.iter().find(|card| card.uuid == self.gpu.0), self.limits());
         let usable = card.and_then(|card| Some(card.memory?.saturating_sub(reserve)));
         let quota = usable.map_or(limits.memory_bytes, |usable| limits.quota(usable));
-        SliceView {
+        GpuGrantView {
             uuid: card.map_or_else(|| self.gpu.0.to_string(), |card| card.id.clone()),
             index: card.map(|card| card.index),
             memory_bytes: quota.map(|quota| quota.value.0),
@@ -126,7 +126,7 @@ impl Slice {
     }
 }
 
-impl Record {
+impl GrantRecord {
     pub fn new(name: &TenantName, kind: Kind, owner_uid: Option<u32>) -> Self {
         Self {
             name: Text(name.clone()),
@@ -143,7 +143,7 @@ impl Record {
     }
 
     /// The config's grants, one record for each tenant, in its order.
-    pub fn declared(grants: &[Grant]) -> Vec<Self> {
+    pub fn configured(grants: &[Grant]) -> Vec<Self> {
         let (mut records, mut places) = (Vec::new(), BTreeMap::new());
         for grant in grants {
             let place = *places.entry(&grant.name).or_insert_with(|| {
@@ -151,7 +151,7 @@ impl Record {
                 records.push(Self::new(&grant.name, kind, grant.owner_uid));
                 records.len() - 1
             });
-            records[place].gpus.push(Slice::new(grant.gpu, &grant.limits));
+            records[place].gpus.push(GpuGrant::new(grant.gpu, &grant.limits));
         }
         records
     }
@@ -161,16 +161,16 @@ impl Record {
         self.name.0.login().is_some()
     }
 
-    pub fn on(&self, gpu: GpuUuid) -> Option<&Slice> {
-        self.gpus.iter().find(|slice| slice.gpu.0 == gpu)
+    pub fn on(&self, gpu: GpuUuid) -> Option<&GpuGrant> {
+        self.gpus.iter().find(|grant| grant.gpu.0 == gpu)
     }
 
     pub fn grants(&self) -> impl Iterator<Item = Grant> {
-        self.gpus.iter().map(|slice| Grant {
+        self.gpus.iter().map(|grant| Grant {
             name: self.name.0.clone(),
-            gpu: slice.gpu.0,
+            gpu: grant.gpu.0,
             owner_uid: self.owner_uid,
-            limits: slice.limits(),
+            limits: grant.limits(),
         })
     }
 
@@ -181,7 +181,7 @@ impl Record {
             owner_uid: self.owner_uid,
             creator_uid: self.creator_uid,
             labels: self.labels.clone(),
-            gpus: self.gpus.iter().map(|slice| slice.view(cards, reserve)).collect(),
+            gpus: self.gpus.iter().map(|grant| grant.view(cards, reserve)).collect(),
             queue_position: None,
             waiting_because: None,
         }

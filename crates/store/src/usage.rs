@@ -1,4 +1,4 @@
-//! The usage record: who held what, and how much of it they used. Its files have one [`Stay`] a line.
+//! The usage record: who held what, and how much of it they used. Each line is an [`Interval`].
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -12,16 +12,16 @@ const FINISHED: &str = "usage.jsonl";
 /// What [`FINISHED`] becomes when it is full.
 const OLDER: &str = "usage.old.jsonl";
 const RUNNING: &str = "usage.running.jsonl";
-/// About 12,000 stays.
+/// About 12,000 intervals.
 const FULL_BYTES: u64 = 4 << 20;
 
-/// Fields may be added to a [`Stay`]; one that changes meaning raises this.
+/// Fields may be added to an [`Interval`]; one that changes meaning raises this.
 pub const VERSION: u32 = 1;
 
 /// One tenant on one GPU, from its first process's arrival to its last one's exit.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Stay {
+pub struct Interval {
     pub version: u32,
     /// As in the snapshot, it tells apart tenants that have the same name.
     pub id: String,
@@ -48,31 +48,31 @@ pub struct Stay {
 #[derive(Debug, Default)]
 pub struct History {
     /// The oldest first. Those that go on are as of their last saving.
-    pub stays: Vec<Stay>,
+    pub intervals: Vec<Interval>,
     /// Lines that are damaged, or of another version.
     pub skipped_lines: usize,
 }
 
 /// `None` if no daemon has kept a record in `dir`.
 pub fn read(dir: &Path) -> Result<Option<History>> {
-    let (mut stays, mut skipped_lines, mut exists) = (BTreeMap::<_, Stay>::new(), 0, false);
-    // In the order in which a stay moves, so that one that moves meanwhile is seen.
+    let (mut intervals, mut skipped_lines, mut exists) = (BTreeMap::<_, Interval>::new(), 0, false);
+    // In the order in which an interval moves, so that one that moves meanwhile is seen.
     for name in [RUNNING, FINISHED, OLDER] {
         let Some(found) = read_file(&dir.join(name))? else { continue };
         (exists, skipped_lines) = (true, skipped_lines + found.skipped_lines);
-        for stay in found.stays {
-            // A stay can be in two files, or twice in one after a crash.
-            let key = (stay.first_seen_ms, stay.gpu.clone(), stay.id.clone());
-            if stays.get(&key).is_none_or(|known| known.seconds < stay.seconds) {
-                stays.insert(key, stay);
+        for interval in found.intervals {
+            // An interval can be in two files, or twice in one after a crash.
+            let key = (interval.first_seen_ms, interval.gpu.clone(), interval.id.clone());
+            if intervals.get(&key).is_none_or(|known| known.seconds < interval.seconds) {
+                intervals.insert(key, interval);
             }
         }
     }
-    Ok(exists.then(|| History { stays: stays.into_values().collect(), skipped_lines }))
+    Ok(exists.then(|| History { intervals: intervals.into_values().collect(), skipped_lines }))
 }
 
-pub fn read_running(dir: &Path) -> Result<Vec<Stay>> {
-    Ok(read_file(&dir.join(RUNNING))?.unwrap_or_default().stays)
+pub fn read_running(dir: &Path) -> Result<Vec<Interval>> {
+    Ok(read_file(&dir.join(RUNNING))?.unwrap_or_default().intervals)
 }
 
 fn read_file(path: &Path) -> Result<Option<History>> {
@@ -82,8 +82,8 @@ fn read_file(path: &Path) -> Result<Option<History>> {
     };
     let mut history = History::default();
     for line in bytes.split(|byte| *byte == b'\n').filter(|line| !line.trim_ascii().is_empty()) {
-        match serde_json::from_slice::<Stay>(line) {
-            Ok(stay) if stay.version == VERSION => history.stays.push(stay),
+        match serde_json::from_slice::<Interval>(line) {
+            Ok(interval) if interval.version == VERSION => history.intervals.push(interval),
             _ => history.skipped_lines += 1,
         }
     }
@@ -91,11 +91,11 @@ fn read_file(path: &Path) -> Result<Option<History>> {
 }
 
 /// Each line starts with its line break, so that one cut short by a crash spoils no other.
-fn append<'a>(path: &Path, stays: impl IntoIterator<Item = &'a Stay>) -> io::Result<File> {
+fn append<'a>(path: &Path, intervals: impl IntoIterator<Item = &'a Interval>) -> io::Result<File> {
     let mut text = Vec::new();
-    for stay in stays {
+    for interval in intervals {
         text.push(b'\n');
-        serde_json::to_writer(&mut text, stay)?;
+        serde_json::to_writer(&mut text, interval)?;
     }
     let mut file =
         File::options().append(true).create(true).custom_flags(libc::O_NOFOLLOW).open(path)?;
@@ -104,19 +104,22 @@ fn append<'a>(path: &Path, stays: impl IntoIterator<Item = &'a Stay>) -> io::Res
     file.write_all(&text).map(|()| file)
 }
 
-pub fn add_finished(dir: &Path, stays: &[Stay]) -> io::Result<()> {
+pub fn add_finished(dir: &Path, intervals: &[Interval]) -> io::Result<()> {
     let path = dir.join(FINISHED);
-    if append(&path, stays)?.metadata()?.len() >= FULL_BYTES {
+    if append(&path, intervals)?.metadata()?.len() >= FULL_BYTES {
         fs::rename(path, dir.join(OLDER))?;
     }
     Ok(())
 }
 
-pub fn save_running<'a>(dir: &Path, stays: impl IntoIterator<Item = &'a Stay>) -> io::Result<()> {
+pub fn save_running<'a>(
+    dir: &Path,
+    intervals: impl IntoIterator<Item = &'a Interval>,
+) -> io::Result<()> {
     let draft = dir.join(".usage.draft");
     // A crash may have left one.
     let _ = fs::remove_file(&draft);
-    append(&draft, stays)?.sync_data()?;
+    append(&draft, intervals)?.sync_data()?;
     fs::rename(draft, dir.join(RUNNING))
 }
 
@@ -124,40 +127,49 @@ pub fn save_running<'a>(dir: &Path, stays: impl IntoIterator<Item = &'a Stay>) -
 mod tests {
     use super::*;
 
-    fn stay(first_seen_ms: u64, seconds: f64) -> Stay {
-        Stay { version: VERSION, name: "n".repeat(128), first_seen_ms, seconds, ..Stay::default() }
+    fn interval(first_seen_ms: u64, seconds: f64) -> Interval {
+        Interval {
+            version: VERSION,
+            name: "n".repeat(128),
+            first_seen_ms,
+            seconds,
+            ..Interval::default()
+        }
     }
 
     #[test]
     fn the_record_is_bounded_and_keeps_the_newest() {
         let dir = tempfile::tempdir().unwrap();
         for batch in 0..40 {
-            let stays: Vec<_> = (0..1000).map(|index| stay(batch * 1000 + index, 1.0)).collect();
-            add_finished(dir.path(), &stays).unwrap();
+            let intervals: Vec<_> =
+                (0..1000).map(|index| interval(batch * 1000 + index, 1.0)).collect();
+            add_finished(dir.path(), &intervals).unwrap();
         }
         let files = fs::read_dir(&dir).unwrap();
         let size: u64 = files.map(|file| file.unwrap().metadata().unwrap().len()).sum();
         assert!((FULL_BYTES..2 * FULL_BYTES + (1 << 19)).contains(&size), "{size}");
-        let kept = read(dir.path()).unwrap().unwrap().stays;
+        let kept = read(dir.path()).unwrap().unwrap().intervals;
         let newest = 40_000 - kept.len() as u64..40_000;
-        assert!(kept.len() < 30_000 && kept.iter().map(|stay| stay.first_seen_ms).eq(newest));
+        assert!(
+            kept.len() < 30_000 && kept.iter().map(|interval| interval.first_seen_ms).eq(newest)
+        );
     }
 
     #[test]
     fn a_torn_or_newer_line_spoils_no_other() {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join(FINISHED), "{\"version\":2}\n{\"version\":1,\"na").unwrap();
-        add_finished(dir.path(), &[stay(1, 1.0)]).unwrap();
+        add_finished(dir.path(), &[interval(1, 1.0)]).unwrap();
         let history = read(dir.path()).unwrap().unwrap();
-        assert_eq!((history.stays, history.skipped_lines), (vec![stay(1, 1.0)], 2));
+        assert_eq!((history.intervals, history.skipped_lines), (vec![interval(1, 1.0)], 2));
     }
 
     #[test]
-    fn a_stay_that_was_saved_several_times_counts_once() {
+    fn an_interval_that_was_saved_several_times_counts_once() {
         let dir = tempfile::tempdir().unwrap();
-        save_running(dir.path(), &[stay(1, 5.0)]).unwrap();
-        add_finished(dir.path(), &[stay(1, 9.0), stay(1, 5.0)]).unwrap();
-        assert_eq!(read(dir.path()).unwrap().unwrap().stays, [stay(1, 9.0)]);
+        save_running(dir.path(), &[interval(1, 5.0)]).unwrap();
+        add_finished(dir.path(), &[interval(1, 9.0), interval(1, 5.0)]).unwrap();
+        assert_eq!(read(dir.path()).unwrap().unwrap().intervals, [interval(1, 9.0)]);
     }
 
     #[test]
@@ -167,8 +179,8 @@ mod tests {
         for name in [FINISHED, RUNNING, ".usage.draft"] {
             std::os::unix::fs::symlink(&target, dir.path().join(name)).unwrap();
         }
-        assert!(add_finished(dir.path(), &[stay(1, 1.0)]).is_err());
-        save_running(dir.path(), &[stay(1, 1.0)]).unwrap();
+        assert!(add_finished(dir.path(), &[interval(1, 1.0)]).is_err());
+        save_running(dir.path(), &[interval(1, 1.0)]).unwrap();
         assert!(!target.exists());
     }
 }

@@ -6,7 +6,7 @@ mod tests;
 
 pub(crate) use capacity::{Request, check_card, check_siblings};
 
-use crate::{Config, GroupConfig, TenantConfig};
+use crate::config::{Config, GroupConfig, TenantConfig};
 use anyhow::{Result, ensure};
 use capacity::check_all_have_memory;
 use gpufrac_host::Card;

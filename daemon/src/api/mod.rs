@@ -12,7 +12,7 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
-/// Room to name the most GPUs by UUID in every list of a request.
+/// Enough to name every GPU by UUID in every list of a request.
 const MAX_BODY_BYTES: usize = 64 << 10;
 
 fn at_socket<T>(folder: &Folder, action: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {

@@ -20,6 +20,7 @@ impl Peer {
 
     /// A client that has only shut down its sending side still waits for the answer.
     fn has_hung_up(self) -> bool {
+        // rustix polls only a descriptor that it can borrow, and hyper owns the stream.
         let mut polled = libc::pollfd { fd: self.0, events: 0, revents: 0 };
         // SAFETY: it is given one `pollfd`, and doesn't wait.
         unsafe { libc::poll(&raw mut polled, 1, 0) };

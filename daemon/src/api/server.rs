@@ -4,13 +4,14 @@ mod access;
 mod mounts;
 
 use super::{at_socket, routes};
-use crate::ledger::{Caller, Shared};
+use crate::registry::{Caller, Shared};
 use crate::serve::connections::Connections;
 use anyhow::{Context, Result};
 use axum::{Extension, middleware};
 use gpufrac_api::{CONNECTION_TIMEOUT, SOCKET};
 use gpufrac_table::Folder;
 use hyper::server::conn::http1;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -19,8 +20,8 @@ use tokio::net::UnixListener;
 use tokio::task::JoinHandle;
 
 /// Each of a user's waiting jobs holds one.
-const MAX_CONNECTIONS_PER_USER: usize = crate::ledger::MAX_GRANTS_PER_USER + 32;
-/// The least that hyper takes.
+const MAX_CONNECTIONS_PER_USER: usize = crate::registry::MAX_GRANTS_PER_USER + 32;
+/// The smallest buffer that hyper takes.
 const MAX_HEAD_BYTES: usize = 8 << 10;
 
 /// Stops listening when dropped. The file stays, so that `run` knows that a daemon belongs here.
@@ -31,11 +32,11 @@ pub struct Server {
 
 impl Server {
     /// The caller is the folder's one daemon, and is inside the runtime.
-    pub fn start(folder: &Folder, ledger: &Shared) -> Result<Self> {
+    pub fn start(folder: &Folder, registry: &Shared) -> Result<Self> {
         let path = folder.path().join(SOCKET);
         let listener = at_socket(folder, bind).with_context(|| format!("cannot open {path:?}"))?;
         raise_descriptor_limit();
-        Ok(Self { path, task: tokio::spawn(accept(listener, folder.clone(), ledger.clone())) })
+        Ok(Self { path, task: tokio::spawn(accept(listener, folder.clone(), registry.clone())) })
     }
 
     pub fn is_current(&self) -> bool {
@@ -56,9 +57,7 @@ fn bind(path: &std::path::Path) -> io::Result<UnixListener> {
         path.with_file_name(""),
         |staged| {
             // A later `chmod` would follow a link put in the socket's place.
-            // SAFETY: `umask` takes an integer and can't fail.
-            let umask = |mask| unsafe { libc::umask(mask) };
-            let usual = umask(0);
+            let usual = umask(rustix::fs::Mode::empty());
             let listener = UnixListener::bind(staged);
             umask(usual);
             listener
@@ -71,18 +70,12 @@ fn bind(path: &std::path::Path) -> io::Result<UnixListener> {
 
 /// So that one user's connections can't use up the daemon's descriptors.
 fn raise_descriptor_limit() {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: both calls take one `rlimit`.
-    unsafe {
-        if libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit) == 0 {
-            limit.rlim_cur = limit.rlim_max;
-            libc::setrlimit(libc::RLIMIT_NOFILE, &raw const limit);
-        }
-    }
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
 
-async fn accept(listener: UnixListener, folder: Folder, ledger: Shared) {
-    let router = routes::router(ledger);
+async fn accept(listener: UnixListener, folder: Folder, registry: Shared) {
+    let router = routes::router(registry);
     let mut http = http1::Builder::new();
     http.max_buf_size(MAX_HEAD_BYTES);
     // By user. Those who may only read count as one, since root in a container can be any user.
@@ -99,8 +92,8 @@ async fn accept(listener: UnixListener, folder: Folder, ledger: Shared) {
         let access = access::Access::of(caller, &folder);
         let user = (access == access::Access::Full).then_some(caller.uid);
         let theirs = connections.entry(user).or_default();
-        let most = if user == Some(0) { usize::MAX } else { MAX_CONNECTIONS_PER_USER };
-        if theirs.make_room(most) {
+        let max = if user == Some(0) { usize::MAX } else { MAX_CONNECTIONS_PER_USER };
+        if theirs.evict_idle(max) {
             let check = middleware::from_fn_with_state(access, access::check);
             let router = router.clone().layer(check).layer(Extension(caller));
             let router = router.layer(Extension(super::peer::Peer::of(&stream)));

@@ -65,8 +65,8 @@ fn tenants_keep_the_files_order() {
 #[test]
 fn a_user_is_in_the_first_group_that_has_them_else_in_everyones() {
     let config = Config::parse("groups.'*'.max_compute = 1.5\ngroups.root.max_compute = '20%'");
-    let most = |uid| config.as_ref().unwrap().group_of(uid).unwrap().max_compute;
-    assert_eq!((most(0), most(54321)), (Some(200_000_000), Some(1_500_000_000)));
+    let max = |uid| config.as_ref().unwrap().group_of(uid).unwrap().max_compute;
+    assert_eq!((max(0), max(54321)), (Some(200_000_000), Some(1_500_000_000)));
 }
 
 #[test]
@@ -120,6 +120,7 @@ fn a_mistake_is_named_with_its_line() {
         ("[groups.root]\nowner = 0", "line 2: `owner = 0` is not valid: expected this key only"),
         ("[tenants.a]\nmax_compute = 1", "line 2: `max_compute = 1` is not valid: expected this"),
         ("metrics = ['off']", "line 1: `metrics = ['off']` is not valid: expected a [metrics]"),
+        ("[reserve]\nsize = 1", "line 1: `[reserve]` is not valid: expected a size"),
         ("tenants = 1", "line 1: `tenants = 1` is not valid: expected a [tenants.NAME]"),
         ("state_dir = 'state'", "line 1: `state_dir = 'state'` is not valid"),
         ("[metrics]\nlisten = 9747", "line 2: `listen = 9747` is not valid"),

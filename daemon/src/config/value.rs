@@ -28,24 +28,26 @@ pub fn to_text(key: &str, value: &mut DeValue) {
     *value = DeValue::String(text.unwrap_or_default().into());
 }
 
-/// A `T`, read from text. `[0, 1]` reads as `"0,1"`, and `{ 0 = "4G", 1 = 0.5 }` as `"0=4G,1=0.5"`.
-/// Each item is first read as an `Item`, so that an error has the item's own line.
-pub struct Parsed<T, Item = T>(pub T, String, PhantomData<Item>);
+/// A `T`, read from text. `[0, 1]` reads as `"0,1"`, and if `PER_GPU`, `{ 0 = "4G", 1 = 0.5 }` as
+/// `"0=4G,1=0.5"`. Each item is first read as an `I`, so that an error has the item's own line.
+pub struct Parsed<T, I = T, const PER_GPU: bool = false>(pub T, String, PhantomData<I>);
 
-pub type Amounts<T> = Parsed<PerGpu<T>, T>;
+pub type Amounts<T> = Parsed<PerGpu<T>, T, true>;
 
-struct Join<T, Item>(PhantomData<(T, Item)>);
+struct Join<T, I, const PER_GPU: bool>(PhantomData<(T, I)>);
 
-impl<'de, T: FromStr<Err: Display>, Item: FromStr<Err: Display>> Deserialize<'de>
-    for Parsed<T, Item>
+impl<'de, T: FromStr<Err: Display>, I: FromStr<Err: Display>, const PER_GPU: bool> Deserialize<'de>
+    for Parsed<T, I, PER_GPU>
 {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(Join(PhantomData))
     }
 }
 
-impl<'de, T: FromStr<Err: Display>, Item: FromStr<Err: Display>> Visitor<'de> for Join<T, Item> {
-    type Value = Parsed<T, Item>;
+impl<'de, T: FromStr<Err: Display>, I: FromStr<Err: Display>, const PER_GPU: bool> Visitor<'de>
+    for Join<T, I, PER_GPU>
+{
+    type Value = Parsed<T, I, PER_GPU>;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("text or a number")
@@ -57,7 +59,7 @@ impl<'de, T: FromStr<Err: Display>, Item: FromStr<Err: Display>> Visitor<'de> fo
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
         let mut items = Vec::new();
-        while let Some(Parsed::<Item>(_, text, _)) = list.next_element()? {
+        while let Some(Parsed::<I>(_, text, _)) = list.next_element()? {
             items.push(text);
         }
         self.visit_str(&items.join(","))
@@ -65,8 +67,8 @@ impl<'de, T: FromStr<Err: Display>, Item: FromStr<Err: Display>> Visitor<'de> fo
 
     fn visit_map<A: MapAccess<'de>>(self, mut table: A) -> Result<Self::Value, A::Error> {
         let mut items = std::collections::BTreeMap::new();
-        while let Some(gpu) = table.next_key::<Spanned<Parsed<GpuSelector>>>()? {
-            let Parsed::<Item>(_, text, _) = table.next_value()?;
+        while PER_GPU && let Some(gpu) = table.next_key::<Spanned<Parsed<GpuSelector>>>()? {
+            let Parsed::<I>(_, text, _) = table.next_value()?;
             items.insert(gpu.span().start, format!("{}={text}", gpu.get_ref().0));
         }
         self.visit_str(&Vec::from_iter(items.into_values()).join(","))

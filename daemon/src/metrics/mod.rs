@@ -3,6 +3,7 @@
 mod families;
 mod labels;
 
+use crate::log;
 use crate::serve::connections::Connections;
 use anyhow::{Context, Result};
 use axum::Router;
@@ -21,7 +22,7 @@ const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHO
 /// Anyone may connect, so they get few of the daemon's descriptors, and not for long.
 const MAX_CONNECTIONS: usize = 128;
 /// Prometheus's own default time-out.
-const CONNECTION_LIFE: Duration = Duration::from_secs(10);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// The config's `metrics.listen`.
@@ -48,7 +49,7 @@ impl FromStr for Listen {
 }
 
 /// Serves `/metrics` on a thread of its own, for the life of the process, and logs where.
-pub fn serve(listen: Listen, monitor: Monitor, log: impl Fn(&str)) -> Result<()> {
+pub fn serve(listen: Listen, monitor: Monitor) -> Result<()> {
     let address = match listen {
         Listen::Off => return Ok(()),
         Listen::Default => DEFAULT_ADDRESS,
@@ -60,12 +61,12 @@ pub fn serve(listen: Listen, monitor: Monitor, log: impl Fn(&str)) -> Result<()>
     let listener = match bound {
         // Nobody asked for this port, so it is no reason to leave the machine without a daemon.
         Err(error) if listen == Listen::Default => {
-            log(&format!("{error:#}"));
+            log(format_args!("{error:#}"));
             return Ok(());
         }
         bound => bound?,
     };
-    log(&format!("metrics at http://{}/metrics", listener.local_addr()?));
+    log(format_args!("metrics at http://{}/metrics", listener.local_addr()?));
     listener.set_nonblocking(true)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
@@ -85,10 +86,10 @@ async fn accept(listener: tokio::net::TcpListener, router: Router) {
             tokio::time::sleep(ACCEPT_RETRY).await;
             continue;
         };
-        while !connections.make_room(MAX_CONNECTIONS) {
+        while !connections.evict_idle(MAX_CONNECTIONS) {
             tokio::time::sleep(ACCEPT_RETRY).await;
         }
-        connections.serve(stream, router.clone(), &http1::Builder::new(), CONNECTION_LIFE).await;
+        connections.serve(stream, router.clone(), &http1::Builder::new(), CONNECTION_TIMEOUT).await;
     }
 }
 

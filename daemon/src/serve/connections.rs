@@ -23,23 +23,23 @@ struct Connection {
 }
 
 impl Connections {
-    /// If `most` are open, closes the one that has been silent longest. False if none is silent.
-    pub fn make_room(&mut self, most: usize) -> bool {
+    /// If `max` are open, closes the one that has been silent longest. False if none is silent.
+    pub fn evict_idle(&mut self, max: usize) -> bool {
         self.0.retain(|connection| !connection.task.is_finished());
-        if self.0.len() < most {
+        if self.0.len() < max {
             return true;
         }
         let silent = self.0.iter().position(|connection| !connection.is_waiting.load(Relaxed));
         silent.map(|index| self.0.remove(index).task.abort()).is_some()
     }
 
-    /// Starts to answer one request on `stream`, which is closed after `life` at the latest.
+    /// Starts to answer one request on `stream`, which is closed after `timeout` at the latest.
     pub async fn serve(
         &mut self,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         router: Router,
         http: &http1::Builder,
-        life: Duration,
+        timeout: Duration,
     ) {
         let is_waiting = Arc::new(AtomicBool::new(false));
         let (flag, service) = (Arc::clone(&is_waiting), TowerToHyperService::new(router));
@@ -48,7 +48,7 @@ impl Connections {
             service.call(request)
         });
         let served = http.clone().keep_alive(false).serve_connection(TokioIo::new(stream), service);
-        let task = tokio::spawn(async move { drop(tokio::time::timeout(life, served).await) });
+        let task = tokio::spawn(async move { drop(tokio::time::timeout(timeout, served).await) });
         self.0.push(Connection { task, is_waiting });
         // A request that has arrived is read before a crowd behind it can push it out.
         tokio::task::yield_now().await;

@@ -1,6 +1,6 @@
-//! Keeping the record, from one look at the table to the next.
+//! Keeping the record, from one sample of the table to the next.
 
-use super::tracker::{Moment, Tracker};
+use super::tracker::{SampleTime, Tracker};
 use anyhow::{Context, Result, anyhow};
 use gpufrac_host::snapshot::Tables;
 use gpufrac_policy::GpuUuid;
@@ -10,49 +10,44 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-/// What a crash can lose of the stays that go on.
+/// What a crash can lose of the intervals that go on.
 const SAVE_PERIOD: Duration = Duration::from_secs(30);
 
-/// A [`Watch`](crate::Watch) drives it.
 pub struct Recorder {
     folder: Folder,
     dir: PathBuf,
     gpus: BTreeMap<GpuUuid, Tracker>,
-    looked: Option<Instant>,
+    sampled: Option<Instant>,
     saved: Option<Instant>,
 }
 
 impl Recorder {
     /// Keeps the record of `folder`'s tenants in `dir`.
     pub fn new(folder: Folder, dir: PathBuf) -> Self {
-        Self { folder, dir, gpus: BTreeMap::new(), looked: None, saved: None }
+        Self { folder, dir, gpus: BTreeMap::new(), sampled: None, saved: None }
     }
 
-    /// Carries on with the stays that an earlier daemon saved.
-    pub(crate) fn resume(&mut self) -> Result<()> {
-        for stay in usage::read_running(&self.dir)? {
-            if let Ok(gpu) = stay.gpu.parse() {
-                self.gpus.entry(gpu).or_default().resume(stay);
+    /// Carries on with the intervals that an earlier daemon saved.
+    pub fn resume(&mut self) -> Result<()> {
+        for interval in usage::read_running(&self.dir)? {
+            if let Ok(gpu) = interval.gpu.parse() {
+                self.gpus.entry(gpu).or_default().resume(interval);
             }
         }
         Ok(())
     }
 
-    pub(crate) fn save_at_next_look(&mut self) {
-        self.saved = None;
-    }
-
-    pub(crate) fn look(&mut self, tables: &Tables) -> Result<()> {
+    pub fn record(&mut self, tables: &Tables, is_last: bool) -> Result<()> {
         for &gpu in tables.keys() {
-            let is_new_table = self.looked.is_some();
+            let is_new_table = self.sampled.is_some();
             self.gpus.entry(gpu).or_insert_with(|| match is_new_table {
                 true => Tracker::of_new_table(),
                 false => Tracker::default(),
             });
         }
-        let now = Moment {
+        let now = SampleTime {
             unix_ms: SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis().try_into()?,
-            elapsed_seconds: (self.looked.replace(Instant::now()))
+            elapsed_seconds: (self.sampled.replace(Instant::now()))
                 .map_or(0.0, |then| then.elapsed().as_secs_f64()),
         };
         let (mut ended, mut unread) = (Vec::new(), Ok(()));
@@ -60,7 +55,7 @@ impl Recorder {
             let table = tables.get(&gpu).map(Result::as_ref).transpose();
             let table = table.map_err(|error| anyhow!("{error}"));
             match table.and_then(|table| Ok((table, self.folder.traces(gpu)?))) {
-                Ok((table, traces)) => ended.extend(tracker.look(gpu, table, traces, now)),
+                Ok((table, traces)) => ended.extend(tracker.record(gpu, table, traces, now)),
                 Err(error) => unread = Err(error),
             }
         }
@@ -68,7 +63,7 @@ impl Recorder {
         if !ended.is_empty() {
             usage::add_finished(&self.dir, &ended).with_context(unwritable)?;
         }
-        if self.saved.is_none_or(|then| then.elapsed() >= SAVE_PERIOD) {
+        if is_last || self.saved.is_none_or(|then| then.elapsed() >= SAVE_PERIOD) {
             let running = self.gpus.values().flat_map(Tracker::running);
             usage::save_running(&self.dir, running).with_context(unwritable)?;
             self.saved = Some(Instant::now());

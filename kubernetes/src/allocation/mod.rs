@@ -3,11 +3,10 @@
 #[cfg(test)]
 mod tests;
 
-use crate::DRIVER;
 use crate::device::{COMPUTE, MEMORY, uuid_of};
+use crate::names::{DRIVER, GATE, pool_name};
 use crate::parameters::Parameters;
 use crate::quantity;
-use crate::slices::{GATE, pool_name};
 use anyhow::{Context, Result, ensure};
 use gpufrac_policy::{Bytes, Memory, Share};
 use k8s_openapi::api::resource::v1::{

@@ -1,5 +1,8 @@
 //! The kubelet dials a registration socket with the socket's escaped path as HTTP/2's `:authority`,
 //! and the `h2` crate resets every such request. So that header is overwritten on its way in.
+//!
+//! This module can go once `h2` takes such an authority on a Unix socket, which 0.4.21 does not:
+//! <https://github.com/hyperium/h2/pull/487>.
 
 use std::io;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream};
@@ -13,7 +16,7 @@ const PREFIX_FLAGS: u8 = 0x28;
 const AUTHORITY: usize = 1;
 
 /// The same connection, with a valid authority in each request.
-pub fn mended(mut socket: UnixStream) -> DuplexStream {
+pub fn rewritten(mut socket: UnixStream) -> DuplexStream {
     let (ours, theirs) = tokio::io::duplex(16 << 10);
     tokio::spawn(async move {
         let (from_client, mut to_client) = socket.split();
@@ -75,9 +78,9 @@ fn overwrite_authority(block: &mut [u8]) -> Option<()> {
 /// Reads one of HPACK's integers, which starts in the low `bits` of a byte.
 fn integer(block: &[u8], at: &mut usize, bits: u8) -> Option<usize> {
     let mut next = || block.get(*at).map(|byte| usize::from(*byte)).inspect(|_| *at += 1);
-    let most = (1 << bits) - 1;
-    let mut value = next()? & most;
-    if value < most {
+    let max = (1 << bits) - 1;
+    let mut value = next()? & max;
+    if value < max {
         return Some(value);
     }
     for shift in [0, 7, 14] {

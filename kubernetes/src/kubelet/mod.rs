@@ -1,16 +1,15 @@
 //! The gRPC services that the kubelet calls: registration, and the preparing of claims.
 
 mod authority;
-mod messages;
 
-pub use messages::{Claim, Device};
-
+use crate::args::Args;
 use crate::claims::Claims;
-use crate::{Args, DRIVER, say};
+use crate::log::say;
+use crate::messages::*;
+use crate::names::DRIVER;
 use anyhow::{Context, Result};
 use axum::extract::Request;
 use axum::routing::{MethodRouter, post};
-use messages::*;
 use prost::Message;
 use std::io::ErrorKind;
 use std::path::Path;
@@ -86,18 +85,15 @@ fn report(claim: &Claim, error: &anyhow::Error) -> String {
     format!("{error:#}")
 }
 
-fn unary<State, Question, Answer, Work>(
-    state: State,
-    method: fn(State, Question) -> Work,
-) -> MethodRouter
+fn unary<State, Input, Output, Work>(state: State, method: fn(State, Input) -> Work) -> MethodRouter
 where
     State: Clone + Send + Sync + 'static,
-    Question: Message + Default + 'static,
-    Answer: Message + 'static,
-    Work: Future<Output = Answer> + Send + 'static,
+    Input: Message + Default + 'static,
+    Output: Message + 'static,
+    Work: Future<Output = Output> + Send + 'static,
 {
     post(move |request: Request| async move {
-        let service = tower::service_fn(|request: tonic::Request<Question>| {
+        let service = tower::service_fn(|request: tonic::Request<Input>| {
             // A task of its own, so that a caller who hangs up leaves nothing half done.
             let work = tokio::spawn(method(state.clone(), request.into_inner()));
             async {
@@ -121,7 +117,7 @@ fn listen(
     };
     let incoming =
         UnixListenerStream::new(listener.with_context(|| format!("cannot open {path:?}"))?);
-    let incoming = incoming.map(|socket| socket.map(authority::mended));
+    let incoming = incoming.map(|socket| socket.map(authority::rewritten));
     let mut router = Routes::default().into_axum_router();
     for (name, method) in methods {
         router = router.route(&format!("/{service}/{name}"), method);

@@ -11,10 +11,10 @@ pub const GPU: Gpu = Gpu { uuid: GpuUuid([1; 16]), index: Some(0) };
 /// An error is one line that is safe to print, and doesn't grow with the input.
 #[track_caller]
 pub fn error(error: impl Display) {
-    const MOST_CHARACTERS: usize = 2500;
+    const MAX_CHARACTERS: usize = 2500;
     let text = format!("{error:#}");
     assert!(!text.is_empty() && printable(&text) == text, "{text:?}");
-    assert!(text.chars().count() <= MOST_CHARACTERS, "{text:?}");
+    assert!(text.chars().count() <= MAX_CHARACTERS, "{text:?}");
 }
 
 #[track_caller]

@@ -2,7 +2,7 @@
 
 use crate::check;
 use gpufrac_api::{Pick, Request};
-use gpufrac_daemon::api::read_body;
+use gpufrac_daemon::read_body;
 
 pub fn run(input: &[u8]) {
     let _ = read_body::<Pick>(input).map_err(check::error);

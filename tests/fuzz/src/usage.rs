@@ -7,9 +7,12 @@ pub fn run(input: &[u8]) {
     let good = br#"{"version":1,"id":"kept","first_seen_ms":12345678901234567}"#;
     let dir = check::folder_with("usage.jsonl", &[input, b"\n", good].concat());
     let history = usage::read(dir.path()).unwrap().unwrap();
-    assert!(history.stays.iter().any(|stay| stay.id == "kept"), "a bad line spoilt a good one");
-    for stay in history.stays {
-        assert_eq!(stay.version, usage::VERSION);
-        assert!([stay.seconds, stay.gpu_seconds].iter().all(|seconds| seconds.is_finite()));
+    assert!(
+        history.intervals.iter().any(|interval| interval.id == "kept"),
+        "a bad line spoilt a good one"
+    );
+    for interval in history.intervals {
+        assert_eq!(interval.version, usage::VERSION);
+        assert!([interval.seconds, interval.gpu_seconds].iter().all(|seconds| seconds.is_finite()));
     }
 }

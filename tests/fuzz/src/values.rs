@@ -1,7 +1,7 @@
 //! Every single value of a variable, a flag or the config. Each line is tried as each of them.
 
 use crate::check::{round_trip, value};
-use gpufrac_daemon::metrics::Listen;
+use gpufrac_daemon::Listen;
 use gpufrac_host::InstanceSelector;
 use gpufrac_host::nvml::Watts;
 use gpufrac_host::power::Limit;

@@ -6,7 +6,7 @@
 
 use super::mounts::Mounts;
 use crate::api::{MAX_BODY_BYTES, read_body};
-use crate::ledger::Caller;
+use crate::registry::Caller;
 use axum::extract::State;
 use axum::http::Method;
 use axum::middleware::Next;

@@ -1,4 +1,7 @@
 //! A process's mounts, from `/proc/PID/mountinfo`, which any user can read.
+//!
+//! procfs can't serve here. It leaves the escapes in paths, and it refuses the whole file if one path
+//! is not UTF-8, so one such mount on the host would make the API read-only for everyone.
 
 use std::ffi::OsString;
 use std::fmt::Display;

@@ -3,11 +3,12 @@
 //! Such a device may have a new UUID. So a grant remembers what each of its devices is, and one that
 //! has gone is replaced by a device of the same profile on the same GPU that has no grant yet.
 
-use super::Ledger;
+use super::Registry;
+use crate::log;
 use gpufrac_api::{Code, Kind, Text};
 use gpufrac_host::Card;
 use gpufrac_policy::GpuUuid;
-use gpufrac_store::{MigDevice, Record};
+use gpufrac_store::{GrantRecord, MigDevice};
 use std::collections::{BTreeMap, HashSet};
 
 fn describe(card: &Card) -> Option<MigDevice> {
@@ -15,46 +16,46 @@ fn describe(card: &Card) -> Option<MigDevice> {
     Some(MigDevice { uuid: Text(card.uuid), index: card.index, number, profile })
 }
 
-impl Ledger {
+impl Registry {
     /// What `record` is to remember of its devices. A job ends with the machine, so it needs nothing.
-    pub(super) fn mig_devices_of(&self, record: &Record) -> Vec<MigDevice> {
-        let slices = record.gpus.iter().filter(|_| record.kind == Kind::Set);
+    pub(super) fn mig_devices_of(&self, record: &GrantRecord) -> Vec<MigDevice> {
+        let grants = record.gpus.iter().filter(|_| record.kind == Kind::Set);
         let device = |gpu: Text<GpuUuid>| match self.card(gpu.0) {
             Some(card) => describe(card),
             None => record.mig_devices.iter().find(|device| device.uuid == gpu).copied(),
         };
-        slices.filter_map(|slice| device(slice.gpu)).collect()
+        grants.filter_map(|grant| device(grant.gpu)).collect()
     }
 
     /// Moves the grants whose devices have been made again, if they fit there.
     pub(super) fn follow_mig_devices(&mut self) {
-        let (successors, mut records) = (self.successors(), self.made.clone());
+        let (successors, mut records) = (self.successors(), self.dynamic.clone());
         for record in records.iter_mut().filter(|record| record.kind == Kind::Set) {
-            for slice in record.gpus.iter_mut().chain(record.ceiling.iter_mut().flatten()) {
-                slice.gpu.0 = successors.get(&slice.gpu.0).copied().unwrap_or(slice.gpu.0);
+            for grant in record.gpus.iter_mut().chain(record.ceiling.iter_mut().flatten()) {
+                grant.gpu.0 = successors.get(&grant.gpu.0).copied().unwrap_or(grant.gpu.0);
             }
             record.mig_devices = self.mig_devices_of(record);
         }
-        if records == self.made {
+        if records == self.dynamic {
             return;
         }
-        let outcome = self.transact(Kind::Set, |ledger| {
-            ledger.made = records;
-            let published = ledger.check_capacity().and_then(|()| ledger.publish());
+        let outcome = self.transact(Kind::Set, |registry| {
+            registry.dynamic = records;
+            let published = registry.check_capacity().and_then(|()| registry.publish());
             published.map_err(|error| Code::Failed.because(error))
         });
         if let Err(error) = outcome {
-            (self.log)(&format!("grants from `set` can't follow their MIG devices: {error}"));
+            log(format_args!("grants from `set` can't follow their MIG devices: {error}"));
         }
     }
 
     /// For each device that has gone, the one that takes its place: by preference, of its number.
     fn successors(&self) -> BTreeMap<GpuUuid, GpuUuid> {
-        let slices = self.made.iter().flat_map(|record| &record.gpus);
-        let granted: HashSet<_> = slices.map(|slice| slice.gpu.0).collect();
+        let grants = self.dynamic.iter().flat_map(|record| &record.gpus);
+        let granted: HashSet<_> = grants.map(|grant| grant.gpu.0).collect();
         let free = self.cards.iter().filter(|card| !granted.contains(&card.uuid));
         let mut free: Vec<_> = free.filter_map(describe).collect();
-        let remembered = self.made.iter().flat_map(|record| &record.mig_devices);
+        let remembered = self.dynamic.iter().flat_map(|record| &record.mig_devices);
         let gone: Vec<_> = remembered.filter(|it| self.card(it.uuid.0).is_none()).collect();
         let mut successors = BTreeMap::new();
         for takes_any_number in [false, true] {

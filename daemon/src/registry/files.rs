@@ -1,21 +1,23 @@
 //! Keeping the shims' file and the stored ones in step with the records.
 
-use super::Ledger;
+use super::Registry;
 use crate::admission::check_count;
 use gpufrac_api::Kind;
 use gpufrac_policy::{GpuUuid, Grant, Grants};
-use gpufrac_store::Record;
+use gpufrac_store::GrantRecord;
 use std::collections::BTreeMap;
 
-impl Ledger {
+impl Registry {
     pub(super) fn publish(&mut self) -> anyhow::Result<()> {
-        let entries: Vec<_> = self.records().flat_map(Record::grants).collect();
+        let entries: Vec<_> = self.records().flat_map(GrantRecord::grants).collect();
         let siblings = self.siblings(&entries);
         let grants = Grants { reserve: self.config.reserve, entries, siblings };
         check_count(grants.entries.len())?;
         self.folder.publish_grants(&grants)?;
         self.published = grants;
-        self.share_labels();
+        let labelled = self.dynamic.iter().filter(|record| !record.labels.is_empty());
+        let labels = labelled.map(|record| (record.name.0.to_string(), record.labels.clone()));
+        self.monitor.set_labels(labels.collect());
         self.changes.send_replace(());
         Ok(())
     }
@@ -46,7 +48,7 @@ impl Ledger {
         self.is_stale = true;
         self.publish()?;
         gpufrac_store::prepare(&self.store.dir, &self.folder)?;
-        [Kind::Set, Kind::Job].into_iter().try_for_each(|it| self.store.save(&self.made, it))?;
+        [Kind::Set, Kind::Job].into_iter().try_for_each(|it| self.store.save(&self.dynamic, it))?;
         self.is_stale = false;
         Ok(())
     }

@@ -3,24 +3,24 @@
 //! Jobs are tried in the order in which they came. One that doesn't fit keeps everyone after it off
 //! the GPUs where it is nearest to fitting, so it can't starve, and the other GPUs stay busy.
 
-use super::place::{Ask, Placement};
-use super::room::Room;
-use super::{Caller, Ledger, Look, Result, labels};
+use super::bins::Bin;
+use super::place::{GrantSpec, Placement};
+use super::{Caller, Registry, Result, Scan, labels};
 use gpufrac_api::{Code, GrantView, Kind, Request};
 use gpufrac_host::process_tree::{self, Tree};
 use gpufrac_host::{Card, is_among};
 use gpufrac_policy::{GpuSelector, GpuUuid, TenantName};
-use gpufrac_store::Record;
+use gpufrac_store::GrantRecord;
 use std::collections::{HashMap, HashSet, VecDeque};
 
-/// As of the last look at the waiting jobs.
+/// As of the last attempt to place the waiting jobs.
 #[derive(Default)]
 pub struct Queue {
     pub awaited: Vec<GpuUuid>,
     pub reasons: HashMap<TenantName, String>,
 }
 
-impl Ledger {
+impl Registry {
     /// Admits a job, or adds the caller to the tenant of that name.
     pub fn start_job(
         &mut self,
@@ -32,14 +32,14 @@ impl Ledger {
         // Finding that a job has ended takes a walk of `/proc`, which would be most of this one's
         // start. A newcomer that fits anyway with nobody ahead of it can do without, and so can
         // one that joins a living job.
-        let has_queue = self.made.iter().any(|job| job.waiting.is_some());
+        let has_queue = self.dynamic.iter().any(|job| job.waiting.is_some());
         let may_have_ended =
-            |job: &Record| job.kind == Kind::Job && !job.trees.iter().any(Tree::is_watched);
+            |job: &GrantRecord| job.kind == Kind::Job && !job.trees.iter().any(Tree::is_watched);
         if request.wait || has_queue || self.find(name).is_some_and(may_have_ended) {
-            self.settle(Look::Thorough);
+            self.reconcile(Scan::Full);
         }
         self.try_job(caller, name, request.clone()).or_else(|_| {
-            self.settle(Look::Thorough);
+            self.reconcile(Scan::Full);
             self.try_job(caller, name, request.clone())
         })
     }
@@ -80,8 +80,8 @@ impl Ledger {
     }
 
     fn join_job(&mut self, name: &TenantName, tree: Tree) -> Result<()> {
-        self.transact(Kind::Job, |ledger| {
-            let job = ledger.made.iter_mut().find(|job| job.name.0 == *name);
+        self.transact(Kind::Job, |registry| {
+            let job = registry.dynamic.iter_mut().find(|job| job.name.0 == *name);
             job.filter(|job| !job.trees.contains(&tree))
                 .into_iter()
                 .for_each(|it| it.trees.push(tree));
@@ -98,11 +98,12 @@ impl Ledger {
     ) -> Result<()> {
         let labels = request.labels.clone().unwrap_or_default();
         labels::check(&labels)?;
-        let job = Record { labels, trees: vec![tree], ..self.new_record(caller, name, Kind::Job)? };
+        let job =
+            GrantRecord { labels, trees: vec![tree], ..self.new_record(caller, name, Kind::Job)? };
         let awaited = self.queue.awaited.clone();
-        let ask = ask(&job, &request, &awaited);
-        let outcome = match self.place(&ask, &self.rooms_for(&request))? {
-            Placement::Fits(gpus) => self.commit(Record { gpus, ..job.clone() }, &ask),
+        let spec = spec(&job, &request, &awaited);
+        let outcome = match self.place(&spec, &self.bins_for(&request))? {
+            Placement::Fits(gpus) => self.commit(GrantRecord { gpus, ..job.clone() }, &spec),
             Placement::Later { why, .. } => Err(Code::NoRoom.because(why)),
         };
         if !(request.wait && outcome.as_ref().is_err_and(|it| it.code == Code::NoRoom)) {
@@ -111,10 +112,10 @@ impl Ledger {
         // Only the entries that name a GPU are kept, which bounds what is stored.
         let among = self.cards.iter().filter(|card| is_among(card, request.among.as_ref()));
         let among = request.among.as_ref().map(|_| among.map(|card| card.id.clone()).collect());
-        self.transact(Kind::Job, |ledger| {
-            ledger
-                .made
-                .push(Record { waiting: Some(Box::new(Request { among, ..request })), ..job });
+        self.transact(Kind::Job, |registry| {
+            registry
+                .dynamic
+                .push(GrantRecord { waiting: Some(Box::new(Request { among, ..request })), ..job });
             Ok(())
         })?;
         self.advance_queue();
@@ -123,30 +124,32 @@ impl Ledger {
 
     /// Reading a GPU's table takes a system call for each process, so a job that names its GPUs
     /// is spared the others.
-    fn rooms_for(&self, request: &Request) -> Vec<Room<'_>> {
+    fn bins_for(&self, request: &Request) -> Vec<Bin<'_>> {
         let has_list = request.amounts().selectors().any(|gpu| gpu != GpuSelector::Any);
         let is_named = |card: &Card| request.gpu.iter().any(|gpu| gpu.0.matches(card.gpu()));
-        self.rooms_of(|card| request.gpu.is_empty() || has_list || is_named(card), None)
+        self.bins_of(|card| request.gpu.is_empty() || has_list || is_named(card), None)
     }
 
     pub fn is_waiting(&self, name: &TenantName) -> bool {
-        self.made.iter().any(|job| job.waiting.is_some() && job.name.0 == *name)
+        self.dynamic.iter().any(|job| job.waiting.is_some() && job.name.0 == *name)
     }
 
     /// Starts the waiting jobs that fit now.
     pub(super) fn advance_queue(&mut self) {
         let mut queue = Queue::default();
-        let waiting = self.made.iter().filter(|job| job.waiting.is_some());
+        let waiting = self.dynamic.iter().filter(|job| job.waiting.is_some());
         let mut waiting: VecDeque<_> = waiting.cloned().collect();
         while !waiting.is_empty() {
-            let rooms = self.rooms(None);
+            let bins = self.bins(None);
             let mut fitting = None;
             while fitting.is_none()
                 && let Some(mut job) = waiting.pop_front()
             {
                 let request = job.waiting.take().unwrap_or_default();
-                match self.place(&ask(&job, &request, &queue.awaited), &rooms) {
-                    Ok(Placement::Fits(gpus)) => fitting = Some((Record { gpus, ..job }, request)),
+                match self.place(&spec(&job, &request, &queue.awaited), &bins) {
+                    Ok(Placement::Fits(gpus)) => {
+                        fitting = Some((GrantRecord { gpus, ..job }, request));
+                    }
                     Ok(Placement::Later { why, awaits }) => {
                         queue.awaited.extend(awaits);
                         queue.awaited.sort();
@@ -154,13 +157,13 @@ impl Ledger {
                         queue.reasons.insert(job.name.0, why);
                     }
                     // The config has changed under it, and may change back.
-                    Err(refusal) => drop(queue.reasons.insert(job.name.0, refusal.error)),
+                    Err(error) => drop(queue.reasons.insert(job.name.0, error.error)),
                 }
             }
             if let Some((job, request)) = fitting
-                && let Err(refusal) = self.commit(job.clone(), &ask(&job, &request, &queue.awaited))
+                && let Err(error) = self.commit(job.clone(), &spec(&job, &request, &queue.awaited))
             {
-                queue.reasons.insert(job.name.0, refusal.error);
+                queue.reasons.insert(job.name.0, error.error);
             }
         }
         self.queue = queue;
@@ -171,8 +174,8 @@ impl Ledger {
         // One living tree keeps a job, so the others are looked at only if they pile up.
         const FEW_TREES: usize = 16;
         let is_in_doubt =
-            |job: &&Record| job.trees.len() > FEW_TREES || !job.trees.iter().any(is_watched);
-        let trees = self.made.iter().filter(is_in_doubt).flat_map(|job| &job.trees);
+            |job: &&GrantRecord| job.trees.len() > FEW_TREES || !job.trees.iter().any(is_watched);
+        let trees = self.dynamic.iter().filter(is_in_doubt).flat_map(|job| &job.trees);
         let lost: Vec<_> = trees.filter(|tree| !is_watched(tree)).copied().collect();
         if !lost.is_empty() {
             let found = process_tree::successors(&lost);
@@ -180,18 +183,18 @@ impl Ledger {
             let follow = |tree: Tree| {
                 if lost.contains(&tree) { found.get(&tree.mark?).copied() } else { Some(tree) }
             };
-            for job in &mut self.made {
+            for job in &mut self.dynamic {
                 job.trees = job.trees.drain(..).filter_map(follow).collect();
             }
         }
         let ended = self.ended_jobs();
-        self.made.retain(|job| !ended.contains(&job.name.0));
+        self.dynamic.retain(|job| !ended.contains(&job.name.0));
         !lost.is_empty() || !ended.is_empty()
     }
 
     /// A process outside the tree may have joined by name, and must not lose its limits.
     fn ended_jobs(&self) -> HashSet<TenantName> {
-        let jobs = self.made.iter().filter(|job| job.kind == Kind::Job && job.trees.is_empty());
+        let jobs = self.dynamic.iter().filter(|job| job.kind == Kind::Job && job.trees.is_empty());
         let gpus: HashSet<_> = jobs.clone().flat_map(|job| &job.gpus).map(|it| it.gpu.0).collect();
         let mut ended: HashSet<_> = jobs.map(|job| job.name.0.clone()).collect();
         let cards = self.cards.iter().filter(|card| gpus.contains(&card.uuid));
@@ -204,7 +207,7 @@ impl Ledger {
     }
 }
 
-fn ask<'a>(job: &'a Record, request: &'a Request, awaited: &'a [GpuUuid]) -> Ask<'a> {
+fn spec<'a>(job: &'a GrantRecord, request: &'a Request, awaited: &'a [GpuUuid]) -> GrantSpec<'a> {
     let uid = job.creator_uid.unwrap_or(u32::MAX);
-    Ask { record: job, request, old: None, amends: false, uid, awaited }
+    GrantSpec { record: job, request, old: None, amends: false, uid, awaited }
 }

@@ -1,36 +1,36 @@
 //! Following the config, the machine's cards and its groups as they change.
 
-use super::Ledger;
-use crate::Config;
+use super::Registry;
 use crate::admission::{self, admit};
+use crate::{Config, log};
 use gpufrac_api::{Kind, Request};
 use gpufrac_host::{Card, list_cards};
 use gpufrac_policy::{GpuSelector, TenantName};
-use gpufrac_store::Record;
+use gpufrac_store::GrantRecord;
 use std::collections::{HashMap, HashSet};
 
-impl Ledger {
+impl Registry {
     /// Puts `config` in force, or changes nothing.
     pub fn configure(&mut self, config: Config) -> anyhow::Result<()> {
         let cards = self.nvml.cards()?;
-        let declared = Record::declared(&admit(&config, &cards)?.entries);
-        let names: HashSet<_> = declared.iter().map(|record| &record.name.0).collect();
+        let configured = GrantRecord::configured(&admit(&config, &cards)?.entries);
+        let names: HashSet<_> = configured.iter().map(|record| &record.name.0).collect();
         // Only an administrator's `set` stands in for a tenant of the config.
-        let (displaced, made): (Vec<_>, _) = self.made.iter().cloned().partition(|record| {
+        let (displaced, dynamic): (Vec<_>, _) = self.dynamic.iter().cloned().partition(|record| {
             let is_by_admin = record.creator_uid.is_some_and(|uid| config.is_admin(uid));
             !(record.kind == Kind::Set && is_by_admin) && names.contains(&record.name.0)
         });
-        let mut other = (config, cards, declared, made);
-        let mut swap = |ledger: &mut Self| {
-            std::mem::swap(&mut ledger.config, &mut other.0);
-            std::mem::swap(&mut ledger.cards, &mut other.1);
-            std::mem::swap(&mut ledger.declared, &mut other.2);
-            std::mem::swap(&mut ledger.made, &mut other.3);
+        let mut other = (config, cards, configured, dynamic);
+        let mut swap = |registry: &mut Self| {
+            std::mem::swap(&mut registry.config, &mut other.0);
+            std::mem::swap(&mut registry.cards, &mut other.1);
+            std::mem::swap(&mut registry.configured, &mut other.2);
+            std::mem::swap(&mut registry.dynamic, &mut other.3);
         };
         swap(self);
         self.check_capacity().and_then(|()| self.publish()).inspect_err(|_| swap(self))?;
         for record in &displaced {
-            (self.log)(&format!("the config's tenant {} replaces a user's grant", record.name.0));
+            log(format_args!("the config's tenant {} replaces a user's grant", record.name.0));
             self.is_stale = true;
         }
         self.follow_mig_devices();
@@ -43,10 +43,10 @@ impl Ledger {
         let Some(cards) = self.nvml.cards().ok().filter(|cards| *cards != self.cards) else {
             return;
         };
-        (self.log)(&format!("the GPUs are now {}", list_cards(&cards)));
+        log(format_args!("the GPUs are now {}", list_cards(&cards)));
         self.cards = cards;
         if let Err(error) = self.configure(self.config.clone()) {
-            (self.log)(&format!(
+            log(format_args!(
                 "the config does not fit them, so its grants stay as they were: {error:#}"
             ));
             // Which devices share memory may have changed all the same.
@@ -81,9 +81,9 @@ impl Ledger {
         for record in self.records().filter(|record| !record.is_a_users_own()) {
             let name = &record.name.0;
             let line = lines.get(name).copied().filter(|_| record.kind == Kind::Config);
-            for slice in &record.gpus {
-                let request = admission::Request { name, line, limits: slice.limits() };
-                requests.entry(slice.gpu.0).or_default().push(request);
+            for grant in &record.gpus {
+                let request = admission::Request { name, line, limits: grant.limits() };
+                requests.entry(grant.gpu.0).or_default().push(request);
             }
         }
         let requests_on = |card: &Card| requests.get(&card.uuid).cloned().unwrap_or_default();
@@ -95,7 +95,7 @@ impl Ledger {
 
     /// The config's tenants whose amounts there are not the ones in force.
     pub fn overridden(&self) -> impl Iterator<Item = &TenantName> {
-        let made = self.made_names();
-        self.declared.iter().map(|record| &record.name.0).filter(move |name| made.contains(name))
+        let dynamic = self.dynamic_names();
+        self.configured.iter().map(|it| &it.name.0).filter(move |name| dynamic.contains(name))
     }
 }

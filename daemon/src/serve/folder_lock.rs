@@ -1,27 +1,28 @@
-//! Claiming a folder, and claiming it again after it has been deleted.
+//! Locking a folder, and locking it again after it has been deleted.
 
 use anyhow::{Context, Result, ensure};
-use gpufrac_api::{DaemonLock, LOCK, SOCKET, daemon_pid};
+use gpufrac_api::{DaemonLock, LOCK_FILE, SOCKET, daemon_pid};
 use gpufrac_host::snapshot::RECENT_FILE;
+use gpufrac_store::{STATE_DIR, STATE_PATH_FILE};
 use gpufrac_table::{Folder, current_uid};
 use std::fs::{self, File, Permissions};
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 
 /// The right to serve a folder, which one process has at a time.
-pub struct Claim {
+pub struct FolderLock {
     pub(super) folder: Folder,
     /// For making the folder again, so that the same users can use it.
     folder_mode: Permissions,
     lock: DaemonLock,
 }
 
-impl Claim {
+impl FolderLock {
     /// Fails where no table would fit, too.
-    pub fn take(folder: Folder) -> Result<Self> {
-        let claim = Self::new(folder)?;
-        claim.folder.check_room()?;
-        Ok(claim)
+    pub fn acquire(folder: Folder) -> Result<Self> {
+        let acquired = Self::new(folder)?;
+        acquired.folder.check_room()?;
+        Ok(acquired)
     }
 
     fn new(folder: Folder) -> Result<Self> {
@@ -32,13 +33,13 @@ impl Claim {
              GPUFRAC_DIR to a folder of your own",
             folder.path()
         );
-        evict_squatters(&folder)?;
-        let lock = DaemonLock::claim(&folder)?;
+        move_foreign_files(&folder)?;
+        let lock = DaemonLock::acquire(&folder)?;
         Ok(Self { folder_mode: fs::metadata(folder.path())?.permissions(), folder, lock })
     }
 
-    /// Claims the folder again if need be. Returns whether it was still ours.
-    pub(super) fn keep(&mut self) -> Result<bool> {
+    /// Locks the folder again if need be. Returns whether it was still ours.
+    pub(super) fn renew(&mut self) -> Result<bool> {
         // Before the check, so that it can't be the mode of a new folder.
         let found = fs::metadata(self.folder.path());
         if self.lock.is_current() {
@@ -64,9 +65,8 @@ impl Claim {
 
 /// In a folder that all may write, anyone could have left something under a name of ours. It is
 /// moved rather than removed, since it may be a folder with anything in it.
-pub(super) fn evict_squatters(folder: &Folder) -> Result<()> {
-    for name in [LOCK, "grants", SOCKET, gpufrac_store::INSIDE, gpufrac_store::POINTER, RECENT_FILE]
-    {
+pub(super) fn move_foreign_files(folder: &Folder) -> Result<()> {
+    for name in [LOCK_FILE, "grants", SOCKET, STATE_DIR, STATE_PATH_FILE, RECENT_FILE] {
         let path = folder.path().join(name);
         if fs::symlink_metadata(&path).is_ok_and(|found| !folder.may_grant(found.uid())) {
             let aside = format!("{name}.foreign-{:016x}", RandomState::new().hash_one(name));

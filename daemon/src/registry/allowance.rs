@@ -1,14 +1,14 @@
 //! What the config lets a user who is no administrator grant themselves.
 
-use super::place::Ask;
-use super::{Ledger, Result};
-use crate::GroupConfig;
+use super::place::GrantSpec;
+use super::{Registry, Result};
 use crate::admission::limits_on;
+use crate::config::GroupConfig;
 use gpufrac_api::{Code, Text};
 use gpufrac_host::Card;
 use gpufrac_policy::placement::Amount;
 use gpufrac_policy::{Bytes, Compute, Mode, Share};
-use gpufrac_store::Slice;
+use gpufrac_store::GpuGrant;
 
 /// Over several GPUs, so compute may pass one.
 #[derive(Clone, Copy, Default)]
@@ -17,43 +17,43 @@ struct Total {
     billionths: u64,
 }
 
-impl Ledger {
+impl Registry {
     fn group_that_limits(&self, uid: u32) -> Option<&GroupConfig> {
         self.config.group_of(uid).filter(|_| !self.config.is_admin(uid))
     }
 
-    /// `slice`, under the group's compute limit, unless it would be a way around the group's terms.
-    pub(super) fn allowed_slice(&self, uid: u32, card: &Card, mut slice: Slice) -> Result<Slice> {
-        let Some(group) = self.group_that_limits(uid) else { return Ok(slice) };
+    /// `grant`, under the group's compute limit, unless it would be a way around the group's terms.
+    pub(super) fn restrict(&self, uid: u32, card: &Card, mut grant: GpuGrant) -> Result<GpuGrant> {
+        let Some(group) = self.group_that_limits(uid) else { return Ok(grant) };
         let forbid = |what: String| {
             Err(Code::Forbidden.because(format!("group {} may not {what}", group.tenant.name)))
         };
         let Some(theirs) = limits_on(&group.tenant, card) else {
             return forbid(format!("use GPU {}", card.index));
         };
-        let limits = slice.limits();
+        let limits = grant.limits();
         if limits.priority() > group.max_priority.unwrap_or(theirs.priority()) {
-            if slice.priority.is_some() {
+            if grant.priority.is_some() {
                 return forbid(format!("have {} priority", limits.priority()));
             }
-            slice.priority = Some(Text(gpufrac_policy::Priority::Low));
+            grant.priority = Some(Text(gpufrac_policy::Priority::Low));
         }
         if limits.mode() == Mode::Observe && theirs.mode() != Mode::Observe {
             return forbid("lift its limits with mode observe".into());
         }
-        if slice.compute == Some(Text(Compute::Off)) && theirs.is_metered() {
+        if grant.compute == Some(Text(Compute::Off)) && theirs.is_metered() {
             return forbid("turn compute off".into());
         }
-        if slice.memory.is_none() && self.most(group, card).memory < Bytes(u64::MAX) {
+        if grant.memory.is_none() && self.max(group, card).memory < Bytes(u64::MAX) {
             return forbid("have a grant without a memory quota; give --memory".into());
         }
-        slice.compute_limit = limits.limit().into_iter().chain(theirs.limit()).min().map(Text);
-        Ok(slice)
+        grant.compute_limit = limits.limit().into_iter().chain(theirs.limit()).min().map(Text);
+        Ok(grant)
     }
 
     /// By default a member may be granted as much again as their own tenant has, and the part of
     /// the time that goes with their memory.
-    fn most(&self, group: &GroupConfig, card: &Card) -> Total {
+    fn max(&self, group: &GroupConfig, card: &Card) -> Total {
         let (usable, theirs) =
             (self.usable(card), limits_on(&group.tenant, card).unwrap_or_default());
         let quota = theirs.quota(usable).map(|quota| quota.value);
@@ -70,10 +70,10 @@ impl Ledger {
         }
     }
 
-    fn total<'a>(&self, slices: impl IntoIterator<Item = &'a Slice>) -> Total {
-        slices.into_iter().fold(Total::default(), |total, slice| {
-            let usable = self.card(slice.gpu.0).map(|card| self.usable(card));
-            let amount = Amount::of(&slice.limits(), usable.unwrap_or_default());
+    fn total<'a>(&self, grants: impl IntoIterator<Item = &'a GpuGrant>) -> Total {
+        grants.into_iter().fold(Total::default(), |total, grant| {
+            let usable = self.card(grant.gpu.0).map(|card| self.usable(card));
+            let amount = Amount::of(&grant.limits(), usable.unwrap_or_default());
             Total {
                 memory: total.memory.saturating_add(amount.memory),
                 billionths: total.billionths + u64::from(amount.compute.billionths()),
@@ -82,34 +82,38 @@ impl Ledger {
     }
 
     /// Fails if `wanted` alone is too much. Gives the reason if it is only with the user's others.
-    pub(super) fn check_allowance(&self, ask: &Ask, wanted: &[Slice]) -> Result<Option<String>> {
-        let card = wanted.first().and_then(|slice| self.card(slice.gpu.0));
-        let Some((group, card)) = self.group_that_limits(ask.uid).zip(card) else {
+    pub(super) fn check_allowance(
+        &self,
+        spec: &GrantSpec,
+        wanted: &[GpuGrant],
+    ) -> Result<Option<String>> {
+        let card = wanted.first().and_then(|grant| self.card(grant.gpu.0));
+        let Some((group, card)) = self.group_that_limits(spec.uid).zip(card) else {
             return Ok(None);
         };
-        let (most, had) =
-            (self.most(group, card), self.total(ask.old.iter().flat_map(|it| &it.gpus)));
+        let (max, had) =
+            (self.max(group, card), self.total(spec.old.iter().flat_map(|it| &it.gpus)));
         let asked = self.total(wanted);
         // Shrinking is allowed even where the allowance has shrunk further.
         let excess = |total: Total| {
             let time = |billionths: u64| format!("{:.1}% of a GPU's time", billionths as f64 / 1e7);
-            let (most, total) = if total.memory > most.memory && asked.memory > had.memory {
-                (most.memory.to_string(), total.memory.to_string())
-            } else if total.billionths > most.billionths && asked.billionths > had.billionths {
-                (time(most.billionths), time(total.billionths))
+            let (max, total) = if total.memory > max.memory && asked.memory > had.memory {
+                (max.memory.to_string(), total.memory.to_string())
+            } else if total.billionths > max.billionths && asked.billionths > had.billionths {
+                (time(max.billionths), time(total.billionths))
             } else {
                 return None;
             };
             let group = &group.tenant.name;
-            Some(format!("your grants would total {total}, and group {group} allows you {most}"))
+            Some(format!("your grants would total {total}, and group {group} allows you {max}"))
         };
         if let Some(error) = excess(asked) {
             return Err(Code::Forbidden.because(error));
         }
         let others = self
-            .made
+            .dynamic
             .iter()
-            .filter(|it| it.creator_uid == Some(ask.uid) && it.name != ask.record.name);
+            .filter(|it| it.creator_uid == Some(spec.uid) && it.name != spec.record.name);
         Ok(excess(self.total(others.flat_map(|record| &record.gpus).chain(wanted))))
     }
 }

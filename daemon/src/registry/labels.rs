@@ -1,8 +1,8 @@
 //! Labels on grants, which metrics carry.
 
-use super::{Ledger, Result};
+use super::Result;
 use gpufrac_api::Code;
-use gpufrac_host::snapshot::{Labels, Monitor};
+use gpufrac_host::snapshot::Labels;
 
 const MAX_LABELS: usize = 8;
 /// As long as a name in Kubernetes.
@@ -18,20 +18,4 @@ pub(super) fn check(labels: &Labels) -> Result<()> {
              {MAX_BYTES} bytes, and no control characters"
         ))
     })
-}
-
-impl Ledger {
-    /// Keeps `monitor` told of the labels from now on.
-    pub fn label(&mut self, monitor: Monitor) {
-        self.monitor = Some(monitor);
-        self.share_labels();
-    }
-
-    pub(super) fn share_labels(&self) {
-        let labelled = self.made.iter().filter(|record| !record.labels.is_empty());
-        let labels = labelled.map(|record| (record.name.0.to_string(), record.labels.clone()));
-        if let Some(monitor) = &self.monitor {
-            monitor.set_labels(labels.collect());
-        }
-    }
 }

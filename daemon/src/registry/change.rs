@@ -1,12 +1,12 @@
 //! Making, resizing and dropping grants, and who may.
 
-use super::place::{Ask, Placement};
-use super::{Caller, Ledger, MAX_GRANTS_PER_USER, MAX_RECORDS, Result, labels};
+use super::place::{GrantSpec, Placement};
+use super::{Caller, MAX_GRANTS_PER_USER, MAX_RECORDS, Registry, Result, labels};
 use crate::admission::check_count;
 use gpufrac_api::{Code, GrantView, Kind, Request};
 use gpufrac_host::users;
 use gpufrac_policy::TenantName;
-use gpufrac_store::Record;
+use gpufrac_store::GrantRecord;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Change {
@@ -15,7 +15,7 @@ pub enum Change {
     Amend,
 }
 
-impl Ledger {
+impl Registry {
     pub fn set(
         &mut self,
         caller: Caller,
@@ -47,17 +47,16 @@ impl Ledger {
         let is_admin = self.config.is_admin(caller.uid);
         let awaited = if is_admin { Vec::new() } else { self.queue.awaited.clone() };
         let (old, uid) = (old.as_ref(), caller.uid);
-        let ask = Ask { record: &record, request, old, amends, uid, awaited: &awaited };
-        let rooms = self.rooms(Some(name));
-        let gpus = match self.place(&ask, &rooms)? {
+        let spec = GrantSpec { record: &record, request, old, amends, uid, awaited: &awaited };
+        let bins = self.bins(Some(name));
+        let gpus = match self.place(&spec, &bins)? {
             Placement::Fits(gpus) => gpus,
             Placement::Later { why, .. } => return Err(Code::NoRoom.because(why)),
         };
         let ceiling = old.map_or(Ok(None), |old| self.ceiling_after(caller, old, &gpus))?;
-        let mut placed = Record { gpus, ceiling, ..record.clone() };
+        let mut placed = GrantRecord { gpus, ceiling, ..record.clone() };
         placed.mig_devices = self.mig_devices_of(&placed);
-        if let Some(left) =
-            rooms.iter().find(|it| it.is_in_use && placed.on(it.card.uuid).is_none())
+        if let Some(left) = bins.iter().find(|it| it.is_in_use && placed.on(it.card.uuid).is_none())
         {
             return Err(Code::Conflict.because(format!(
                 "tenant {name} has processes on GPU {}, which would lose it; end them first",
@@ -65,7 +64,7 @@ impl Ledger {
             )));
         }
         if Some(&placed) != old {
-            self.commit(placed, &ask)?;
+            self.commit(placed, &spec)?;
         }
         self.view(name)
     }
@@ -80,13 +79,13 @@ impl Ledger {
         }
         self.check_may_remove(caller, &old)?;
         let view = self.view(name)?;
-        self.transact(old.kind, |ledger| {
-            ledger.made.retain(|record| record.name.0 != *name);
+        self.transact(old.kind, |registry| {
+            registry.dynamic.retain(|record| record.name.0 != *name);
             // The config's tenant may be larger than the grant that stood in for it.
-            let is_declared = ledger.declared.iter().any(|record| record.name.0 == *name);
-            let fits = if is_declared { ledger.check_capacity() } else { Ok(()) };
+            let is_configured = registry.configured.iter().any(|record| record.name.0 == *name);
+            let fits = if is_configured { registry.check_capacity() } else { Ok(()) };
             fits.map_err(|error| Code::NoRoom.because(error))?;
-            ledger.publish().map_err(|error| Code::Failed.because(error))
+            registry.publish().map_err(|error| Code::Failed.because(error))
         })?;
         Ok(Some(view))
     }
@@ -95,7 +94,7 @@ impl Ledger {
         &self,
         caller: Caller,
         name: &TenantName,
-        old: Option<&Record>,
+        old: Option<&GrantRecord>,
     ) -> Result<()> {
         let is_theirs = old.is_none_or(|old| old.creator_uid == Some(caller.uid));
         if self.config.is_admin(caller.uid) || (is_theirs && name.login().is_none()) {
@@ -112,26 +111,27 @@ impl Ledger {
         caller: Caller,
         name: &TenantName,
         kind: Kind,
-    ) -> Result<Record> {
-        let theirs = self.made.iter().filter(|it| it.creator_uid == Some(caller.uid)).count();
-        let (count, most, holder) = match self.config.is_admin(caller.uid) {
+    ) -> Result<GrantRecord> {
+        let theirs = self.dynamic.iter().filter(|it| it.creator_uid == Some(caller.uid)).count();
+        let (count, max, holder) = match self.config.is_admin(caller.uid) {
             false if theirs >= MAX_GRANTS_PER_USER => (theirs, MAX_GRANTS_PER_USER, "a user"),
-            _ => (self.made.len(), MAX_RECORDS, "the daemon"),
+            _ => (self.dynamic.len(), MAX_RECORDS, "the daemon"),
         };
-        if count >= most {
-            let error = format!("{holder} may have {most} grants and jobs at most; remove some");
+        if count >= max {
+            let error = format!("{holder} may have {max} grants and jobs at most; remove some");
             return Err(Code::Conflict.because(error));
         }
-        Ok(Record { creator_uid: Some(caller.uid), ..Record::new(name, kind, Some(caller.uid)) })
+        let uid = Some(caller.uid);
+        Ok(GrantRecord { creator_uid: uid, ..GrantRecord::new(name, kind, uid) })
     }
 
     /// Only an administrator's grant may cover other people's processes.
     fn owner(
         &self,
         caller: Caller,
-        record: &Record,
+        record: &GrantRecord,
         request: &Request,
-        amended: Option<&Record>,
+        amended: Option<&GrantRecord>,
     ) -> Result<Option<u32>> {
         let name = &record.name.0;
         let fixed = match name.login() {
@@ -155,29 +155,29 @@ impl Ledger {
     }
 
     /// Puts `record` in force and on disk, or changes nothing.
-    pub(super) fn commit(&mut self, record: Record, ask: &Ask) -> Result<()> {
-        self.transact(record.kind, |ledger| {
-            match ledger.made.iter_mut().find(|made| made.name == record.name) {
-                Some(made) => made.clone_from(&record),
-                None => ledger.made.push(record.clone()),
+    pub(super) fn commit(&mut self, record: GrantRecord, spec: &GrantSpec) -> Result<()> {
+        self.transact(record.kind, |registry| {
+            match registry.dynamic.iter_mut().find(|dynamic| dynamic.name == record.name) {
+                Some(dynamic) => dynamic.clone_from(&record),
+                None => registry.dynamic.push(record.clone()),
             }
-            let count = ledger.records().map(|record| record.gpus.len()).sum();
+            let count = registry.records().map(|record| record.gpus.len()).sum();
             check_count(count).map_err(|error| Code::Conflict.because(error))?;
-            ledger.publish().map_err(|error| Code::Failed.because(error))?;
-            ledger.confirm(&record, ask)
+            registry.publish().map_err(|error| Code::Failed.because(error))?;
+            registry.confirm(&record, spec)
         })
     }
 
     /// Users take their places without asking the daemon. Each side announces its claim before it
     /// checks, so at least one of them sees the other.
-    fn confirm(&self, record: &Record, ask: &Ask) -> Result<()> {
+    fn confirm(&self, record: &GrantRecord, spec: &GrantSpec) -> Result<()> {
         if !self.published.has_users() {
             return Ok(());
         }
-        let rooms = self.rooms_of(|card| record.on(card.uuid).is_some(), Some(&record.name.0));
-        for (room, slice) in rooms.iter().filter_map(|it| Some((it, record.on(it.card.uuid)?))) {
-            if !room.need(&slice.limits()).fits(self.available(ask, room, room.ungranted)) {
-                let error = format!("a user has just taken the room on GPU {}", room.card.index);
+        let bins = self.bins_of(|card| record.on(card.uuid).is_some(), Some(&record.name.0));
+        for (bin, grant) in bins.iter().filter_map(|it| Some((it, record.on(it.card.uuid)?))) {
+            if !bin.need(&grant.limits()).fits(self.available(spec, bin, bin.ungranted)) {
+                let error = format!("a user has just taken the room on GPU {}", bin.card.index);
                 return Err(Code::NoRoom.because(error));
             }
         }
@@ -190,12 +190,12 @@ impl Ledger {
         kind: Kind,
         change: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        let before = self.made.clone();
+        let before = self.dynamic.clone();
         let outcome = change(self).and_then(|()| {
-            self.store.save(&self.made, kind).map_err(|error| Code::Failed.because(error))
+            self.store.save(&self.dynamic, kind).map_err(|error| Code::Failed.because(error))
         });
         if outcome.is_err() {
-            self.made = before;
+            self.dynamic = before;
             self.is_stale |= self.publish().is_err();
         }
         outcome

@@ -4,6 +4,7 @@
 //! makes them, one at a time, so two requests never get the same room.
 
 mod allowance;
+mod bins;
 mod ceiling;
 mod change;
 mod configure;
@@ -13,20 +14,19 @@ mod jobs;
 mod labels;
 mod pick;
 mod place;
-mod room;
 mod views;
 
 pub use change::Change;
 pub use views::preview;
 
-use crate::{Config, Log};
+use crate::{Config, log};
 use anyhow::Context;
-use gpufrac_api::{Kind, Refusal};
+use gpufrac_api::{ApiError, Kind};
 use gpufrac_host::process_tree::Tree;
 use gpufrac_host::snapshot::Monitor;
 use gpufrac_host::{Card, Nvml};
 use gpufrac_policy::{GpuUuid, Grants, TenantName};
-use gpufrac_store::{Record, Store};
+use gpufrac_store::{GrantRecord, Store};
 use gpufrac_table::Folder;
 use std::collections::HashSet;
 use std::path::Path;
@@ -37,7 +37,7 @@ pub const MAX_GRANTS_PER_USER: usize = 256;
 /// Made through the API, by everyone together.
 const MAX_RECORDS: usize = 4096;
 
-type Result<T> = std::result::Result<T, Refusal>;
+type Result<T> = std::result::Result<T, ApiError>;
 
 /// As the kernel reports the other end of the socket.
 #[derive(Clone, Copy)]
@@ -47,98 +47,97 @@ pub struct Caller {
     pub pid: Option<u32>,
 }
 
-/// How hard to look for room. Each finds more than the one before, and costs more.
+/// How far to scan for freed capacity. Each finds more than the one before, and costs more.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Look {
+pub enum Scan {
     /// Finds jobs that have ended and been reaped.
-    Glance,
+    Quick,
     /// Also reads the table if jobs wait, and so finds users who have left.
-    Usual,
+    Normal,
     /// Also reads a file in `/proc` for each job.
-    Thorough,
+    Full,
 }
 
-pub struct Ledger {
+pub struct Registry {
     folder: Folder,
     nvml: Nvml,
     cards: Vec<Card>,
     config: Config,
     /// The config's tenants and users.
-    declared: Vec<Record>,
-    /// Oldest first, which is the order of the queue. One stands in for a declared namesake.
-    made: Vec<Record>,
+    configured: Vec<GrantRecord>,
+    /// Made through the API. Oldest first, which is the order of the queue. One overrides a
+    /// configured grant of the same name.
+    dynamic: Vec<GrantRecord>,
     store: Store,
     published: Grants,
     /// The files may lag behind the records, since writing them failed.
     is_stale: bool,
     queue: jobs::Queue,
     picks: pick::Picks,
-    monitor: Option<Monitor>,
+    monitor: Monitor,
     changes: watch::Sender<()>,
-    log: Log,
 }
 
 #[derive(Clone)]
-pub struct Shared(Arc<Mutex<Ledger>>);
+pub struct Shared(Arc<Mutex<Registry>>);
 
 impl Shared {
-    pub fn lock(&self) -> MutexGuard<'_, Ledger> {
+    pub fn lock(&self) -> MutexGuard<'_, Registry> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// With ended jobs gone and waiting ones served, so that a request sees the room that there is.
-    pub fn settled(&self) -> MutexGuard<'_, Ledger> {
-        let mut ledger = self.lock();
-        ledger.settle(Look::Thorough);
-        ledger
+    pub fn reconciled(&self) -> MutexGuard<'_, Registry> {
+        let mut registry = self.lock();
+        registry.reconcile(Scan::Full);
+        registry
     }
 }
 
-impl Ledger {
+impl Registry {
     /// Takes up the grants in `state_dir`, and publishes them with the config's.
     pub fn open(
         folder: Folder,
         nvml: Nvml,
         config: Config,
         state_dir: &Path,
-        log: Log,
+        monitor: Monitor,
     ) -> anyhow::Result<Shared> {
         [state_dir, folder.path()].into_iter().for_each(gpufrac_host::files::remove_staged);
         let store = Store { dir: state_dir.into() };
-        let mut ledger = Self {
+        let mut registry = Self {
             published: folder.grants().ok().flatten().unwrap_or_default(),
             folder,
             cards: nvml.cards()?,
             nvml,
             config: Config::default(),
-            declared: Vec::new(),
-            made: store.load(log)?,
+            configured: Vec::new(),
+            dynamic: store.load(|line| log(line))?,
             store,
             is_stale: false,
             queue: jobs::Queue::default(),
             picks: pick::Picks::new(),
-            monitor: None,
+            monitor,
             changes: watch::Sender::new(()),
-            log,
         };
-        ledger.drop_ended(Tree::is_watched);
-        ledger.configure(config).with_context(|| {
+        registry.drop_ended(Tree::is_watched);
+        registry.configure(config).with_context(|| {
             format!("the config does not fit beside the grants stored in {state_dir:?}")
         })?;
-        Ok(Shared(Arc::new(Mutex::new(ledger))))
+        Ok(Shared(Arc::new(Mutex::new(registry))))
     }
 
-    fn made_names(&self) -> HashSet<&TenantName> {
-        self.made.iter().map(|record| &record.name.0).collect()
+    fn dynamic_names(&self) -> HashSet<&TenantName> {
+        self.dynamic.iter().map(|record| &record.name.0).collect()
     }
 
-    fn records(&self) -> impl Iterator<Item = &Record> {
-        let made = if self.declared.is_empty() { HashSet::new() } else { self.made_names() };
-        self.declared.iter().filter(move |it| !made.contains(&it.name.0)).chain(&self.made)
+    fn records(&self) -> impl Iterator<Item = &GrantRecord> {
+        let names = if self.configured.is_empty() { HashSet::new() } else { self.dynamic_names() };
+        self.configured.iter().filter(move |it| !names.contains(&it.name.0)).chain(&self.dynamic)
     }
 
-    fn find(&self, name: &TenantName) -> Option<&Record> {
-        self.made.iter().chain(&self.declared).find(|record| record.name.0 == *name)
+    fn find(&self, name: &TenantName) -> Option<&GrantRecord> {
+        self.dynamic.iter().chain(&self.configured).find(|record| record.name.0 == *name)
     }
 
     fn card(&self, uuid: GpuUuid) -> Option<&Card> {
@@ -151,14 +150,13 @@ impl Ledger {
     }
 
     /// Drops the jobs that have ended, and starts those that then fit.
-    pub fn settle(&mut self, look: Look) {
-        let is_watched =
-            if look == Look::Thorough { Tree::is_watched } else { Tree::seems_watched };
+    pub fn reconcile(&mut self, scan: Scan) {
+        let is_watched = if scan == Scan::Full { Tree::is_watched } else { Tree::seems_watched };
         let has_changed = self.drop_ended(is_watched);
         if has_changed {
-            self.is_stale |= self.publish().and(self.store.save(&self.made, Kind::Job)).is_err();
+            self.is_stale |= self.publish().and(self.store.save(&self.dynamic, Kind::Job)).is_err();
         }
-        if has_changed || look != Look::Glance {
+        if has_changed || scan != Scan::Quick {
             self.advance_queue();
         }
     }

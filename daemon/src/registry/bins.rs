@@ -1,24 +1,24 @@
-//! What each GPU has left.
+//! The capacity that each GPU has left.
 
-use super::Ledger;
+use super::Registry;
 use gpufrac_api::{GpuView, Kind};
 use gpufrac_host::Card;
 use gpufrac_policy::placement::Amount;
 use gpufrac_policy::{Bytes, Limits, TenantName};
-use gpufrac_store::Slice;
+use gpufrac_store::GpuGrant;
 use gpufrac_table::TenantSnapshot;
 use std::collections::{HashMap, HashSet};
 
 /// Stands for the size of a card that NVML can't report, where only parts are granted.
 const UNKNOWN_SIZE: Bytes = Bytes(1 << 50);
 
-/// Each amount is no more than the one before it.
+/// A GPU, as a bin that grants are packed into. Each amount is no more than the one before it.
 #[derive(Clone)]
-pub struct Room<'a> {
+pub struct Bin<'a> {
     pub card: &'a Card,
     pub whole: Amount,
     /// What it would have if every job and user left.
-    pub unpinned: Amount,
+    pub reclaimable: Amount,
     /// What no grant sets aside.
     pub ungranted: Amount,
     /// Less the memory that processes hold beyond their grants or without one.
@@ -29,7 +29,7 @@ pub struct Room<'a> {
     pub users: Vec<u32>,
 }
 
-impl Room<'_> {
+impl Bin<'_> {
     pub fn need(&self, limits: &Limits) -> Amount {
         Amount::of(limits, self.whole.memory)
     }
@@ -44,7 +44,7 @@ impl Room<'_> {
     }
 }
 
-impl Ledger {
+impl Registry {
     pub(super) fn usable(&self, card: &Card) -> Bytes {
         card.memory.map_or(UNKNOWN_SIZE, |memory| memory.saturating_sub(self.config.reserve))
     }
@@ -56,65 +56,63 @@ impl Ledger {
     }
 
     /// As if the tenant `except` held nothing.
-    pub(super) fn rooms(&self, except: Option<&TenantName>) -> Vec<Room<'_>> {
-        self.rooms_of(|_| true, except)
+    pub(super) fn bins(&self, except: Option<&TenantName>) -> Vec<Bin<'_>> {
+        self.bins_of(|_| true, except)
     }
 
     /// Memory that is taken on one compute instance is gone from its siblings too, so each of
     /// those comes along with a card that `is_wanted`.
-    pub(super) fn rooms_of(
+    pub(super) fn bins_of(
         &self,
         is_wanted: impl Fn(&Card) -> bool,
         except: Option<&TenantName>,
-    ) -> Vec<Room<'_>> {
-        let mut slices = HashMap::<_, Vec<_>>::new();
+    ) -> Vec<Bin<'_>> {
+        let mut grants = HashMap::<_, Vec<_>>::new();
         for record in self.records().filter(|it| !it.is_a_users_own() && Some(&it.name.0) != except)
         {
             record
                 .gpus
                 .iter()
-                .for_each(|it| slices.entry(it.gpu.0).or_default().push((record.kind, it)));
+                .for_each(|it| grants.entry(it.gpu.0).or_default().push((record.kind, it)));
         }
         let is_needed = |card: &&Card| {
             is_wanted(card)
                 || self.cards.iter().any(|it| it.shares_memory_with(card) && is_wanted(it))
         };
         let alone: Vec<_> = (self.cards.iter().filter(is_needed))
-            .map(|card| {
-                self.room_alone(card, slices.remove(&card.uuid).unwrap_or_default(), except)
-            })
+            .map(|card| self.bin_alone(card, grants.remove(&card.uuid).unwrap_or_default(), except))
             .collect();
-        let mut rooms = alone.clone();
-        for room in &mut rooms {
-            for other in alone.iter().filter(|other| other.card.shares_memory_with(room.card)) {
+        let mut bins = alone.clone();
+        for bin in &mut bins {
+            for other in alone.iter().filter(|other| other.card.shares_memory_with(bin.card)) {
                 let taken =
                     |left| Amount { memory: other.whole.less(left).memory, ..Amount::default() };
-                room.unpinned = room.unpinned.less(taken(other.unpinned));
-                room.ungranted = room.ungranted.less(taken(other.ungranted));
-                room.free = room.free.less(taken(other.free));
+                bin.reclaimable = bin.reclaimable.less(taken(other.reclaimable));
+                bin.ungranted = bin.ungranted.less(taken(other.ungranted));
+                bin.free = bin.free.less(taken(other.free));
             }
         }
-        rooms
+        bins
     }
 
-    fn room_alone<'a>(
+    fn bin_alone<'a>(
         &self,
         card: &'a Card,
-        slices: Vec<(Kind, &Slice)>,
+        grants: Vec<(Kind, &GpuGrant)>,
         except: Option<&TenantName>,
-    ) -> Room<'a> {
+    ) -> Bin<'a> {
         let usable = self.usable(card);
         let whole = Amount::whole(usable);
-        let (mut unpinned, mut ungranted) = (whole, whole);
-        for (kind, slice) in slices {
-            let taken = Amount::of(&slice.limits(), usable);
+        let (mut reclaimable, mut ungranted) = (whole, whole);
+        for (kind, grant) in grants {
+            let taken = Amount::of(&grant.limits(), usable);
             ungranted = ungranted.less(taken);
             if kind != Kind::Job {
-                unpinned = unpinned.less(taken);
+                reclaimable = reclaimable.less(taken);
             }
         }
         let tenants = self.tenants_on(card);
-        let (mut squatted, mut is_in_use) = (self.unmanaged(card, &tenants), false);
+        let (mut beyond_grants, mut is_in_use) = (self.unmanaged(card, &tenants), false);
         let mut users = Vec::new();
         for TenantSnapshot { tenant, used, processes, .. } in &tenants {
             if Some(&tenant.name) == except {
@@ -126,10 +124,10 @@ impl Ledger {
                 users.push(user);
                 ungranted = ungranted.less(taken);
             }
-            squatted = squatted.saturating_add(used.saturating_sub(taken.memory));
+            beyond_grants = beyond_grants.saturating_add(used.saturating_sub(taken.memory));
         }
-        let free = ungranted.less(Amount { memory: squatted, ..Amount::default() });
-        Room { card, whole, unpinned, ungranted, free, is_in_use, users }
+        let free = ungranted.less(Amount { memory: beyond_grants, ..Amount::default() });
+        Bin { card, whole, reclaimable, ungranted, free, is_in_use, users }
     }
 
     /// What processes outside the table hold, beyond the reserve, which is there for such as them.
@@ -138,30 +136,30 @@ impl Ledger {
         let ours: Vec<_> = tenants.iter().flat_map(|tenant| &tenant.processes).collect();
         let pids: HashSet<_> =
             ours.iter().filter(|it| it.shares_pid_namespace).map(|it| it.pid).collect();
-        let strangers: Bytes =
+        let unmanaged: Bytes =
             listed.iter().filter(|it| !pids.contains(&it.pid)).filter_map(|it| it.used).sum();
         // NVML knows a tenant in a container by another PID.
         let all: Bytes = listed.iter().filter_map(|process| process.used).sum();
         let unexplained = all.saturating_sub(ours.iter().map(|process| process.held).sum());
-        strangers.min(unexplained).saturating_sub(self.config.reserve)
+        unmanaged.min(unexplained).saturating_sub(self.config.reserve)
     }
 
     pub fn gpus(&self) -> Vec<GpuView> {
-        self.rooms(None).iter().map(|room| self.gpu_view(room)).collect()
+        self.bins(None).iter().map(|bin| self.gpu_view(bin)).collect()
     }
 
-    pub(super) fn gpu_view(&self, room: &Room) -> GpuView {
-        let card = room.card;
+    pub(super) fn gpu_view(&self, bin: &Bin) -> GpuView {
+        let card = bin.card;
         let bytes = |amount: Amount| card.memory.map(|_| amount.memory.0);
         GpuView {
             uuid: card.id.clone(),
             index: card.index,
             name: card.name.clone(),
             memory_bytes: card.memory.map(|memory| memory.0),
-            usable_bytes: bytes(room.whole),
-            ungranted_bytes: bytes(room.ungranted),
-            free_bytes: bytes(room.free),
-            free_compute: room.free.compute.as_f64(),
+            usable_bytes: bytes(bin.whole),
+            ungranted_bytes: bytes(bin.ungranted),
+            free_bytes: bytes(bin.free),
+            free_compute: bin.free.compute.as_f64(),
             is_awaited: self.queue.awaited.contains(&card.uuid),
         }
     }
