@@ -9,8 +9,8 @@ fn source(path: &Path) -> String {
     }
 }
 
-/// Every module is named after `crate::`. Whatever else is there belongs to main.rs, which imports
-/// them all.
+/// Only one module's name may follow `crate::`. Anything else counts as an item of main.rs, which
+/// imports every module.
 #[test]
 fn no_modules_import_each_other_in_a_circle() {
     let mut imports = BTreeMap::<String, BTreeSet<String>>::new();

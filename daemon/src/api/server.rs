@@ -3,12 +3,12 @@
 mod access;
 mod mounts;
 
-use super::{at_socket, routes};
+use super::routes;
 use crate::registry::{Caller, Shared};
 use crate::serve::connections::Connections;
 use anyhow::{Context, Result};
 use axum::{Extension, middleware};
-use gpufrac_api::{CONNECTION_TIMEOUT, SOCKET};
+use gpufrac_api::{CONNECTION_TIMEOUT, SOCKET, socket_in};
 use gpufrac_table::Folder;
 use hyper::server::conn::http1;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
@@ -34,7 +34,7 @@ impl Server {
     /// The caller is the folder's one daemon, and is inside the runtime.
     pub fn start(folder: &Folder, registry: &Shared) -> Result<Self> {
         let path = folder.path().join(SOCKET);
-        let listener = at_socket(folder, bind).with_context(|| format!("cannot open {path:?}"))?;
+        let listener = bind(folder).with_context(|| format!("cannot open {path:?}"))?;
         raise_descriptor_limit();
         Ok(Self { path, task: tokio::spawn(accept(listener, folder.clone(), registry.clone())) })
     }
@@ -52,7 +52,9 @@ impl Drop for Server {
 
 /// Open to whoever can reach the folder. It is made under another name, so that a restart never
 /// leaves the real one free for someone else to take.
-fn bind(path: &std::path::Path) -> io::Result<UnixListener> {
+fn bind(folder: &Folder) -> io::Result<UnixListener> {
+    let dir = fs::File::open(folder.path())?;
+    let path = socket_in(&dir);
     let bound = tempfile::Builder::new().prefix(gpufrac_host::files::STAGED).make_in(
         path.with_file_name(""),
         |staged| {
