@@ -7,7 +7,7 @@ use crate::host::Host;
 use crate::mig::hard::{self, Isolation};
 use crate::text::say;
 use anyhow::{Context, Result, bail, ensure};
-use gpufrac_api::{Client, Code, GrantView, Pick, Refusal, Request, Unreachable};
+use gpufrac_api::{ApiError, Client, Code, GrantView, Pick, Request, Unreachable};
 use gpufrac_policy::GpuSelector;
 use gpufrac_settings::Settings;
 use std::num::NonZeroUsize;
@@ -160,7 +160,7 @@ fn join(flags: &Flags, host: &Host, tenant: &Tenant, client: &Client) -> Result<
 }
 
 fn is_refusal(error: &anyhow::Error, code: Code) -> bool {
-    error.downcast_ref().is_some_and(|refusal: &Refusal| refusal.code == code)
+    error.downcast_ref().is_some_and(|refusal: &ApiError| refusal.code == code)
 }
 
 fn ids(grant: &GrantView) -> Vec<&str> {

@@ -2,7 +2,7 @@
 
 use gpufrac_host::snapshot::login;
 use gpufrac_policy::TenantName;
-use gpufrac_store::usage::{History, Stay};
+use gpufrac_store::usage::{History, Interval};
 use serde::Serialize;
 use std::collections::BTreeMap;
 
@@ -58,7 +58,7 @@ pub struct Oversized {
 
 impl Report {
     pub fn new(history: History, from_ms: u64) -> Self {
-        let mut stays = history.stays;
+        let mut stays = history.intervals;
         stays.retain(|stay| stay.last_seen_ms >= from_ms);
         let mut by_uid: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for stay in &stays {
@@ -85,7 +85,7 @@ impl Report {
 
 impl User {
     /// `stays` are in the order in which they began.
-    fn new(uid: u32, stays: &[&Stay], from_ms: u64) -> Self {
+    fn new(uid: u32, stays: &[&Interval], from_ms: u64) -> Self {
         let mut user = Self { uid, name: login(uid), ..Self::default() };
         let mut left_at = BTreeMap::new();
         for stay in stays {
@@ -112,7 +112,7 @@ impl User {
 }
 
 impl Oversized {
-    fn of(stay: &Stay, user: &str) -> Option<Self> {
+    fn of(stay: &Interval, user: &str) -> Option<Self> {
         let seconds = Some(stay.seconds).filter(|seconds| *seconds > 0.0)?;
         let (held_share, used_share) = (stay.share_seconds / seconds, stay.gpu_seconds / seconds);
         let in_memory = stay.quota_bytes.is_some_and(|quota| {
