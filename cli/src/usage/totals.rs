@@ -18,7 +18,7 @@ const MIN_UNUSED_SHARE: f64 = 0.1;
 #[derive(Debug, Serialize)]
 pub struct Report {
     version: u32,
-    /// The span that the stays cover, in milliseconds since the Unix epoch.
+    /// The span that the intervals cover, in milliseconds since the Unix epoch.
     pub from_ms: Option<u64>,
     pub to_ms: Option<u64>,
     /// The heaviest first.
@@ -58,24 +58,26 @@ pub struct Oversized {
 
 impl Report {
     pub fn new(history: History, from_ms: u64) -> Self {
-        let mut stays = history.intervals;
-        stays.retain(|stay| stay.last_seen_ms >= from_ms);
+        let mut intervals = history.intervals;
+        intervals.retain(|interval| interval.last_seen_ms >= from_ms);
         let mut by_uid: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for stay in &stays {
-            by_uid.entry(stay.uid).or_default().push(stay);
+        for interval in &intervals {
+            by_uid.entry(interval.uid).or_default().push(interval);
         }
         let (mut users, mut oversized) = (Vec::new(), Vec::new());
-        for (uid, stays) in by_uid {
-            let user = User::new(uid, &stays, from_ms);
-            oversized.extend(stays.iter().filter_map(|stay| Oversized::of(stay, &user.name)));
+        for (uid, intervals) in by_uid {
+            let user = User::new(uid, &intervals, from_ms);
+            oversized.extend(
+                intervals.iter().filter_map(|interval| Oversized::of(interval, &user.name)),
+            );
             users.push(user);
         }
         users.sort_by(|a, b| b.gpu_hours.total_cmp(&a.gpu_hours));
         oversized.sort_by(|a, b| b.waste().total_cmp(&a.waste()));
         Self {
             version: VERSION,
-            from_ms: stays.iter().map(|stay| stay.first_seen_ms.max(from_ms)).min(),
-            to_ms: stays.iter().map(|stay| stay.last_seen_ms).max(),
+            from_ms: intervals.iter().map(|interval| interval.first_seen_ms.max(from_ms)).min(),
+            to_ms: intervals.iter().map(|interval| interval.last_seen_ms).max(),
             users,
             oversized,
             skipped_lines: history.skipped_lines,
@@ -84,51 +86,52 @@ impl Report {
 }
 
 impl User {
-    /// `stays` are in the order in which they began.
-    fn new(uid: u32, stays: &[&Interval], from_ms: u64) -> Self {
+    /// `intervals` are in the order in which they began.
+    fn new(uid: u32, intervals: &[&Interval], from_ms: u64) -> Self {
         let mut user = Self { uid, name: login(uid), ..Self::default() };
         let mut left_at = BTreeMap::new();
-        for stay in stays {
-            // The record has no more detail, so a stay that began earlier counts in proportion.
-            let hours_per_second = match stay.first_seen_ms < from_ms {
+        for interval in intervals {
+            // The record has no more detail, so an interval that began earlier counts in proportion.
+            let hours_per_second = match interval.first_seen_ms < from_ms {
                 true => {
-                    let [part, whole] =
-                        [from_ms, stay.first_seen_ms].map(|ms| (stay.last_seen_ms - ms) as f64);
+                    let [part, whole] = [from_ms, interval.first_seen_ms]
+                        .map(|ms| (interval.last_seen_ms - ms) as f64);
                     part / whole / HOUR
                 }
                 false => 1.0 / HOUR,
             };
-            user.gpu_hours += stay.gpu_seconds * hours_per_second;
-            user.held_gpu_hours += stay.share_seconds * hours_per_second;
-            user.gib_hours += stay.used_byte_seconds / GIB * hours_per_second;
-            user.held_gib_hours += stay.held_byte_seconds / GIB * hours_per_second;
-            user.peak_bytes = user.peak_bytes.max(stay.peak_bytes);
-            let earlier = left_at.get(&stay.id).copied();
-            user.jobs += usize::from(earlier < Some(stay.first_seen_ms));
-            left_at.insert(&stay.id, stay.last_seen_ms.max(earlier.unwrap_or(0)));
+            user.gpu_hours += interval.gpu_seconds * hours_per_second;
+            user.held_gpu_hours += interval.share_seconds * hours_per_second;
+            user.gib_hours += interval.used_byte_seconds / GIB * hours_per_second;
+            user.held_gib_hours += interval.held_byte_seconds / GIB * hours_per_second;
+            user.peak_bytes = user.peak_bytes.max(interval.peak_bytes);
+            let earlier = left_at.get(&interval.id).copied();
+            user.jobs += usize::from(earlier < Some(interval.first_seen_ms));
+            left_at.insert(&interval.id, interval.last_seen_ms.max(earlier.unwrap_or(0)));
         }
         user
     }
 }
 
 impl Oversized {
-    fn of(stay: &Interval, user: &str) -> Option<Self> {
-        let seconds = Some(stay.seconds).filter(|seconds| *seconds > 0.0)?;
-        let (held_share, used_share) = (stay.share_seconds / seconds, stay.gpu_seconds / seconds);
-        let in_memory = stay.quota_bytes.is_some_and(|quota| {
-            quota.saturating_sub(stay.peak_bytes) >= MIN_UNUSED_BYTES
-                && (stay.peak_bytes as f64) < FAR_LESS * quota as f64
+    fn of(interval: &Interval, user: &str) -> Option<Self> {
+        let seconds = Some(interval.seconds).filter(|seconds| *seconds > 0.0)?;
+        let (held_share, used_share) =
+            (interval.share_seconds / seconds, interval.gpu_seconds / seconds);
+        let in_memory = interval.quota_bytes.is_some_and(|quota| {
+            quota.saturating_sub(interval.peak_bytes) >= MIN_UNUSED_BYTES
+                && (interval.peak_bytes as f64) < FAR_LESS * quota as f64
         });
         let in_time =
             held_share - used_share >= MIN_UNUSED_SHARE && used_share < FAR_LESS * held_share;
         (in_memory || in_time).then(|| Self {
-            name: TenantName::lossy(&stay.name).to_string(),
+            name: TenantName::lossy(&interval.name).to_string(),
             user: user.into(),
-            gpu: stay.gpu.clone(),
-            first_seen_ms: stay.first_seen_ms,
+            gpu: interval.gpu.clone(),
+            first_seen_ms: interval.first_seen_ms,
             seconds,
-            quota_bytes: stay.quota_bytes,
-            peak_bytes: stay.peak_bytes,
+            quota_bytes: interval.quota_bytes,
+            peak_bytes: interval.peak_bytes,
             held_share,
             used_share: used_share.min(1.0),
             in_memory,
