@@ -1,8 +1,8 @@
 //! What `include/gpufrac.h` calls: a program's view of its own limits and usage.
 
-use crate::gpu::{Gpu, Handle, card_bytes, is_under_mps, uuid_of};
+use crate::driver::{AnyDevice, card_bytes, is_under_mps, uuid_of};
 use crate::session::Session;
-use gpufrac_driver::cuda::CUdevice;
+use gpufrac_driver::cuda::*;
 use gpufrac_policy::{Mode, Priority, Share, TenantName};
 use gpufrac_table::TenantSnapshot;
 use std::ffi::c_int;
@@ -58,23 +58,24 @@ unsafe extern "C" fn gpufrac_query_sized(device: c_int, info: *mut u8, size: usi
 }
 
 fn query(device: CUdevice) -> Result<Info, Failure> {
-    let session = Session::get().map_err(|_| Failure::Failed)?.ok_or(Failure::Unmanaged)?;
+    let Session { tenancy, .. } =
+        Session::get().map_err(|_| Failure::Failed)?.ok_or(Failure::Unmanaged)?;
     let (uuid, card) =
         uuid_of(device).ok().zip(card_bytes(device).ok()).ok_or(Failure::NoDevice)?;
     let failed = |error| {
         log_once!(Error, "{error}");
         Failure::Failed
     };
-    let folder = session.folder_of(uuid);
+    let folder = tenancy.folder_of(uuid);
     let grants = folder.grants().map_err(failed)?.unwrap_or_default();
-    let ours = session.declaration_on(uuid, Handle::Cuda(device), &grants);
+    let ours = tenancy.declaration_on(uuid, AnyDevice::Cuda(device), &grants);
     let ours = ours.ok_or(Failure::NoDevice)?;
     let snapshot = folder.snapshot(uuid, Some(card), &grants, Some(&ours)).map_err(failed)?;
     let TenantSnapshot { tenant, used, gpu_time_ns, throttled_ns, processes, .. } =
         snapshot.tenants.into_iter().next().ok_or(Failure::Failed)?;
 
     // A member has the last word: it keeps to a grant that has since vanished from the folder.
-    let joined: Option<&Gpu> = session.gpus.iter().find(|gpu| gpu.uuid == uuid);
+    let joined = tenancy.gpus.iter().find(|gpu| gpu.uuid == uuid);
     let tenant = joined.map_or(tenant, |gpu| gpu.member.roster_snapshot().tenant().clone());
     let is_metered = tenant.limits.is_metered() && !is_under_mps(device);
     let mut name = [0; TenantName::MAX_BYTES + 8];

@@ -1,14 +1,14 @@
-//! The driver's handles behind the scheduler's names for them, and its questions about them.
+//! The driver's handles behind the scheduler's names for them, and its queries about them.
 
-use super::device::{Context, Event, RelaxedCapture, Stream};
-use super::now;
-use super::streams::this_thread;
-use gpufrac_driver::cuda::CU_STREAM_PER_THREAD;
+use super::clock::now;
+use super::cuda::{Context, Event, Stream, this_thread};
+use crate::driver::RelaxedCapture;
+use gpufrac_driver::cuda::*;
 use gpufrac_scheduler::{self as scheduler, ContextId, Driver, Ns, Recorded, StreamId};
 use std::collections::BTreeMap;
 
 #[derive(Clone, Copy)]
-struct Known {
+struct StreamHandle {
     stream: Stream,
     context: Context,
     /// A per-thread stream can only be named by its own thread.
@@ -17,7 +17,7 @@ struct Known {
 
 /// What we have made in one context. The driver destroys it along with the context.
 #[derive(Default)]
-struct Belongings {
+struct ContextResources {
     spare_events: Vec<Event>,
     probe_stream: Option<Stream>,
 }
@@ -25,8 +25,8 @@ struct Belongings {
 #[derive(Default)]
 pub struct Handles {
     /// By [`StreamId`].
-    streams: Vec<Option<Known>>,
-    belongings: BTreeMap<ContextId, Belongings>,
+    streams: Vec<Option<StreamHandle>>,
+    resources: BTreeMap<ContextId, ContextResources>,
     /// Contexts that may be being destroyed, in which no stream or event may be touched.
     pub closing: Vec<Context>,
 }
@@ -35,7 +35,7 @@ impl Handles {
     pub fn open_stream(&mut self, id: StreamId, stream: Stream, context: Context) {
         let thread = (stream.0 == CU_STREAM_PER_THREAD).then(this_thread);
         self.streams.resize(self.streams.len().max(id.0 + 1), None);
-        self.streams[id.0] = Some(Known { stream, context, thread });
+        self.streams[id.0] = Some(StreamHandle { stream, context, thread });
     }
 
     pub fn close_stream(&mut self, id: StreamId) {
@@ -43,7 +43,7 @@ impl Handles {
     }
 
     pub fn close_context(&mut self, context: Context) {
-        self.belongings.remove(&context.id());
+        self.resources.remove(&context.id());
     }
 
     pub fn context_of(&self, id: StreamId) -> Option<Context> {
@@ -51,30 +51,30 @@ impl Handles {
     }
 
     /// An event that is yet to be recorded in one of the program's streams, if one may be.
-    pub fn marker(&mut self, id: StreamId) -> Option<Marker> {
-        let Known { stream, context, .. } = self.streams[id.0]?;
-        (!self.closing.contains(&context)).then(|| self.marker_in(stream, context))
+    pub fn event_for(&mut self, id: StreamId) -> Option<PendingEvent> {
+        let StreamHandle { stream, context, .. } = self.streams[id.0]?;
+        (!self.closing.contains(&context)).then(|| self.event_in(stream, context))
     }
 
-    fn marker_in(&mut self, stream: Stream, context: Context) -> Marker {
-        let spare = self.belongings.entry(context.id()).or_default().spare_events.pop();
-        Marker { spare, stream, context }
+    fn event_in(&mut self, stream: Stream, context: Context) -> PendingEvent {
+        let spare = self.resources.entry(context.id()).or_default().spare_events.pop();
+        PendingEvent { spare, stream, context }
     }
 
     /// While a capture is open, any stream may have joined it, and so can't be queried.
-    pub fn questions(&mut self, are_captures_open: bool) -> Questions<'_> {
-        Questions { handles: self, are_captures_open, relaxed: None }
+    pub fn queries(&mut self, are_captures_open: bool) -> Queries<'_> {
+        Queries { handles: self, are_captures_open, relaxed: None }
     }
 }
 
-pub struct Marker {
+pub struct PendingEvent {
     spare: Option<Event>,
     stream: Stream,
     context: Context,
 }
 
-impl Marker {
-    /// In the program's streams this is called outside the meter's lock, since a full queue blocks it.
+impl PendingEvent {
+    /// In the program's streams this is called outside the GPU's lock, since a full queue blocks it.
     pub fn record(self) -> Option<Recorded> {
         let event = self.spare.map_or_else(|| Event::new(self.context), Ok).ok()?;
         let called_at = now();
@@ -83,23 +83,23 @@ impl Marker {
     }
 }
 
-pub struct Questions<'a> {
+pub struct Queries<'a> {
     handles: &'a mut Handles,
     are_captures_open: bool,
     relaxed: Option<RelaxedCapture>,
 }
 
-impl Questions<'_> {
+impl Queries<'_> {
     /// Whether `context` may be asked about. If so, asking now spoils nobody's capture.
-    fn may_ask(&mut self, context: Context) -> bool {
+    fn may_query(&mut self, context: Context) -> bool {
         self.relaxed.get_or_insert_with(RelaxedCapture::new);
         !self.handles.closing.contains(&context)
     }
 }
 
-impl Driver for Questions<'_> {
+impl Driver for Queries<'_> {
     fn has_happened(&mut self, context: ContextId, event: scheduler::Event) -> Option<bool> {
-        match self.may_ask(Context::of(context)) {
+        match self.may_query(Context::of(context)) {
             true => Event::of(event).has_happened().ok(),
             false => Some(false),
         }
@@ -110,21 +110,21 @@ impl Driver for Questions<'_> {
     }
 
     fn is_idle(&mut self, id: StreamId) -> Option<bool> {
-        let Known { stream, context, thread } = self.handles.streams[id.0]?;
+        let StreamHandle { stream, context, thread } = self.handles.streams[id.0]?;
         let is_ours = thread.is_none_or(|thread| thread == this_thread());
-        let may_ask = is_ours && !self.are_captures_open && self.may_ask(context);
-        may_ask.then(|| stream.is_idle(context).ok())?
+        let may_query = is_ours && !self.are_captures_open && self.may_query(context);
+        may_query.then(|| stream.is_idle(context).ok())?
     }
 
     fn probe(&mut self, id: ContextId) -> Option<Recorded> {
-        let context = Some(Context::of(id)).filter(|&context| self.may_ask(context))?;
-        let stream = &mut self.handles.belongings.entry(id).or_default().probe_stream;
+        let context = Some(Context::of(id)).filter(|&context| self.may_query(context))?;
+        let stream = &mut self.handles.resources.entry(id).or_default().probe_stream;
         *stream = stream.or_else(|| Stream::new(context).ok());
         let stream = (*stream)?;
-        self.handles.marker_in(stream, context).record()
+        self.handles.event_in(stream, context).record()
     }
 
     fn release(&mut self, context: ContextId, event: scheduler::Event) {
-        self.handles.belongings.entry(context).or_default().spare_events.push(Event::of(event));
+        self.handles.resources.entry(context).or_default().spare_events.push(Event::of(event));
     }
 }

@@ -1,114 +1,63 @@
 //! Passing a launch on, now or when the scheduler says, and between events if it says so.
 
-use super::device::Stream;
-use super::meter::{Meter, State};
-use super::streams::{self, Entry, StreamKey};
-use super::{now, time_until};
-use crate::Status;
-use crate::memory::{self, Code};
-use crate::session::Session;
+use super::clock::{now, time_until};
+use super::gpu::{ComputeState, GpuCompute, StreamEntry};
+use super::handles::PendingEvent;
+use crate::{Pass, Status};
 use gpufrac_scheduler::{Kernel, Launch, Plan, Submission, Verdict};
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// A function with its grid, or a graph.
-#[derive(Clone, Copy)]
-pub struct Work {
-    pub code: Code,
-    pub blocks: u32,
-}
-
-impl Work {
-    #[inline]
-    fn kernel(self) -> Kernel {
-        Kernel::new(self.code.handle(), self.blocks)
-    }
-}
-
-/// Counts a launch if that is all that it needs, as it is for most. A call would cost half as much again.
-#[inline(always)]
-pub fn try_count(stream: Stream, work: Work) -> bool {
-    let Some(session @ Session { compute, .. }) = Session::running() else { return false };
-    // Telling default streams apart takes a call, which would slow the others too.
-    !stream.is_default()
-        && !compute.captures.are_open()
-        && compute.streams.get(StreamKey::of(stream)).is_some_and(|entry| {
-            memory::is_checked(session, entry.context(), work.code)
-                && entry.try_count(work.kernel())
-        })
-}
-
+/// Most launches are only counted. The rest are sampled, and only those can wait.
 #[inline]
-pub fn launch(stream: Stream, work: Work, pass: &dyn Fn() -> Status) -> Status {
-    let Some(session) = Session::get()? else { return pass() };
-    // A captured launch runs nothing. The graph is charged when it is launched.
-    if session.compute.captures.include(stream) {
-        return pass();
-    }
-    match streams::find(session, stream) {
-        Some(entry) if memory::is_checked(session, entry.context(), work.code) => {
-            schedule(entry, work.kernel(), pass)
-        }
-        Some(entry) => check_memory(entry, stream, work, pass),
-        None => pass(),
-    }
-}
-
-#[inline]
-fn schedule(entry: &Entry, kernel: Kernel, pass: &dyn Fn() -> Status) -> Status {
-    if !entry.try_count(kernel) && entry.meter.is_metered.load(Relaxed) {
-        return checkpoint(entry, kernel, pass);
+pub fn schedule(entry: &StreamEntry, kernel: Kernel, pass: Pass) -> Status {
+    if !entry.try_count(kernel) && entry.gpu.is_metered.load(Relaxed) {
+        return sampled_launch(entry, kernel, pass);
     }
     pass()
 }
 
-/// Comes before the scheduler, so that a refused launch waits for no turn and the check isn't timed.
 #[cold]
-#[inline(never)]
-fn check_memory(entry: &Entry, stream: Stream, work: Work, pass: &dyn Fn() -> Status) -> Status {
-    let Meter { session, gpu, .. } = *entry.meter;
-    let pass = || schedule(entry, work.kernel(), pass);
-    memory::check_launch(session, gpu, stream.context().0, work.code, &pass)
-}
-
-#[cold]
-fn checkpoint(entry: &Entry, kernel: Kernel, pass: &dyn Fn() -> Status) -> Status {
-    let (meter, id) = (entry.meter, entry.id());
+fn sampled_launch(entry: &StreamEntry, kernel: Kernel, pass: Pass) -> Status {
+    let (gpu, id) = (entry.gpu, entry.id());
     let mut launch = Launch::new(id, kernel);
-    let (mut state, plan) = admit(meter, &mut launch);
-    meter.set_alarm(&mut state);
+    let (mut state, plan) = admit(gpu, &mut launch);
+    gpu.set_alarm(&mut state);
     if plan == Plan::Untimed {
         drop(state);
         pass()
     } else {
-        let start = (plan == Plan::StartAndEnd).then(|| state.handles.marker(id)).flatten();
-        let end = state.handles.marker(id);
+        let start = (plan == Plan::StartAndEnd).then(|| state.handles.event_for(id)).flatten();
+        let end = state.handles.event_for(id);
         drop(state);
-        let start = start.and_then(|marker| marker.record());
+        let start = start.and_then(PendingEvent::record);
         let called_at = start.map_or_else(now, |start| start.returned_at);
         let status = pass();
         let call = (called_at, now());
-        let end = end.and_then(|marker| marker.record());
+        let end = end.and_then(PendingEvent::record);
         let submission = Submission { plan, start, end, call, is_accepted: status.is_ok() };
-        meter.lock().scheduler.submitted(&launch, submission);
+        gpu.lock().scheduler.submitted(&launch, submission);
         status
     }
 }
 
 /// Returns once the launch may go.
-fn admit(meter: &'static Meter, launch: &mut Launch) -> (MutexGuard<'static, State>, Plan) {
-    let (mut state, mut precise_sleep) = (meter.lock(), None);
+fn admit(
+    gpu: &'static GpuCompute,
+    launch: &mut Launch,
+) -> (MutexGuard<'static, ComputeState>, Plan) {
+    let (mut state, mut precise_sleep) = (gpu.lock(), None);
     loop {
-        meter.refresh_slot(&mut state);
+        gpu.refresh_slot(&mut state);
         let futex = state.slot.futex();
-        match meter.step(&mut state, |it, slot, driver, now| it.admit(slot, driver, now, launch)) {
+        match gpu.step(&mut state, |it, slot, driver, now| it.admit(slot, driver, now, launch)) {
             Verdict::Go(plan) => return (state, plan),
             Verdict::Wait { until } => {
                 state.waiting_threads += 1;
                 drop(state);
                 precise_sleep.get_or_insert_with(PreciseSleep::new);
                 futex.wait(time_until(until));
-                state = meter.lock();
+                state = gpu.lock();
                 state.waiting_threads -= 1;
             }
         }

@@ -1,74 +1,70 @@
-//! Keeping the meter's own calls away from whatever is being destroyed.
+//! Keeping our own driver calls away from whatever is being captured or destroyed.
 //!
-//! The meter queries only under its lock, so taking the lock once waits out any call in progress.
+//! We query a GPU only under its lock, so taking the lock once waits out any call in progress.
 
-use super::device::{Context, Stream};
-use super::now;
-use super::streams::StreamKey;
+use super::Compute;
+use super::clock::now;
+use super::cuda::{Context, Stream, StreamKey};
 use super::waiting::UNKNOWN_NS;
-use crate::Status;
-use crate::session::Session;
-use gpufrac_driver::cuda::CUcontext;
+use crate::{Pass, Status, lock};
+use gpufrac_driver::cuda::*;
+use std::sync::atomic::Ordering::SeqCst;
 
-pub fn destroy_stream(stream: Stream, pass: impl Fn() -> Status) -> Status {
-    let Some(Session { compute, .. }) = Session::running().filter(|_| !stream.is_default()) else {
+pub fn destroy_stream(compute: &Compute, stream: Stream, pass: Pass) -> Status {
+    if stream.is_default() {
         return pass();
-    };
+    }
     let key = StreamKey::of(stream);
-    for meter in compute.meters.iter() {
-        let mut state = meter.lock();
+    for gpu in compute.gpus() {
+        let mut state = gpu.lock();
         let Some(id) = state.entries.get(&key).map(|entry| entry.id()) else { continue };
         // Its last launches can then be timed without it.
         if !compute.captures.include(stream)
             && state.scheduler.wants_mark_before(id, UNKNOWN_NS, now())
         {
-            state = meter.mark(state, id);
+            state = gpu.record_event(state, id);
         }
         state.scheduler.close_stream(id, now());
         state.forget_stream(key);
-        meter.set_alarm(&mut state);
+        gpu.set_alarm(&mut state);
     }
     pass().map(|()| compute.captures.forget(|origin, _| origin == key))
 }
 
-/// While this lives, the meter makes no call on `context`, which may be about to be destroyed.
-pub struct Closing {
-    session: &'static Session,
-    context: Context,
-}
-
-impl Closing {
-    pub fn new(session: &'static Session, context: CUcontext) -> Self {
-        let context = Context(context);
-        session.compute.meters.iter().for_each(|meter| meter.lock().handles.closing.push(context));
-        Self { session, context }
-    }
-
-    /// The context is gone, or was reset, and its streams and events with it.
-    pub fn destroyed(self) {
-        self.session.compute.captures.forget(|_, context| context == self.context);
-        for meter in self.session.compute.meters.iter() {
-            let mut state = meter.lock();
-            state.scheduler.close_context(self.context.id(), now());
-            let entries = state.entries.iter();
-            let gone =
-                entries.filter(|(_, it)| state.handles.context_of(it.id()) == Some(self.context));
-            for key in Vec::from_iter(gone.map(|(&key, _)| key)) {
-                state.forget_stream(key);
+/// Runs `destroy`, and meanwhile makes no call on `contexts`. If it returns true they are gone, or
+/// were reset, and their streams and events with them.
+pub fn tear_down(compute: &Compute, contexts: &[CUcontext], destroy: &mut dyn FnMut() -> bool) {
+    let contexts = || contexts.iter().copied().map(Context);
+    compute.gpus().for_each(|gpu| gpu.lock().handles.closing.extend(contexts()));
+    let are_gone = destroy();
+    for context in contexts() {
+        compute.captures.forget(|_, its_context| are_gone && its_context == context);
+        for gpu in compute.gpus() {
+            let state = &mut *gpu.lock();
+            if are_gone {
+                state.forget_context(context);
+                gpu.set_alarm(state);
             }
-            state.handles.close_context(self.context);
-            meter.set_alarm(&mut state);
+            let closing = &mut state.handles.closing;
+            closing.iter().position(|&it| it == context).map(|index| closing.swap_remove(index));
         }
     }
 }
 
-impl Drop for Closing {
-    fn drop(&mut self) {
-        for meter in self.session.compute.meters.iter() {
-            let closing = &mut meter.lock().handles.closing;
-            if let Some(index) = closing.iter().position(|&context| context == self.context) {
-                closing.swap_remove(index);
-            }
-        }
+pub fn begin_capture(compute: &Compute, stream: Stream, pass: Pass) -> Status {
+    let (captures, origin) = (&compute.captures, (StreamKey::of(stream), stream.context()));
+    captures.count.fetch_add(1, SeqCst);
+    compute.gpus().for_each(|gpu| drop(gpu.lock()));
+    pass().inspect_err(|_| _ = captures.count.fetch_sub(1, SeqCst))?;
+    lock(&captures.origins).push(origin);
+    Ok(())
+}
+
+/// A capture can end with an error, and the call can fail without ending it, so the stream is asked.
+pub fn end_capture(compute: &Compute, stream: Stream, pass: Pass) -> Status {
+    let (status, key) = (pass(), StreamKey::of(stream));
+    if status.is_ok() || !stream.is_capturing() {
+        compute.captures.forget(|origin, _| origin == key);
     }
+    status
 }

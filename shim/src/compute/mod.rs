@@ -1,43 +1,89 @@
 //! The compute share: the part that talks to the driver.
 //!
 //! `gpufrac_scheduler` measures and decides. This module tells it of the program's calls, answers
-//! its questions, and carries out what it says: record an event, sleep, or go on.
+//! its queries, and carries out what it says: record an event, sleep, or go on. Each GPU has a
+//! scheduler of its own, in a [`GpuCompute`].
 
+mod cache;
 mod captures;
-mod device;
+mod clock;
+mod cuda;
+mod gpu;
 mod handles;
-mod hooks;
-mod launch;
-mod lifecycle;
-mod meter;
-mod streams;
-mod waiting;
+pub mod launch;
+pub mod lifecycle;
+#[cfg(test)]
+mod tests;
+pub mod waiting;
 
-pub use hooks::HOOKS;
-pub use lifecycle::Closing;
+pub use cuda::Stream;
+pub use gpu::StreamEntry;
 
-use crate::session::Session;
-use gpufrac_scheduler::Ns;
-use meter::{Meter, Meters};
-use std::time::{Duration, Instant};
+use crate::Status;
+use crate::driver::current_device;
+use crate::gpu::Gpu;
+use clock::time_until;
+use cuda::StreamKey;
+use gpu::GpuCompute;
+use gpufrac_driver::cuda::*;
+use std::sync::OnceLock;
+use std::time::Instant;
 
+/// What belongs to no one GPU: a call names only a stream, and a capture concerns every thread.
 #[derive(Default)]
 pub struct Compute {
-    streams: streams::Cache,
-    meters: Meters,
+    streams: cache::StreamCache,
+    first_gpu: OnceLock<&'static GpuCompute>,
     captures: captures::Captures,
 }
 
-fn now() -> Ns {
-    gpufrac_table::now_ns().cast_signed()
-}
+impl Compute {
+    #[inline]
+    fn gpus(&self) -> impl Iterator<Item = &'static GpuCompute> + use<> {
+        std::iter::successors(self.first_gpu.get().copied(), |gpu| gpu.next.get().copied())
+    }
 
-fn time_until(time: Ns) -> Duration {
-    Duration::from_nanos((time - now()).max(0).cast_unsigned())
-}
+    fn on(&'static self, gpu: &'static Gpu) -> &'static GpuCompute {
+        let new = || &*Box::leak(Box::new(GpuCompute::new(gpu, &self.captures)));
+        let mut found = *self.first_gpu.get_or_init(new);
+        while found.gpu.device != gpu.device {
+            found = found.next.get_or_init(new);
+        }
+        found
+    }
 
-/// The helper thread's turn. Returns when it next wants one.
-pub fn tick(session: &'static Session) -> Option<Instant> {
-    let due = session.compute.meters.iter().filter_map(Meter::tick).min()?;
-    Some(Instant::now() + time_until(due))
+    /// The stream's entry, if finding it takes no call to the driver.
+    #[inline(always)]
+    pub fn cached_stream(&self, stream: Stream) -> Option<&'static StreamEntry> {
+        // Telling default streams apart takes a call, which would slow the others too.
+        if stream.is_default() || self.captures.are_open() {
+            return None;
+        }
+        self.streams.get(StreamKey::of(stream))
+    }
+
+    /// The stream's entry, which is made if need be, on the GPU that `join` gives. `None` in a
+    /// capture, which runs nothing, and with no context or no GPU, where the driver has its own
+    /// answer for the program.
+    #[inline]
+    pub fn stream(
+        &'static self,
+        stream: Stream,
+        join: impl FnOnce(CUdevice) -> Status<&'static Gpu>,
+    ) -> Option<&'static StreamEntry> {
+        let key = (!self.captures.include(stream)).then(|| StreamKey::of(stream))?;
+        self.streams.get(key).or_else(|| {
+            let context = Some(stream.context()).filter(|context| !context.0.is_null())?;
+            let gpu = context.enter(|| join(current_device()?)).ok()?;
+            let entry = self.on(gpu).open_stream(key, context, stream);
+            self.streams.insert(entry);
+            Some(entry)
+        })
+    }
+
+    /// For the helper thread. Returns when to call it next.
+    pub fn tick(&self) -> Option<Instant> {
+        let due = self.gpus().filter_map(GpuCompute::tick).min()?;
+        Some(Instant::now() + time_until(due))
+    }
 }

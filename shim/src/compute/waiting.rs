@@ -1,10 +1,9 @@
 //! The calls in which a program waits or copies rather than computes. None of them is ever delayed.
 
-use super::device::Stream;
-use super::meter::Meter;
-use super::{now, streams};
-use crate::Status;
-use crate::session::Session;
+use super::Compute;
+use super::clock::now;
+use super::gpu::{GpuCompute, StreamEntry};
+use crate::{Pass, Status};
 use gpufrac_scheduler::{Ns, TUNING};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -16,12 +15,12 @@ pub const UNKNOWN_NS: Ns = TUNING.preemption_ns;
 
 /// Where a copy goes.
 #[derive(Clone, Copy)]
-pub enum Route {
+pub enum CopyKind {
     Host,
     Device,
 }
 
-impl Route {
+impl CopyKind {
     /// A copy's time at about the fastest that it goes: PCIe 5's rate, or half of an H100's memory's.
     pub fn copy_ns(self, bytes: usize) -> Ns {
         let bytes_per_ns = match self {
@@ -33,43 +32,39 @@ impl Route {
 }
 
 /// A call that returns when earlier work has finished.
-pub fn synchronise(pass: &dyn Fn() -> Status) -> Status {
-    let meters = Session::running().into_iter().flat_map(|session| session.compute.meters.iter());
-    block(&mut meters.filter(|meter| meter.is_enforcing.load(Relaxed)), pass)
+pub fn synchronise(compute: &Compute, pass: Pass) -> Status {
+    block(&mut compute.gpus().filter(|gpu| gpu.is_enforcing.load(Relaxed)), pass)
 }
 
-/// Tells each of `meters` that the thread is blocked for the length of the call.
-fn block(meters: &mut dyn Iterator<Item = &'static Meter>, pass: &dyn Fn() -> Status) -> Status {
-    let Some(meter) = meters.next() else { return pass() };
-    let mut state = meter.lock();
+/// Tells each of `gpus` that the thread is blocked for the length of the call.
+fn block(gpus: &mut dyn Iterator<Item = &'static GpuCompute>, pass: Pass) -> Status {
+    let Some(gpu) = gpus.next() else { return pass() };
+    let mut state = gpu.lock();
     let since = now();
     state.scheduler.block(since);
     drop(state);
 
-    let status = block(meters, pass);
+    let status = block(gpus, pass);
 
-    let mut state = meter.lock();
-    meter.step(&mut state, |scheduler, slot, driver, now| {
+    let mut state = gpu.lock();
+    gpu.step(&mut state, |scheduler, slot, driver, now| {
         scheduler.unblock(slot, driver, since, now)
     });
-    meter.set_alarm(&mut state);
+    gpu.set_alarm(&mut state);
     status
 }
 
-/// `stream` is about to be held up for at least `ns` by something other than a kernel.
-pub fn note_transfer(stream: Stream, ns: Ns) {
-    let Some(session) = Session::running().filter(|it| !it.compute.captures.include(stream)) else {
-        return;
-    };
-    let Some(entry) = streams::find(session, stream) else { return };
-    if entry.tally.try_transfer(ns) || !entry.meter.is_metered.load(Relaxed) {
+/// The stream is about to be held up for at least `ns` by something other than a kernel.
+#[inline]
+pub fn note_transfer(entry: &StreamEntry, ns: Ns) {
+    if entry.tally.try_transfer(ns) || !entry.gpu.is_metered.load(Relaxed) {
         return;
     }
-    let (meter, id) = (entry.meter, entry.id());
-    let mut state = meter.lock();
+    let (gpu, id) = (entry.gpu, entry.id());
+    let mut state = gpu.lock();
     if state.scheduler.wants_mark_before(id, ns, now()) {
-        state = meter.mark(state, id);
+        state = gpu.record_event(state, id);
     }
     state.scheduler.transfer(id, ns, now());
-    meter.set_alarm(&mut state);
+    gpu.set_alarm(&mut state);
 }

@@ -1,8 +1,8 @@
 //! One list of hooks gives the exports, their real functions, and the table that lookups search.
 
-use super::real::{Real, status};
-use crate::Status;
-use gpufrac_driver::cuda::{CU_STREAM_LEGACY, CU_STREAM_PER_THREAD, CUDA_ERROR_UNKNOWN, CUstream};
+use crate::driver::real::{Real, status};
+use crate::{Pass, Status};
+use gpufrac_driver::cuda::*;
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -18,6 +18,13 @@ pub struct Hook {
 
 // SAFETY: the address is a function's.
 unsafe impl Sync for Hook {}
+
+/// What a lookup needs to know of the hooks.
+pub trait HookList {
+    fn all() -> impl Iterator<Item = &'static Hook>;
+    /// Whether this process has limits, so that a way round the hooks is worth a warning.
+    fn has_limits() -> bool;
+}
 
 /// Where a hook sends the program's call.
 pub struct Target {
@@ -58,19 +65,40 @@ impl Target {
         }
     }
 
-    /// Runs `hook`, and turns its result or its panic into a status code.
+    /// Runs `hook`, and turns its result or its panic into a status code. `forward` calls the
+    /// function at an address with the program's arguments.
     #[inline(always)]
-    pub fn dispatch(&'static self, forward: Forward, hook: impl FnOnce(&Call) -> Status) -> u32 {
+    pub fn dispatch(
+        &'static self,
+        forward: impl Fn(*mut c_void) -> u32 + Copy,
+        hook: impl FnOnce(Call) -> Status,
+    ) -> u32 {
         let run = || {
             let (address, route) = match self.direct() {
                 Some(address) => (address, Route::Direct),
                 None => self.find_route()?,
             };
-            let call = Call { forward, target: self, address, route };
-            if route == Route::FromWrapper { call.pass() } else { hook(&call) }
+            let pass = move || match route {
+                Route::ToWrapper => self.pass_to_wrapper(&move || forward(address)),
+                Route::Direct | Route::FromWrapper => status(forward(address)),
+            };
+            if route == Route::FromWrapper {
+                pass()
+            } else {
+                hook(Call { pass: &pass, target: self })
+            }
         };
         // CUDA and NVML agree on "unknown".
         catch_unwind(AssertUnwindSafe(run)).unwrap_or(Err(CUDA_ERROR_UNKNOWN)).err().unwrap_or(0)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn pass_to_wrapper(&'static self, forward: &dyn Fn() -> u32) -> Status {
+        let outer = WRAPPING.replace(self);
+        let code = forward();
+        WRAPPING.set(outer);
+        status(code)
     }
 
     #[cold]
@@ -93,35 +121,18 @@ enum Route {
     FromWrapper,
 }
 
-/// Calls the function at an address with the program's arguments.
-type Forward<'a> = &'a dyn Fn(*mut c_void) -> u32;
-
 /// The call that the program made, ready to be passed on.
+#[derive(Clone, Copy)]
 pub struct Call<'a> {
-    forward: Forward<'a>,
+    /// Calls the driver with the program's own arguments.
+    pub pass: Pass<'a>,
     target: &'static Target,
-    /// The target's function, or its wrapper.
-    address: *mut c_void,
-    route: Route,
 }
 
 impl Call<'_> {
-    /// Calls the driver with the program's own arguments.
     #[inline(always)]
     pub fn pass(&self) -> Status {
-        match self.route {
-            Route::ToWrapper => self.pass_to_wrapper(),
-            Route::Direct | Route::FromWrapper => status((self.forward)(self.address)),
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn pass_to_wrapper(&self) -> Status {
-        let outer = WRAPPING.replace(self.target);
-        let code = (self.forward)(self.address);
-        WRAPPING.set(outer);
-        status(code)
+        (self.pass)()
     }
 
     #[inline(always)]
@@ -168,7 +179,7 @@ macro_rules! hooks {
         $call:ident $body:expr) => {
         #[allow(non_snake_case)]
         mod $name {
-            use $crate::loader::real::{Real, libraries};
+            use $crate::driver::{library::libraries, real::Real};
             pub static TARGET: $crate::loader::hook::Target = $crate::loader::hook::Target::new(
                 Real::new(&libraries::$library, concat!(stringify!($name), "\0")),
             );
@@ -183,7 +194,7 @@ macro_rules! hooks {
                 std::mem::transmute::<*mut std::ffi::c_void, Function>(address)($($parameter),*)
             }
             hooks!(@shortcut $shortcut $name ($($parameter: $type),*) {
-                $name::TARGET.dispatch(&move |address| forward(address, $($parameter),*), move |$call| $body)
+                $name::TARGET.dispatch(move |address| forward(address, $($parameter),*), move |$call| $body)
             })
         }
     };

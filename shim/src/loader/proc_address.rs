@@ -1,33 +1,28 @@
 //! `cuGetProcAddress`, through which the CUDA runtime finds every other function.
 
-use super::hook::Hook;
-use super::objects::Place;
+use super::hook::{Hook, HookList};
 use crate::Status;
-use crate::session::Session;
+use crate::driver::objects::AddressInfo;
 use gpufrac_driver::cuda::*;
 use std::ffi::{CStr, c_char, c_int, c_void};
 
 /// Every version of each function that has a hooked version.
 const FAMILIES: &[EntryPoint] = &include!(concat!(env!("OUT_DIR"), "/families.rs"));
 
-hooks! {
-    cuda::[cuGetProcAddress](name: *const c_char, found: *mut *mut c_void, version: c_int, flags: u64)
-        => |call| call.pass().and_then(|()| swap(name, found, version, flags));
-    cuda::[cuGetProcAddress_v2](
-        name: *const c_char, found: *mut *mut c_void, version: c_int, flags: u64,
-        outcome: *mut CUdriverProcAddressQueryResult,
-    ) => |call| call.pass().and_then(|()| swap(name, found, version, flags));
-}
-
 /// # Safety
 /// `name` is null or a C string, and `found` is null or holds the driver's answer.
-unsafe fn swap(name: *const c_char, found: *mut *mut c_void, version: c_int, flags: u64) -> Status {
+pub unsafe fn swap<Hooks: HookList>(
+    name: *const c_char,
+    found: *mut *mut c_void,
+    version: c_int,
+    flags: u64,
+) -> Status {
     // SAFETY: the caller's promise.
     unsafe {
         if !name.is_null()
             && let Some(found) = found.as_mut().filter(|found| !found.is_null())
             && let Ok(name) = CStr::from_ptr(name).to_str()
-            && let Some(hook) = hook_for(name, *found, version, flags)
+            && let Some(hook) = hook_for::<Hooks>(name, *found, version, flags)
         {
             *found = hook.ours;
         }
@@ -39,10 +34,15 @@ fn export(hook: &Hook) -> &'static [u8] {
     hook.target.real.name.to_bytes()
 }
 
-fn hook_for(name: &str, answer: *mut c_void, version: c_int, flags: u64) -> Option<&'static Hook> {
+fn hook_for<Hooks: HookList>(
+    name: &str,
+    answer: *mut c_void,
+    version: c_int,
+    flags: u64,
+) -> Option<&'static Hook> {
     let is_version_of_name =
         |hook: &&Hook| matches!(export(hook).strip_prefix(name.as_bytes()), Some([] | [b'_', ..]));
-    let family = || super::hooks().filter(is_version_of_name);
+    let family = || Hooks::all().filter(is_version_of_name);
     family().next()?;
     let per_thread = flags & u64::from(CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) != 0;
     let is_answer = |hook: &&Hook| hook.target.real.address() == Ok(answer) || hook.ours == answer;
@@ -55,9 +55,9 @@ fn hook_for(name: &str, answer: *mut c_void, version: c_int, flags: u64) -> Opti
         return Some(hook);
     }
 
-    let is_known = match Place::of(answer).and_then(|place| place.export) {
+    let is_known = match AddressInfo::of(answer).and_then(|place| place.export) {
         // A version that needs no hook, or one that is newer than we are.
-        Some(symbol) if is_unhooked_version(name, &symbol) => {
+        Some(symbol) if is_unhooked_version::<Hooks>(name, &symbol) => {
             FAMILIES.iter().any(|entry| entry.export.as_bytes() == symbol.to_bytes())
         }
         _ => match version_in_force(version).and_then(listed) {
@@ -65,7 +65,7 @@ fn hook_for(name: &str, answer: *mut c_void, version: c_int, flags: u64) -> Opti
             None => false,
         },
     };
-    if !is_known && matches!(Session::get(), Ok(Some(_))) {
+    if !is_known && Hooks::has_limits() {
         log_once!(
             Warn,
             "the driver's {name} for CUDA version {version} is unknown to this gpufrac, \
@@ -76,10 +76,10 @@ fn hook_for(name: &str, answer: *mut c_void, version: c_int, flags: u64) -> Opti
 }
 
 /// Whether `symbol` is named as the driver names versions of `name`, and is none of our hooks.
-fn is_unhooked_version(name: &str, symbol: &CStr) -> bool {
+fn is_unhooked_version<Hooks: HookList>(name: &str, symbol: &CStr) -> bool {
     let suffix = symbol.to_bytes().strip_prefix(name.as_bytes());
     matches!(suffix, Some([] | [b'_', b'v', b'0'..=b'9', ..] | [b'_', b'p', b't', ..]))
-        && super::hooks().all(|hook| hook.target.real.name != symbol)
+        && Hooks::all().all(|hook| hook.target.real.name != symbol)
 }
 
 /// The version that decides the signature, unless it is newer than the headers we were built from.

@@ -1,38 +1,28 @@
 //! Saying yes or no to a request, and what is tried before saying no.
 
-use super::ledger::Charge;
-use super::{calls, graphs, hidden, pools, vmm};
+use super::calls;
+use super::gpu::{Charge, GpuMemory, GpuRef};
+use super::implicit::{self, Growth};
+use super::records::Memory;
 use crate::Status;
-use crate::gpu::Gpu;
-use crate::session::Session;
-use gpufrac_driver::cuda::CUDA_ERROR_OUT_OF_MEMORY;
-use gpufrac_policy::{Bytes, Mode};
+use gpufrac_driver::cuda::*;
+use gpufrac_policy::Bytes;
 use gpufrac_table::OverQuota;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// Refusals after the first that are logged, at `debug`.
-const MOST_LOGGED: u64 = 20;
+const MAX_LOGGED: u64 = 20;
 
 /// Adds `bytes` to `claim`, or refuses the program's request for `request_bytes`.
 #[inline]
-pub fn admit(
-    session: &'static Session,
-    claim: &mut Charge,
-    bytes: u64,
-    request_bytes: u64,
-) -> Status {
-    claim.try_add(bytes).or_else(|_| admit_at_last(session, claim, bytes, request_bytes))
+pub fn admit(memory: &Memory, claim: &mut Charge, bytes: u64, request_bytes: u64) -> Status {
+    claim.try_add(bytes).or_else(|_| admit_slow(memory, claim, bytes, request_bytes))
 }
 
 #[cold]
-pub fn admit_at_last(
-    session: &'static Session,
-    claim: &mut Charge,
-    bytes: u64,
-    request_bytes: u64,
-) -> Status {
+pub fn admit_slow(memory: &Memory, claim: &mut Charge, bytes: u64, request_bytes: u64) -> Status {
     let gpu = claim.gpu();
-    if let Err(refusal) = with_room_made(session, gpu, bytes, || claim.try_add(bytes)) {
+    if let Err(refusal) = with_reclaim(memory, gpu, bytes, || claim.try_add(bytes)) {
         refuse(gpu, request_bytes, refusal)?;
         // Only observed. No card holds more than its size, and sums must not overflow.
         claim.set(claim.bytes() + bytes.min(gpu.card.0));
@@ -43,59 +33,47 @@ pub fn admit_at_last(
 /// For `grown_bytes` that could only be measured once taken, and are charged by now. An error
 /// means that they passed the quota, and the caller should give them back.
 #[cold]
-pub fn ratify(session: &'static Session, gpu: &'static Gpu, grown_bytes: u64) -> Status {
+pub fn check_after(memory: &Memory, gpu: GpuRef, grown_bytes: u64) -> Status {
     let check = || gpu.member.reserve(Bytes(0));
-    check().or_else(|_| with_room_made(session, gpu, 0, check)).or_else(|refusal| {
+    check().or_else(|_| with_reclaim(memory, gpu, 0, check)).or_else(|refusal| {
         let used = refusal.used.saturating_sub(Bytes(grown_bytes));
         refuse(gpu, grown_bytes, OverQuota { used, ..refusal })
     })
 }
 
-/// Takes note of memory that has gone back to the card without a call of ours.
-pub fn reread(session: &'static Session, gpu: &'static Gpu) {
-    pools::reread(session, gpu);
-    graphs::reread(session, gpu);
-    vmm::reread(session);
-}
-
-/// Whether another process draws on the same budget.
-pub fn has_rivals(gpu: &Gpu) -> bool {
-    let snapshot = gpu.member.roster_snapshot();
-    snapshot.tenant().members.len() > 1 || snapshot.roster().ungranted_memory.is_some()
-}
-
-pub fn is_enforced(gpu: &Gpu) -> bool {
-    gpu.member.roster_snapshot().tenant().limits.mode() == Mode::Enforce
+/// Likewise for implicit memory, which a call may not have added to.
+pub fn check_growth(memory: &Memory, gpu: GpuRef, growth: &Growth) -> Status {
+    if growth.bytes == 0 { Ok(()) } else { check_after(memory, gpu, growth.bytes) }
 }
 
 /// Runs `attempt` on fresh figures, and again if idle pool memory could make up the shortfall: the
 /// driver too empties pools before it calls a card full.
-fn with_room_made(
-    session: &'static Session,
-    gpu: &'static Gpu,
+fn with_reclaim(
+    memory: &Memory,
+    gpu: GpuRef,
     bytes: u64,
     mut attempt: impl FnMut() -> Result<(), OverQuota>,
 ) -> Result<(), OverQuota> {
-    reread(session, gpu);
-    hidden::look_for_less(session, gpu);
+    memory.reread(gpu);
+    implicit::refresh_before_refusal(memory, gpu);
     attempt().or_else(|refusal| {
         let short_bytes = refusal.used.0.saturating_add(bytes).saturating_sub(refusal.quota.0);
-        let has_shed = is_enforced(gpu) && pools::shed(session, gpu, short_bytes);
-        if has_shed { attempt() } else { Err(refusal) }
+        let has_trimmed = gpu.is_enforced() && memory.pools.trim_idle(gpu, short_bytes);
+        if has_trimmed { attempt() } else { Err(refusal) }
     })
 }
 
 /// Counts and reports a refusal. In `observe` mode that is all it does.
 #[cold]
-pub fn refuse(gpu: &Gpu, request_bytes: u64, refusal: OverQuota) -> Status {
-    let is_enforced = is_enforced(gpu);
+fn refuse(gpu: &GpuMemory, request_bytes: u64, refusal: OverQuota) -> Status {
+    let is_enforced = gpu.is_enforced();
     if is_enforced {
         // After a fault, "out of memory" would have a framework free its cache and try again.
         calls::check_health()?;
     }
     gpu.member.count_refusal();
-    let earlier = gpu.ledger.refusals.fetch_add(1, Relaxed);
-    if earlier <= MOST_LOGGED {
+    let earlier = gpu.refusals.fetch_add(1, Relaxed);
+    if earlier <= MAX_LOGGED {
         let line = format!(
             "tenant {} {} {}",
             gpu.member.roster_snapshot().tenant().name,
@@ -108,7 +86,7 @@ pub fn refuse(gpu: &Gpu, request_bytes: u64, refusal: OverQuota) -> Status {
 }
 
 fn explain(
-    gpu: &Gpu,
+    gpu: &GpuMemory,
     request: Bytes,
     OverQuota { used, quota, source, shortage }: OverQuota,
 ) -> String {

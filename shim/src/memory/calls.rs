@@ -1,14 +1,12 @@
-//! Questions that the quota asks the driver on its own account.
+//! Driver calls that the quota makes on its own account.
 
 use crate::Status;
-use crate::driver::{self, Entered, RelaxedCapture, answered};
-use crate::gpu::Gpu;
-use crate::session::Session;
+use crate::driver::{self, ContextGuard, RelaxedCapture, unless_rejected};
 use gpufrac_driver::cuda::*;
 use std::time::{Duration, Instant};
 
 /// How long undoing a stream-ordered request waits for the stream, which may be busy for ever.
-const STREAM_PATIENCE: Duration = Duration::from_millis(5);
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(5);
 
 /// Makes `action`'s calls harmless to a stream capture in any thread.
 #[inline]
@@ -17,22 +15,16 @@ pub fn relaxed<T>(action: impl FnOnce() -> T) -> T {
     action()
 }
 
-/// The GPU of the thread's context. With none, the driver has its own answer for the program.
-#[inline]
-pub fn current_gpu(session: &'static Session) -> Status<Option<&'static Gpu>> {
-    answered(driver::current_device())?.map(|device| session.gpu(device)).transpose()
-}
-
 /// Runs `action` with `context`, which is alive, current.
 pub fn in_context<T>(context: CUcontext, action: impl FnOnce() -> Option<T>) -> Option<T> {
-    let _entered = Entered::new(context).ok()?;
+    let _entered = ContextGuard::new(context).ok()?;
     action()
 }
 
 fn card_use() -> Status<u64> {
     let (mut free, mut total) = (0, 0);
     // SAFETY: it writes two sizes.
-    relaxed(|| unsafe { ask!(cuMemGetInfo_v2(&raw mut free, &raw mut total)) })?;
+    relaxed(|| unsafe { retry!(cuMemGetInfo_v2(&raw mut free, &raw mut total)) })?;
     Ok(total.saturating_sub(free) as u64)
 }
 
@@ -50,19 +42,12 @@ pub fn check_health() -> Status {
 pub fn limit(which: CUlimit) -> Option<usize> {
     let mut value = 0;
     // SAFETY: it writes one size.
-    relaxed(|| unsafe { ask!(cuCtxGetLimit(&raw mut value, which)) }).ok().map(|()| value)
-}
-
-pub fn attribute(device: CUdevice, which: CUdevice_attribute) -> Status<u64> {
-    let mut value = 0;
-    // SAFETY: it writes one integer.
-    unsafe { ask!(cuDeviceGetAttribute(&raw mut value, which, device)) }?;
-    Ok(u64::try_from(value).unwrap_or_default())
+    relaxed(|| unsafe { retry!(cuCtxGetLimit(&raw mut value, which)) }).ok().map(|()| value)
 }
 
 /// How many threads `device` can hold at once. The driver keeps a stack for each.
 pub fn resident_threads(device: CUdevice) -> u64 {
-    let attribute = |which| attribute(device, which).unwrap_or(0);
+    let attribute = |which| driver::attribute(device, which).unwrap_or(0);
     attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
         * attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)
 }
@@ -88,7 +73,7 @@ pub fn device_at(location: &CUmemLocation) -> Option<CUdevice> {
 #[inline]
 pub unsafe fn will_run(stream: CUstream) -> Status<bool> {
     // SAFETY: the caller's promise.
-    Ok(answered(unsafe { driver::is_capturing(stream) })? == Some(false))
+    Ok(unless_rejected(unsafe { driver::is_capturing(stream) })? == Some(false))
 }
 
 /// # Safety
@@ -100,11 +85,11 @@ pub unsafe fn stream_device(stream: CUstream) -> Status<CUdevice> {
     }
     let mut device = 0;
     // SAFETY: the caller's promise; it writes one `CUdevice`.
-    match unsafe { ask!(cuStreamGetDevice(stream, &raw mut device)) } {
+    match unsafe { retry!(cuStreamGetDevice(stream, &raw mut device)) } {
         // It came with CUDA 12.8.
         Err(CUDA_ERROR_NOT_FOUND | CUDA_ERROR_NOT_SUPPORTED) => {
             // SAFETY: the caller's promise.
-            let _entered = Entered::new(unsafe { driver::stream_context(stream) }?)?;
+            let _entered = ContextGuard::new(unsafe { driver::stream_context(stream) }?)?;
             driver::current_device()
         }
         status => status.map(|()| device),
@@ -118,8 +103,8 @@ pub unsafe fn stream_device(stream: CUstream) -> Status<CUdevice> {
 pub unsafe fn let_drain(stream: CUstream) {
     let since = Instant::now();
     // SAFETY: the caller's promise.
-    while relaxed(|| unsafe { ask!(cuStreamQuery(stream)) }) == Err(CUDA_ERROR_NOT_READY)
-        && since.elapsed() < STREAM_PATIENCE
+    while relaxed(|| unsafe { retry!(cuStreamQuery(stream)) }) == Err(CUDA_ERROR_NOT_READY)
+        && since.elapsed() < DRAIN_TIMEOUT
     {
         std::thread::sleep(Duration::from_micros(50));
     }

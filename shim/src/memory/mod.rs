@@ -3,110 +3,86 @@
 //! Every path has one shape: claim bytes from the tenant's quota, call the driver, and keep only
 //! what the card really lost. A record is taken out *before* the driver frees its object and its
 //! bytes are given back *after*, so an address that another thread gets meanwhile confuses nothing.
-//! What passes no allocation hook is measured instead, by [`hidden`].
+//! What passes no allocation hook is measured instead, by [`implicit`].
+//!
+//! A `GpuMemory` has one GPU's charges, and [`Memory`] has the process's records. The other files
+//! each handle one kind of call.
 
 mod admission;
-mod arrays;
-mod blocks;
+pub mod arrays;
+pub mod blocks;
 mod calls;
-mod card;
-mod contexts;
-mod graphs;
-mod hidden;
-mod launches;
-mod ledger;
+pub mod contexts;
+mod full_card;
+mod gpu;
+pub mod graphs;
+mod implicit;
+pub mod launches;
 mod local;
-mod making;
 mod map;
-mod modules;
-mod outsiders;
-mod pools;
-mod queries;
+pub mod modules;
+mod out_param;
+pub mod pools;
 mod records;
-mod vmm;
+mod sizes;
+#[cfg(test)]
+mod tests;
+pub mod vmm;
 
-pub use graphs::with_graph_memory;
-pub use launches::{Code, ContextTag, check_launch, is_checked};
-pub use ledger::Ledger;
-pub use queries::{Figures, figures};
+pub use gpu::{GpuRef, Join, current_gpu};
+pub use out_param::{OutParam, OutPtr};
+pub use records::{Memory, PoolLocation};
 
-use crate::Status;
-use crate::loader::hook::{Call, Hook};
-use crate::session::Session;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use crate::{Pass, Status};
+use gpufrac_policy::Bytes;
 use std::time::{Duration, Instant};
 
-pub static HOOKS: [&[Hook]; 8] = [
-    arrays::HOOKS,
-    blocks::HOOKS,
-    contexts::HOOKS,
-    graphs::HOOKS,
-    modules::HOOKS,
-    pools::HOOKS,
-    queries::HOOKS,
-    vmm::HOOKS,
-];
-
-/// The unit in which the driver takes memory from the card.
-const PAGE_BYTES: u64 = 2 << 20;
-/// Blocks up to this size share pages. Larger ones have pages to themselves.
-const SMALL_BYTES: u64 = 1 << 20;
 /// A pool shrinks with no call of ours. This is how long siblings may wait to hear of it.
 const POOL_PERIOD: Duration = Duration::from_millis(100);
 
-/// The program's call, or one of ours that stands in for it.
-type Pass<'a, T = ()> = &'a dyn Fn() -> Status<T>;
-
-#[derive(Default)]
-pub struct Memory {
-    activity: ledger::Activity,
-    records: Mutex<records::Records>,
-    arrays: Mutex<arrays::Arrays>,
-    pools: pools::Pools,
-    vmm: Mutex<vmm::Vmm>,
-    graphs: graphs::Graphs,
-    checked: launches::Checked,
-    pending_frames: local::Pending,
-    pub nvml: crate::nvml::State,
+/// A tenant's memory on one GPU, before it is capped by what the card really has free.
+#[derive(Clone, Copy)]
+pub struct MemoryInfo {
+    pub total: Bytes,
+    pub used: Bytes,
+    pub free: Bytes,
 }
 
-/// The helper thread's turn. Returns when it next wants one.
-pub fn tick(session: &'static Session) -> Option<Instant> {
+/// Up to date. `None` in `observe` mode, where a program must size itself as it would without us.
+pub fn info(memory: &Memory, gpu: GpuRef) -> Option<MemoryInfo> {
+    implicit::refresh_if_stale(memory, gpu);
+    implicit::refresh_before_query(memory, gpu);
+    memory.reread(gpu);
+    if gpu.is_quota_shared() {
+        gpu.member.reclaim_dead();
+    }
+    let (used, free) = gpu.member.used_and_free();
+    let total = gpu.member.roster_snapshot().tenant().quota;
+    gpu.is_enforced().then_some(MemoryInfo { total, used, free })
+}
+
+/// `cuMemFree` takes a pool's blocks too.
+#[inline]
+pub fn free(memory: &Memory, address: u64, pass: Pass) -> Status {
+    let freed = blocks::free(memory, address, pass).or_else(|| pools::free(memory, address, pass));
+    freed.unwrap_or_else(pass)
+}
+
+/// A plain block that is freed in a stream stays until the stream gets there, which NVML will show.
+pub fn free_async(memory: &Memory, address: u64, pass: Pass) -> Status {
+    let mark_stale = |_: &_| memory.gpus.iter().for_each(|gpu| gpu.implicit.mark_stale());
+    let free_plain = || blocks::free(memory, address, pass).inspect(mark_stale);
+    pools::free(memory, address, pass).or_else(free_plain).unwrap_or_else(pass)
+}
+
+/// For the helper thread. Returns when to call it next.
+pub fn tick(memory: &Memory) -> Option<Instant> {
     let now = Instant::now();
     let next_of = |gpu| {
-        let has_pools = pools::reread(session, gpu);
-        let next_sample = hidden::tick(session, gpu, now);
-        let is_awaited = has_pools && admission::has_rivals(gpu);
+        let has_pools = memory.pools.reread(gpu, &memory.in_flight);
+        let next_sample = implicit::tick(memory, gpu, now);
+        let is_awaited = has_pools && gpu.is_quota_shared();
         if is_awaited { next_sample.min(now + POOL_PERIOD) } else { next_sample }
     };
-    session.gpus.iter().map(next_of).min()
-}
-
-/// A synchronise has returned, which is when pools shrink. One load if the program uses none.
-#[inline]
-pub fn note_synchronised(session: &'static Session) {
-    if session.memory.pools.are_used() {
-        session.gpus.iter().for_each(|gpu| _ = pools::reread(session, gpu));
-    }
-}
-
-/// Runs `hook`, or just the program's call if the shim is inert.
-#[inline(always)]
-fn limited(call: &Call, hook: impl FnOnce(&'static Session) -> Status) -> Status {
-    match Session::get()? {
-        Some(session) => hook(session),
-        None => call.pass(),
-    }
-}
-
-/// A panic in one hook must not fail every later one.
-#[inline]
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Saturates, so that an absurd request stays absurd.
-#[inline]
-fn round_up(bytes: u64, unit: u64) -> u64 {
-    bytes.checked_next_multiple_of(unit).unwrap_or(u64::MAX)
+    memory.gpus.iter().map(next_of).min()
 }

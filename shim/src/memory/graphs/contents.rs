@@ -1,28 +1,21 @@
 //! The memory that a graph's nodes can take: its allocations, and its kernels' stack frames.
 
 use crate::Status;
-use crate::driver::{answered, current_context, or_if_absent};
-use crate::memory::local::Frame;
+use crate::driver::{current_context, or_if_absent, unless_rejected};
+use crate::memory::gpu::Join;
 use crate::memory::map::Set;
-use crate::memory::{PAGE_BYTES, calls, round_up};
-use crate::session::Session;
+use crate::memory::records::{Demand, Frame, Memory, NodeFrame};
+use crate::memory::sizes::{PAGE_BYTES, round_up};
+use crate::memory::{calls, local};
 use gpufrac_driver::cuda::*;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-/// On one device. The driver reuses memory within a graph, so the truth is between the two.
-#[derive(Clone, Copy)]
-pub struct Demand {
-    pub device: CUdevice,
-    pub least_bytes: u64,
-    pub most_bytes: u64,
-}
-
 /// What a kernel node runs, and where. A null context is the current one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Kernel(CUfunction, CUcontext);
+pub struct NodeKernel(CUfunction, CUcontext);
 
-impl Kernel {
+impl NodeKernel {
     pub fn of_function(function: CUfunction) -> Self {
         Self(function, null_mut())
     }
@@ -33,16 +26,14 @@ impl Kernel {
         if function.is_null() { Self(kernel.cast(), context) } else { Self::of_function(function) }
     }
 
-    pub fn frame(self, session: &'static Session) -> Status<Option<Frame>> {
-        Frame::of(session, if self.1.is_null() { current_context() } else { self.1 }, self.0)
+    pub fn frame(self, memory: &Memory, join: Join) -> Status<Option<Frame>> {
+        local::frame_of(
+            memory,
+            join,
+            if self.1.is_null() { current_context() } else { self.1 },
+            self.0,
+        )
     }
-}
-
-#[derive(Clone, Copy)]
-pub struct NodeFrame {
-    /// The handle by which the program can change it, if that is known.
-    pub node: Option<u64>,
-    pub frame: Frame,
 }
 
 #[derive(Default)]
@@ -51,7 +42,7 @@ struct Nodes {
     allocations: Vec<(CUdevice, CUdeviceptr, u64)>,
     freed: Set,
     /// Each with its node, unless it is in a child graph.
-    kernels: Vec<(Kernel, Option<u64>)>,
+    kernels: Vec<(NodeKernel, Option<u64>)>,
 }
 
 impl Nodes {
@@ -60,15 +51,15 @@ impl Nodes {
     unsafe fn collect(&mut self, graph: CUgraph) -> Status {
         let mut count = 0;
         // SAFETY: the caller's promise. It writes one count.
-        unsafe { ask!(cuGraphGetNodes(graph, null_mut(), &raw mut count)) }?;
+        unsafe { retry!(cuGraphGetNodes(graph, null_mut(), &raw mut count)) }?;
         let mut nodes = vec![null_mut(); count];
         if count > 0 {
             // SAFETY: likewise, and `nodes` has room for `count`.
-            unsafe { ask!(cuGraphGetNodes(graph, nodes.as_mut_ptr(), &raw mut count)) }?;
+            unsafe { retry!(cuGraphGetNodes(graph, nodes.as_mut_ptr(), &raw mut count)) }?;
         }
         nodes.truncate(count);
         // SAFETY: a graph's nodes live as long as it does.
-        nodes.into_iter().try_for_each(|node| answered(unsafe { self.add(node) }).map(drop))
+        nodes.into_iter().try_for_each(|node| unless_rejected(unsafe { self.add(node) }).map(drop))
     }
 
     /// # Safety
@@ -78,32 +69,32 @@ impl Nodes {
         // SAFETY: the caller's promise. Each call writes a local, and asks only what a node of that
         // type can answer.
         unsafe {
-            ask!(cuGraphNodeGetType(node, &raw mut kind))?;
+            retry!(cuGraphNodeGetType(node, &raw mut kind))?;
             match kind {
                 CU_GRAPH_NODE_TYPE_KERNEL => {
                     let mut it = CUDA_KERNEL_NODE_PARAMS::default();
-                    or_if_absent(ask!(cuGraphKernelNodeGetParams_v2(node, &raw mut it)), || {
+                    or_if_absent(retry!(cuGraphKernelNodeGetParams_v2(node, &raw mut it)), || {
                         // The first version has the same fields, but for the last two.
-                        ask!(cuGraphKernelNodeGetParams(node, (&raw mut it).cast()))
+                        retry!(cuGraphKernelNodeGetParams(node, (&raw mut it).cast()))
                     })?;
                     let function = if it.func.is_null() { it.kern.cast() } else { it.func };
-                    self.kernels.push((Kernel(function, it.ctx), Some(node as u64)));
+                    self.kernels.push((NodeKernel(function, it.ctx), Some(node as u64)));
                 }
                 CU_GRAPH_NODE_TYPE_MEM_ALLOC => {
                     let mut it = CUDA_MEM_ALLOC_NODE_PARAMS::default();
-                    ask!(cuGraphMemAllocNodeGetParams(node, &raw mut it))?;
+                    retry!(cuGraphMemAllocNodeGetParams(node, &raw mut it))?;
                     let device = calls::device_at(&it.poolProps.location);
                     self.allocations
                         .extend(device.map(|device| (device, it.dptr, it.bytesize as u64)));
                 }
                 CU_GRAPH_NODE_TYPE_MEM_FREE => {
                     let mut address = 0;
-                    ask!(cuGraphMemFreeNodeGetParams(node, &raw mut address))?;
+                    retry!(cuGraphMemFreeNodeGetParams(node, &raw mut address))?;
                     self.freed.insert(address);
                 }
                 CU_GRAPH_NODE_TYPE_GRAPH => {
                     let mut child = null_mut();
-                    ask!(cuGraphChildGraphNodeGetGraph(node, &raw mut child))?;
+                    retry!(cuGraphChildGraphNodeGetGraph(node, &raw mut child))?;
                     let outer = self.kernels.len();
                     self.collect(child)?;
                     self.kernels[outer..].iter_mut().for_each(|(_, node)| *node = None);
@@ -115,16 +106,16 @@ impl Nodes {
     }
 
     fn demand_on(&self, device: CUdevice) -> Demand {
-        let (mut largest_bytes, mut kept_bytes, mut most_bytes) = (0, 0_u64, 0_u64);
+        let (mut largest_bytes, mut kept_bytes, mut max_bytes) = (0, 0_u64, 0_u64);
         for &(_, address, bytes) in self.allocations.iter().filter(|it| it.0 == device) {
             largest_bytes = bytes.max(largest_bytes);
-            most_bytes = most_bytes.saturating_add(round_up(bytes, PAGE_BYTES));
+            max_bytes = max_bytes.saturating_add(round_up(bytes, PAGE_BYTES));
             if !self.freed.contains(&address) {
                 kept_bytes = kept_bytes.saturating_add(bytes);
             }
         }
-        let least_bytes = round_up(largest_bytes.max(kept_bytes), PAGE_BYTES);
-        Demand { device, least_bytes, most_bytes }
+        let min_bytes = round_up(largest_bytes.max(kept_bytes), PAGE_BYTES);
+        Demand { device, min_bytes, max_bytes }
     }
 }
 
@@ -138,10 +129,10 @@ impl Contents {
     ///
     /// # Safety
     /// The program has just passed `graph` to the driver.
-    pub unsafe fn of(session: &'static Session, graph: CUgraph) -> Status<Self> {
+    pub unsafe fn of(memory: &Memory, join: Join, graph: CUgraph) -> Status<Self> {
         let mut nodes = Nodes::default();
         // SAFETY: the caller's promise.
-        answered(calls::relaxed(|| unsafe { nodes.collect(graph) }))?;
+        unless_rejected(calls::relaxed(|| unsafe { nodes.collect(graph) }))?;
         let mut demands: Vec<Demand> = Vec::new();
         for &(device, ..) in &nodes.allocations {
             if demands.iter().all(|known| known.device != device) {
@@ -152,7 +143,7 @@ impl Contents {
         nodes.kernels.sort_unstable();
         let mut frames = Vec::new();
         for alike in nodes.kernels.chunk_by(|one, next| one.0 == next.0) {
-            if let Some(frame) = alike[0].0.frame(session)? {
+            if let Some(frame) = alike[0].0.frame(memory, join)? {
                 frames.extend(alike.iter().map(|&(_, node)| NodeFrame { node, frame }));
             }
         }

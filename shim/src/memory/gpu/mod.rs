@@ -1,0 +1,230 @@
+//! What this process holds of one GPU, as charges that give their bytes back when dropped.
+
+pub mod implicit_charge;
+mod nvml_identity;
+mod unmanaged;
+
+use super::sizes::PAGE_BYTES;
+use crate::driver::{current_device, unless_rejected};
+use crate::gpu::Gpu;
+use crate::{Status, lock};
+use gpufrac_driver::cuda::*;
+use gpufrac_policy::{Bytes, Mode};
+use gpufrac_table::OverQuota;
+use implicit_charge::Amount;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+
+/// Gives what this process holds of a GPU, and joins that GPU's table if need be. It is for calls
+/// that learn of their GPUs on the way.
+pub type Join<'a> = &'a dyn Fn(CUdevice) -> Status<GpuRef>;
+
+/// The GPU of the thread's context. With none, the driver has its own answer for the program.
+#[inline]
+pub fn current_gpu(join: impl FnOnce(CUdevice) -> Status<GpuRef>) -> Status<Option<GpuRef>> {
+    unless_rejected(current_device())?.map(join).transpose()
+}
+
+/// It lasts as long as the process.
+pub type GpuRef = &'static GpuMemory;
+
+pub struct GpuMemory {
+    gpu: &'static Gpu,
+    /// The part of what is held that NVML's figure for this process leaves out.
+    pub(super) unreported_bytes: AtomicU64,
+    /// Every reported byte ever charged. It wraps; differences bound what a sample may have seen.
+    pub(super) gained_bytes: AtomicU64,
+    /// What the last context cost.
+    pub(super) context_bytes: AtomicU64,
+    pub(super) refusals: AtomicU64,
+    pub(super) has_reported_full_card: AtomicBool,
+    /// Small arrays may lie in the pages of small blocks, and keep them when the blocks have gone.
+    pub(super) has_small_arrays: AtomicBool,
+    /// Whether NVML's figure counts managed memory, once an allocation has shown it.
+    pub(super) managed: OnceLock<Visibility>,
+    pub(super) implicit: implicit_charge::ImplicitCharge,
+    pub(super) nvml: nvml_identity::NvmlIdentity,
+    pub(super) unmanaged: unmanaged::Unmanaged,
+}
+
+impl std::ops::Deref for GpuMemory {
+    type Target = Gpu;
+
+    fn deref(&self) -> &Gpu {
+        self.gpu
+    }
+}
+
+impl GpuMemory {
+    pub(super) fn new(gpu: &'static Gpu) -> Self {
+        Self {
+            gpu,
+            unreported_bytes: 0.into(),
+            gained_bytes: 0.into(),
+            context_bytes: 0.into(),
+            refusals: 0.into(),
+            has_reported_full_card: false.into(),
+            has_small_arrays: false.into(),
+            managed: OnceLock::new(),
+            implicit: Default::default(),
+            nvml: nvml_identity::NvmlIdentity::new(gpu.uuid),
+            unmanaged: Default::default(),
+        }
+    }
+
+    /// Whether another process draws on the same quota.
+    pub fn is_quota_shared(&self) -> bool {
+        let snapshot = self.member.roster_snapshot();
+        snapshot.tenant().members.len() > 1 || snapshot.roster().ungranted_memory.is_some()
+    }
+
+    pub fn is_enforced(&self) -> bool {
+        self.member.roster_snapshot().tenant().limits.mode() == Mode::Enforce
+    }
+
+    /// The process has no context left here, so it has no implicit memory either.
+    pub(super) fn clear_implicit(&'static self) {
+        let mut amount = lock(&self.implicit.amount);
+        amount.set(self, 0);
+        self.release_provisional_page(&mut amount);
+    }
+
+    pub(super) fn release_provisional_page(&'static self, amount: &mut Amount) {
+        if std::mem::take(&mut amount.has_provisional_page) {
+            drop(Charge::resume(self, Visibility::Unreported, PAGE_BYTES));
+        }
+    }
+}
+
+/// Whether some memory is part of NVML's figure for this process.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Visibility {
+    Reported,
+    Unreported,
+}
+
+/// Bytes of the tenant's quota.
+#[must_use]
+pub struct Charge {
+    gpu: GpuRef,
+    bytes: u64,
+    visibility: Visibility,
+}
+
+impl Charge {
+    #[inline]
+    pub fn empty(gpu: GpuRef, visibility: Visibility) -> Self {
+        Self::resume(gpu, visibility, 0)
+    }
+
+    /// For memory that the card has already lost, whatever the quota says.
+    pub fn forced(gpu: GpuRef, visibility: Visibility, bytes: u64) -> Self {
+        let mut charge = Self::empty(gpu, visibility);
+        charge.set(bytes);
+        charge
+    }
+
+    /// An empty charge that this one can later absorb.
+    #[inline]
+    pub fn empty_like(&self) -> Self {
+        Self::empty(self.gpu, self.visibility)
+    }
+
+    /// Takes over bytes that were left charged by [`Self::leave`].
+    #[inline]
+    pub fn resume(gpu: GpuRef, visibility: Visibility, bytes: u64) -> Self {
+        Self { gpu, bytes, visibility }
+    }
+
+    /// Leaves exactly `bytes` charged, for a record too small to hold a `Charge`.
+    #[inline]
+    pub fn leave(mut self, bytes: u64) {
+        self.set(bytes);
+        std::mem::forget(self);
+    }
+
+    #[inline]
+    pub fn gpu(&self) -> GpuRef {
+        self.gpu
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Adds `bytes` if the quota has room for them.
+    #[inline]
+    pub fn try_add(&mut self, bytes: u64) -> Result<(), OverQuota> {
+        self.gpu.member.reserve(Bytes(bytes))?;
+        self.note_added(bytes);
+        Ok(())
+    }
+
+    /// Makes it `bytes`, whatever the quota says.
+    #[inline]
+    pub fn set(&mut self, bytes: u64) {
+        if bytes > self.bytes {
+            self.gpu.member.charge(Bytes(bytes - self.bytes));
+            self.note_added(bytes - self.bytes);
+        } else if bytes < self.bytes {
+            if self.visibility == Visibility::Unreported {
+                self.gpu.unreported_bytes.fetch_sub(self.bytes - bytes, SeqCst);
+            }
+            self.gpu.member.release(Bytes(self.bytes - bytes));
+            self.bytes = bytes;
+        }
+    }
+
+    /// Moves all but `kept_bytes` to a charge of its own.
+    pub fn split_off(&mut self, kept_bytes: u64) -> Self {
+        let bytes = self.bytes.saturating_sub(kept_bytes);
+        self.bytes -= bytes;
+        Self::resume(self.gpu, self.visibility, bytes)
+    }
+
+    /// Counts it as implicit memory from here on, so that no sibling can take its room before a
+    /// sample has said how much has really arrived.
+    pub fn into_implicit(mut self) {
+        let mut amount = lock(&self.gpu.implicit.amount);
+        if self.visibility == Visibility::Unreported {
+            self.gpu.unreported_bytes.fetch_sub(self.bytes, SeqCst);
+        }
+        amount.bytes += std::mem::take(&mut self.bytes);
+        amount.changes += 1;
+    }
+
+    /// For a shared page that the records say is empty. Arrays have no address, so the driver may
+    /// have kept it for one. It stays charged until a sample has said.
+    pub fn release_page(self) {
+        let gpu = self.gpu;
+        match gpu.nvml.is_unavailable() {
+            true => drop(self),
+            false => self.into_implicit(),
+        }
+        gpu.implicit.mark_stale();
+    }
+
+    /// Takes over `other`, which is on the same GPU and has the same visibility.
+    #[inline]
+    pub fn absorb(&mut self, mut other: Self) {
+        self.bytes += std::mem::take(&mut other.bytes);
+    }
+
+    #[inline]
+    fn note_added(&mut self, bytes: u64) {
+        let counter = match self.visibility {
+            Visibility::Reported => &self.gpu.gained_bytes,
+            Visibility::Unreported => &self.gpu.unreported_bytes,
+        };
+        counter.fetch_add(bytes, SeqCst);
+        self.bytes += bytes;
+    }
+}
+
+impl Drop for Charge {
+    #[inline]
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}

@@ -1,0 +1,125 @@
+//! Everything that the shim knows about this process. A forked child starts afresh.
+
+mod helper;
+mod tenancy;
+mod view;
+
+pub use view::TenantView;
+
+use crate::Status;
+use crate::compute::Compute;
+use crate::gpu::Gpu;
+use crate::memory::{self, GpuRef, Memory};
+use gpufrac_driver::cuda::*;
+use gpufrac_settings::Settings;
+use helper::Helper;
+use std::ptr::{null_mut, without_provenance_mut};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
+use tenancy::Tenancy;
+
+pub struct Session {
+    pub tenancy: Tenancy,
+    pub memory: Memory,
+    pub compute: Compute,
+    pub gpu_time_rates: view::GpuTimeRates,
+    helper: Helper,
+}
+
+/// Not a `OnceLock`: a fork could leave that held, and a child has to be able to empty this.
+/// It is null, [`INERT`], [`REFUSED`] or a leaked session, so that a hook needs one load.
+static START: AtomicPtr<Session> = AtomicPtr::new(null_mut());
+/// Nothing asks for a limit.
+const INERT: *mut Session = without_provenance_mut(1);
+/// A setting is bad. That never means unlimited.
+const REFUSED: *mut Session = without_provenance_mut(2);
+
+impl Session {
+    /// `None` if the shim is inert. The first call reads the settings.
+    #[inline(always)]
+    pub fn get() -> Status<Option<&'static Self>> {
+        Self::running().map_or_else(Self::start_once, |session| Ok(Some(session)))
+    }
+
+    /// The session if there is one already. Starts nothing.
+    #[inline(always)]
+    pub fn running() -> Option<&'static Self> {
+        let start = START.load(Acquire);
+        // SAFETY: any other value is a leaked session.
+        (start > REFUSED).then(|| unsafe { &*start })
+    }
+
+    #[cold]
+    fn start_once() -> Status<Option<&'static Self>> {
+        if START.load(Acquire).is_null() {
+            start();
+        }
+        if START.load(Acquire) == REFUSED {
+            Err(CUDA_ERROR_INVALID_VALUE)
+        } else {
+            Ok(Self::running())
+        }
+    }
+
+    fn new(settings: Settings) -> Self {
+        Self {
+            tenancy: Tenancy::new(settings),
+            memory: Memory::default(),
+            compute: Compute::default(),
+            gpu_time_rates: Default::default(),
+            helper: Helper::default(),
+        }
+    }
+
+    /// Joins the GPU's table if need be. Fails if this tenant may not use it.
+    #[cold]
+    #[inline(never)]
+    pub fn gpu(&'static self, device: CUdevice) -> Status<&'static Gpu> {
+        let gpu = self.tenancy.join(device, &self.helper.thread)?;
+        self.memory.on(gpu);
+        let tick = || memory::tick(&self.memory).into_iter().chain(self.compute.tick()).min();
+        self.helper.start(|| self.tenancy.upkeep(), tick, stop_helper);
+        Ok(gpu)
+    }
+
+    /// Likewise, and gives what this process holds there.
+    #[inline]
+    pub fn gpu_memory(&'static self, device: CUdevice) -> Status<GpuRef> {
+        self.memory.gpus.get(device).map_or_else(|| Ok(self.memory.on(self.gpu(device)?)), Ok)
+    }
+
+    /// The same for the thread's context, if it has one.
+    #[inline]
+    pub fn current_gpu(&'static self) -> Status<Option<GpuRef>> {
+        memory::current_gpu(|device| self.gpu_memory(device))
+    }
+}
+
+/// Threads may race here. Usage settings changes nothing, so the losers' work is just dropped.
+#[inline(never)]
+fn start() {
+    extern "C" fn forget_in_child() {
+        START.store(null_mut(), Relaxed);
+    }
+    static WATCHES_FORKS: AtomicBool = AtomicBool::new(false);
+    if !WATCHES_FORKS.swap(true, AcqRel) {
+        // SAFETY: the handler is one atomic store, and this library is never unloaded.
+        unsafe { libc::pthread_atfork(None, None, Some(forget_in_child)) };
+    }
+    let start = match gpufrac_settings::settings_in_force() {
+        Ok(settings) if settings.is_active() => {
+            crate::log::set_level(settings.log());
+            Box::into_raw(Box::new(Session::new(settings)))
+        }
+        Ok(_) => INERT,
+        Err(problem) => {
+            log_once!(Error, "{problem}");
+            REFUSED
+        }
+    };
+    _ = START.compare_exchange(null_mut(), start, AcqRel, Acquire);
+}
+
+extern "C" fn stop_helper() {
+    Session::running().inspect(|session| session.helper.stop());
+}
