@@ -42,10 +42,7 @@ fn sampled_launch(entry: &StreamEntry, kernel: Kernel, pass: Pass) -> Status {
 }
 
 /// Returns once the launch may go.
-fn admit(
-    gpu: &'static GpuCompute,
-    launch: &mut Launch,
-) -> (MutexGuard<'static, ComputeState>, Plan) {
+fn admit<'a>(gpu: &'a GpuCompute, launch: &mut Launch) -> (MutexGuard<'a, ComputeState>, Plan) {
     let (mut state, mut precise_sleep) = (gpu.lock(), None);
     loop {
         gpu.refresh_slot(&mut state);

@@ -38,7 +38,7 @@ impl Process {
     }
 
     fn launch(&self, stream: Stream, length: Duration) {
-        self.launch_with(stream, &|| Ok(fake::with(|it| it.launch(length)))).unwrap();
+        self.launch_with(stream, &|| fake::with(|it| it.launch(length))).unwrap();
     }
 
     /// Lets the helper thread's work run until it has no more.
@@ -93,11 +93,11 @@ fn the_program_gets_the_status_of_its_own_launch_and_not_of_our_events() {
 fn a_capturing_stream_is_left_alone_until_its_capture_ends() {
     let process @ Process { compute, .. } = &Process::new("COMPUTE=0.5");
     process.launch(STREAM, MILLISECOND);
-    let begin = || Ok(fake::with(|it| it.capturing.push(STREAM.0 as u64)));
+    let begin = || fake::with(|it| it.set_capturing(Some(STREAM.0)));
     lifecycle::begin_capture(compute, STREAM, &begin).unwrap();
     assert!(process.entry(STREAM).is_none() && compute.cached_stream(STREAM).is_none());
     assert!(process.entry(OTHER_STREAM).is_some());
-    lifecycle::end_capture(compute, STREAM, &|| Ok(fake::with(|it| it.capturing.clear()))).unwrap();
+    lifecycle::end_capture(compute, STREAM, &|| fake::with(|it| it.set_capturing(None))).unwrap();
     assert!(compute.cached_stream(STREAM).is_some());
 }
 

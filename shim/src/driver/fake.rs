@@ -31,12 +31,12 @@ struct Object {
 #[derive(Default)]
 pub struct Machine {
     pub lacks_nvml: bool,
-    /// The streams that are capturing.
-    pub capturing: Vec<u64>,
     /// The name of each function that the shim has called.
     pub calls: Vec<&'static str>,
     /// What the next calls of the shim's fail with, by function.
     pub errors: Vec<(&'static str, u32)>,
+    /// The stream that is capturing.
+    capturing: Option<CUstream>,
     /// The stack of contexts, with the current one last.
     contexts: Vec<u64>,
     /// By handle or address. Handles are multiples of the page size.
@@ -90,9 +90,15 @@ impl Machine {
         Ok(())
     }
 
-    pub fn launch(&mut self, length: Duration) {
+    pub fn launch(&mut self, length: Duration) -> Status {
         self.busy_until = Some(self.idle_at() + length);
         self.calls.push("launch");
+        Ok(())
+    }
+
+    pub fn set_capturing(&mut self, stream: Option<CUstream>) -> Status {
+        self.capturing = stream;
+        Ok(())
     }
 
     pub fn used_bytes(&self, device: CUdevice) -> u64 {
@@ -154,7 +160,7 @@ pub fn export(name: &CStr) -> Option<*mut c_void> {
         cuda::cuModuleUnload(module: CUmodule) it.destroy(module as u64)?;
         cuda::cuStreamCreate(found: *mut CUstream, flags: c_uint) *found = it.new_handle(0) as _;
         cuda::cuStreamIsCapturing(stream: CUstream, found: *mut CUstreamCaptureStatus)
-            *found = it.capturing.contains(&(stream as u64)).into();
+            *found = (it.capturing == Some(stream)).into();
         cuda::cuStreamQuery(stream: CUstream) ready_at(it.idle_at())?;
         cuda::cuEventCreate(found: *mut CUevent, flags: c_uint) *found = it.new_handle(0) as _;
         cuda::cuEventRecord(event: CUevent, stream: CUstream) it.events.insert(event as u64, it.idle_at());

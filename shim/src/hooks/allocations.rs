@@ -1,10 +1,12 @@
 //! Every export that allocates or frees: blocks, arrays, pools and virtual memory management.
 
-use super::prologue::{creating, joining, limited, on_gpu};
+use super::prologue::{creating, limited};
 use crate::Status;
 use crate::loader::hook::Call;
 use crate::memory::arrays::{self, Shape};
-use crate::memory::{self, GpuRef, Memory, OutParam, OutPtr, PoolLocation, blocks, pools, vmm};
+use crate::memory::{
+    self, GpuRef, Memory, OutParam, OutPtr, PoolLocation, VmmHandle, blocks, pools, vmm,
+};
 use gpufrac_driver::cuda::*;
 use std::ffi::{c_int, c_uint, c_ulonglong, c_void};
 
@@ -63,47 +65,53 @@ hooks! {
         => |call| limited(call, |it| arrays::destroy(&it.memory, mipmap as u64, call.pass));
 
     cuda::[cuMemAllocAsync, cuMemAllocAsync_ptsz](found: *mut CUdeviceptr, bytes: usize, stream: CUstream)
-        => |call| allocate_async(call, found, None, bytes, stream);
+        => |call| creating(call, found, |it, out| {
+            pools::allocate(&it.memory, &it.join(), out, None, bytes as u64, call.stream(stream))
+        });
     cuda::[cuMemAllocFromPoolAsync, cuMemAllocFromPoolAsync_ptsz](
         found: *mut CUdeviceptr, bytes: usize, pool: CUmemoryPool, stream: CUstream,
-    ) => |call| allocate_async(call, found, Some(pool), bytes, stream);
+    ) => |call| creating(call, found, |it, out| {
+        pools::allocate(&it.memory, &it.join(), out, Some(pool), bytes as u64, call.stream(stream))
+    });
     cuda::[cuMemFreeAsync, cuMemFreeAsync_ptsz](address: CUdeviceptr, stream: CUstream)
         => |call| limited(call, |it| memory::free_async(&it.memory, address, call.pass));
     cuda::[cuMemPoolCreate](found: *mut CUmemoryPool, properties: *const CUmemPoolProps)
-        => |call| register_pool(call, found, || properties.as_ref().and_then(|of| PoolLocation::at(&of.location, of.allocType)));
+        => |call| creating(call, found, |it, out| {
+            pools::register(&it.memory, out, properties.as_ref().and_then(|of| PoolLocation::at(&of.location, of.allocType)))
+        });
     cuda::[cuDeviceGetDefaultMemPool, cuDeviceGetMemPool](found: *mut CUmemoryPool, device: CUdevice)
-        => |call| register_pool(call, found, || Some(PoolLocation::pinned(device)));
+        => |call| creating(call, found, |it, out| pools::register(&it.memory, out, Some(PoolLocation::pinned(device))));
     cuda::[cuMemGetDefaultMemPool, cuMemGetMemPool](
         found: *mut CUmemoryPool, location: *mut CUmemLocation, kind: CUmemAllocationType,
-    ) => |call| register_pool(call, found, || location.as_ref().and_then(|location| PoolLocation::at(location, kind)));
+    ) => |call| creating(call, found, |it, out| {
+        pools::register(&it.memory, out, location.as_ref().and_then(|location| PoolLocation::at(location, kind)))
+    });
     cuda::[cuMemPoolTrimTo](pool: CUmemoryPool, keep_bytes: usize)
         => |call| limited(call, |it| call.pass().map(|()| pools::reread_one(&it.memory, pool as u64)));
     cuda::[cuMemPoolDestroy](pool: CUmemoryPool)
         => |call| limited(call, |it| pools::destroy(&it.memory, call.pass, pool as u64));
 
     cuda::[cuMemCreate](
-        found: *mut CUmemGenericAllocationHandle, bytes: usize, properties: *const CUmemAllocationProp, flags: c_ulonglong,
-    ) => |call| creating(call, found, |out| joining(call, |memory, join| {
-        properties.as_ref().map_or_else(call.pass, |of| vmm::create(memory, join, out, of, bytes as u64, flags))
-    }));
-    cuda::[cuMemRelease](handle: CUmemGenericAllocationHandle) => |call| limited(call, |it| vmm::release(&it.memory, call.pass, handle));
-    cuda::[cuMemMap](address: CUdeviceptr, bytes: usize, offset: usize, handle: CUmemGenericAllocationHandle, flags: c_ulonglong)
+        found: *mut VmmHandle, bytes: usize, properties: *const CUmemAllocationProp, flags: c_ulonglong,
+    ) => |call| creating(call, found, |it, out| {
+        properties.as_ref().map_or_else(call.pass, |of| vmm::create(&it.memory, &it.join(), out, of, bytes as u64, flags))
+    });
+    cuda::[cuMemRelease](handle: VmmHandle) => |call| limited(call, |it| vmm::release(&it.memory, call.pass, handle));
+    cuda::[cuMemMap](address: CUdeviceptr, bytes: usize, offset: usize, handle: VmmHandle, flags: c_ulonglong)
         => |call| limited(call, |it| vmm::map(&it.memory, call.pass, address, bytes as u64, handle));
     cuda::[cuMemUnmap](address: CUdeviceptr, bytes: usize)
         => |call| limited(call, |it| vmm::unmap(&it.memory, call.pass, address, bytes as u64));
-    cuda::[cuMemRetainAllocationHandle](found: *mut CUmemGenericAllocationHandle, address: *mut c_void)
-        => |call| creating(call, found, |out| limited(call, |it| {
-            out.create().map(|handle| vmm::retain(&it.memory, handle, address as u64))
-        }));
+    cuda::[cuMemRetainAllocationHandle](found: *mut VmmHandle, address: *mut c_void)
+        => |call| creating(call, found, |it, out| out.create().map(|handle| vmm::retain(&it.memory, handle, address as u64)));
     cuda::[cuMemExportToShareableHandle](
-        found: *mut c_void, handle: CUmemGenericAllocationHandle, kind: CUmemAllocationHandleType, flags: c_ulonglong,
+        found: *mut c_void, handle: VmmHandle, kind: CUmemAllocationHandleType, flags: c_ulonglong,
     ) => |call| limited(call, |it| call.pass().map(|()| {
         let is_file = kind == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && !found.is_null();
         vmm::export(&it.memory, handle, is_file.then(|| found.cast::<c_int>().read_unaligned()));
     }));
     cuda::[cuMemImportFromShareableHandle](
-        found: *mut CUmemGenericAllocationHandle, shared: *mut c_void, kind: CUmemAllocationHandleType,
-    ) => |call| creating(call, found, |out| limited(call, |it| out.create().map(|handle| vmm::import(&it.memory, handle))));
+        found: *mut VmmHandle, shared: *mut c_void, kind: CUmemAllocationHandleType,
+    ) => |call| creating(call, found, |it, out| out.create().map(|handle| vmm::import(&it.memory, handle)));
     cuda::[cuMemMapArrayAsync, cuMemMapArrayAsync_ptsz](
         changes: *mut CUarrayMapInfo, count: c_uint, stream: CUstream,
     ) => |call| limited(call, |it| call.pass().map(|()| {
@@ -111,6 +119,8 @@ hooks! {
     }));
 }
 
+/// As [`creating`], for a call that takes memory from the GPU of the thread's context.
+///
 /// # Safety
 /// As for [`creating`].
 #[inline(always)]
@@ -120,39 +130,9 @@ unsafe fn allocate<T>(
     hook: impl FnOnce(&Memory, GpuRef, &OutParam) -> Status,
 ) -> Status {
     // SAFETY: the caller's promise.
-    unsafe { creating(call, found, |out| on_gpu(call, |memory, gpu| hook(memory, gpu, out))) }
-}
-
-/// # Safety
-/// The program has just passed `found` and `stream` in `call`.
-#[inline(always)]
-unsafe fn allocate_async(
-    call: Call,
-    found: *mut CUdeviceptr,
-    pool: Option<CUmemoryPool>,
-    bytes: usize,
-    stream: CUstream,
-) -> Status {
-    let (bytes, stream) = (bytes as u64, call.stream(stream));
-    // SAFETY: the caller's promise.
     unsafe {
-        creating(call, found, |out| {
-            joining(call, |memory, join| pools::allocate(memory, join, out, pool, bytes, stream))
-        })
-    }
-}
-
-/// # Safety
-/// As for [`creating`].
-unsafe fn register_pool(
-    call: Call,
-    found: *mut CUmemoryPool,
-    location: impl FnOnce() -> Option<PoolLocation>,
-) -> Status {
-    // SAFETY: the caller's promise.
-    unsafe {
-        creating(call, found, |out| {
-            limited(call, |it| pools::register(&it.memory, out, location()))
+        creating(call, found, |session, out| {
+            session.current_gpu()?.map_or_else(call.pass, |gpu| hook(&session.memory, gpu, out))
         })
     }
 }

@@ -25,11 +25,13 @@ hooks! {
     cuda::[cuCtxDestroy, cuCtxDestroy_v2](context: CUcontext)
         => |call| closing(call, |memory, teardown| contexts::destroy(memory, teardown, context, call.pass));
     cuda::[cuCtxAttach](found: *mut CUcontext, flags: c_uint)
-        => |call| creating(call, found, |out| limited(call, |it| contexts::attach(&it.memory, out)));
+        => |call| creating(call, found, |it, out| contexts::attach(&it.memory, out));
     cuda::[cuCtxDetach](context: CUcontext)
         => |call| closing(call, |memory, teardown| contexts::detach(memory, teardown, call.pass, context));
     cuda::[cuDevicePrimaryCtxRetain](found: *mut CUcontext, device: CUdevice)
-        => |call| opening(call, found, device, |memory, teardown, gpu, out| primary::retain(memory, teardown, gpu, &|| out.create()));
+        => |call| opening(call, found, device, |memory, teardown, gpu, out| {
+            primary::retain(memory, teardown, gpu, &|| out.create())
+        });
     cuda::[cuDevicePrimaryCtxRelease, cuDevicePrimaryCtxRelease_v2](device: CUdevice)
         => |call| closing(call, |memory, teardown| primary::release(memory, teardown, device, ReleaseKind::Reference, call.pass));
     cuda::[cuDevicePrimaryCtxReset, cuDevicePrimaryCtxReset_v2](device: CUdevice)
@@ -71,8 +73,8 @@ unsafe fn opening<T>(
             // Before the helper thread starts, so that at exit it is stopped before NVML is torn down.
             nvml::load();
         }
-        closing(call, |memory, teardown| hook(memory, teardown, session.gpu_memory(device)?, out))
+        closing(call, |memory, teardown| hook(memory, teardown, session.join()(device)?, out))
     };
     // SAFETY: the caller's promise.
-    unsafe { creating(call, found, |out| limited(call, |session| open(session, out))) }
+    unsafe { creating(call, found, open) }
 }

@@ -13,12 +13,12 @@ hooks! {
     cuda::[cuGraphInstantiate, cuGraphInstantiate_v2](
         found: *mut CUgraphExec, graph: CUgraph, bad_node: *mut CUgraphNode, log: *mut c_char,
         log_bytes: usize,
-    ) => |call| creating(call, found, |out| joining(call, |memory, join| graphs::instantiate(memory, join, out, graph, None)));
+    ) => |call| creating(call, found, |it, out| graphs::instantiate(&it.memory, &it.join(), out, graph, None));
     cuda::[cuGraphInstantiateWithFlags](found: *mut CUgraphExec, graph: CUgraph, flags: c_ulonglong)
-        => |call| creating(call, found, |out| joining(call, |memory, join| graphs::instantiate(memory, join, out, graph, None)));
+        => |call| creating(call, found, |it, out| graphs::instantiate(&it.memory, &it.join(), out, graph, None));
     cuda::[cuGraphInstantiateWithParams, cuGraphInstantiateWithParams_ptsz](
         found: *mut CUgraphExec, graph: CUgraph, parameters: *mut CUDA_GRAPH_INSTANTIATE_PARAMS,
-    ) => |call| creating(call, found, |out| instantiate_with(call, out, graph, parameters));
+    ) => |call| creating(call, found, |_, out| instantiate_with(call, out, graph, parameters));
     cuda::[cuGraphExecUpdate](
         exec: CUgraphExec, graph: CUgraph, bad_node: *mut CUgraphNode, result: *mut CUgraphExecUpdateResult,
     ) => |call| joining(call, |memory, join| graphs::update(memory, join, call.pass, exec, graph, || {

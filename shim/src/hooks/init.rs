@@ -13,8 +13,8 @@ hooks! {
     };
 }
 
-/// The dynamic linker runs this before the program's `main`, so that children find their tenant even if
-/// their parent never uses CUDA.
+/// The dynamic linker runs this before the program's `main`, so that children find their tenant
+/// even if their parent never uses CUDA.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static ON_LOAD: extern "C" fn() = {

@@ -46,8 +46,7 @@ hooks! {
     cuda::[cuGraphLaunch, cuGraphLaunch_ptsz](graph: CUgraphExec, stream: CUstream) => |call| limited(call, |session| {
         let stream = call.stream(stream);
         launch(session, Stream(stream), Work { code: Code::Graph(graph), blocks: 1 }, &|| {
-            let join = |device| session.gpu_memory(device);
-            graphs::run(&session.memory, &join, call.pass, graph, stream)
+            graphs::run(&session.memory, &session.join(), call.pass, graph, stream)
         })
     });
 }
@@ -101,7 +100,7 @@ fn check_memory(
     work: Work,
     pass: Pass,
 ) -> Status {
-    let (memory, join) = (&session.memory, |device| session.gpu_memory(device));
+    let (memory, join) = (&session.memory, session.join());
     let pass = || schedule(entry, work.kernel(), pass);
     check_launch(memory, &join, memory.on(entry.gpu.gpu), stream.context().0, work.code, &pass)
 }

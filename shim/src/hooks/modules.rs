@@ -57,9 +57,7 @@ unsafe fn load<T>(
     hook: fn(&Memory, Option<GpuRef>, &OutParam) -> Status,
 ) -> Status {
     // SAFETY: the caller's promise.
-    unsafe {
-        creating(call, found, |out| limited(call, |it| hook(&it.memory, it.current_gpu()?, out)))
-    }
+    unsafe { creating(call, found, |it, out| hook(&it.memory, it.current_gpu()?, out)) }
 }
 
 fn first_use(call: Call, object: u64) -> Status {

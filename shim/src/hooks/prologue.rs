@@ -14,7 +14,7 @@ pub fn limited(call: Call, hook: impl FnOnce(&'static Session) -> Status) -> Sta
 /// For a call that learns of its GPUs on the way.
 #[inline(always)]
 pub fn joining(call: Call, hook: impl FnOnce(&Memory, Join) -> Status) -> Status {
-    limited(call, |session| hook(&session.memory, &|device| session.gpu_memory(device)))
+    limited(call, |session| hook(&session.memory, &session.join()))
 }
 
 /// For a call that takes memory from the GPU of the thread's context.
@@ -25,7 +25,7 @@ pub fn on_gpu(call: Call, hook: impl FnOnce(&Memory, GpuRef) -> Status) -> Statu
     })
 }
 
-/// For a call that creates something.
+/// As [`limited`], for a call that creates something.
 ///
 /// # Safety
 /// `found` is what the program passed in `call` for the handle or address.
@@ -33,9 +33,9 @@ pub fn on_gpu(call: Call, hook: impl FnOnce(&Memory, GpuRef) -> Status) -> Statu
 pub unsafe fn creating<T>(
     call: Call,
     found: *mut T,
-    hook: impl FnOnce(&OutParam) -> Status,
+    hook: impl FnOnce(&'static Session, &OutParam) -> Status,
 ) -> Status {
     // SAFETY: the caller's promise.
-    unsafe { OutPtr::new(found) }
-        .map_or_else(call.pass, |found| OutParam::with(call.pass, found, hook))
+    let Some(found) = (unsafe { OutPtr::new(found) }) else { return call.pass() };
+    limited(call, |session| OutParam::with(call.pass, found, |out| hook(session, out)))
 }

@@ -94,9 +94,7 @@ fn explain(
     if let Some(shortage) = shortage {
         return format!("a place on {id}: {shortage}; `gpufrac pick` names a GPU with room");
     }
-    let source = source
-        .map_or("which is all that the card and its grants leave".into(), |source| {
-            format!("set by {source}")
-        });
+    let unset = "which is all that the card and its grants leave";
+    let source = source.map_or(unset.into(), |source| format!("set by {source}"));
     format!("{request} on {id}: it uses {used} of its quota of {quota}, {source}")
 }

@@ -31,7 +31,7 @@ pub mod vmm;
 
 pub use gpu::{GpuRef, Join, current_gpu};
 pub use out_param::{OutParam, OutPtr};
-pub use records::{Memory, PoolLocation};
+pub use records::{Memory, PoolLocation, VmmHandle};
 
 use crate::{Pass, Status};
 use gpufrac_policy::Bytes;

@@ -82,20 +82,21 @@ impl Session {
         Ok(gpu)
     }
 
-    /// Likewise, and gives what this process holds there.
-    #[inline]
-    pub fn gpu_memory(&'static self, device: CUdevice) -> Status<GpuRef> {
-        self.memory.gpus.get(device).map_or_else(|| Ok(self.memory.on(self.gpu(device)?)), Ok)
+    /// A function that does likewise, and gives what this process holds of the GPU.
+    #[inline(always)]
+    pub fn join(&'static self) -> impl Fn(CUdevice) -> Status<GpuRef> {
+        let memory = &self.memory;
+        move |it| memory.gpus.get(it).map_or_else(|| self.gpu(it).map(|gpu| memory.on(gpu)), Ok)
     }
 
-    /// The same for the thread's context, if it has one.
+    /// What it holds of the GPU of the thread's context, if the thread has one.
     #[inline]
     pub fn current_gpu(&'static self) -> Status<Option<GpuRef>> {
-        memory::current_gpu(|device| self.gpu_memory(device))
+        memory::current_gpu(self.join())
     }
 }
 
-/// Threads may race here. Usage settings changes nothing, so the losers' work is just dropped.
+/// Threads may race here. Reading settings changes nothing, so the losers' work is just dropped.
 #[inline(never)]
 fn start() {
     extern "C" fn forget_in_child() {

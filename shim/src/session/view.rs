@@ -87,11 +87,8 @@ impl GpuTimeRates {
     pub fn percent(&self, view: &TenantView) -> Result<c_uint, Duration> {
         let (now, gpu_time_ns) = (Instant::now(), view.gpu_time_ns);
         let mut rates = lock(&self.0);
-        let rate = rates.entry(view.uuid).or_insert(GpuTimeRate {
-            since: now,
-            gpu_time_ns,
-            percent: None,
-        });
+        let first = GpuTimeRate { since: now, gpu_time_ns, percent: None };
+        let rate = rates.entry(view.uuid).or_insert(first);
         let elapsed = now - rate.since;
         if elapsed >= MIN_RATE_PERIOD {
             let used_ns = u128::from(gpu_time_ns.saturating_sub(rate.gpu_time_ns));

@@ -96,32 +96,26 @@ impl Device {
 
     /// The processes that have a context, MPS clients included.
     pub fn processes(self) -> Option<Vec<ProcessInfo>> {
-        let listed =
-            |pid, bytes| ProcessInfo { pid, bytes: Some(bytes).filter(|&bytes| bytes != u64::MAX) };
-        let from_new = |it: nvmlProcessInfo_t| listed(it.pid, it.usedGpuMemory);
         // SAFETY: `fetch` passes a count and room for that many entries.
-        unsafe {
-            let all = fetch(&|count, entries| {
-                nvml!(nvmlDeviceGetComputeRunningProcesses_v3(self.0, count, entries)).or_else(
-                    |error| match error {
-                        NVML_ERROR_FUNCTION_NOT_FOUND => {
-                            nvml!(nvmlDeviceGetComputeRunningProcesses_v2(self.0, count, entries))
-                        }
-                        error => Err(error),
-                    },
-                )
-            });
-            let mut all: Vec<_> = all.ok()?.into_iter().map(from_new).collect();
-            if all.iter().all(|process| process.pid != std::process::id()) {
-                let clients = fetch(&|count, entries| {
-                    nvml!(nvmlDeviceGetMPSComputeRunningProcesses_v3(self.0, count, entries))
-                });
-                let is_new = |client: &ProcessInfo| all.iter().all(|known| known.pid != client.pid);
-                let clients: Vec<_> =
-                    clients.into_iter().flatten().map(from_new).filter(is_new).collect();
-                all.extend(clients);
+        let compute = |count, entries| unsafe {
+            match nvml!(nvmlDeviceGetComputeRunningProcesses_v3(self.0, count, entries)) {
+                Err(NVML_ERROR_FUNCTION_NOT_FOUND) => {
+                    nvml!(nvmlDeviceGetComputeRunningProcesses_v2(self.0, count, entries))
+                }
+                status => status,
             }
-            Some(all)
+        };
+        let mut all = fetch(&compute).ok()?;
+        if all.iter().all(|process| process.pid != std::process::id()) {
+            // SAFETY: as above.
+            let clients = fetch(&|count, entries| unsafe {
+                nvml!(nvmlDeviceGetMPSComputeRunningProcesses_v3(self.0, count, entries))
+            });
+            let mut clients = clients.unwrap_or_default();
+            clients.retain(|client| all.iter().all(|known| known.pid != client.pid));
+            all.extend(clients);
         }
+        let bytes = |it: &nvmlProcessInfo_t| Some(it.usedGpuMemory).filter(|&it| it != u64::MAX);
+        Some(all.iter().map(|it| ProcessInfo { pid: it.pid, bytes: bytes(it) }).collect())
     }
 }

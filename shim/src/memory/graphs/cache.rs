@@ -14,21 +14,21 @@ use gpufrac_driver::cuda::*;
 /// Allowed for on top of a graph's nodes, since the cache may grow in steps as large as a pool's.
 const STEP_BYTES: u64 = 32 << 20;
 
-/// CacheClaims on every device of a graph.
+/// Claims on every device of a graph.
 pub struct CacheClaims {
     claims: Vec<Charge>,
-    cover_the_max: bool,
+    cover_max: bool,
 }
 
 impl CacheClaims {
     pub fn new(memory: &Memory, join: Join, demands: &[Demand]) -> Status<Self> {
-        let mut all = Self { claims: Vec::new(), cover_the_max: true };
+        let mut all = Self { claims: Vec::new(), cover_max: true };
         for demand in demands {
             let gpu = join(demand.device)?;
             implicit::refresh_if_stale(memory, gpu);
             let mut claim = Charge::empty(gpu, Visibility::Reported);
             if claim.try_add(round_up(demand.max_bytes, STEP_BYTES)).is_err() {
-                all.cover_the_max = false;
+                all.cover_max = false;
                 let beyond_cache =
                     demand.min_bytes.saturating_sub(memory.measure_graph_cache(gpu.device, None).1);
                 if beyond_cache > 0 {
@@ -51,11 +51,8 @@ impl CacheClaims {
         let charge = |claim: Charge| {
             let (gpu, claimed_bytes) = (claim.gpu(), claim.bytes());
             let (before_bytes, after_bytes) = memory.measure_graph_cache(gpu.device, Some(claim));
-            (
-                gpu,
-                Some(after_bytes.saturating_sub(before_bytes))
-                    .filter(|&grown| grown > claimed_bytes),
-            )
+            let grown_bytes = after_bytes.saturating_sub(before_bytes);
+            (gpu, (grown_bytes > claimed_bytes).then_some(grown_bytes))
         };
         let growths: Vec<_> = self.claims.into_iter().map(charge).collect();
         drop(busy);
@@ -86,11 +83,11 @@ pub fn run(
     if !memory.graphs.may_allocate(graph as u64) {
         return pass();
     }
-    run_cold(memory, join, pass, graph, stream)
+    run_allocating(memory, join, pass, graph, stream)
 }
 
 #[cold]
-fn run_cold(
+fn run_allocating(
     memory: &Memory,
     join: Join,
     pass: Pass,
@@ -108,7 +105,7 @@ fn run_cold(
     let mut claims = Vec::new();
     if lock(state).last_launch != this_launch {
         let all = CacheClaims::new(memory, join, &demands)?;
-        if all.cover_the_max {
+        if all.cover_max {
             claims = all.claims;
         } else {
             // If the driver objects, it will to the launch too, which then reports why.

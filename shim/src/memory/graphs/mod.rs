@@ -47,15 +47,12 @@ pub unsafe fn instantiate(
             memory.graphs.set_frames(exec.get(), frames.iter().copied(), |_| false);
             Ok(())
         };
-        claims.check_after(
-            memory,
-            &|| frames::with_room_for(memory, join, &frames, &pass),
-            &|| {
-                _ = discard(exec.get());
-                // SAFETY: the caller's promise, and the driver has just uploaded in that stream.
-                upload.inspect(|&stream| unsafe { calls::let_drain(stream) });
-            },
-        )?;
+        let map = || frames::with_room_for(memory, join, &frames, &pass);
+        claims.check_after(memory, &map, &|| {
+            _ = discard(exec.get());
+            // SAFETY: the caller's promise, and the driver has just uploaded in that stream.
+            upload.inspect(|&stream| unsafe { calls::let_drain(stream) });
+        })?;
         memory.graphs.set_demands(exec.get(), Some(Arc::clone(&demands)));
         Ok(exec.get())
     };
@@ -113,7 +110,7 @@ pub fn destroy(memory: &Memory, pass: Pass, exec: CUgraphExec) -> Status {
     let frames = lock(&graphs.state).frames.remove(&exec);
     implicit::drop_estimates(memory, exec, pass).inspect_err(|_| {
         graphs.set_demands(exec, demands);
-        memory.graphs.set_frames(exec, frames.into_iter().flatten(), |_| false);
+        graphs.set_frames(exec, frames.into_iter().flatten(), |_| false);
     })?;
     memory.gpus.iter().for_each(|gpu| gpu.implicit.mark_shrunk());
     Ok(())

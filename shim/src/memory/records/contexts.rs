@@ -110,7 +110,7 @@ impl ContextRecords {
         }
     }
 
-    /// ContextRecords a context that came by no hook. A primary one does, when it is used after a reset.
+    /// Records a context that came by no hook. A primary one does, when it is used after a reset.
     #[cold]
     fn adopt(&mut self, gpu: GpuRef, handle: u64) -> RecordId {
         let is_primary = self.primary(gpu).is_none();
@@ -135,7 +135,7 @@ impl ContextRecords {
         Some((self.contexts.swap_remove(index), charges))
     }
 
-    /// ContextRecords a block, and returns the bytes that the card lost to it.
+    /// Records a block, and returns the bytes that the card lost to it.
     #[inline]
     pub fn insert(&mut self, address: u64, block: Block) -> u64 {
         // The driver gave the address out again, so its last block went with a context.

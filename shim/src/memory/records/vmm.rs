@@ -40,6 +40,7 @@ pub struct Vmm {
     pub handles: Map<Vec<Arc<Physical>>>,
     /// By first address, with their length.
     pub mappings: BTreeMap<u64, (u64, Arc<Physical>)>,
+    /// What is mapped into each array.
     pub arrays: Map<Map<Arc<Physical>, Region>>,
     pub exports: Vec<Export>,
 }
