@@ -19,7 +19,7 @@ hooks! {
         function: CUfunction, x: c_uint, y: c_uint, z: c_uint, threads_x: c_uint, threads_y: c_uint,
         threads_z: c_uint, shared: c_uint, stream: CUstream, parameters: *mut *mut c_void,
         extra: *mut *mut c_void,
-    ) shortcut |target| try_count(Stream(target.stream(stream)), kernel(function, [x, y, z]))
+    ) shortcut try_count(Stream(stream), kernel(function, [x, y, z]))
         => |call| launch_in(call, stream, kernel(function, [x, y, z]));
     cuda::[cuLaunchCooperativeKernel, cuLaunchCooperativeKernel_ptsz](
         function: CUfunction, x: c_uint, y: c_uint, z: c_uint, threads_x: c_uint, threads_y: c_uint,
@@ -27,7 +27,7 @@ hooks! {
     ) => |call| launch_in(call, stream, kernel(function, [x, y, z]));
     cuda::[cuLaunchKernelEx, cuLaunchKernelEx_ptsz](
         config: *const CUlaunchConfig, function: CUfunction, parameters: *mut *mut c_void, extra: *mut *mut c_void,
-    ) shortcut |target| config.as_ref().is_some_and(|it| try_count(Stream(target.stream(it.hStream)), configured(function, it)))
+    ) shortcut config.as_ref().is_some_and(|it| try_count(Stream(it.hStream), configured(function, it)))
         => |call| match config.as_ref() {
             Some(config) => launch_in(call, config.hStream, configured(function, config)),
             None => call.pass(),

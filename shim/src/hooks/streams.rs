@@ -116,6 +116,7 @@ fn synchronise(call: Call) -> Status {
     waiting::synchronise(compute, call.pass).map(|()| memory.reread_pools())
 }
 
+#[inline(always)]
 fn note_transfer(call: Call, stream: CUstream, ns: Ns) -> Option<&'static Compute> {
     let session = Session::running()?;
     let entry = session.compute.stream(Stream(call.stream(stream)), |device| session.gpu(device));

@@ -55,16 +55,6 @@ impl Target {
         self.real.known().filter(|_| self.wrapper.load(Acquire).is_null())
     }
 
-    /// `stream` as any export would read it: 0 means something else to the per-thread twins.
-    #[inline(always)]
-    pub fn stream(&self, stream: CUstream) -> CUstream {
-        match (stream.is_null(), self.per_thread) {
-            (false, _) => stream,
-            (true, false) => CU_STREAM_LEGACY,
-            (true, true) => CU_STREAM_PER_THREAD,
-        }
-    }
-
     /// Runs `hook`, and turns its result or its panic into a status code. `forward` calls the
     /// function at an address with the program's arguments.
     #[inline(always)]
@@ -135,9 +125,14 @@ impl Call<'_> {
         (self.pass)()
     }
 
+    /// `stream` as any export would read it: 0 means something else to the per-thread twins.
     #[inline(always)]
     pub fn stream(&self, stream: CUstream) -> CUstream {
-        self.target.stream(stream)
+        match (stream.is_null(), self.target.per_thread) {
+            (false, _) => stream,
+            (true, false) => CU_STREAM_LEGACY,
+            (true, true) => CU_STREAM_PER_THREAD,
+        }
     }
 }
 
@@ -157,15 +152,15 @@ const fn is_per_thread(export: &[u8]) -> bool {
 /// Each signature is checked against NVIDIA's header. The expression gives a [`Status`]. It may call
 /// unsafe functions whose only demand is that the program kept the driver's contract.
 ///
-/// `shortcut |target| test` may follow the parameters, where `target` is the hook's [`Target`]. When
-/// the test is true the export skips the hook and jumps to the driver, with no argument copied. A
-/// test is cheapest if it calls nothing. It isn't always tried, so the hook has to manage without it.
+/// `shortcut test` may follow the parameters. When the test is true the export skips the hook and
+/// jumps to the driver, with no argument copied. A test is cheapest if it calls nothing. It isn't
+/// always tried, so the hook has to manage without it.
 macro_rules! hooks {
     ($(
         $library:ident::[$($name:ident),+ $(,)?] $parameters:tt
-            $(shortcut |$target:ident| $test:expr)? => |$call:ident| $body:expr;
+            $(shortcut $test:expr)? => |$call:ident| $body:expr;
     )+) => {
-        $(hooks!(@group $library [$($name)+] $parameters [$($target $test)?] $call $body);)+
+        $(hooks!(@group $library [$($name)+] $parameters [$($test)?] $call $body);)+
 
         pub static HOOKS: &[$crate::loader::hook::Hook] = &[$($($crate::loader::hook::Hook {
             target: &$name::TARGET,
@@ -199,14 +194,13 @@ macro_rules! hooks {
         }
     };
     (@shortcut [] $name:ident $parameters:tt $hook:block) => { $hook };
-    (@shortcut [$target:ident $test:expr] $name:ident ($($parameter:ident: $type:ty),*) $hook:block) => {{
+    (@shortcut [$test:expr] $name:ident ($($parameter:ident: $type:ty),*) $hook:block) => {{
         // It is reached by the same jump as the driver, so the arguments on the stack stay unread.
         #[inline(never)]
         unsafe extern "C" fn hooked($($parameter: $type),*) -> u32 $hook
 
-        let $target = &$name::TARGET;
         let test = std::panic::AssertUnwindSafe(move || $test);
-        let direct = $target.direct().filter(|_| std::panic::catch_unwind(test).unwrap_or(false));
+        let direct = $name::TARGET.direct().filter(|_| std::panic::catch_unwind(test).unwrap_or(false));
         forward(direct.unwrap_or(hooked as *mut std::ffi::c_void), $($parameter),*)
     }};
 }

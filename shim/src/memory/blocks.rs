@@ -144,7 +144,7 @@ fn check_or_free(memory: &Memory, gpu: GpuRef, address: u64, cost: u64) -> Statu
 }
 
 /// `None`, without calling `pass`, if `address` is not a block's.
-#[inline]
+#[inline(always)]
 pub fn free(memory: &Memory, address: u64, pass: impl FnOnce() -> Status) -> Option<Status> {
     let _busy = memory.in_flight.begin();
     let (block, charge) = lock(&memory.records).take(address)?;

@@ -69,6 +69,7 @@ pub fn free(memory: &Memory, address: u64, pass: Pass) -> Status {
 }
 
 /// A plain block that is freed in a stream stays until the stream gets there, which NVML will show.
+#[inline(always)]
 pub fn free_async(memory: &Memory, address: u64, pass: Pass) -> Status {
     let mark_stale = |_: &_| memory.gpus.iter().for_each(|gpu| gpu.implicit.mark_stale());
     let free_plain = || blocks::free(memory, address, pass).inspect(mark_stale);

@@ -90,7 +90,7 @@ impl Session {
     }
 
     /// What it holds of the GPU of the thread's context, if the thread has one.
-    #[inline]
+    #[inline(always)]
     pub fn current_gpu(&'static self) -> Status<Option<GpuRef>> {
         memory::current_gpu(self.join())
     }

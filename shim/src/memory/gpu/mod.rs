@@ -20,7 +20,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 pub type Join<'a> = &'a dyn Fn(CUdevice) -> Status<GpuRef>;
 
 /// The GPU of the thread's context. With none, the driver has its own answer for the program.
-#[inline]
+#[inline(always)]
 pub fn current_gpu(join: impl FnOnce(CUdevice) -> Status<GpuRef>) -> Status<Option<GpuRef>> {
     unless_rejected(current_device())?.map(join).transpose()
 }
