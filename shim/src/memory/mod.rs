@@ -68,12 +68,17 @@ pub fn free(memory: &Memory, address: u64, pass: Pass) -> Status {
     freed.unwrap_or_else(pass)
 }
 
-/// A plain block that is freed in a stream stays until the stream gets there, which NVML will show.
+/// `cuMemFreeAsync` takes plain blocks too.
 #[inline(always)]
 pub fn free_async(memory: &Memory, address: u64, pass: Pass) -> Status {
+    pools::free(memory, address, pass).unwrap_or_else(|| free_plain_async(memory, address, pass))
+}
+
+/// The block stays until the stream gets there, which NVML will show.
+#[cold]
+fn free_plain_async(memory: &Memory, address: u64, pass: Pass) -> Status {
     let mark_stale = |_: &_| memory.gpus.iter().for_each(|gpu| gpu.implicit.mark_stale());
-    let free_plain = || blocks::free(memory, address, pass).inspect(mark_stale);
-    pools::free(memory, address, pass).or_else(free_plain).unwrap_or_else(pass)
+    blocks::free(memory, address, pass).inspect(mark_stale).unwrap_or_else(pass)
 }
 
 /// For the helper thread. Returns when to call it next.
