@@ -1,8 +1,8 @@
 //! One list of hooks gives the exports, their real functions, and the table that lookups search.
 
-use super::real::{Real, status};
-use crate::Status;
-use gpufrac_driver::cuda::{CU_STREAM_LEGACY, CU_STREAM_PER_THREAD, CUDA_ERROR_UNKNOWN, CUstream};
+use crate::driver::real::{Real, status};
+use crate::{Pass, Status};
+use gpufrac_driver::cuda::*;
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -18,6 +18,13 @@ pub struct Hook {
 
 // SAFETY: the address is a function's.
 unsafe impl Sync for Hook {}
+
+/// What a lookup needs to know of the hooks.
+pub trait HookList {
+    fn all() -> impl Iterator<Item = &'static Hook>;
+    /// Whether this process has limits, so that a way round the hooks is worth a warning.
+    fn has_limits() -> bool;
+}
 
 /// Where a hook sends the program's call.
 pub struct Target {
@@ -48,29 +55,40 @@ impl Target {
         self.real.known().filter(|_| self.wrapper.load(Acquire).is_null())
     }
 
-    /// `stream` as any export would read it: 0 means something else to the per-thread twins.
+    /// Runs `hook`, and turns its result or its panic into a status code. `forward` calls the
+    /// function at an address with the program's arguments.
     #[inline(always)]
-    pub fn stream(&self, stream: CUstream) -> CUstream {
-        match (stream.is_null(), self.per_thread) {
-            (false, _) => stream,
-            (true, false) => CU_STREAM_LEGACY,
-            (true, true) => CU_STREAM_PER_THREAD,
-        }
-    }
-
-    /// Runs `hook`, and turns its result or its panic into a status code.
-    #[inline(always)]
-    pub fn dispatch(&'static self, forward: Forward, hook: impl FnOnce(&Call) -> Status) -> u32 {
+    pub fn dispatch(
+        &'static self,
+        forward: impl Fn(*mut c_void) -> u32 + Copy,
+        hook: impl FnOnce(Call) -> Status,
+    ) -> u32 {
         let run = || {
             let (address, route) = match self.direct() {
                 Some(address) => (address, Route::Direct),
                 None => self.find_route()?,
             };
-            let call = Call { forward, target: self, address, route };
-            if route == Route::FromWrapper { call.pass() } else { hook(&call) }
+            let pass = move || match route {
+                Route::ToWrapper => self.pass_to_wrapper(&move || forward(address)),
+                Route::Direct | Route::FromWrapper => status(forward(address)),
+            };
+            if route == Route::FromWrapper {
+                pass()
+            } else {
+                hook(Call { pass: &pass, target: self })
+            }
         };
         // CUDA and NVML agree on "unknown".
         catch_unwind(AssertUnwindSafe(run)).unwrap_or(Err(CUDA_ERROR_UNKNOWN)).err().unwrap_or(0)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn pass_to_wrapper(&'static self, forward: &dyn Fn() -> u32) -> Status {
+        let outer = WRAPPING.replace(self);
+        let code = forward();
+        WRAPPING.set(outer);
+        status(code)
     }
 
     #[cold]
@@ -93,40 +111,28 @@ enum Route {
     FromWrapper,
 }
 
-/// Calls the function at an address with the program's arguments.
-type Forward<'a> = &'a dyn Fn(*mut c_void) -> u32;
-
 /// The call that the program made, ready to be passed on.
+#[derive(Clone, Copy)]
 pub struct Call<'a> {
-    forward: Forward<'a>,
+    /// Calls the driver with the program's own arguments.
+    pub pass: Pass<'a>,
     target: &'static Target,
-    /// The target's function, or its wrapper.
-    address: *mut c_void,
-    route: Route,
 }
 
 impl Call<'_> {
-    /// Calls the driver with the program's own arguments.
     #[inline(always)]
     pub fn pass(&self) -> Status {
-        match self.route {
-            Route::ToWrapper => self.pass_to_wrapper(),
-            Route::Direct | Route::FromWrapper => status((self.forward)(self.address)),
-        }
+        (self.pass)()
     }
 
-    #[cold]
-    #[inline(never)]
-    fn pass_to_wrapper(&self) -> Status {
-        let outer = WRAPPING.replace(self.target);
-        let code = (self.forward)(self.address);
-        WRAPPING.set(outer);
-        status(code)
-    }
-
+    /// `stream` as any export would read it: 0 means something else to the per-thread twins.
     #[inline(always)]
     pub fn stream(&self, stream: CUstream) -> CUstream {
-        self.target.stream(stream)
+        match (stream.is_null(), self.target.per_thread) {
+            (false, _) => stream,
+            (true, false) => CU_STREAM_LEGACY,
+            (true, true) => CU_STREAM_PER_THREAD,
+        }
     }
 }
 
@@ -146,15 +152,15 @@ const fn is_per_thread(export: &[u8]) -> bool {
 /// Each signature is checked against NVIDIA's header. The expression gives a [`Status`]. It may call
 /// unsafe functions whose only demand is that the program kept the driver's contract.
 ///
-/// `shortcut |target| test` may follow the parameters, where `target` is the hook's [`Target`]. When
-/// the test is true the export skips the hook and jumps to the driver, with no argument copied. A
-/// test is cheapest if it calls nothing. It isn't always tried, so the hook has to manage without it.
+/// `shortcut test` may follow the parameters. When the test is true the export skips the hook and
+/// jumps to the driver, with no argument copied. A test is cheapest if it calls nothing. It isn't
+/// always tried, so the hook has to manage without it.
 macro_rules! hooks {
     ($(
         $library:ident::[$($name:ident),+ $(,)?] $parameters:tt
-            $(shortcut |$target:ident| $test:expr)? => |$call:ident| $body:expr;
+            $(shortcut $test:expr)? => |$call:ident| $body:expr;
     )+) => {
-        $(hooks!(@group $library [$($name)+] $parameters [$($target $test)?] $call $body);)+
+        $(hooks!(@group $library [$($name)+] $parameters [$($test)?] $call $body);)+
 
         pub static HOOKS: &[$crate::loader::hook::Hook] = &[$($($crate::loader::hook::Hook {
             target: &$name::TARGET,
@@ -168,7 +174,7 @@ macro_rules! hooks {
         $call:ident $body:expr) => {
         #[allow(non_snake_case)]
         mod $name {
-            use $crate::loader::real::{Real, libraries};
+            use $crate::driver::{library::libraries, real::Real};
             pub static TARGET: $crate::loader::hook::Target = $crate::loader::hook::Target::new(
                 Real::new(&libraries::$library, concat!(stringify!($name), "\0")),
             );
@@ -183,19 +189,18 @@ macro_rules! hooks {
                 std::mem::transmute::<*mut std::ffi::c_void, Function>(address)($($parameter),*)
             }
             hooks!(@shortcut $shortcut $name ($($parameter: $type),*) {
-                $name::TARGET.dispatch(&move |address| forward(address, $($parameter),*), move |$call| $body)
+                $name::TARGET.dispatch(move |address| forward(address, $($parameter),*), move |$call| $body)
             })
         }
     };
     (@shortcut [] $name:ident $parameters:tt $hook:block) => { $hook };
-    (@shortcut [$target:ident $test:expr] $name:ident ($($parameter:ident: $type:ty),*) $hook:block) => {{
+    (@shortcut [$test:expr] $name:ident ($($parameter:ident: $type:ty),*) $hook:block) => {{
         // It is reached by the same jump as the driver, so the arguments on the stack stay unread.
         #[inline(never)]
         unsafe extern "C" fn hooked($($parameter: $type),*) -> u32 $hook
 
-        let $target = &$name::TARGET;
         let test = std::panic::AssertUnwindSafe(move || $test);
-        let direct = $target.direct().filter(|_| std::panic::catch_unwind(test).unwrap_or(false));
+        let direct = $name::TARGET.direct().filter(|_| std::panic::catch_unwind(test).unwrap_or(false));
         forward(direct.unwrap_or(hooked as *mut std::ffi::c_void), $($parameter),*)
     }};
 }
