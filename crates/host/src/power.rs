@@ -4,8 +4,8 @@ use super::choose;
 use crate::Nvml;
 use crate::nvml::{Power, Watts};
 use anyhow::{Context, Result, anyhow, ensure};
-use gpufrac_driver::nvml::NVML_ERROR_NO_PERMISSION;
 use gpufrac_policy::{Expected, PerGpu};
+use nvml_wrapper::error::NvmlError::NoPermission;
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
@@ -83,10 +83,10 @@ impl Adjustable {
             Limit::Percent(100_000) => self.default,
             Limit::Percent(thousandths) => self.part(u64::from(thousandths) * 10),
         };
-        let (index, least, most) = (self.index, self.range.start(), self.range.end());
+        let (index, min, max) = (self.index, self.range.start(), self.range.end());
         ensure!(
             self.range.contains(&to),
-            "GPU {index} takes a limit from {least} to {most}, not {to}"
+            "GPU {index} takes a limit from {min} to {max}, not {to}"
         );
         Ok(self.change_to(to))
     }
@@ -118,7 +118,7 @@ impl Setting {
     }
 }
 
-/// Each card gets the same part of its default, and at least the least that it takes.
+/// Each card gets the same part of its default, but no less than its minimum.
 fn divide(budget: Watts, cards: &[Adjustable]) -> Result<Vec<Change>> {
     const STEPS: u64 = 10_000;
     let at = |step: u64| {
@@ -141,7 +141,7 @@ pub fn carry_out(nvml: &Nvml, changes: &[Change]) -> Result<()> {
         let Err(error) = set(*index, *to) else { continue };
         let undone = changes[..made].iter().rev().map(|change| set(change.index, change.from));
         let outcome = match undone.filter(Result::is_err).count() {
-            0 if error.code == NVML_ERROR_NO_PERMISSION => "run it as root",
+            0 if error.is(NoPermission) => "run it as root",
             0 => "no limit has changed",
             _ => "some other limits could not be put back; `gpufrac power` shows them",
         };
@@ -199,13 +199,13 @@ mod tests {
         Watts { milli: count * 1000 }
     }
 
-    /// Cards are given by their least and default limits.
+    /// Cards are given by their minimum and default limits.
     fn divided(budget: u32, cards: &[(u32, u32)]) -> Result<Vec<u32>> {
-        let card = |&(least, default): &(u32, u32)| Adjustable {
+        let card = |&(min, default): &(u32, u32)| Adjustable {
             index: 0,
             limit: watts(default),
             default: watts(default),
-            range: watts(least)..=watts(default + 50),
+            range: watts(min)..=watts(default + 50),
         };
         let changes = divide(watts(budget), &cards.iter().map(card).collect::<Vec<_>>())?;
         Ok(changes.iter().map(|change| change.to.milli / 1000).collect())

@@ -2,14 +2,18 @@
 //!
 //! A child can leave its parent and its session, close its descriptors and overwrite its
 //! environment, and an unprivileged `run` can't make a cgroup. But it inherits resource limits,
-//! which anyone can read. So `run` gives its job a random *mark* in one of them. The daemon watches
-//! one process, and when that ends looks for another with the same mark.
+//! which anyone can read. So `run` gives its job a random *process tag* in one of them. The daemon
+//! watches one process, and when that ends looks for another with the same tag.
 
 use gpufrac_settings::mark_of;
+use procfs::FromRead;
+use procfs::process::Stat;
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
 use serde::{Deserialize, Serialize};
 use std::collections::{HashMap, HashSet};
+use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::{fs, io};
 
 /// Each lists only the processes that are new since the last, so two are usually enough.
 const MAX_SEARCH_ROUNDS: usize = 16;
@@ -21,10 +25,12 @@ pub struct Tree {
     pub pid: u32,
     /// In clock ticks since boot. Tells it from a later process with its PID.
     pub started: u64,
+    /// The process tag.
     pub mark: Option<u64>,
 }
 
-/// The value of a line of `/proc/PID/status`, such as `PPid`.
+/// The value of a line of `/proc/PID/status`, such as `PPid`. `procfs` rejects the whole file if the
+/// process's name isn't UTF-8.
 pub fn status_field(pid: u32, name: &str) -> Option<String> {
     let status = fs::read(format!("/proc/{pid}/status")).ok()?;
     let status = String::from_utf8_lossy(&status);
@@ -33,19 +39,9 @@ pub fn status_field(pid: u32, name: &str) -> Option<String> {
 
 /// `None` once it has ended, even if nobody has reaped it.
 fn start_time(pid: u32) -> Option<u64> {
-    start_time_in(&fs::read(format!("/proc/{pid}/stat")).ok()?)
-}
-
-/// The command, in brackets, may hold any bytes.
-fn start_time_in(stat: &[u8]) -> Option<u64> {
-    const STATE: usize = 0;
-    const THREADS: usize = 17;
-    const STARTED: usize = 19;
-    let stat = String::from_utf8_lossy(stat);
-    let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().take(STARTED + 1).collect();
-    let started = fields.get(STARTED)?.parse().ok()?;
+    let stat = Stat::from_file(format!("/proc/{pid}/stat")).ok()?;
     // A process whose first thread has exited looks like a zombie too.
-    (!matches!((fields[STATE], fields[THREADS]), ("Z" | "X", "0" | "1"))).then_some(started)
+    (!matches!((stat.state, stat.num_threads), ('Z' | 'X', 0 | 1))).then_some(stat.starttime)
 }
 
 impl Tree {
@@ -55,9 +51,8 @@ impl Tree {
 
     /// Costs next to nothing, and takes a zombie or a reused PID for the watched process.
     pub fn seems_watched(&self) -> bool {
-        // SAFETY: it takes integers, and signal 0 is never delivered.
-        let status = unsafe { libc::kill(self.pid.cast_signed(), 0) };
-        status == 0 || io::Error::last_os_error().raw_os_error() != Some(libc::ESRCH)
+        let pid = self.pid.try_into().ok().and_then(Pid::from_raw);
+        pid.is_some_and(|pid| test_kill_process(pid) != Err(Errno::SRCH))
     }
 
     pub fn is_watched(&self) -> bool {
@@ -65,28 +60,28 @@ impl Tree {
     }
 }
 
-/// For each of `trees` that has a process left, the tree with that one watched, by mark.
+/// For each of `trees` that has a process left, the tree with that one watched, by tag.
 pub fn successors(trees: &[Tree]) -> HashMap<u64, Tree> {
     let mut wanted: HashMap<_, _> = trees.iter().filter_map(|it| Some((it.mark?, it))).collect();
     let (mut found, mut seen) = (HashMap::new(), HashSet::new());
     // A process may fork and exit between the listing and our look at it.
     for _ in 0..MAX_SEARCH_ROUNDS {
         let seen_before = seen.len();
+        // `procfs` would open every process, and hide the PIDs of those that have just exited.
         let entries = (!wanted.is_empty()).then(|| fs::read_dir("/proc").ok()).flatten();
         for entry in entries.into_iter().flatten().flatten() {
             let pid = entry.file_name().to_str().and_then(|name| name.parse().ok());
             let Some(pid) = pid.filter(|pid| seen.insert(*pid)) else { continue };
-            let Some((&mark, &&tree)) = mark_of(pid).and_then(|it| wanted.get_key_value(&it))
-            else {
+            let Some((&tag, &&tree)) = mark_of(pid).and_then(|it| wanted.get_key_value(&it)) else {
                 continue;
             };
-            // Another user could copy the mark. Root owns the entry of a set-user-ID process.
+            // Another user could copy the tag. Root owns the entry of a set-user-ID process.
             let is_theirs = |owner| tree.uid == 0 || owner == 0 || owner == tree.uid;
             if entry.metadata().is_ok_and(|found| is_theirs(found.uid()))
                 && let Some(started) = start_time(pid)
             {
-                found.insert(mark, Tree { pid, started, ..tree });
-                wanted.remove(&mark);
+                found.insert(tag, Tree { pid, started, ..tree });
+                wanted.remove(&tag);
             }
         }
         if seen.len() == seen_before {
@@ -103,15 +98,13 @@ mod tests {
     proptest::proptest! {
         #[test]
         fn no_command_name_moves_the_start_time(
-            command in proptest::string::bytes_regex(r"(?-u)[() \nZ1\xff]{0,15}").unwrap(),
-            cut in 0usize..80,
+            command in proptest::string::bytes_regex(r"(?-u)[() :\nZ1\xff]{0,15}").unwrap(),
         ) {
-            let rest = b") S 1 7 7 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 4321 8192 9";
-            let stat = [b"7 (", &command[..], rest].concat();
-            assert_eq!(start_time_in(&stat), Some(4321));
-            if cut < stat.len() - "4321 8192 9".len() {
-                assert_eq!(start_time_in(&stat[..cut]), None);
-            }
+            let thread = rustix::thread::gettid().as_raw_pid().cast_unsigned();
+            let read = || (start_time(thread).unwrap(), status_field(thread, "PPid").unwrap());
+            let before = read();
+            rustix::thread::set_name(&std::ffi::CString::new(command).unwrap()).unwrap();
+            assert_eq!(read(), before);
         }
     }
 }

@@ -1,4 +1,6 @@
 //! Signals as something to wait for, so that clean-up runs as ordinary code.
+//!
+//! This calls libc, since `rustix` leaves signal masks and `sigtimedwait` to it.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
@@ -25,10 +27,10 @@ impl Signals {
     }
 
     /// The signal that arrived, if one did. May return early without one.
-    pub fn wait(&self, most: Duration) -> Option<c_int> {
+    pub fn wait(&self, timeout: Duration) -> Option<c_int> {
         let timeout = libc::timespec {
-            tv_sec: most.as_secs().try_into().unwrap_or(i32::MAX.into()),
-            tv_nsec: most.subsec_nanos().into(),
+            tv_sec: timeout.as_secs().try_into().unwrap_or(i32::MAX.into()),
+            tv_nsec: timeout.subsec_nanos().into(),
         };
         // SAFETY: the set and the time-out are valid, and the details may be declined.
         let signal =

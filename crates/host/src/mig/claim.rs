@@ -7,16 +7,17 @@
 use anyhow::{Context, Result, bail};
 use gpufrac_policy::GpuUuid;
 use gpufrac_table::Folder;
+use rustix::io::{FdFlags, fcntl_setfd};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, IntoRawFd};
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 /// No PID is as large.
 const RANGE_BYTES: i64 = 1 << 22;
 const LAYOUTS_RANGE: i64 = 0;
 /// Several times what the slowest change takes.
-const LAYOUTS_PATIENCE: Duration = Duration::from_secs(60);
+const LAYOUTS_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct InstanceClaim(File);
 
@@ -29,8 +30,9 @@ impl InstanceClaim {
 
     /// Until this process, the program that it becomes, and their children have all ended.
     pub fn keep(self) {
-        // SAFETY: the descriptor is ours, and this only clears its close-on-exec flag.
-        unsafe { libc::fcntl(self.0.into_raw_fd(), libc::F_SETFD, 0) };
+        // It fails only for a descriptor that isn't open.
+        let _ = fcntl_setfd(&self.0, FdFlags::empty());
+        std::mem::forget(self);
     }
 }
 
@@ -48,7 +50,7 @@ pub(super) fn lock_layouts(folder: &Folder) -> Result<File> {
             .with_context(|| format!("cannot lock {:?}", folder.path()))?
         {
             Ok(file) => return Ok(file),
-            Err(pid) if since.elapsed() > LAYOUTS_PATIENCE => {
+            Err(pid) if since.elapsed() > LAYOUTS_TIMEOUT => {
                 bail!("process {pid} is changing the MIG layout; try again when it has ended")
             }
             Err(_) => std::thread::sleep(Duration::from_millis(50)),
@@ -86,6 +88,7 @@ fn other_holder(file: &File, range: i64) -> io::Result<Option<u32>> {
     Ok(is_held.then(|| (found.l_start % RANGE_BYTES).try_into().unwrap_or(0)))
 }
 
+/// `rustix` has no open-file-description locks.
 fn lock(file: &File, command: i32, kind: i32, l_start: i64, l_len: i64) -> io::Result<libc::flock> {
     let l_type = kind.try_into().map_err(io::Error::other)?;
     let mut lock = libc::flock { l_type, l_whence: 0, l_start, l_len, l_pid: 0 };

@@ -1,7 +1,7 @@
 //! Finding layouts among Kubernetes objects, where the GPU Operator keeps them.
 
 use super::explain::join;
-use super::yaml::{Mistake, Node, Value};
+use super::yaml::{Node, NodeError, Value};
 
 /// One key of a ConfigMap's `data`.
 pub struct Key<'a> {
@@ -37,7 +37,7 @@ pub fn is_object(document: &Node) -> bool {
 }
 
 /// The keys of a ConfigMap, or of those in a list. Other kinds of object have none.
-pub fn keys(object: &Node) -> Result<Vec<Key<'_>>, Mistake> {
+pub fn keys(object: &Node) -> Result<Vec<Key<'_>>, NodeError> {
     let kind = object.get("kind").and_then(Node::text);
     if let Some(Value::List(items)) = object.get("items").map(|items| &items.value) {
         let keys: Vec<_> = items.iter().map(keys).collect::<Result<_, _>>()?;
@@ -53,7 +53,7 @@ pub fn keys(object: &Node) -> Result<Vec<Key<'_>>, Mistake> {
     for (key, value) in data.pairs("a ConfigMap's data must be a mapping such as config.yaml: |")? {
         if matches!(value.value, Value::Mapping(_) | Value::List(_)) {
             let message = format!("a ConfigMap holds text, so put | after `{}:`", key.shown());
-            return Err(key.mistake(message));
+            return Err(key.error(message));
         }
         let (configmap, text) =
             (name.clone().unwrap_or_default(), value.text().unwrap_or_default());
@@ -63,12 +63,12 @@ pub fn keys(object: &Node) -> Result<Vec<Key<'_>>, Mistake> {
 }
 
 /// Why a file of objects with these keys has no layout.
-pub fn lack(keys: &[Key]) -> String {
-    const SHOWN: usize = 5;
+pub fn why_no_layout(keys: &[Key]) -> String {
+    const MAX_SHOWN: usize = 5;
     if keys.is_empty() {
         return "it has Kubernetes objects, but no ConfigMap with data".into();
     }
-    let looked = join(keys.iter().take(SHOWN).map(Key::describe), ", ");
-    let more = if keys.len() > SHOWN { " or the others" } else { "" };
+    let looked = join(keys.iter().take(MAX_SHOWN).map(Key::describe), ", ");
+    let more = if keys.len() > MAX_SHOWN { " or the others" } else { "" };
     format!("there is no layout, with its mig-configs, in {looked}{more}")
 }

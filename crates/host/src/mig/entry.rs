@@ -1,6 +1,6 @@
 //! One entry of a layout's config: which GPUs it is for, and what they are to have.
 
-use super::yaml::{Mistake, Node, Value};
+use super::yaml::{Node, NodeError, Value};
 use gpufrac_policy::mig::{Counts, ProfileName};
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
@@ -19,24 +19,24 @@ impl Entry {
         Self { filter: Vec::new(), indices, counts }
     }
 
-    pub fn read(node: &Node) -> Result<Self, Mistake> {
+    pub fn read(node: &Node) -> Result<Self, NodeError> {
         let [devices, filter, mode, profiles] =
             node.fields("an entry", ["devices", "device-filter", "mig-enabled", "mig-devices"])?;
-        let missing = |what: &str| node.mistake(format!("this entry needs {what}"));
+        let missing = |what: &str| node.error(format!("this entry needs {what}"));
         let indices = indices(devices.ok_or_else(|| missing("devices: all, or devices: [0, 1]"))?)?;
         let filter = filter.map_or(Ok(Vec::new()), pci_ids)?;
         let mode = mode.ok_or_else(|| missing("mig-enabled: true, or mig-enabled: false"))?;
         let Value::Bool(is_enabled) = mode.value else {
-            return Err(mode.mistake("mig-enabled must be true or false, without quotes"));
+            return Err(mode.error("mig-enabled must be true or false, without quotes"));
         };
         let counts = profiles.map(counts).transpose()?;
         let is_empty = |node: &Node| matches!(&node.value, Value::Mapping(it) if it.is_empty());
         match profiles {
             None if is_enabled => {
-                Err(mode.mistake("with MIG on, an entry needs mig-devices, or mig-devices: {}"))
+                Err(mode.error("with MIG on, an entry needs mig-devices, or mig-devices: {}"))
             }
             Some(profiles) if !is_enabled && !is_empty(profiles) => {
-                Err(mode.mistake("an entry with mig-devices needs mig-enabled: true"))
+                Err(mode.error("an entry with mig-devices needs mig-enabled: true"))
             }
             _ => Ok(Self { filter, indices, counts: counts.filter(|_| is_enabled) }),
         }
@@ -52,18 +52,18 @@ fn number(node: &Node) -> Option<u32> {
     if let Value::Number(number) = node.value { number } else { None }
 }
 
-fn indices(node: &Node) -> Result<Vec<u32>, Mistake> {
+fn indices(node: &Node) -> Result<Vec<u32>, NodeError> {
     const EXPECTED: &str = "devices must be all, or a list of indices such as [0, 1]";
     match &node.value {
         Value::Text(text) if text == "all" => Ok(Vec::new()),
         Value::List(items) if !items.is_empty() => {
-            items.iter().map(|item| number(item).ok_or_else(|| item.mistake(EXPECTED))).collect()
+            items.iter().map(|item| number(item).ok_or_else(|| item.error(EXPECTED))).collect()
         }
-        _ => Err(node.mistake(EXPECTED)),
+        _ => Err(node.error(EXPECTED)),
     }
 }
 
-fn pci_ids(node: &Node) -> Result<Vec<u32>, Mistake> {
+fn pci_ids(node: &Node) -> Result<Vec<u32>, NodeError> {
     const EXPECTED: &str =
         "device-filter must be a PCI id such as \"0x233010DE\", or a list of them";
     // Without quotes, YAML reads 0x233010DE as a number.
@@ -75,18 +75,17 @@ fn pci_ids(node: &Node) -> Result<Vec<u32>, Mistake> {
         Value::List(items) => items,
         _ => std::slice::from_ref(node),
     };
-    items.iter().map(|item| id(item).ok_or_else(|| item.mistake(EXPECTED))).collect()
+    items.iter().map(|item| id(item).ok_or_else(|| item.error(EXPECTED))).collect()
 }
 
 /// `3c.3g.20gb` and `3g.20gb` are two keys for one profile, and add up.
-fn counts(node: &Node) -> Result<Counts, Mistake> {
+fn counts(node: &Node) -> Result<Counts, NodeError> {
     let mut counts = Counts::new();
     for (key, value) in node.pairs("mig-devices must be a mapping such as 1g.10gb: 2")? {
-        let name: ProfileName = (key.text().unwrap_or_default().parse()).map_err(|expected| {
-            key.mistake(format!("`{}` is not valid: {expected}", key.shown()))
-        })?;
+        let name: ProfileName = (key.text().unwrap_or_default().parse())
+            .map_err(|expected| key.error(format!("`{}` is not valid: {expected}", key.shown())))?;
         let count = number(value).ok_or_else(|| {
-            value.mistake(format!(
+            value.error(format!(
                 "the count of {name} must be a whole number such as 2, without quotes"
             ))
         })?;

@@ -7,14 +7,14 @@ use gpufrac_policy::mig::{Counts, GpuProfile, Instance, Layout, ProfileName, Rea
 
 const LABEL_WIDTH: usize = 14;
 
-/// A row for each GPU instance, with a mark under each memory slice that it covers.
+/// A row for each GPU instance, with a `#` under each memory slice that it covers.
 pub fn picture(profiles: &[GpuProfile], layout: &Layout) -> Vec<String> {
     let slices = 0..profiles.iter().map(|profile| profile.span).max().unwrap_or(0);
     let row = |label: &str, cell: &dyn Fn(u32) -> String| {
         format!("{label:LABEL_WIDTH$}{}", slices.clone().map(cell).collect::<Vec<_>>().join(" "))
     };
     let instance_row = |instance: &Instance| {
-        let mark = |slice| if instance.slices().contains(&slice) { "#" } else { "." }.into();
+        let cell = |slice| if instance.slices().contains(&slice) { "#" } else { "." }.into();
         let parts: Vec<_> = instance.places().map(|place| place.name).collect();
         let note = match &parts[..] {
             [] => "  no compute instance".into(),
@@ -23,7 +23,7 @@ pub fn picture(profiles: &[GpuProfile], layout: &Layout) -> Vec<String> {
                 format!("  {}", join(parts.iter().map(|name| format!("{}c", name.width)), " + "))
             }
         };
-        row(&instance.profile.name.to_string(), &mark) + &note
+        row(&instance.profile.name.to_string(), &cell) + &note
     };
     let header = row("memory slice", &|slice| slice.to_string());
     [header].into_iter().chain(layout.instances.iter().map(instance_row)).collect()

@@ -2,7 +2,7 @@
 
 use super::entry::Entry;
 use super::explain::join;
-use super::yaml::{Mistake, Node, Source, Value};
+use super::yaml::{Node, NodeError, Source, Value};
 use super::{LayoutConfig, configmap};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
@@ -44,7 +44,7 @@ impl LayoutFile {
                 true => configmap::keys(document).map(|found| keys.extend(found)),
                 false => file.add(&format!("document-{number}"), document),
             };
-            outcome.map_err(|mistake| source.explain(mistake))?;
+            outcome.map_err(|error| source.explain(error))?;
         }
         // If a file has nothing else, its one key must be meant as a layout.
         let is_only = keys.len() == 1 && file.0.is_empty();
@@ -54,22 +54,22 @@ impl LayoutFile {
             let value = Source { text, within: Some(source.text) };
             for document in value.read(&budget).with_context(|| key.describe())? {
                 let added = file.add(&key.prefix(), &document);
-                added.map_err(|mistake| value.explain(mistake).context(key.describe()))?;
+                added.map_err(|error| value.explain(error).context(key.describe()))?;
             }
         }
-        ensure!(!file.0.is_empty(), configmap::lack(&keys));
+        ensure!(!file.0.is_empty(), configmap::why_no_layout(&keys));
         Ok(file)
     }
 
-    fn add(&mut self, prefix: &str, document: &Node) -> Result<(), Mistake> {
+    fn add(&mut self, prefix: &str, document: &Node) -> Result<(), NodeError> {
         let [version, configs] = document.fields("a layout", ["version", "mig-configs"])?;
-        let version = version.ok_or_else(|| document.mistake("a layout needs version: v1"))?;
+        let version = version.ok_or_else(|| document.error("a layout needs version: v1"))?;
         if version.text() != Some("v1") {
-            return Err(version.mistake("unknown version, expected `v1`"));
+            return Err(version.error("unknown version, expected `v1`"));
         }
-        let lacks =
-            |node: &Node| node.mistake("a layout needs mig-configs, with a config below it");
-        let configs = configs.ok_or_else(|| lacks(document))?;
+        let no_configs =
+            |node: &Node| node.error("a layout needs mig-configs, with a config below it");
+        let configs = configs.ok_or_else(|| no_configs(document))?;
         let named: Vec<_> = match configs.value {
             Value::List(_) => vec![(None, configs)],
             _ => (configs.pairs("mig-configs must be a mapping from names to lists of entries")?)
@@ -78,7 +78,7 @@ impl LayoutFile {
                 .collect(),
         };
         if named.is_empty() {
-            return Err(lacks(configs));
+            return Err(no_configs(configs));
         }
         for (name, node) in named {
             let config = match &node.value {
@@ -86,8 +86,9 @@ impl LayoutFile {
                     LayoutConfig(entries.iter().map(Entry::read).collect::<Result<_, _>>()?)
                 }
                 _ => {
-                    return Err(node
-                        .mistake("a config must be a list of entries that each start with `- `"));
+                    return Err(
+                        node.error("a config must be a list of entries that each start with `- `")
+                    );
                 }
             };
             self.0.push(Found { prefix: prefix.into(), name: name.map(String::from), config });

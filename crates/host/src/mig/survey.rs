@@ -1,10 +1,10 @@
 //! One GPU's MIG state, as far as this user may see it.
 
-use crate::nvml::{Device, MigDevice, MigMode, Nvml, unless};
+use crate::nvml::{Device, MigDevice, MigMode, Nvml, none_if};
 use anyhow::{Context, Result, bail};
-use gpufrac_driver::nvml::NVML_ERROR_NO_PERMISSION;
 use gpufrac_policy::TenantName;
 use gpufrac_policy::mig::{Counts, GpuProfile, Layout, Model, Place, count};
+use nvml_wrapper::error::NvmlError::NoPermission;
 
 #[derive(Clone, Debug)]
 pub struct MigGpu {
@@ -75,7 +75,7 @@ impl MigGpu {
         found.profiles = gpu.profiles()?;
         if mode.is_enabled {
             found.devices = gpu.mig_devices()?;
-            let layout = unless(&[NVML_ERROR_NO_PERMISSION], found.read_layout(gpu))?;
+            let layout = none_if([NoPermission], found.read_layout(&gpu))?;
             // Instances are listed by profile, so without profiles nothing is known of them.
             found.layout = layout.filter(|_| !found.profiles.is_empty());
         } else {
@@ -84,7 +84,7 @@ impl MigGpu {
         Ok(found)
     }
 
-    fn read_layout(&mut self, gpu: Device) -> crate::nvml::Result<Layout> {
+    fn read_layout(&mut self, gpu: &Device) -> crate::nvml::Result<Layout> {
         let mut layout = Layout::bare(true);
         for found in gpu.gpu_instances(&self.profiles)? {
             let parts = found.compute_instances()?;

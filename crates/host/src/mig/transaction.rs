@@ -1,20 +1,18 @@
-//! Carrying out changes to several GPUs: all of them, or none.
+//! Applying changes to several GPUs: all of them, or none.
 
 use super::claim::{claimant, lock_layouts};
 use super::explain::describe_process;
 use super::{Change, Granted, MigGpu, survey};
 use crate::nvml::{self, Nvml};
 use anyhow::{Error, Result, anyhow, ensure};
-use gpufrac_driver::nvml::{
-    NVML_ERROR_IN_USE, NVML_ERROR_NO_PERMISSION, NVML_ERROR_RESET_REQUIRED,
-};
 use gpufrac_policy::mig::Step;
 use gpufrac_table::Folder;
+use nvml_wrapper::error::NvmlError::{InUse, NoPermission, ResetRequired};
 use std::fmt;
 use std::time::{Duration, Instant};
 
-/// How long other users of NVML get to let go. A daemon looks every two seconds.
-const LETTING_GO: Duration = Duration::from_secs(6);
+/// How long other users of NVML get to close the GPU. A daemon looks every two seconds.
+const IN_USE_TIMEOUT: Duration = Duration::from_secs(6);
 const RETRY_PERIOD: Duration = Duration::from_millis(100);
 const RESTORE_TRIES: usize = 3;
 
@@ -38,7 +36,7 @@ pub fn rearrange(
     stranding: Stranding,
     plan: impl FnOnce(&[MigGpu]) -> Result<Vec<Change>>,
 ) -> Result<Vec<String>> {
-    let _alone = lock_layouts(folder)?;
+    let _lock = lock_layouts(folder)?;
     let mut gpus = survey(nvml)?;
     // A job holds its instance from before it has a context there.
     for device in gpus.iter_mut().flat_map(|gpu| &mut gpu.devices).filter(|it| it.pids.is_empty()) {
@@ -67,11 +65,9 @@ pub fn rearrange(
         if !awaiting.is_empty() && !change.changes_mode() {
             break;
         }
-        match take_all(nvml, &change.gpu, change.steps()) {
+        match apply_all(nvml, &change.gpu, change.steps()) {
             Ok(()) => {}
-            Err((_, error)) if error.code == NVML_ERROR_RESET_REQUIRED => {
-                awaiting.push(change.gpu.index)
-            }
+            Err((_, error)) if error.is(ResetRequired) => awaiting.push(change.gpu.index),
             Err((step, error)) => {
                 let outcome = restore_all(nvml, &changes[..=nth], &awaiting);
                 let why = advice(nvml, step, &error);
@@ -94,21 +90,21 @@ pub fn rearrange(
     Ok(changes.iter().flat_map(Change::lines).collect())
 }
 
-fn take_all(nvml: &Nvml, gpu: &MigGpu, steps: Vec<Step>) -> Result<(), (Step, nvml::Error)> {
-    steps.into_iter().try_for_each(|step| take(nvml, gpu, step).map_err(|error| (step, error)))
+fn apply_all(nvml: &Nvml, gpu: &MigGpu, steps: Vec<Step>) -> Result<(), (Step, nvml::Error)> {
+    steps.into_iter().try_for_each(|step| apply(nvml, gpu, step).map_err(|error| (step, error)))
 }
 
-fn take(nvml: &Nvml, gpu: &MigGpu, step: Step) -> nvml::Result<()> {
+fn apply(nvml: &Nvml, gpu: &MigGpu, step: Step) -> nvml::Result<()> {
     let (is_mode, since) = (matches!(step, Step::SetMode(_)), Instant::now());
     loop {
         let session = nvml.session()?;
-        let outcome = session.gpu(gpu.index).and_then(|device| device.take(step, &gpu.profiles));
+        let outcome = session.gpu(gpu.index).and_then(|device| device.apply(step, &gpu.profiles));
         if !is_mode {
             return outcome;
         }
-        session.let_go();
+        session.shut_down();
         match outcome {
-            Err(error) if error.code == NVML_ERROR_IN_USE && since.elapsed() < LETTING_GO => {
+            Err(error) if error.is(InUse) && since.elapsed() < IN_USE_TIMEOUT => {
                 std::thread::sleep(RETRY_PERIOD);
             }
             outcome => return outcome,
@@ -141,15 +137,15 @@ fn restore(nvml: &Nvml, former: &MigGpu, keeps_pending: bool) -> Result<()> {
         true => now.changeable()?.steps_to(target),
         false => now.change_to(target.clone()).steps(),
     };
-    take_all(nvml, &now, steps).map_err(|(step, error)| anyhow!("cannot {step}: {error}"))
+    apply_all(nvml, &now, steps).map_err(|(step, error)| anyhow!("cannot {step}: {error}"))
 }
 
 fn advice(nvml: &Nvml, step: Step, error: &nvml::Error) -> String {
-    const SHOWN: usize = 10;
-    match (step, error.code) {
-        (_, NVML_ERROR_NO_PERMISSION) => "; run it as root".into(),
-        (Step::SetMode(_), NVML_ERROR_IN_USE) => {
-            let users = nvml.other_users().into_iter().take(SHOWN);
+    const MAX_SHOWN: usize = 10;
+    match step {
+        _ if error.is(NoPermission) => "; run it as root".into(),
+        Step::SetMode(_) if error.is(InUse) => {
+            let users = nvml.other_users().into_iter().take(MAX_SHOWN);
             let lines = users.map(|pid| format!("\n  {} has NVML loaded", describe_process(pid)));
             format!(
                 ". Stop whatever has the GPU open, such as a monitor{}",

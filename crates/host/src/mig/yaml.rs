@@ -1,7 +1,8 @@
 //! Reading YAML in bounded time and memory, as a tree whose nodes can be traced to their lines.
 //!
 //! The parser tells a position only with an error. So nodes are numbered as they are read, and a
-//! node's line is found by reading the text again and failing at its number.
+//! node's line is found by reading the text again and failing at its number. Derived types
+//! would bound no aliases, and would place an error about two fields at neither.
 
 use anyhow::{Result, anyhow, ensure};
 use gpufrac_policy::printable;
@@ -12,7 +13,7 @@ use std::fmt;
 /// The parser's time grows with the square of the depth.
 const MAX_DEPTH: usize = 64;
 /// Of the file's own text, in a message.
-const SHOWN_CHARACTERS: usize = 80;
+const MAX_SHOWN_CHARS: usize = 80;
 
 pub struct Node {
     pub value: Value,
@@ -31,14 +32,14 @@ pub enum Value {
 }
 
 /// What is wrong with a node.
-pub struct Mistake {
+pub struct NodeError {
     number: usize,
     message: String,
 }
 
 impl Node {
-    pub fn mistake(&self, message: impl Into<String>) -> Mistake {
-        Mistake { number: self.number, message: message.into() }
+    pub fn error(&self, message: impl Into<String>) -> NodeError {
+        NodeError { number: self.number, message: message.into() }
     }
 
     pub fn text(&self) -> Option<&str> {
@@ -47,7 +48,7 @@ impl Node {
 
     /// Its text as a message may show it.
     pub fn shown(&self) -> String {
-        printable(self.text().unwrap_or_default()).chars().take(SHOWN_CHARACTERS).collect()
+        printable(self.text().unwrap_or_default()).chars().take(MAX_SHOWN_CHARS).collect()
     }
 
     pub fn get(&self, key: &str) -> Option<&Self> {
@@ -56,11 +57,11 @@ impl Node {
     }
 
     /// The keys and values of a mapping. `otherwise` is the message if it is something else.
-    pub fn pairs(&self, otherwise: &str) -> Result<&[(Self, Self)], Mistake> {
-        let Value::Mapping(pairs) = &self.value else { return Err(self.mistake(otherwise)) };
+    pub fn pairs(&self, otherwise: &str) -> Result<&[(Self, Self)], NodeError> {
+        let Value::Mapping(pairs) = &self.value else { return Err(self.error(otherwise)) };
         let mut seen = std::collections::HashSet::new();
         match pairs.iter().find(|(key, _)| !seen.insert(key.text())) {
-            Some((key, _)) => Err(key.mistake(format!("duplicate key `{}`", key.shown()))),
+            Some((key, _)) => Err(key.error(format!("duplicate key `{}`", key.shown()))),
             None => Ok(pairs),
         }
     }
@@ -70,13 +71,13 @@ impl Node {
         &self,
         what: &str,
         keys: [&str; N],
-    ) -> Result<[Option<&Self>; N], Mistake> {
+    ) -> Result<[Option<&Self>; N], NodeError> {
         let expected = keys.join(", ");
         let pairs = self.pairs(&format!("{what} must be a mapping with the keys {expected}"))?;
         let is_known = |key: &Self| key.text().is_some_and(|key| keys.contains(&key));
         if let Some((key, _)) = pairs.iter().find(|(key, _)| !is_known(key)) {
             let message = format!("unknown field `{}`; {what} takes {expected}", key.shown());
-            return Err(key.mistake(message));
+            return Err(key.error(message));
         }
         Ok(keys.map(|key| self.get(key).filter(|node| !matches!(node.value, Value::Null))))
     }
@@ -110,7 +111,7 @@ impl Source<'_> {
         Ok(documents)
     }
 
-    pub fn explain(self, Mistake { number, message }: Mistake) -> anyhow::Error {
+    pub fn explain(self, NodeError { number, message }: NodeError) -> anyhow::Error {
         let found = self.walk(&Cell::new(usize::MAX), Some(number)).err();
         self.at(found.and_then(|error| error.location()).map(|at| at.line()), &message)
     }
@@ -123,7 +124,7 @@ impl Source<'_> {
     /// The parser's message is `PATH: PROBLEM at line L column C, while CONTEXT at line L column C`.
     fn invalid(self, error: &serde_norway::Error) -> anyhow::Error {
         let said = error.to_string();
-        let tidy = |text| String::from_iter(printable(text).chars().take(4 * SHOWN_CHARACTERS));
+        let tidy = |text| String::from_iter(printable(text).chars().take(4 * MAX_SHOWN_CHARS));
         if said.contains(PLAIN_KEY) {
             return self.at(error.location().map(|at| at.line()), &format!("expected {PLAIN_KEY}"));
         }
@@ -154,7 +155,7 @@ impl Source<'_> {
         };
         let quoted = self.text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
         // Escaped, since the usual causes are tabs and pasted spaces that nobody can see.
-        let quoted: String = quoted.trim_matches(' ').chars().take(SHOWN_CHARACTERS).collect();
+        let quoted: String = quoted.trim_matches(' ').chars().take(MAX_SHOWN_CHARS).collect();
         match quoted.is_empty() {
             true => anyhow!("{place}: {message}"),
             false => anyhow!("{place}: {message}, in {quoted:?}"),

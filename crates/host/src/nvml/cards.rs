@@ -1,19 +1,14 @@
 //! What programs can run on: whole GPUs, and the MIG devices of GPUs in MIG mode.
 
 use super::mig_devices::profile_in;
-use super::{Device, Listed, Nvml, unless};
+use super::{Device, GpuProcess, Nvml, none_if};
 use anyhow::{Context, Result, anyhow};
-use gpufrac_driver::nvml::*;
 use gpufrac_policy::mig::ProfileName;
 use gpufrac_policy::{Bytes, Gpu, GpuUuid};
+use nvml_wrapper::error::NvmlError::{self, GpuLost, InsufficientPower, IrqIssue, ResetRequired};
 
 /// A GPU that answers with one of these can't be used until somebody has seen to it.
-const FAILED: [nvmlReturn_t; 4] = [
-    NVML_ERROR_GPU_IS_LOST,
-    NVML_ERROR_RESET_REQUIRED,
-    NVML_ERROR_INSUFFICIENT_POWER,
-    NVML_ERROR_IRQ_ISSUE,
-];
+const FAILED: [NvmlError; 4] = [GpuLost, ResetRequired, InsufficientPower, IrqIssue];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Card {
@@ -68,9 +63,9 @@ impl Nvml {
     /// Leaves out GPUs that have failed, and what this process may not open, as under a device cgroup.
     ///
     /// A process that keeps running has to call this every second or two: MIG devices come and go,
-    /// and this is how it learns that it has to let go of a GPU.
+    /// and this is how it learns that it has to close a GPU.
     pub fn cards(&self) -> Result<Vec<Card>> {
-        let session = self.session()?;
+        let mut session = self.session()?;
         let (mut cards, mut is_any_pending) = (Vec::new(), false);
         for index in 0..session.count()? {
             let Ok(gpu) = session.gpu(index) else { continue };
@@ -82,14 +77,14 @@ impl Nvml {
                     false => Ok(vec![Card::read(index, None, gpu)?]),
                 }
             });
-            let on_gpu = unless(&FAILED, on_gpu).with_context(|| format!("GPU {index}"))?;
+            let on_gpu = none_if(FAILED, on_gpu).with_context(|| format!("GPU {index}"))?;
             cards.extend(on_gpu.unwrap_or_default());
         }
-        session.state.is_mode_pending.set(is_any_pending);
+        session.0.is_mode_pending = is_any_pending;
         cards.into_iter().collect()
     }
 
-    pub fn processes(&self, card: &Card) -> Result<Vec<Listed>> {
+    pub fn processes(&self, card: &Card) -> Result<Vec<GpuProcess>> {
         Ok(self.session()?.device(&card.id)?.processes()?)
     }
 }

@@ -1,11 +1,13 @@
 //! A GPU's MIG mode and its MIG devices, which anybody may see.
 
 use super::outputs::fetch;
-use super::{Device, Result, unless};
-use gpufrac_driver::nvml::*;
+use super::{Device, Error, Result, none_if};
 use gpufrac_policy::Bytes;
 use gpufrac_policy::mig::ProfileName;
-use std::ptr::null_mut;
+use nvml_wrapper::error::NvmlError::{
+    FunctionNotFound, InvalidArg, NoPermission, NotFound, NotSupported,
+};
+use nvml_wrapper_sys::bindings::NVML_DEVICE_MIG_ENABLE;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MigMode {
@@ -35,56 +37,41 @@ pub(super) fn profile_in(name: &str) -> Option<ProfileName> {
 
 impl Device<'_> {
     /// `None` if it has no MIG.
-    pub fn mig_mode(self) -> Result<Option<MigMode>> {
-        let (mut current, mut pending) = (0, 0);
-        // SAFETY: it writes two integers.
-        let asked = unsafe {
-            call!(
-                self.driver,
-                nvmlDeviceGetMigMode(self.handle, &raw mut current, &raw mut pending)
-            )
-        };
-        let mode = MigMode {
-            is_enabled: current == NVML_DEVICE_MIG_ENABLE,
-            is_pending: pending != current,
-        };
-        unless(&[NVML_ERROR_NOT_SUPPORTED, NVML_ERROR_FUNCTION_NOT_FOUND], asked.map(|()| mode))
+    pub fn mig_mode(&self) -> Result<Option<MigMode>> {
+        let mode = none_if([NotSupported, FunctionNotFound], self.0.mig_mode())?;
+        Ok(mode.map(|mode| MigMode {
+            is_enabled: mode.current == NVML_DEVICE_MIG_ENABLE,
+            is_pending: mode.pending != mode.current,
+        }))
     }
 
     /// Describes each MIG device on this GPU, given its number. Leaves out those that this process
     /// may not open, and those destroyed meanwhile.
     pub(super) fn each_mig_device<T>(
-        self,
+        &self,
         describe: impl Fn(u32, Self) -> Result<T>,
     ) -> Result<Vec<T>> {
-        const GONE: [nvmlReturn_t; 3] =
-            [NVML_ERROR_NOT_FOUND, NVML_ERROR_NO_PERMISSION, NVML_ERROR_INVALID_ARGUMENT];
-        let Self { driver, handle: gpu } = self;
-        // SAFETY: it writes one integer.
-        let most = fetch(|out| unsafe { call!(driver, nvmlDeviceGetMaxMigDeviceCount(gpu, out)) })?;
         let described = |number| {
-            let mut handle = null_mut();
-            // SAFETY: it writes one handle.
-            unsafe {
-                call!(driver, nvmlDeviceGetMigDeviceHandleByIndex(gpu, number, &raw mut handle))
-            }?;
-            describe(number, Self { driver, handle })
+            let device = self.0.mig_device_by_index(number).map_err(Error::from);
+            let described = device.and_then(|device| describe(number, Self(device)));
+            none_if([NotFound, NoPermission, InvalidArg], described).transpose()
         };
-        (0..most).filter_map(|number| unless(&GONE, described(number)).transpose()).collect()
+        (0..self.0.mig_device_count()?).filter_map(described).collect()
     }
 
     /// Of a MIG device.
-    pub(super) fn gpu_instance_id(self) -> Result<u32> {
+    pub(super) fn gpu_instance_id(&self) -> Result<u32> {
+        let (lib, handle) = self.raw();
         // SAFETY: it writes one integer.
-        fetch(|out| unsafe { call!(self.driver, nvmlDeviceGetGpuInstanceId(self.handle, out)) })
+        fetch(|out| unsafe { call!(lib, nvmlDeviceGetGpuInstanceId(handle, out)) })
     }
 
-    pub fn mig_devices(self) -> Result<Vec<MigDevice>> {
+    pub fn mig_devices(&self) -> Result<Vec<MigDevice>> {
         self.each_mig_device(|number, device| {
-            let Self { driver, handle } = device;
+            let (lib, handle) = device.raw();
             // SAFETY: it writes one integer.
             let compute_instance =
-                fetch(|out| unsafe { call!(driver, nvmlDeviceGetComputeInstanceId(handle, out)) })?;
+                fetch(|out| unsafe { call!(lib, nvmlDeviceGetComputeInstanceId(handle, out)) })?;
             Ok(MigDevice {
                 number,
                 id: device.id()?,

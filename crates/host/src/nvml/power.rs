@@ -1,8 +1,7 @@
 //! A GPU's power: its draw, its limit, and the limits that it accepts.
 
-use super::device::WITHHELD;
-use super::outputs::fetch;
-use super::{Device, Nvml, Result, unless};
+use super::device::UNAVAILABLE;
+use super::{Device, Nvml, Result, none_if};
 use std::fmt;
 use std::ops::RangeInclusive;
 
@@ -42,31 +41,18 @@ impl Nvml {
 }
 
 impl Device<'_> {
-    pub fn power(self) -> Result<Power> {
-        let Self { driver, handle } = self;
-        let watts = |read| Ok(unless(&WITHHELD, read)?.map(|milli| Watts { milli }));
-        let mut most = 0;
-        // SAFETY: each writes one integer, and the last writes two.
-        let [draw, limit, default, least] = unsafe {
-            [
-                fetch(|out| call!(driver, nvmlDeviceGetPowerUsage(handle, out))),
-                fetch(|out| call!(driver, nvmlDeviceGetPowerManagementLimit(handle, out))),
-                fetch(|out| call!(driver, nvmlDeviceGetPowerManagementDefaultLimit(handle, out))),
-                fetch(|out| {
-                    call!(
-                        driver,
-                        nvmlDeviceGetPowerManagementLimitConstraints(handle, out, &raw mut most)
-                    )
-                }),
-            ]
-        }
-        .map(watts);
-        let range = least?.map(|least| least..=Watts { milli: most }.max(least));
-        Ok(Power { draw: draw?, limit: limit?, default: default?, range })
+    pub fn power(&self) -> Result<Power> {
+        let watts = |milli| Watts { milli };
+        let range = none_if(UNAVAILABLE, self.0.power_management_limit_constraints())?;
+        Ok(Power {
+            draw: none_if(UNAVAILABLE, self.0.power_usage())?.map(watts),
+            limit: none_if(UNAVAILABLE, self.0.power_management_limit())?.map(watts),
+            default: none_if(UNAVAILABLE, self.0.power_management_limit_default())?.map(watts),
+            range: range.map(|it| watts(it.min_limit)..=watts(it.max_limit.max(it.min_limit))),
+        })
     }
 
-    pub fn set_power_limit(self, limit: Watts) -> Result<()> {
-        // SAFETY: it takes only numbers.
-        unsafe { call!(self.driver, nvmlDeviceSetPowerManagementLimit(self.handle, limit.milli)) }
+    pub fn set_power_limit(mut self, limit: Watts) -> Result<()> {
+        Ok(self.0.set_power_management_limit(limit.milli)?)
     }
 }

@@ -47,16 +47,16 @@ impl Monitor {
         // Not kept open: a handle counts as use of the GPU, and would block a change of MIG mode.
         let nvml = Nvml::open(self.0.nvml_dir.as_deref());
         let State { sampler, recent } = &mut *self.lock();
-        sampler.since = recent.mark().cloned();
+        sampler.baseline = recent.baseline().cloned();
         Ok(sampler.take(Some(&nvml))?.snapshot)
     }
 
     /// Reads the table alone, and returns what it read.
     pub fn sample(&self) -> Result<Tables> {
         let State { sampler, recent } = &mut *self.lock();
-        sampler.since = recent.mark().cloned();
-        let Sample { mark, tables, .. } = sampler.take(None)?;
-        recent.push(mark);
+        sampler.baseline = recent.baseline().cloned();
+        let Sample { counters, tables, .. } = sampler.take(None)?;
+        recent.push(counters);
         // Without the file, `status` measures for itself.
         let _ = recent.write(&sampler.folder);
         Ok(tables)

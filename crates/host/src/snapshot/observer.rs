@@ -23,12 +23,12 @@ impl Observer {
     pub fn snapshot(&mut self) -> Result<Snapshot> {
         let recent = Recent::read(&self.sampler.folder).unwrap_or_default();
         if !self.has_sampled {
-            self.sampler.since = recent.mark().cloned();
+            self.sampler.baseline = recent.baseline().cloned();
         }
         self.sampler.labels = recent.labels;
-        let Sample { mut snapshot, mark, .. } = self.sampler.take(Some(&self.nvml))?;
-        (self.sampler.since, self.has_sampled) = (Some(mark), true);
-        snapshot.gpus.iter_mut().for_each(processes::name_all);
+        let Sample { mut snapshot, counters, .. } = self.sampler.take(Some(&self.nvml))?;
+        (self.sampler.baseline, self.has_sampled) = (Some(counters), true);
+        snapshot.gpus.iter_mut().for_each(processes::add_names);
         Ok(snapshot)
     }
 }

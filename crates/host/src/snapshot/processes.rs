@@ -1,7 +1,7 @@
 //! Telling which of the processes that NVML lists belong to tenants.
 
 use super::{GpuStatus, UnmanagedProcess};
-use crate::nvml::Listed;
+use crate::nvml::GpuProcess;
 use crate::process_tree::status_field;
 use gpufrac_policy::TenantName;
 use std::collections::HashMap;
@@ -9,7 +9,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 /// Fills in commands and users, which takes a read of `/proc` for each process.
-pub fn name_all(gpu: &mut GpuStatus) {
+pub fn add_names(gpu: &mut GpuStatus) {
     let mut logins = HashMap::new();
     let mut user = |uid| logins.entry(uid).or_insert_with(|| login(uid)).clone();
     for process in gpu.tenants.iter_mut().flat_map(|tenant| &mut tenant.processes) {
@@ -29,7 +29,7 @@ pub fn login(uid: u32) -> String {
     uzers::get_user_by_uid(uid).map_or(uid.to_string(), login)
 }
 
-/// Safe to print.
+/// Safe to print. `procfs` has the name only as part of files that take longer to read.
 pub fn command(pid: u32) -> Option<String> {
     let name = fs::read(format!("/proc/{pid}/comm")).ok()?;
     Some(TenantName::lossy(&String::from_utf8_lossy(&name)).to_string())
@@ -41,10 +41,10 @@ fn inner_pid(pid: u32) -> Option<u32> {
 }
 
 /// Gives tenants' processes in containers their local PIDs, and lists the rest as unmanaged.
-pub fn match_up(gpu: &mut GpuStatus, listed: Vec<Listed>) {
+pub fn attribute(gpu: &mut GpuStatus, listed: Vec<GpuProcess>) {
     let mut members: Vec<_> = gpu.tenants.iter_mut().flat_map(|t| &mut t.processes).collect();
     let mut unmanaged = Vec::new();
-    for Listed { pid, used } in listed {
+    for GpuProcess { pid, used } in listed {
         if let Some(known) = members.iter().position(|member| member.local_pid == Some(pid)) {
             members.swap_remove(known);
             continue;
@@ -84,8 +84,8 @@ mod tests {
             let processes = vec![ProcessStatus { pid: 1, used_bytes: 1, ..<_>::default() }];
             let tenants = vec![TenantStatus { processes, ..<_>::default() }];
             let mut gpu = GpuStatus { tenants, ..<_>::default() };
-            let listed = [std::process::id(), outer_pid].map(|pid| Listed { pid, used: None });
-            match_up(&mut gpu, listed.into());
+            let listed = [std::process::id(), outer_pid].map(|pid| GpuProcess { pid, used: None });
+            attribute(&mut gpu, listed.into());
             assert_eq!(gpu.tenants[0].processes[0].local_pid, Some(outer_pid));
             let unmanaged: Vec<_> = gpu.unmanaged.unwrap().iter().map(|other| other.pid).collect();
             assert_eq!((unmanaged, gpu.unmanaged_is_uncertain), (vec![std::process::id()], false));

@@ -1,4 +1,4 @@
-//! Shares, as the rise of the table's counters between two moments.
+//! Shares, as the increase in the table's counters between two moments.
 
 use gpufrac_policy::GpuUuid;
 use gpufrac_table::{GpuSnapshot, TenantSnapshot, now_ns};
@@ -10,24 +10,24 @@ use std::time::Duration;
 /// afresh. A leap that no tenant could make is a stray write, and would spoil a total for good.
 pub fn rise(before: u64, now: u64, elapsed: Duration) -> u64 {
     /// Work is billed once it has ended, so a kernel of days can arrive at once.
-    const LONGEST_KERNEL: Duration = Duration::from_secs(30 * 86_400);
+    const MAX_KERNEL_TIME: Duration = Duration::from_secs(30 * 86_400);
     /// A tenant's processes may all wait at once.
-    const MOST_AT_ONCE: u128 = 1024;
-    let most_ns = elapsed.as_nanos() * MOST_AT_ONCE + LONGEST_KERNEL.as_nanos();
-    let rise = now.checked_sub(before).unwrap_or(now);
-    if u128::from(rise) <= most_ns { rise } else { 0 }
+    const MAX_WAITERS: u128 = 1024;
+    let max_ns = elapsed.as_nanos() * MAX_WAITERS + MAX_KERNEL_TIME.as_nanos();
+    let increase = now.checked_sub(before).unwrap_or(now);
+    if u128::from(increase) <= max_ns { increase } else { 0 }
 }
 
 /// Every tenant's counters, on a clock that all processes share.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Mark {
+pub struct Counters {
     pub at_ns: u64,
     /// By UUID.
-    gpus: BTreeMap<String, GpuMark>,
+    gpus: BTreeMap<String, GpuCounters>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct GpuMark {
+struct GpuCounters {
     /// NVML can take a while between one GPU and the next.
     at_ns: u64,
     /// GPU time and time throttled, by the tenant's key.
@@ -40,7 +40,7 @@ pub struct Rates {
     pub throttled: f64,
 }
 
-impl Mark {
+impl Counters {
     pub fn at(at_ns: u64) -> Self {
         Self { at_ns, gpus: BTreeMap::new() }
     }
@@ -50,10 +50,10 @@ impl Mark {
     }
 
     /// Takes in a `table` that has just been read.
-    pub fn note(&mut self, gpu: GpuUuid, table: &GpuSnapshot) {
+    pub fn insert(&mut self, gpu: GpuUuid, table: &GpuSnapshot) {
         let counters = |t: &TenantSnapshot| (t.tenant.key.0, (t.gpu_time_ns, t.throttled_ns));
         let tenants_ns = table.tenants.iter().map(counters).collect();
-        self.gpus.insert(gpu.to_string(), GpuMark { at_ns: now_ns(), tenants_ns });
+        self.gpus.insert(gpu.to_string(), GpuCounters { at_ns: now_ns(), tenants_ns });
     }
 
     /// The rates of a GPU's tenants, by key. A tenant that came after `since` has none.

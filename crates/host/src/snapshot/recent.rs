@@ -1,7 +1,7 @@
 //! What the daemon last read, kept in the folder so that `status` has no interval to wait for.
 
 use super::Labels;
-use super::rates::Mark;
+use super::rates::Counters;
 use crate::files::{self, Outlives};
 use anyhow::Result;
 use gpufrac_api::daemon_pid;
@@ -14,16 +14,17 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::time::Duration;
 
 pub const FILE_NAME: &str = "recent.json";
-const MOST_BYTES: u64 = 64 << 20;
-/// Over less, a few turns more or fewer would show.
-const LEAST_AGE: Duration = Duration::from_millis(500);
-/// An older mark is a stopped daemon's, and would pass off a long average as the present.
-const MOST_AGE: Duration = Duration::from_secs(10);
+const MAX_FILE_BYTES: u64 = 64 << 20;
+/// Over less, a few leases more or fewer would show.
+const MIN_AGE: Duration = Duration::from_millis(500);
+/// Older counters are a stopped daemon's, and would pass off a long average as the present.
+const MAX_AGE: Duration = Duration::from_secs(10);
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Recent {
     /// The last two, newest first.
-    marks: Vec<Mark>,
+    #[serde(rename = "marks")]
+    history: Vec<Counters>,
     /// By the grant's name.
     pub labels: BTreeMap<String, Labels>,
 }
@@ -36,7 +37,7 @@ impl Recent {
             .open(folder.path().join(FILE_NAME))
             .ok()?;
         file.metadata().ok().filter(|found| found.is_file() && folder.may_grant(found.uid()))?;
-        serde_json::from_str(&io::read_to_string(file.take(MOST_BYTES)).ok()?).ok()
+        serde_json::from_str(&io::read_to_string(file.take(MAX_FILE_BYTES)).ok()?).ok()
     }
 
     pub fn write(&self, folder: &Folder) -> Result<()> {
@@ -44,15 +45,15 @@ impl Recent {
         Ok(files::replace(&path, &serde_json::to_vec(self)?, Outlives::Daemon)?)
     }
 
-    pub fn push(&mut self, mark: Mark) {
-        self.marks.truncate(1);
-        self.marks.insert(0, mark);
+    pub fn push(&mut self, counters: Counters) {
+        self.history.truncate(1);
+        self.history.insert(0, counters);
     }
 
-    /// The best one to measure the present from.
-    pub fn mark(&self) -> Option<&Mark> {
+    /// The best counters to measure the present from.
+    pub fn baseline(&self) -> Option<&Counters> {
         let now = now_ns();
-        let ripe = self.marks.iter().find(|mark| mark.age(now) >= LEAST_AGE);
-        ripe.or(self.marks.last()).filter(|mark| mark.age(now) <= MOST_AGE)
+        let old_enough = self.history.iter().find(|it| it.age(now) >= MIN_AGE);
+        old_enough.or(self.history.last()).filter(|it| it.age(now) <= MAX_AGE)
     }
 }

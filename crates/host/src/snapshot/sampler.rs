@@ -1,6 +1,6 @@
 //! Taking one snapshot, from whichever of the table and NVML is there.
 
-use super::rates::Mark;
+use super::rates::Counters;
 use super::totals::MonotonicTotals;
 use super::{DaemonStatus, GpuStatus, Labels, Snapshot, VERSION, processes, tenant};
 use crate::nvml::Watts;
@@ -17,7 +17,7 @@ pub type Tables = BTreeMap<GpuUuid, Result<GpuSnapshot, String>>;
 pub struct Sample {
     pub snapshot: Snapshot,
     /// For measuring a later snapshot from.
-    pub mark: Mark,
+    pub counters: Counters,
     /// What the snapshot was made from.
     pub tables: Tables,
 }
@@ -25,18 +25,18 @@ pub struct Sample {
 pub struct Sampler {
     pub folder: Folder,
     /// What rates are measured from.
-    pub since: Option<Mark>,
+    pub baseline: Option<Counters>,
     /// By the grant's name.
     pub labels: BTreeMap<String, Labels>,
     /// As NVML last listed them.
     cards: Vec<Card>,
-    ledgers: BTreeMap<GpuUuid, MonotonicTotals>,
+    totals: BTreeMap<GpuUuid, MonotonicTotals>,
 }
 
 impl Sampler {
     pub fn new(folder: Folder) -> Self {
-        let (labels, cards, ledgers) = Default::default();
-        Self { folder, since: None, labels, cards, ledgers }
+        let (labels, cards, totals) = Default::default();
+        Self { folder, baseline: None, labels, cards, totals }
     }
 
     /// With no `nvml` it reads the table alone.
@@ -49,10 +49,10 @@ impl Sampler {
         let cards = self.cards.clone();
         unlisted.retain(|uuid| cards.iter().all(|card| card.uuid != *uuid));
 
-        let (mut mark, mut tables) = (Mark::at(now_ns()), Tables::new());
+        let (mut counters, mut tables) = (Counters::at(now_ns()), Tables::new());
         let gpus = (cards.iter().map(|card| (card.uuid, Some(card))))
             .chain(unlisted.into_iter().map(|uuid| (uuid, None)))
-            .map(|(uuid, card)| self.gpu(uuid, card, nvml, &grants, &mut mark, &mut tables))
+            .map(|(uuid, card)| self.gpu(uuid, card, nvml, &grants, &mut counters, &mut tables))
             // A MIG device that was destroyed leaves its file behind.
             .filter(|gpu| {
                 cards.is_empty()
@@ -65,11 +65,14 @@ impl Sampler {
             version: VERSION,
             folder: self.folder.path().to_string_lossy().into(),
             daemon: daemon_pid(&self.folder).map(|pid| DaemonStatus { pid }),
-            interval_seconds: self.since.as_ref().map(|since| since.age(mark.at_ns).as_secs_f64()),
+            interval_seconds: self
+                .baseline
+                .as_ref()
+                .map(|then| then.age(counters.at_ns).as_secs_f64()),
             nvml_error: nvml_error.map(|error| format!("{error:#}")),
             gpus,
         };
-        Ok(Sample { snapshot, mark, tables })
+        Ok(Sample { snapshot, counters, tables })
     }
 
     /// Anew each time, since MIG devices come and go.
@@ -84,7 +87,7 @@ impl Sampler {
         card: Option<&Card>,
         nvml: Option<&Nvml>,
         grants: &Grants,
-        mark: &mut Mark,
+        counters: &mut Counters,
         tables: &mut Tables,
     ) -> GpuStatus {
         let memory = card.and_then(|card| card.memory);
@@ -109,8 +112,9 @@ impl Sampler {
         };
         gpu.memory_bytes = Some(table.card.0).filter(|bytes| *bytes > 0);
         gpu.shares_are_weights = table.shares_are_weights;
-        mark.note(uuid, table);
-        let rates = self.since.as_ref().map(|since| mark.rates(since, uuid)).unwrap_or_default();
+        counters.insert(uuid, table);
+        let rates =
+            self.baseline.as_ref().map(|then| counters.rates(then, uuid)).unwrap_or_default();
         for entry in &table.tenants {
             let mut status = tenant::status(entry, table, rates.get(&entry.tenant.key.0).copied());
             if let Some(labels) = self.labels.get(&status.name).filter(|_| status.is_granted) {
@@ -118,9 +122,9 @@ impl Sampler {
             }
             gpu.tenants.push(status);
         }
-        self.ledgers.entry(uuid).or_default().accumulate(&mut gpu, table, mark.at_ns);
+        self.totals.entry(uuid).or_default().accumulate(&mut gpu, table, counters.at_ns);
         if let Some(listed) = listed {
-            processes::match_up(&mut gpu, listed);
+            processes::attribute(&mut gpu, listed);
         }
         gpu
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 /// Long enough for Prometheus, at its default of one scrape a minute, to see the final totals.
 const LINGER_NS: u64 = 120_000_000_000;
-const MOST_DEPARTED: usize = 256;
+const MAX_DEPARTED: usize = 256;
 
 /// One GPU's.
 #[derive(Default)]
@@ -32,8 +32,8 @@ struct Counter {
 
 impl Counter {
     fn read(&mut self, value: u64, elapsed: Duration) {
-        let rise = rise(self.last_read, value, elapsed);
-        *self = Self { last_read: value, total: self.total.saturating_add(rise) };
+        let increase = rise(self.last_read, value, elapsed);
+        *self = Self { last_read: value, total: self.total.saturating_add(increase) };
     }
 }
 
@@ -76,7 +76,7 @@ impl MonotonicTotals {
         departed.sort_by_key(|(_, entry)| now_ns - entry.seen_at_ns);
         let mut forgotten = Vec::new();
         for (rank, (key, entry)) in departed.into_iter().enumerate() {
-            if rank >= MOST_DEPARTED || now_ns - entry.seen_at_ns > LINGER_NS {
+            if rank >= MAX_DEPARTED || now_ns - entry.seen_at_ns > LINGER_NS {
                 forgotten.push(*key);
                 continue;
             }
