@@ -36,8 +36,9 @@ impl<'a> Device<'a> {
         let (lib, gpu) = self.raw();
         let mut instances = Vec::new();
         for &profile in profiles {
+            let capacity = profile.most.max(MIN_CAPACITY);
             // SAFETY: there is room for as many as the profile can have.
-            for handle in fetch_up_to(profile.most.max(MIN_CAPACITY), |out, count| unsafe {
+            for handle in fetch_up_to(capacity, |out, count| unsafe {
                 call!(lib, nvmlDeviceGetGpuInstances(gpu, profile.id, out, count))
             })? {
                 // SAFETY: it fills one structure.
@@ -104,12 +105,11 @@ impl GpuInstance<'_> {
         let Self { lib, handle: parent, .. } = self;
         let mut instances = Vec::new();
         for profile in self.part_profiles()? {
+            let capacity = profile.instanceCount.max(MIN_CAPACITY);
             // SAFETY: there is room for as many as the profile can have.
-            for handle in
-                fetch_up_to(profile.instanceCount.max(MIN_CAPACITY), |out, count| unsafe {
-                    call!(lib, nvmlGpuInstanceGetComputeInstances(parent, profile.id, out, count))
-                })?
-            {
+            for handle in fetch_up_to(capacity, |out, count| unsafe {
+                call!(lib, nvmlGpuInstanceGetComputeInstances(parent, profile.id, out, count))
+            })? {
                 // SAFETY: it fills one structure.
                 let info =
                     fetch(|out| unsafe { call!(lib, nvmlComputeInstanceGetInfo_v2(handle, out)) })?;
