@@ -27,7 +27,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { MOST_ARGUMENTS = 10, BUFFER_WORDS = 64, MOST_PIECES = 1 << 16, LIVE_PER_THREAD = 64 };
+enum { MAX_ARGUMENTS = 10, BUFFER_WORDS = 64, MAX_PIECES = 1 << 16, LIVE_PER_THREAD = 64 };
 
 struct ipc_handle { Handle words[8]; };
 DRIVER(cu_open_ipc, cuIpcOpenMemHandle_v2, Handle *, struct ipc_handle, unsigned);
@@ -43,8 +43,8 @@ static void call(char **words) {
     void *library = dlopen(*words[0] == 'n' ? "libnvidia-ml.so.1" : "libcuda.so.1", RTLD_NOW);
     Function *function = (Function *)dlsym(library, words[0]);
     EXPECT(function != NULL, 1);
-    Handle it[MOST_ARGUMENTS] = {0}, buffers[MOST_ARGUMENTS][BUFFER_WORDS] = {{0}};
-    int lengths[MOST_ARGUMENTS] = {0};
+    Handle it[MAX_ARGUMENTS] = {0}, buffers[MAX_ARGUMENTS][BUFFER_WORDS] = {{0}};
+    int lengths[MAX_ARGUMENTS] = {0};
     for (int index = 0; words[index + 1]; index++) {
         char *word = words[index + 1];
         it[index] = *word == '[' ? (Handle)buffers[index] : *word == '\'' ? (Handle)(word + 1) : number(word);
@@ -52,7 +52,7 @@ static void call(char **words) {
             while (*word != ']') buffers[index][lengths[index]++] = strtoull(word + 1, &word, 0);
     }
     SAY("%d", function(it[0], it[1], it[2], it[3], it[4], it[5], it[6], it[7], it[8], it[9]));
-    for (int index = 0; index < MOST_ARGUMENTS; index++)
+    for (int index = 0; index < MAX_ARGUMENTS; index++)
         for (int word = 0; word < lengths[index]; word++) SAY(" %llu", buffers[index][word]);
 }
 
@@ -173,8 +173,8 @@ static void split(const char *role) {
 }
 
 static void *run(void *argument) {
-    static struct piece pieces[MOST_PIECES];
-    static const struct path *paths[MOST_PIECES];
+    static struct piece pieces[MAX_PIECES];
+    static const struct path *paths[MAX_PIECES];
     static size_t taken;
     char **words = argument;
     pthread_t thread;
@@ -223,7 +223,7 @@ static void *run(void *argument) {
 static void serve(void) {
     char line[1024];
     while (fgets(line, sizeof line, stdin) && strcmp(line, "quit\n")) {
-        char *words[MOST_ARGUMENTS + 5] = {strtok(line, " \n")};
+        char *words[MAX_ARGUMENTS + 5] = {strtok(line, " \n")};
         for (int index = 0; words[index]; index++) words[index + 1] = strtok(NULL, " \n");
         run(words);
         puts(answer);

@@ -1,12 +1,18 @@
 //! Calls with null, zero and made-up arguments, for every CUDA function that the shim hooks.
 
 use crate::lookups::{exports_of, shim_exports};
+use std::collections::BTreeSet;
 use std::path::Path;
+use std::sync::LazyLock;
 
 /// The most that `memory_shell.c` passes. Only `cuLaunchKernel` has more.
-const MOST_ARGUMENTS: usize = 10;
+const MAX_ARGUMENTS: usize = 10;
 
-const TYPES: &str = include_str!("../../crates/driver/src/cuda/types.rs");
+/// The types that are pointers in disguise.
+static HANDLES: LazyLock<BTreeSet<&str>> = LazyLock::new(|| {
+    let lines = include_str!("../../crates/driver/src/cuda/types.rs").lines();
+    lines.filter_map(|line| Some(line.strip_prefix("pub type ")?.split_once(" = *")?.0)).collect()
+});
 
 /// A zeroed buffer for a pointer. For anything else a number that is no handle, address or device.
 fn made_up(function: &str, kind: &str, handle: &'static str) -> &'static str {
@@ -16,7 +22,7 @@ fn made_up(function: &str, kind: &str, handle: &'static str) -> &'static str {
         "CUdeviceptr" if is_unified => "[0]",
         _ if kind.starts_with('*') => "[0]",
         _ if kind.ends_with("Fn") || kind.ends_with("Callback") => "0",
-        _ if TYPES.contains(&format!("pub type {kind} = *")) => handle,
+        _ if HANDLES.contains(kind) => handle,
         _ => "3",
     }
 }
@@ -33,7 +39,7 @@ pub fn bad_calls(driver_dir: &Path, handle: &'static str) -> Vec<String> {
         let Some((_, parameters)) = signature.split_once('(') else { continue };
         let parameters = parameters.split(')').next().unwrap().split(',');
         let kinds: Vec<_> = parameters.filter_map(|it| Some(it.split_once(": ")?.1)).collect();
-        if !shim_exports(name) || !exports.contains(name) || kinds.len() > MOST_ARGUMENTS {
+        if !shim_exports(name) || !exports.contains(name) || kinds.len() > MAX_ARGUMENTS {
             continue;
         }
         for is_made_up in [true, false] {

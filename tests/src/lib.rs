@@ -1,6 +1,7 @@
 //! What the end-to-end tests share: the built product, a simulated machine, and child processes.
 
 mod bad_calls;
+mod compiler;
 mod lookups;
 mod namespace;
 mod process;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tempfile::NamedTempFile;
 
 /// Far beyond what any step needs on a busy machine: reaching it means a hang.
-const PATIENCE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 
 /// Polls until `probe` gives something.
 #[track_caller]
@@ -17,7 +17,7 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = probe() {
             return found;
         }
-        assert!(since.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(since.elapsed() < TIMEOUT, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
 }
@@ -92,7 +92,7 @@ impl Process {
     /// The next line of its output.
     #[track_caller]
     pub fn line(&mut self) -> String {
-        match self.lines.recv_timeout(PATIENCE) {
+        match self.lines.recv_timeout(TIMEOUT) {
             Ok(line) => line,
             Err(error) => {
                 panic!("no line ({error}): {:?}\n{}", self.child.try_wait(), self.stderr())
@@ -103,7 +103,7 @@ impl Process {
     /// `None` if it ends without an answer.
     pub fn try_ask(&mut self, line: &str) -> Option<String> {
         self.send(line);
-        self.lines.recv_timeout(PATIENCE).ok()
+        self.lines.recv_timeout(TIMEOUT).ok()
     }
 
     /// The next line of its output, if that has come.
@@ -145,7 +145,7 @@ impl Process {
     pub fn finish(mut self) -> Finished {
         drop(self.child.stdin.take());
         let status = eventually("a process to exit", || self.child.try_wait().unwrap());
-        let lines = std::iter::from_fn(|| self.lines.recv_timeout(PATIENCE).ok());
+        let lines = std::iter::from_fn(|| self.lines.recv_timeout(TIMEOUT).ok());
         let stdout = lines.map(|line| line + "\n").collect();
         Finished { status, stdout, stderr: self.stderr() }
     }

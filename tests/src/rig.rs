@@ -1,6 +1,7 @@
 //! A simulated machine and a table folder, private to one test.
 
-use crate::{product_dir, repository, shim};
+use crate::compiler::compile;
+use crate::{product_dir, shim};
 use gpufrac_sim::{Machine, Spec};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -75,17 +76,7 @@ impl Rig {
     /// Compiles `tests/programs/NAME.c`. Pass `-lcuda` among `flags` to link the driver.
     pub fn compile(&self, name: &str, flags: &[&str]) -> PathBuf {
         let output = tempfile::tempdir_in(self.dir()).unwrap().keep().join(name.replace('/', "-"));
-        let programs = repository().join("tests/programs");
-        let compiled = Command::new(std::env::var_os("GPUFRAC_TEST_CC").unwrap_or("cc".into()))
-            .args(["-std=gnu11", "-O1", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"])
-            .args([&output, &programs.join(format!("{name}.c"))])
-            .args([Path::new("-I"), &programs, Path::new("-I"), &repository().join("include")])
-            .args([Path::new("-L"), &self.driver_dir()])
-            .args(flags)
-            .arg("-ldl")
-            .output()
-            .expect("the tests need a C compiler called cc");
-        assert!(compiled.status.success(), "{}", String::from_utf8_lossy(&compiled.stderr));
+        compile(name, flags, &self.driver_dir(), &output);
         output
     }
 }

@@ -28,7 +28,7 @@ DRIVER(cu_graph_nodes, cuGraphGetNodes, Handle, void **, size_t *);
 /* tests/chaos/worker.rs has the same words. They are mapped, so they outlast every descriptor. */
 enum order { ROAM, CLOSE_DESCRIPTORS, EXIT, SATURATE, FILL };
 static struct {
-    _Atomic uint64_t order, obeyed, steps, allocations, refusals, captures, forks, tried_bytes, settled_bytes;
+    _Atomic uint64_t order, obeyed, steps, allocations, refusals, captures, forks, tried_bytes, finished_bytes;
 } *board;
 
 static Kernels kernels;
@@ -46,7 +46,7 @@ static int is_granted(int status) {
 /* What a pool, a graph or a module takes is known only afterwards, so a request for one may reach
  * the card before it is refused. The judge is told how much is being tried that way. */
 static void try_unmeasured(size_t bytes) { board->tried_bytes += bytes + 32 * MIB; }
-static void settle_unmeasured(void) { board->settled_bytes = board->tried_bytes; }
+static void finish_unmeasured(void) { board->finished_bytes = board->tried_bytes; }
 
 static void launch(unsigned count, uint64_t ns) {
     /* The grid tells the lengths apart, as it does for real kernels. */
@@ -79,7 +79,7 @@ static void allocate(void) {
     else if (it->piece.bytes <= MIB) board->tried_bytes += PAGE;
     if (is_granted(TRY(path->take(&it->piece)))) it->path = path;
     else if (path->take == take_async) CHECK(cuStreamSynchronize(stream));
-    settle_unmeasured();
+    finish_unmeasured();
 }
 
 static void capture(void) {
@@ -102,7 +102,7 @@ static void capture(void) {
     }
     CHECK(cu_graph_destroy(graph));
     CHECK(cu_graph_trim(0));
-    settle_unmeasured();
+    finish_unmeasured();
 }
 
 /* The child lingers, so that it often outlives its parent. Its end is checked before the next. */
@@ -171,7 +171,7 @@ static void start(void) {
     try_unmeasured(0);
     for (; !is_granted(TRY(cuModuleLoadData(&module, KERNELS_PTX))); board->steps++) usleep(20000);
     while (!is_granted(TRY(cuModuleGetFunction(&kernels.spin, module, "gpufrac_spin")))) usleep(20000);
-    settle_unmeasured();
+    finish_unmeasured();
     stream = own_stream();
 }
 

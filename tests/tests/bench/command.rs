@@ -47,13 +47,19 @@ fn every_row_can_run() {
     // Rows of one group share their code, so the first of each stands for it.
     let mut names: Vec<&str> = names.collect();
     names.dedup_by_key(|name| name.split('-').next());
-    let words =
-        format!("--seconds 0.2 --tenants 8 --skip-baseline --json --only {}", names.join(","));
-    let report = json(Process::run(&mut command(&words)));
-    let rows = report["rows"].as_array().unwrap();
-    assert_eq!(rows.len(), names.len());
-    for row in rows {
-        assert_eq!(row["results"][0]["error"], Value::Null, "{row:#}");
+    // The rows mostly wait, so several commands run at once. Each slow row starts a new one.
+    let slow = ["collective-thread", "launch-alone", "scale-daemon"];
+    let batches = names.chunk_by(|_, next| !slow.contains(next)).map(|names| {
+        let words = "--seconds 0.2 --tenants 8 --skip-baseline --json --only";
+        (names, Process::start(command(words).arg(names.join(","))))
+    });
+    for (names, bench) in batches.collect::<Vec<_>>() {
+        let report = json(bench.finish());
+        let rows = report["rows"].as_array().unwrap();
+        assert_eq!(rows.len(), names.len());
+        for row in rows {
+            assert_eq!(row["results"][0]["error"], Value::Null, "{row:#}");
+        }
     }
 }
 

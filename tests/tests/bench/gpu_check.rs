@@ -33,8 +33,8 @@ fn simulate(dir: &Path, arguments: &[&str]) -> String {
     report
 }
 
-#[test]
-fn a_bundle_runs_on_its_own() {
+/// Packs a bundle, runs it with `arguments`, and expects each of `rows` in its report.
+fn assert_bundle_reports(arguments: &[&str], rows: &[&str]) {
     if !has_python() {
         return;
     }
@@ -45,30 +45,9 @@ fn a_bundle_runs_on_its_own() {
     Process::run(Command::new("tar").arg("xzf").arg(&archive).current_dir(&dir)).succeeded();
 
     let mut bundled = Command::new(dir.path().join("gpu-check/gpu-check"));
-    bundled.args([
-        "--simulate",
-        "--only",
-        "timings,memory,pytorch,ctypes,bench",
-        "--rows",
-        "borrow",
-    ]);
-    let finished = Process::run(bundled.current_dir(&dir));
+    let finished = Process::run(bundled.arg("--simulate").args(arguments).current_dir(&dir));
     let report = fs::read_to_string(dir.path().join("gpu-check.md")).unwrap();
-    // Verdicts on speed need a quiet machine, so only their presence is checked.
-    for expected in [
-        "SIMULATED GPU",
-        "| memory of a context | measured | 526.81 MiB |",
-        "| fill by plain | passed |",
-        "| fill by vmm | passed |",
-        "| kill -9 | passed |",
-        "| torch | unproven | needs a real GPU |",
-        "| defaults, sees its quota | passed |",
-        "| defaults, out of memory | passed | MemoryError",
-        "| defaults, recovers | passed |",
-        "of its speed with no shim |",
-        "of their speed alone",
-        "| borrow |",
-    ] {
+    for expected in rows {
         assert!(report.contains(expected), "no {expected:?} in\n{report}\n{}", finished.stderr);
     }
     assert!(!report.contains("the check itself failed"), "{report}");
@@ -76,27 +55,64 @@ fn a_bundle_runs_on_its_own() {
 }
 
 #[test]
-fn a_shim_that_does_nothing_is_found_out() {
+fn a_bundle_runs_on_its_own() {
+    let rows = [
+        "SIMULATED GPU",
+        "| fill by plain | passed |",
+        "| fill by vmm | passed |",
+        "| kill -9 | passed |",
+        "| torch | unproven | needs a real GPU |",
+    ];
+    assert_bundle_reports(&["--only", "memory,pytorch"], &rows);
+}
+
+#[test]
+#[ignore = "these sections measure for 20 s, whatever --seconds says"]
+fn a_bundle_measures_the_driver_a_framework_and_a_benchmark_row() {
+    // Verdicts on speed need a quiet machine, so only their presence is checked.
+    let rows = [
+        "| memory of a context | measured | 526.81 MiB |",
+        "| defaults, sees its quota | passed |",
+        "| defaults, out of memory | passed | MemoryError",
+        "| defaults, recovers | passed |",
+        "of its speed with no shim |",
+        "of their speed alone",
+        "| borrow |",
+    ];
+    assert_bundle_reports(&["--only", "timings,ctypes,bench", "--rows", "borrow"], &rows);
+}
+
+/// Runs `section` with a shim that does nothing, and expects each of `cases` to fail.
+fn assert_idle_shim_fails(section: &str, cases: &[&str]) {
     if !has_python() {
         return;
     }
     let rig = gpufrac_tests::Rig::default();
-    for name in ["gpufrac", gpufrac_sim::CUDA_LIBRARY, gpufrac_sim::NVML_LIBRARY] {
-        fs::copy(product_dir().join(name), rig.dir().join(name)).unwrap();
-    }
+    let files = ["gpufrac", gpufrac_sim::CUDA_LIBRARY, gpufrac_sim::NVML_LIBRARY];
+    let mut copy = Command::new("cp");
+    Process::run(copy.args(files).arg(rig.dir()).current_dir(product_dir())).succeeded();
     let idle_shim = rig.compile("bench/idle_shim", &["-shared", "-fPIC"]);
-    fs::copy(idle_shim, rig.dir().join("libgpufrac.so")).unwrap();
+    fs::rename(idle_shim, rig.dir().join("libgpufrac.so")).unwrap();
     let report = rig.dir().join("report.md");
     let mut check = gpu_check(rig.dir());
-    check.args(["--simulate", "--only", "ctypes,stand-in", "--seconds", "0.3", "--report"]);
+    check.args(["--simulate", "--only", section, "--seconds", "0.3", "--report"]);
     let finished = Process::run(check.arg(&report));
     assert_eq!(finished.status.code(), Some(1), "{finished:?}");
     let report = fs::read_to_string(report).unwrap();
-    for case in
-        ["sees its quota", "out of memory", "three processes", "a hog at 0.8", "limit holds"]
-    {
+    for case in cases {
         assert!(report.contains(&format!("{case} | FAILED |")), "{report}");
     }
+}
+
+#[test]
+fn a_shim_that_does_nothing_is_found_out() {
+    assert_idle_shim_fails("stand-in", &["a hog at 0.8", "limit holds"]);
+}
+
+#[test]
+#[ignore = "this section measures for 12 s, whatever --seconds says"]
+fn a_shim_that_does_nothing_is_found_out_by_a_framework() {
+    assert_idle_shim_fails("ctypes", &["sees its quota", "out of memory", "three processes"]);
 }
 
 #[test]

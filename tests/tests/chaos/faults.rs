@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 /// Both CUDA's and NVML's unknown error.
 const UNKNOWN: u32 = 999;
 /// The simulator holds no more than 32 pending faults.
-const MOST_PENDING: usize = 24;
+const MAX_PENDING: usize = 24;
 
 /// What the workers call, then what the shim and the daemon call on their own account.
 const FUNCTIONS: &str = "
@@ -47,12 +47,9 @@ impl Node {
                     let tenant = self.random.usize(..self.tenants.len());
                     self.resize(tenant);
                 }
-                65 => {
-                    let was_up = self.daemon.take().is_some();
-                    self.count("kills of the daemon", was_up.into());
-                }
+                65 => self.kill_daemon(),
                 66..75 => self.start_daemon(),
-                _ if pending == MOST_PENDING => {
+                _ if pending == MAX_PENDING => {
                     self.rig.machine.clear_faults();
                     pending = 0;
                 }
@@ -66,7 +63,12 @@ impl Node {
         }
         self.rig.machine.clear_faults();
         self.workers().for_each(|worker| worker.resume());
-        self.settle_grants();
+        self.confirm_grants();
+    }
+
+    pub fn kill_daemon(&mut self) {
+        let was_up = self.daemon.take().is_some();
+        self.count("kills of the daemon", was_up.into());
     }
 
     fn fail_calls(&mut self) {

@@ -23,7 +23,7 @@ fn setting(name: &str, default: u64) -> u64 {
 }
 
 /// The target is 1. A holder that the host pauses loses GPU time, so a busy machine needs more.
-fn most_points_off() -> f64 {
+fn max_points_off() -> f64 {
     setting("GPUFRAC_CHAOS_POINTS", 4) as f64
 }
 
@@ -33,17 +33,35 @@ const WINDOWS: usize = 3;
 fn points_off_at_last(node: &mut Node) -> f64 {
     for _ in 1..WINDOWS {
         match node.points_off() {
-            points if points <= most_points_off() => return points,
+            points if points <= max_points_off() => return points,
             points => println!("still {points:.2} points off"),
         }
     }
     node.points_off()
 }
 
+/// The two long tests below, cut down to one round on two GPUs.
 #[test]
+fn a_short_run_of_every_fault_is_survived() {
+    let mut node = Node::start(setting("GPUFRAC_CHAOS_SEED", 1), 2);
+    // So few faults might not include this one.
+    node.kill_daemon();
+    node.suffer(40);
+    // A process that starts while the table is garbage is refused.
+    node.restore_workers();
+    node.watch_until_obeyed();
+    node.scribble(10);
+    let points_off = points_off_at_last(&mut node);
+    node.check_quotas_are_whole();
+    node.check_all_leave();
+    assert!(points_off <= max_points_off(), "shares stayed {points_off:.2} points off");
+}
+
+#[test]
+#[ignore = "a soak test, which takes most of a minute"]
 fn no_mix_of_faults_passes_a_quota_leaks_or_takes_a_survivor_down() {
     let (seed, kills) = (setting("GPUFRAC_CHAOS_SEED", 1), setting("GPUFRAC_CHAOS_KILLS", 500));
-    let mut node = Node::start(seed);
+    let mut node = Node::start(seed, 4);
     let mut points_off = Vec::new();
     for killed in (0..kills).step_by(KILLS_PER_ROUND.try_into().unwrap()) {
         let round = KILLS_PER_ROUND.min(kills - killed);
@@ -62,21 +80,22 @@ fn no_mix_of_faults_passes_a_quota_leaks_or_takes_a_survivor_down() {
         "the run was too short to try everything"
     );
     assert!(
-        points_off.iter().all(|&points| points <= most_points_off()),
+        points_off.iter().all(|&points| points <= max_points_off()),
         "shares did not come back"
     );
 }
 
 #[test]
+#[ignore = "a soak test, which takes 20 s"]
 fn random_bytes_in_the_live_table_take_nobody_down_and_are_put_right() {
-    let mut node = Node::start(setting("GPUFRAC_CHAOS_SEED", 1));
-    node.scribble();
+    let mut node = Node::start(setting("GPUFRAC_CHAOS_SEED", 1), 4);
+    node.scribble(200);
     let points_off = node.points_off();
     node.check_quotas_are_whole();
     node.check_all_leave();
     println!("longest time without a step: {:.1?}", node.longest_stall);
     assert!(
-        points_off <= most_points_off(),
+        points_off <= max_points_off(),
         "shares came back only to within {points_off:.2} points"
     );
 }

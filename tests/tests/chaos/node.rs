@@ -1,4 +1,4 @@
-//! Four GPUs, a daemon and sixteen tenants of four processes, kept running and kept under watch.
+//! A daemon, and on each GPU four tenants of four processes, kept running and kept under watch.
 
 use crate::tenant::Tenant;
 use crate::worker::{Order, Word, Worker};
@@ -11,8 +11,7 @@ use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-const GPUS: u8 = 4;
-const TENANTS: u8 = 16;
+const TENANTS_PER_GPU: u8 = 4;
 const PROCESSES_EACH: usize = 4;
 
 pub struct Node {
@@ -34,14 +33,14 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn start(seed: u64) -> Self {
+    pub fn start(seed: u64, gpus: u8) -> Self {
         static ALONE: Mutex<()> = Mutex::new(());
         let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
-        let rig = Rig::new(&Spec { gpus: GPUS.into(), ..Spec::default() });
+        let rig = Rig::new(&Spec { gpus: gpus.into(), ..Spec::default() });
         let config = format!("state_dir = {:?}\nmetrics.listen = 'off'", rig.dir().join("state"));
         std::fs::write(rig.dir().join("daemon.toml"), config).unwrap();
         let mut node = Self {
-            tenants: (0..TENANTS).map(|number| Tenant::new(number, GPUS)).collect(),
+            tenants: (0..TENANTS_PER_GPU * gpus).map(|number| Tenant::new(number, gpus)).collect(),
             daemon: None,
             resize: None,
             random: Rng::with_seed(seed),
@@ -54,7 +53,7 @@ impl Node {
             rig,
             _alone,
         };
-        node.settle_grants();
+        node.confirm_grants();
         // Until one context has been measured on a GPU, the shim can't reserve for the next.
         node.order_all(Order::Saturate);
         node.watch();
@@ -103,7 +102,7 @@ impl Node {
     }
 
     /// Returns once the daemon is up and has confirmed every tenant's grant.
-    pub fn settle_grants(&mut self) {
+    pub fn confirm_grants(&mut self) {
         self.watch_until("the daemon to confirm every grant", |node| {
             node.start_daemon();
             let doubtful = node.tenants.iter().position(Tenant::is_in_doubt);

@@ -18,12 +18,17 @@ fn stolen_ms() -> u64 {
 }
 
 impl Node {
-    /// How many points the worst tenant is off its share, from a second after the faults on.
-    pub fn points_off(&mut self) -> f64 {
+    /// Replaces the dead, and tells every process to saturate its GPU.
+    pub fn restore_workers(&mut self) {
         self.watch_until("the dead to be replaced", |node| {
             node.workers().all(|worker| worker.state == State::Running)
         });
         self.order_all(Order::Saturate);
+    }
+
+    /// How many points the worst tenant is off its share, from a second after the faults on.
+    pub fn points_off(&mut self) -> f64 {
+        self.restore_workers();
         std::thread::sleep(Duration::from_secs(1));
         let (before, stolen_before) = (self.watch(), stolen_ms());
         std::thread::sleep(WINDOW);
@@ -56,7 +61,7 @@ impl Node {
         self.order_all(Order::Exit);
         self.watch_until("every process to exit", |node| node.workers().count() == 0);
         let record = self.watch();
-        assert_eq!(record.gpus.iter().map(|gpu| gpu.used_bytes).collect::<Vec<_>>(), [0; 4]);
+        record.gpus.iter().for_each(|gpu| assert_eq!(gpu.used_bytes, 0, "{}", gpu.uuid));
 
         let status = Process::run(&mut self.command("status --json --interval-ms 0")).succeeded();
         let status: serde_json::Value = status.stdout.parse().unwrap();

@@ -16,14 +16,14 @@ pub struct Tenant {
     pub name: String,
     pub gpu: usize,
     /// Those of one GPU add up to 1.
-    most_share: f64,
+    max_share: f64,
     pub grant: Grant,
     pub workers: Vec<Worker>,
     /// A quota that shrinks takes nothing away, so this follows use down to it.
     ceiling_bytes: u64,
     resize: Resize,
-    /// What its processes had settled just before the record was taken.
-    settled_bytes: u64,
+    /// What its processes had finished asking for just before the record was taken.
+    finished_bytes: u64,
 }
 
 enum Resize {
@@ -31,7 +31,7 @@ enum Resize {
     InDoubt,
     /// Requests that the old quota admitted may still reach the card, until these processes have
     /// passed these steps.
-    Settling(Vec<(u32, u64)>),
+    Draining(Vec<(u32, u64)>),
     Done,
 }
 
@@ -40,12 +40,12 @@ impl Tenant {
         Self {
             name: format!("t{number}"),
             gpu: (number % gpus).into(),
-            most_share: f64::from(number / gpus + 1) / 10.0,
+            max_share: f64::from(number / gpus + 1) / 10.0,
             grant: Grant { quota_bytes: 0, share: 0.0 },
             workers: Vec::new(),
             ceiling_bytes: 0,
             resize: Resize::InDoubt,
-            settled_bytes: 0,
+            finished_bytes: 0,
         }
     }
 
@@ -53,7 +53,7 @@ impl Tenant {
     /// contexts, and for less than their processes would like.
     pub fn resize(&mut self, random: &mut Rng) -> String {
         let quota_bytes = random.u64(2500..6000) * MIB;
-        let share = self.most_share * f64::from(random.u8(5..=10)) / 10.0;
+        let share = self.max_share * f64::from(random.u8(5..=10)) / 10.0;
         (self.grant, self.resize) = (Grant { quota_bytes, share }, Resize::InDoubt);
         self.ceiling_bytes = self.ceiling_bytes.max(quota_bytes);
         format!("set {} --gpu {} --memory {quota_bytes} --compute {share:.2}", self.name, self.gpu)
@@ -65,15 +65,15 @@ impl Tenant {
 
     pub fn confirm_resize(&mut self) {
         let next_step = |worker: &Worker| (worker.process.pid(), worker.read(Word::Steps));
-        self.resize = Resize::Settling(self.workers.iter().map(next_step).collect());
+        self.resize = Resize::Draining(self.workers.iter().map(next_step).collect());
     }
 
     pub fn prepare_for_record(&mut self) {
-        self.settled_bytes = self.sum(Word::SettledBytes);
+        self.finished_bytes = self.sum(Word::FinishedBytes);
         let is_behind = |steps: &[(u32, u64)], worker: &Worker| {
             steps.contains(&(worker.process.pid(), worker.read(Word::Steps)))
         };
-        if let Resize::Settling(steps) = &self.resize
+        if let Resize::Draining(steps) = &self.resize
             && !self.workers.iter().any(|worker| is_behind(steps, worker))
         {
             self.resize = Resize::Done;
@@ -94,14 +94,14 @@ impl Tenant {
         record.process(worker.process.pid(), self.gpu)
     }
 
-    /// Returns by how much requests that weren't settled yet had it over its quota.
+    /// Returns by how much unfinished requests had it over its quota.
     pub fn check_quota(&mut self, record: &Record) -> u64 {
         let (bytes, name) = (self.bytes(record), &self.name);
-        let unsettled_bytes = self.sum(Word::TriedBytes) - self.settled_bytes;
+        let unfinished_bytes = self.sum(Word::TriedBytes) - self.finished_bytes;
         let excess = bytes.saturating_sub(self.ceiling_bytes);
         let each =
             || self.workers.iter().map(|it| self.usage(record, it).bytes).collect::<Vec<_>>();
-        assert!(excess <= unsettled_bytes, "{name} is {excess} B over its quota: {:?}", each());
+        assert!(excess <= unfinished_bytes, "{name} is {excess} B over its quota: {:?}", each());
         if matches!(self.resize, Resize::Done) {
             self.ceiling_bytes = self.grant.quota_bytes.max(self.ceiling_bytes.min(bytes));
         }

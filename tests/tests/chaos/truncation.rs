@@ -81,7 +81,7 @@ fn jobs_survive_a_truncated_live_file_and_rejoin_with_what_they_hold() {
                 file.set_len(FILE_BYTES).unwrap();
             }
             jobs.iter_mut().for_each(|job| assert_eq!(job.ask("alloc 3000"), "2"));
-            eventually("the file to be mended", || {
+            eventually("the file to be repaired", || {
                 let is_whole = file.metadata().unwrap().len() == FILE_BYTES;
                 (is_whole && lab.used_mib() == [3000]).then_some(())
             });
@@ -138,7 +138,7 @@ fn busy_jobs_on_two_gpus_and_the_daemon_survive_a_storm_of_truncations() {
 }
 
 #[test]
-fn a_new_job_mends_a_truncated_file_that_is_another_users() {
+fn a_new_job_repairs_a_truncated_file_that_is_another_users() {
     let lab = Lab::shared();
     lab.start(&["open 0"]).finish().succeeded();
     // The other user can reach neither the build folder nor the rig as it is made.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tempfile::NamedTempFile;
 
 /// A step takes a fraction of a second, so this long without one is a hang.
-const PATIENCE: Duration = Duration::from_secs(30);
+const STEP_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
@@ -30,10 +30,10 @@ pub enum Word {
     Captures,
     Forks,
     TriedBytes,
-    SettledBytes,
+    FinishedBytes,
 }
 
-const BOARD_BYTES: u64 = 8 * (Word::SettledBytes as u64 + 1);
+const BOARD_BYTES: u64 = 8 * (Word::FinishedBytes as u64 + 1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum State {
@@ -46,8 +46,8 @@ pub enum State {
 pub struct Worker {
     pub process: Process,
     pub state: State,
-    /// While the table is garbage, neighbours look like outsiders.
-    pub may_warn_of_outsiders: bool,
+    /// While the table is garbage, neighbours look unmanaged.
+    pub may_warn_of_unmanaged: bool,
     board: NamedTempFile,
     steps: u64,
     stepped_at: Instant,
@@ -62,7 +62,7 @@ impl Worker {
         Self {
             process,
             state: State::Running,
-            may_warn_of_outsiders: false,
+            may_warn_of_unmanaged: false,
             board,
             steps: 0,
             stepped_at: Instant::now(),
@@ -116,7 +116,7 @@ impl Worker {
             };
             assert!(is_as_told, "process {pid} crashed with {ending}: {said}");
             let is_warning =
-                |line: &str| self.may_warn_of_outsiders && line.contains("outside gpufrac");
+                |line: &str| self.may_warn_of_unmanaged && line.contains("outside gpufrac");
             let is_quiet =
                 said.lines().all(|line| line.contains(" was refused ") || is_warning(line));
             assert!(is_quiet, "process {pid} said: {said}");
@@ -130,7 +130,7 @@ impl Worker {
             _ => {}
         }
         let stall = now.saturating_duration_since(self.stepped_at);
-        assert!(stall < PATIENCE, "process {pid} hung: {}", self.process.stderr());
+        assert!(stall < STEP_TIMEOUT, "process {pid} hung: {}", self.process.stderr());
         Some(stall)
     }
 }

@@ -108,6 +108,6 @@ fn it_stays_in_its_grant_which_that_user_cannot_join_from_outside() {
     assert!(job.line().starts_with(&format!("{} ", 30 * GIB)));
 
     let preload = "cp $0/home/libgpufrac.so $0/bin && export LD_PRELOAD=$0/bin/libgpufrac.so";
-    let outsider = machine.run(&format!("{preload} && GPUFRAC_TENANT=job {DROP} tenant"));
-    assert!(outsider.stderr.contains("tenant job has no grant"), "{outsider:?}");
+    let stranger = machine.run(&format!("{preload} && GPUFRAC_TENANT=job {DROP} tenant"));
+    assert!(stranger.stderr.contains("tenant job has no grant"), "{stranger:?}");
 }

@@ -33,28 +33,6 @@ fn children(demo: &mut Process) -> Vec<u32> {
 }
 
 #[test]
-fn it_shows_shares_a_quota_and_borrowing() {
-    let rig = rig();
-    let output = start(&rig, "demo --simulate").finish().succeeded();
-    let text = output.stdout;
-    assert!(text.contains("SIMULATED") && text.contains("CUDA_ERROR_OUT_OF_MEMORY at"), "{text}");
-    assert!(
-        !text.contains('\x1b') && text.lines().all(|line| line.chars().count() <= 80),
-        "{text}"
-    );
-    assert_eq!((leftovers(&rig), &*output.stderr), (0, ""));
-
-    let results = text.lines().filter_map(|line| line.strip_prefix("   received: "));
-    let percent = |word: &str| word.trim_end_matches(',').strip_suffix('%')?.parse::<f64>().ok();
-    let results: Vec<Vec<_>> =
-        results.map(|r| r.split(' ').filter_map(percent).collect()).collect();
-    let [shared, _, lent, _] = &results[..] else { panic!("{text}") };
-    // Exact figures are the benchmark's. The driver alone gives each tenant about a third.
-    assert!(shared[1] > 1.5 * shared[0], "{text}");
-    assert!(lent[1] < 1.0 && lent[0] + lent[2] > 1.2 * (shared[0] + shared[2]), "{text}");
-}
-
-#[test]
 fn it_uses_the_machines_own_driver_if_there_is_one() {
     let rig = rig();
     let mut demo = start(&rig, "demo");

@@ -125,9 +125,9 @@ fn a_fraction_becomes_bytes_on_a_mig_device_and_where_nvml_reports_no_memory() {
 fn a_process_outside_the_table_is_unmanaged_with_its_memory() {
     let rig = rig();
     let _tenant = Job::run(&rig, "--fraction 0.1");
-    let mut outsider = Job::start(&mut rig.bare(program(&rig)));
-    assert_eq!(outsider.process.ask("1024"), GRANTED);
-    let pid = outsider.process.pid();
+    let mut unmanaged = Job::start(&mut rig.bare(program(&rig)));
+    assert_eq!(unmanaged.process.ask("1024"), GRANTED);
+    let pid = unmanaged.process.pid();
     let listed_bytes = rig.machine.record().process(pid, 0).listed_bytes;
     let gpu = status(&rig)["gpus"][0].take();
     let user = gpu["tenants"][0]["processes"][0]["user"].as_str().unwrap();
@@ -138,7 +138,7 @@ fn a_process_outside_the_table_is_unmanaged_with_its_memory() {
 }
 
 #[test]
-fn foreign_pids_are_not_passed_off_as_outsiders() {
+fn foreign_pids_are_not_passed_off_as_unmanaged() {
     let rig = Rig::new(&Spec { nvml_foreign_pids: true, ..Spec::default() });
     let mut job = Job::run(&rig, "--fraction 0.1");
     assert_eq!(job.process.ask("64"), GRANTED);

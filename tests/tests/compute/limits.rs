@@ -1,17 +1,16 @@
 //! A ceiling on GPU time.
 
 use super::*;
-use gpufrac_bench::load::{Collective, Launch, Length, Synchronise, Wait};
+use gpufrac_bench::load::Launch;
 use gpufrac_policy::{Gpu, Grant, Grants, Source, TenantName};
 use gpufrac_settings::Layer;
 use gpufrac_table::Folder;
-use gpufrac_tests::{Process, eventually};
+use gpufrac_tests::Process;
 
-const LIMIT: &str = "COMPUTE_LIMIT=0.3";
+pub const LIMIT: &str = "COMPUTE_LIMIT=0.3";
 
 /// Runs each shape under the limit, on a GPU of its own.
-fn assert_limited(shapes: &[Shape]) {
-    let stage = Stage::with_gpus(shapes.len());
+pub fn assert_limited(stage: &Stage, shapes: &[Shape]) {
     let on_own_gpu = |(gpu, shape): (usize, &Shape)| Shape {
         gpus: vec![gpu.try_into().unwrap()],
         ..shape.clone()
@@ -29,7 +28,8 @@ fn every_launch_function_is_limited_alike() {
     let launches = [Launch::Kernel, Launch::Ex, Launch::Cooperative, Launch::Graph { nodes: 1 }];
     let shape =
         |launch, per_thread| Shape { launch, per_thread, streams: 0, ..Shape::saturating(2 * MS) };
-    assert_limited(&launches.map(|launch| [shape(launch, false), shape(launch, true)]).concat());
+    let shapes = launches.map(|launch| [shape(launch, false), shape(launch, true)]).concat();
+    assert_limited(&Stage::with_gpus(shapes.len()), &shapes);
 }
 
 #[test]
@@ -43,48 +43,6 @@ fn the_oldest_launch_functions_are_limited_too() {
         assert_eq!(process.line(), "launching");
         assert_near(&stage.measure_on(600, &[(process.pid(), 0)]), &[0.3], 5.0);
     }
-}
-
-#[test]
-fn no_way_of_waiting_escapes_it() {
-    let ways = [Synchronise::Stream, Synchronise::Context, Synchronise::Event, Synchronise::Copy];
-    let never = Shape { wait: Wait::Never, ..Shape::saturating(MS) };
-    let streams = Shape { streams: 8, ..Shape::saturating(MS) };
-    assert_limited(
-        &[ways.map(|how| Shape::synchronising(MS, how)).as_slice(), &[never, streams]].concat(),
-    );
-    assert_limited(&[Shape::synchronising(200 * US, Synchronise::PollStream)]);
-}
-
-#[test]
-fn no_length_of_kernel_escapes_it() {
-    assert_limited(&[
-        Shape::saturating(20 * US),
-        Shape::saturating(20 * MS),
-        Shape::unpredictable(1),
-    ]);
-}
-
-#[test]
-fn a_kernel_that_grows_is_paid_for() {
-    let stage = Stage::new();
-    let length = Length::Changing { first_ns: 20 * US, then_ns: 2 * MS, after_ns: 400 * MS };
-    let loads = stage.start([(LIMIT, Shape { length, wait: Wait::Never, ..Shape::default() })]);
-    assert_near(&stage.measure(3000, &loads), &[0.3], 5.0);
-}
-
-#[test]
-fn work_is_in_the_ratio_of_the_limits_from_the_start() {
-    let stage = Stage::with_gpus(2);
-    let shape =
-        |gpu| Shape { gpus: vec![gpu], ..Shape::synchronising(2 * MS, Synchronise::Stream) };
-    let mut loads = [
-        stage.prepare("COMPUTE_LIMIT=0.2", &shape(0)),
-        stage.prepare("COMPUTE_LIMIT=0.8", &shape(1)),
-    ];
-    loads.iter_mut().for_each(|load| load.go().unwrap());
-    let parts = stage.measure_on(500, &[(loads[0].pid(), 0), (loads[1].pid(), 1)]);
-    assert_near(&split(&parts), &[0.2, 0.8], 5.0);
 }
 
 #[test]
@@ -126,24 +84,6 @@ fn copies_are_not_billed() {
     // Each 1 ms kernel is followed by a copy of about 5 ms.
     let loads = stage.start([(LIMIT, Shape { copy_bytes: 256 << 20, ..Shape::saturating(MS) })]);
     assert!(stage.measure(1000, &loads)[0] > 0.12);
-}
-
-#[test]
-fn ranks_that_wait_for_each_other_finish_under_limits() {
-    let stage = Stage::with_gpus(2);
-    let collective = Some(Collective { job: 1, ranks: 2, ns: 100 * US });
-    let rank = |gpu| {
-        (
-            LIMIT,
-            Shape {
-                gpus: vec![gpu],
-                collective,
-                ..Shape::synchronising(100 * US, Synchronise::Stream)
-            },
-        )
-    };
-    let mut loads = stage.start([rank(0), rank(1)]);
-    eventually("1,000 steps", || (loads[0].progress().unwrap().steps >= 1000).then_some(()));
 }
 
 #[test]
@@ -196,5 +136,9 @@ fn a_programs_children_share_its_limit_and_one_can_be_given_less() {
     assert_near(&[measure_children(LIMIT, ["", ""]).iter().sum()], &[0.3], 4.0);
     let parts = measure_children("COMPUTE_LIMIT=0.5", ["", "COMPUTE_LIMIT=0.1"]);
     assert_near(&parts, &[0.4, 0.1], 4.0);
+}
+
+#[test]
+fn a_child_can_be_given_a_smaller_share() {
     assert_near(&split(&measure_children("COMPUTE=0.9", ["", "COMPUTE=0.2"])), &[0.8, 0.2], 6.0);
 }

@@ -1,26 +1,32 @@
-//! Compute shares and limits, on the wall clock.
+//! Compute shares and limits, on the wall clock: these show that the hooks, events, table and
+//! settings reach the scheduler.
 //!
 //! The margins here are for a busy two-core machine. Exact figures are in `gpufrac bench` and in the
 //! virtual-clock tests of `crates/scheduler`.
 
+mod demo;
 mod hazards;
 mod limits;
 mod shares;
 mod statistics;
+mod wakeups;
 
 use gpufrac_bench::load::{Load, Shape};
 use gpufrac_sim::Spec;
 use gpufrac_tests::{Rig, gpufrac};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::any::Any;
+use std::sync::{LockResult, RwLock};
 use std::time::Duration;
 
 const US: u64 = 1_000;
 const MS: u64 = 1_000_000;
 
-/// A rig that no other test runs beside.
+/// Most tests use little CPU, and share the machine. One that runs alone holds this for writing.
+static MACHINE: RwLock<()> = RwLock::new(());
+
 struct Stage {
     rig: Rig,
-    _alone: MutexGuard<'static, ()>,
+    _guard: Box<dyn Any>,
 }
 
 impl Stage {
@@ -29,9 +35,17 @@ impl Stage {
     }
 
     fn with_gpus(gpus: usize) -> Self {
-        static ALONE: Mutex<()> = Mutex::new(());
-        let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
-        Self { rig: Rig::new(&Spec { gpus, ..Spec::default() }), _alone }
+        Self::holding(MACHINE.read(), gpus)
+    }
+
+    /// No other test runs beside it.
+    fn alone(gpus: usize) -> Self {
+        Self::holding(MACHINE.write(), gpus)
+    }
+
+    /// A poisoned lock's error holds the guard too, so one failure doesn't fail the other tests.
+    fn holding(guard: LockResult<impl Any>, gpus: usize) -> Self {
+        Self { rig: Rig::new(&Spec { gpus, ..Spec::default() }), _guard: Box::new(guard) }
     }
 
     /// Ready, but not launching yet.

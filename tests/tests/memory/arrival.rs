@@ -27,8 +27,8 @@ fn what_was_estimated_while_nvml_failed_is_measured_once_it_answers() {
     {
         let lab = Lab::default();
         // Beside its memory, the card's own figure says nothing about the context.
-        let mut outsider = lab.bare();
-        outsider.hold("plain", GIB);
+        let mut unmanaged = lab.bare();
+        unmanaged.hold("plain", GIB);
         for failing in [function, "nvmlDeviceGetMemoryInfo"] {
             lab.rig.machine.inject(Fault::calls(failing, 999, u64::MAX));
         }
@@ -43,18 +43,22 @@ fn what_was_estimated_while_nvml_failed_is_measured_once_it_answers() {
 
 #[test]
 fn an_estimate_is_given_up_though_nvml_fails_again_as_it_is_replaced() {
-    for passed in 0..5 {
-        let lab = Lab::default();
-        let mut outsider = lab.bare();
-        outsider.hold("plain", GIB);
+    let labs = [(); 5].map(|()| Lab::default());
+    let mut cases = Vec::new();
+    for (passed, lab) in (0..).zip(&labs) {
+        let mut unmanaged = lab.bare();
+        unmanaged.hold("plain", GIB);
         for failing in ["nvmlDeviceGetComputeRunningProcesses", "nvmlDeviceGetMemoryInfo"] {
             lab.rig.machine.inject(Fault::calls(failing, 999, u64::MAX));
         }
-        let mut shell = lab.tenant("MEMORY=2GiB");
+        let shell = lab.tenant("MEMORY=2GiB");
         lab.rig.machine.clear_faults();
         lab.rig.machine.inject(Fault::NvmlCall { passed, code: 999 });
-        // The helper's first sample comes within this, and queries would use the fault up.
-        std::thread::sleep(std::time::Duration::from_millis(2200));
+        cases.push((passed, shell, unmanaged));
+    }
+    // The helper's first sample comes within this, and queries would use the fault up.
+    std::thread::sleep(std::time::Duration::from_millis(2200));
+    for (passed, shell, _) in &mut cases {
         eventually(&format!("call {passed}"), || (shell.charged() <= CONTEXT).then_some(()));
     }
 }

@@ -8,13 +8,13 @@ use gpufrac_tests::{PrivateRoot, eventually};
 #[test]
 fn when_the_card_is_full_one_line_says_who_holds_it() {
     let lab = Lab::default();
-    let (mut neighbour, mut outsider) = (lab.tenant("MEMORY=50GiB TENANT=chat"), lab.bare());
+    let (mut neighbour, mut unmanaged) = (lab.tenant("MEMORY=50GiB TENANT=chat"), lab.bare());
     neighbour.hold("plain", 40 * GIB);
-    outsider.hold("plain", 36 * GIB);
+    unmanaged.hold("plain", 36 * GIB);
     let holders = format!(
         "free; tenant chat holds 40.51 GiB, process {} (memory_shell) outside gpufrac holds \
          36.51 GiB, tenant mine holds 5",
-        outsider.pid
+        unmanaged.pid
     );
     let paths =
         ["plain", "pitched", "array", "pool-default", "vmm", "graph", "module", "library", "stack"];
@@ -26,8 +26,8 @@ fn when_the_card_is_full_one_line_says_who_holds_it() {
         assert!(stderr.lines().count() == 1 && stderr.contains(&holders), "{request}: {stderr}");
     }
 
-    let free = outsider.free();
-    outsider.hold("plain", free - 100 * MIB);
+    let free = unmanaged.free();
+    unmanaged.hold("plain", free - 100 * MIB);
     let mut late = lab.start("MEMORY=20GiB");
     late.ok("cuInit 0");
     assert_eq!(late.status("cuDevicePrimaryCtxRetain [0] 0"), OUT_OF_MEMORY);
@@ -38,8 +38,8 @@ fn when_the_card_is_full_one_line_says_who_holds_it() {
 fn the_line_sums_small_holders_and_those_that_nvml_cannot_name() {
     let lab = Lab::new(&Spec { nvml_foreign_pids: true, ..Spec::default() });
     let _crowd = [(); 8].map(|()| lab.tenant("MEMORY=1GiB"));
-    let mut outsider = lab.bare();
-    outsider.hold("plain", 70 * GIB);
+    let mut unmanaged = lab.bare();
+    unmanaged.hold("plain", 70 * GIB);
     let mut shell = lab.tenant("MEMORY=20GiB");
     assert_eq!(shell.refusal("plain", 10 * GIB), OUT_OF_MEMORY);
     let line = shell.process.stderr();
@@ -74,9 +74,9 @@ fn users_with_private_folders_are_given_the_command_that_makes_their_shares_hold
     let warning_of = |shell: &crate::shell::Shell| {
         eventually("a warning", || Some(shell.process.stderr()).filter(|it| !it.is_empty()))
     };
-    let (outsider, alone) = (lab.bare(), start(1001));
+    let (unmanaged, alone) = (lab.bare(), start(1001));
     assert!(warning_of(&alone).ends_with("outside gpufrac, or with another GPUFRAC_DIR\n"));
-    drop((outsider, alone));
+    drop((unmanaged, alone));
 
     for shell in &[1001, 1002].map(start) {
         let warning = warning_of(shell);

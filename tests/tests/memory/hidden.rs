@@ -100,7 +100,7 @@ fn a_process_outside_the_table_gets_one_warning_and_tenants_get_none() {
     let (crowded, healthy) = (specs.each_ref().map(Lab::new), specs.each_ref().map(Lab::new));
     let calm = healthy.each_ref().map(|lab| lab.tenant("FRACTION=0.5"));
     let _neighbours = healthy.each_ref().map(|lab| lab.tenant("FRACTION=0.2"));
-    let _outsiders = crowded.each_ref().map(Lab::bare);
+    let _unmanaged = crowded.each_ref().map(Lab::bare);
     let without_share = crowded[0].tenant("MEMORY=1GiB");
     let warned = crowded.each_ref().map(|lab| lab.tenant("FRACTION=0.5"));
     let come_and_go = || healthy.iter().for_each(|lab| drop(lab.tenant("FRACTION=0.1")));

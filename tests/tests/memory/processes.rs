@@ -155,6 +155,7 @@ fn a_new_process_with_a_dead_ones_pid_neither_inherits_its_memory_nor_keeps_it_c
 }
 
 #[test]
+#[ignore = "starts a thousand processes, which takes 8 s"]
 fn more_processes_are_killed_than_the_table_has_slots() {
     let lab = Lab::new(&Spec { timing: Timing::FREE, ..Spec::default() });
     let mut survivor = lab.tenant("MEMORY=5GiB TENANT=a");

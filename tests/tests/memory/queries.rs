@@ -11,11 +11,11 @@ fn total_and_free_never_exceed_the_cards() {
     let mut shell = lab.tenant("MEMORY=1TiB");
     assert_eq!(shell.free_and_total(), (8 * GIB - CONTEXT, 8 * GIB));
     assert_eq!(shell.get("cuDeviceTotalMem_v2 [0] 0"), 8 * GIB);
-    let mut outsider = lab.bare();
-    outsider.hold("plain", 5 * GIB);
-    assert_eq!(shell.free(), outsider.free());
+    let mut unmanaged = lab.bare();
+    unmanaged.hold("plain", 5 * GIB);
+    assert_eq!(shell.free(), unmanaged.free());
     assert_eq!(shell.refusal("plain", 3 * GIB), OUT_OF_MEMORY);
-    drop(outsider);
+    drop(unmanaged);
     shell.assert_exact();
 }
 

@@ -55,10 +55,10 @@ fn run(lab: &Lab, seed: u64, has_small_arrays: bool) {
             shell.give(&piece);
             format!("giving back {request}")
         } else {
-            let (path, most_bytes) = (PATHS[dice.below(PATHS.len())], 1 << (16 + dice.below(15)));
+            let (path, max_bytes) = (PATHS[dice.below(PATHS.len())], 1 << (16 + dice.below(15)));
             let is_array = path.starts_with("array") || path == "mipmap";
-            let least_bytes = if is_array && !has_small_arrays { 2 * MIB } else { 1 };
-            let bytes = least_bytes + dice.below(most_bytes) as u64;
+            let min_bytes = if is_array && !has_small_arrays { 2 * MIB } else { 1 };
+            let bytes = min_bytes + dice.below(max_bytes) as u64;
             match shell.take(path, bytes) {
                 Ok(piece) => {
                     pieces.push((piece, format!("{path} {bytes}")));

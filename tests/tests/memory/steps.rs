@@ -16,14 +16,18 @@ const PAGE: usize = 4096;
 const THIS_THREAD: u32 = 0;
 /// A stepped launch reads the clock seconds before it reads its limit's bucket. It would find the
 /// bucket spent for as long as its sibling kept computing.
-const MOST_COMPUTING_STEPS: u32 = 100;
+const MAX_COMPUTING_STEPS: u32 = 100;
 
-/// A call to step through, and those that lead up to it.
-const SCENES: [(&[&str], &str); 5] = [
+/// The calls that lead up to the one to step through, and that one.
+type Scene = (&'static [&'static str], &'static str);
+
+const ALLOCATION: Scene = (&["cuInit 0", "cuCtxCreate_v2 [0] 0 0"], "cuMemAlloc_v2 [0] 1073741824");
+const FREE: Scene = (&["cuInit 0", "cuCtxCreate_v2 [0] 0 0", "take plain 1073741824"], "give 0");
+const SCENES: [Scene; 5] = [
     (&["cuInit 0", "nvmlInit_v2"], "cuCtxCreate_v2 [0] 0 0"),
-    (&["cuInit 0", "cuCtxCreate_v2 [0] 0 0"], "cuMemAlloc_v2 [0] 1073741824"),
+    ALLOCATION,
     (&["cuInit 0", "cuCtxCreate_v2 [0] 0 0"], "take pool-default 1073741824"),
-    (&["cuInit 0", "cuCtxCreate_v2 [0] 0 0", "take plain 1073741824"], "give 0"),
+    FREE,
     (&["cuInit 0", "cuCtxCreate_v2 [0] 0 0"], "spin 100000"),
 ];
 
@@ -37,7 +41,7 @@ struct Traced<'a> {
 
 impl<'a> Traced<'a> {
     /// Stopped before it reads `call`. `None`, with a note, where tracing is forbidden.
-    fn start(lab: &'a Lab, (earlier, call): (&[&str], &str)) -> Option<Self> {
+    fn start(lab: &'a Lab, (earlier, call): Scene) -> Option<Self> {
         let mut shell = lab.start(SETTINGS);
         earlier.iter().for_each(|call| _ = shell.ok(call));
         let maps = fs::read_to_string(format!("/proc/{}/maps", shell.pid)).unwrap();
@@ -144,11 +148,21 @@ fn survivor(lab: &Lab) -> Shell<'_> {
 }
 
 #[test]
+fn stopped_at_any_step_of_an_allocation_or_a_free_a_process_holds_up_nobody() {
+    stop_at_steps(&[ALLOCATION, FREE]);
+}
+
+#[test]
+#[ignore = "runs every call an instruction at a time, which takes 10 s"]
 fn stopped_at_any_step_a_process_holds_up_nobody_and_costs_only_its_own() {
+    stop_at_steps(&SCENES);
+}
+
+fn stop_at_steps(scenes: &[Scene]) {
     let lab = Lab::default();
     let mut sibling = survivor(&lab);
     let own_bytes = sibling.charged();
-    for scene in SCENES {
+    for &scene in scenes {
         let Some(mut victim) = Traced::start(&lab, scene) else { return };
         let mut steps = 0;
         while victim.advance() {
@@ -158,7 +172,7 @@ fn stopped_at_any_step_a_process_holds_up_nobody_and_costs_only_its_own() {
             sibling.give(&piece);
             let room = QUOTA - sibling.true_use() - victim.shell.true_use();
             assert_eq!(sibling.refusal("plain", room + 1), OUT_OF_MEMORY, "{scene:?}, {steps}");
-            if steps <= MOST_COMPUTING_STEPS || !scene.1.starts_with("spin") {
+            if steps <= MAX_COMPUTING_STEPS || !scene.1.starts_with("spin") {
                 assert_computes(&mut sibling);
             }
         }

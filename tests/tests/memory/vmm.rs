@@ -88,13 +88,13 @@ fn memory_mapped_into_an_array_is_charged_until_the_array_goes() {
 #[test]
 fn ipc_memory_is_charged_to_its_owner_alone() {
     let lab = Lab::default();
-    let (mut owner, mut guest) = (lab.tenant("MEMORY=2GiB"), lab.tenant("MEMORY=1GiB"));
+    let (mut owner, mut importer) = (lab.tenant("MEMORY=2GiB"), lab.tenant("MEMORY=1GiB"));
     let address = owner.hold("plain", GIB).handle;
     let handle = owner.ok(&format!("cuIpcGetMemHandle [0,0,0,0,0,0,0,0] {address}"));
     let handle: Vec<_> = handle.iter().map(u64::to_string).collect();
-    guest.ok(&format!("open_ipc {}", handle.join(" ")));
+    importer.ok(&format!("open_ipc {}", handle.join(" ")));
     // Loading a module makes the shim sample NVML.
-    guest.hold("module", 4 * MIB);
-    assert!(guest.charged() < CONTEXT + 16 * MIB);
+    importer.hold("module", 4 * MIB);
+    assert!(importer.charged() < CONTEXT + 16 * MIB);
     assert_eq!(owner.charged(), CONTEXT + GIB);
 }

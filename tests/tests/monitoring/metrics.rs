@@ -17,8 +17,8 @@ fn they_agree_with_the_gpus_own_record() {
     let config = "tenants.chat = { gpu = 0, memory = '4G', compute = 0.2, compute_limit = 0.5 }";
     let daemon = Daemon::start(&rig, config);
     let mut chat = load(&rig, "TENANT=chat");
-    let mut outsider = Load::spawn(&mut rig.bare(gpufrac()), &Shape::default()).unwrap();
-    outsider.ready().unwrap();
+    let mut unmanaged = Load::spawn(&mut rig.bare(gpufrac()), &Shape::default()).unwrap();
+    unmanaged.ready().unwrap();
     assert!(chat.fill(1 << 30, 10).unwrap().refused);
     chat.go().unwrap();
     let pid = chat.pid();
@@ -31,7 +31,7 @@ fn they_agree_with_the_gpus_own_record() {
     let held = record.process(pid, 0).bytes as f64;
     assert!((scrape.one("tenant_memory_used_bytes", CHAT) - held).abs() < GIB / 16.0);
     assert!(scrape.one("tenant_throttled_seconds_total", CHAT) > 0.0);
-    let outside = record.process(outsider.pid(), 0).listed_bytes as f64;
+    let outside = record.process(unmanaged.pid(), 0).listed_bytes as f64;
     for (name, label, value) in [
         ("tenant_memory_quota_bytes", CHAT, 4.0 * GIB),
         ("tenant_entitled_ratio", CHAT, 0.2),

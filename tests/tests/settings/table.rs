@@ -40,7 +40,7 @@ fn a_damaged_or_newer_file_fails_cuinit_with_one_line() {
         let sound = fs::read(&path).unwrap();
         let newer = [&sound[..8], &99u64.to_le_bytes(), &sound[16..]].concat();
         let cases = [(&sound[..100], "cut short"), (&newer, "newer gpufrac")];
-        // A live file that is cut short is mended.
+        // A live file that is cut short is repaired.
         for (bytes, cause) in cases.into_iter().skip((path == lab.live_file()).into()) {
             fs::write(&path, bytes).unwrap();
             assert_cannot_start(&mut lab.command("TENANT=a"), &[path.to_str().unwrap(), cause]);

@@ -74,9 +74,8 @@ fn assert_agrees(model: &Model, wanted: &Counts, fits: bool) {
 }
 
 /// Up to eight instances, which is one more than any card holds.
-#[test]
-fn every_multiset_of_profiles_agrees_with_brute_force() {
-    for model in Model::ALL {
+fn assert_multisets_agree(models: &[&Model]) {
+    for model in models {
         let fitting: BTreeSet<_> = all_instance_sets(model, 0).into_iter().map(count).collect();
         let mut multisets = vec![Vec::new()];
         for profile in model.profiles {
@@ -94,9 +93,8 @@ fn every_multiset_of_profiles_agrees_with_brute_force() {
 }
 
 /// Every set that fits, and every set that is one device more.
-#[test]
-fn sets_with_compute_instances_agree_with_brute_force() {
-    for model in Model::ALL {
+fn assert_compute_instances_agree(models: &[&Model]) {
+    for model in models {
         let mut fitting = BTreeSet::new();
         for instances in BTreeSet::from_iter(all_instance_sets(model, 0)) {
             let mut sets = vec![Vec::new()];
@@ -121,6 +119,29 @@ fn sets_with_compute_instances_agree_with_brute_force() {
         }
         tried.iter().for_each(|wanted| assert_agrees(model, wanted, fitting.contains(wanted)));
     }
+}
+
+/// The other cards have the A100's slices, with more memory in each.
+fn one_of_each_layout() -> [&'static Model; 2] {
+    ["A30", "A100-40"].map(model)
+}
+
+#[test]
+fn every_multiset_of_profiles_agrees_with_brute_force() {
+    assert_multisets_agree(&one_of_each_layout());
+}
+
+#[test]
+fn sets_with_compute_instances_agree_with_brute_force() {
+    assert_compute_instances_agree(&one_of_each_layout());
+}
+
+#[test]
+#[ignore = "exhaustive, and takes 10 s"]
+fn every_model_agrees_with_brute_force() {
+    let models = Vec::from_iter(Model::ALL);
+    assert_multisets_agree(&models);
+    assert_compute_instances_agree(&models);
 }
 
 #[test]

@@ -160,7 +160,7 @@ impl Machine {
             }
         }
         self.active.retain(|&stream| self.streams[stream].context != context);
-        self.settle();
+        self.complete_ready_work();
     }
 
     /// Moves on to `time`, which is no later than [`Self::next_change`].
@@ -190,7 +190,7 @@ impl Machine {
         }
         self.now = time;
         if time == self.next_change {
-            self.settle();
+            self.complete_ready_work();
         }
     }
 
@@ -289,7 +289,7 @@ impl Machine {
         (gpu.holder, gpu.loaded) = (next, next);
     }
 
-    fn settle(&mut self) {
+    fn complete_ready_work(&mut self) {
         loop {
             let before = self.completions;
             let mut has_dependants = false;

@@ -72,6 +72,17 @@ fn a_subtenant_is_held_to_its_own_terms_and_counts_against_its_tenant() {
 }
 
 #[test]
+fn a_process_gets_turns_though_a_light_sibling_uses_up_their_share() {
+    let ours = |id, recipe| Job { id, ..job(0, Some(share(0.1)), recipe) };
+    let light = ours(2, Recipe::launch_bound(50, 100));
+    let mut world = started(&[light, ours(3, hog()), job(1, Some(share(0.9)), hog())]);
+    world.run_for(SECOND);
+    let parts = measure(&mut world, 3 * SECOND);
+    let busy: f64 = parts.iter().sum();
+    assert!(parts[1] / busy > 0.005 && parts[2] / busy > 0.8, "{parts:?}");
+}
+
+#[test]
 fn an_observed_tenant_is_never_delayed() {
     let observed = Terms { is_enforced: false, ..limit(0.1) };
     assert!(measure(&mut started(&jobs(&[(observed, hog())])), SECOND)[0] > 0.99);
@@ -97,11 +108,11 @@ fn a_kernel_can_wait_for_a_launch_on_another_stream_however_late() {
     let meet = |stream| Call::Collective { stream, step: 0, ns: 100 * MICROSECOND };
     let finish =
         [Call::Record { stream: 0, event: 0 }, Call::Synchronise { event: 0, is_hooked: true }];
-    for (between, least_part) in [(0, 0.2), (1, 0.15), (900, 0.01)] {
+    for (between, min_part) in [(0, 0.2), (1, 0.15), (900, 0.01)] {
         let calls = [vec![meet(0)], vec![launch(0, 0, 100); between], vec![meet(1)], finish.into()];
         let jobs = [scripted(0, limit(0.3), 2, calls.concat()), job(1, Some(share(0.5)), hog())];
         let parts = measure(&mut started(&jobs), 30 * SECOND);
-        assert!(parts[0] > least_part && parts[1] > 0.6, "{between}: {parts:?}");
+        assert!(parts[0] > min_part && parts[1] > 0.6, "{between}: {parts:?}");
     }
 }
 

@@ -4,19 +4,32 @@ use crate::generator::mix;
 use crate::promises::{Figure, Promise, figures};
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Mutex;
+use std::thread;
 
 /// Each promise's figures with their seeds, worst first. Excused figures are kept apart.
 type Results = BTreeMap<(Promise, Option<&'static str>), Vec<(Figure, u64)>>;
 
+/// Uses every core.
 fn run(seeds: Range<u64>) -> Results {
-    let mut results = Results::new();
-    for seed in seeds {
-        let mix = mix(seed);
-        for figure in figures(&mix, &mix.judge()) {
-            results.entry((figure.promise, figure.excuse)).or_default().push((figure, seed));
+    let seeds = Mutex::new(seeds);
+    let results = Mutex::new(Results::new());
+    let next_seed = || seeds.lock().unwrap().next();
+    let judge = || {
+        while let Some(seed) = next_seed() {
+            let mix = mix(seed);
+            for figure in figures(&mix, &mix.judge()) {
+                let key = (figure.promise, figure.excuse);
+                results.lock().unwrap().entry(key).or_default().push((figure, seed));
+            }
         }
-    }
+    };
+    thread::scope(|scope| {
+        (0..thread::available_parallelism().unwrap().get()).for_each(|_| _ = scope.spawn(judge));
+    });
+    let mut results = results.into_inner().unwrap();
     for all in results.values_mut() {
+        all.sort_by_key(|&(_, seed)| seed);
         all.sort_by(|(one, _), (other, _)| other.shortfall().total_cmp(&one.shortfall()));
     }
     results
@@ -50,7 +63,7 @@ fn report(results: &Results) {
 fn generated_mixes_seldom_miss_a_promise() {
     let results = run(0..300);
     report(&results);
-    let most_missed_percent = [
+    let max_missed_percent = [
         (Promise::Speed, 7),
         (Promise::WithinShare, 6),
         (Promise::QuietNeighbour, 0),
@@ -61,7 +74,7 @@ fn generated_mixes_seldom_miss_a_promise() {
         (Promise::Busy, 7),
         (Promise::Collectives, 0),
     ];
-    for (promise, percent) in most_missed_percent {
+    for (promise, percent) in max_missed_percent {
         let all = &results[&(promise, None)];
         assert!(100 * missed(all) <= percent * all.len(), "{promise:?}");
     }
@@ -70,9 +83,10 @@ fn generated_mixes_seldom_miss_a_promise() {
 #[test]
 fn a_seed_replays_exactly() {
     let outcomes = |seed| format!("{:?}", mix(seed).judge());
-    for seed in 0..10 {
-        assert_eq!(outcomes(seed), outcomes(seed));
-        assert_ne!(outcomes(seed), outcomes(seed + 1));
+    let first: Vec<_> = (0..=10).map(outcomes).collect();
+    for (seed, pair) in (0..).zip(first.windows(2)) {
+        assert_eq!(pair[0], outcomes(seed));
+        assert_ne!(pair[0], pair[1]);
     }
 }
 

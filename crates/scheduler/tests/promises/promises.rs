@@ -95,7 +95,7 @@ pub fn figures(mix: &Mix, outcomes: &[Outcome]) -> Vec<Figure> {
         });
         return figures;
     }
-    let has_outsider = any(&|it| it.terms.is_none());
+    let has_unmanaged = any(&|it| it.terms.is_none());
     let competes = |it: &Outcome| {
         it.saturates()
             && it.limit().is_none()
@@ -117,7 +117,7 @@ pub fn figures(mix: &Mix, outcomes: &[Outcome]) -> Vec<Figure> {
                 ratio(it.excess_ns - it.longest_kernel_ns, MILLISECOND),
                 None,
             );
-            let is_allowed = match has_outsider {
+            let is_allowed = match has_unmanaged {
                 true => limit < it.bare_busy - 0.02 && present().count() == 2,
                 false => limit <= it.share() || present().count() == 1,
             };
@@ -133,7 +133,7 @@ pub fn figures(mix: &Mix, outcomes: &[Outcome]) -> Vec<Figure> {
                 None,
             );
         }
-        if has_outsider {
+        if has_unmanaged {
             continue;
         }
         let overlaps = matches!(mix.job_of(tenant).program, Program::Made(it) if it.streams > 1);

@@ -183,6 +183,17 @@ fn kernels_of_a_second_do_not_escape_a_small_share() {
 }
 
 #[test]
+fn a_small_share_holds_with_kernels_too_long_for_a_turn() {
+    for priority in [Priority::Low, Priority::High] {
+        let long = (Terms { priority, ..share(0.1) }, Recipe::hog(200_000));
+        let outcomes =
+            Mix { window_ns: 8 * SECOND, ..mix(jobs(&[long, (share(0.9), hog())])) }.judge();
+        let part = outcomes[0].busy / busy(&outcomes);
+        assert!((part - 0.1).abs() < 0.03, "{priority:?}: {outcomes:?}");
+    }
+}
+
+#[test]
 fn a_newcomer_has_its_share_whatever_was_queued() {
     for lengths in [Lengths::Equal, Lengths::DataDependent, Lengths::ByShape] {
         let deep = Recipe { waiting: Waiting::Never, lengths, ..Recipe::hog(4000) };
@@ -296,6 +307,24 @@ fn kernels_that_grow_fifty_times_in_a_deep_queue_are_soon_held_back() {
     let calls = [vec![launch(0, 0, 20); 20_000], vec![launch(0, 0, 1000); 20_000]].concat();
     let outcomes = mix(vec![scripted(0, limit(0.3), 1, calls)]).judge();
     assert!(outcomes[0].excess_ns < 250 * MILLISECOND && outcomes[0].busy < 0.305, "{outcomes:?}");
+}
+
+#[test]
+fn kernels_that_grow_a_hundred_times_are_paid_for() {
+    let calls = [vec![launch(0, 0, 20); 6000], vec![launch(0, 0, 2000); 20_000]].concat();
+    let outcomes =
+        Mix { window_ns: 3 * SECOND, ..mix(vec![scripted(0, limit(0.3), 1, calls)]) }.judge();
+    assert!((outcomes[0].busy - 0.3).abs() < 0.05, "{outcomes:?}");
+}
+
+#[test]
+fn huge_short_grids_and_single_long_blocks_get_equal_time() {
+    let tenant = |tenant, blocks, ns| {
+        scripted(tenant, share(0.5), 1, vec![Call::Launch { stream: 0, function: 0, blocks, ns }])
+    };
+    let outcomes =
+        mix(vec![tenant(0, 65536, 10 * MICROSECOND), tenant(1, 1, 10 * MILLISECOND)]).judge();
+    assert!((outcomes[0].busy / busy(&outcomes) - 0.5).abs() < 0.02, "{outcomes:?}");
 }
 
 #[test]

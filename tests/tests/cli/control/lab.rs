@@ -270,7 +270,7 @@ fn what_a_user_left_under_the_daemons_names_is_moved_away() {
 
 #[test]
 #[ignore = "needs root, to be several users"]
-fn one_user_cannot_fill_the_ledger() {
+fn one_user_cannot_use_up_all_the_grants() {
     let lab = Lab::open();
     let _daemon = lab.daemon();
     lab.run(2000, "for n in $(seq 256); do gpufrac set t$n --memory 1m || exit; done").succeeded();

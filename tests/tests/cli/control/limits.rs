@@ -36,7 +36,7 @@ fn sixteen_gpus_in_seven_parts_each_are_within_the_limit_and_nineteen_are_not() 
 }
 
 #[test]
-fn a_full_ledger_refuses_new_grants_and_jobs_and_still_changes_the_old() {
+fn a_daemon_at_its_limit_refuses_new_grants_and_jobs_and_still_changes_the_old() {
     let rig = rig();
     let daemon = start_daemon(&rig, NO_TENANTS);
     ok(&rig, "set t0 --memory 1m");

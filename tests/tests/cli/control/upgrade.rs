@@ -58,11 +58,11 @@ fn assert_includes(found: &Value, wanted: &Value) {
 fn grants_and_jobs_stored_by_the_first_release_open_whole() {
     let rig = machine_with(&["state/grants.json", "state/jobs.json"]);
     let mut jobs = parsed(&fixture("state/jobs.json"));
-    // A job lives on in any process that has its mark.
+    // A job lives on in any process that has its tag.
     let [train, _big] = [0, 1].map(|nth| {
-        let mark = &jobs["grants"][nth]["trees"][0]["mark"];
+        let tag = &jobs["grants"][nth]["trees"][0]["mark"];
         let mut process =
-            Process::start(Command::new("prlimit").args([&format!("--locks={mark}:"), "cat"]));
+            Process::start(Command::new("prlimit").args([&format!("--locks={tag}:"), "cat"]));
         assert_eq!(process.ask("ready"), "ready");
         process
     });
