@@ -41,7 +41,7 @@ pub fn run(args: &Args) -> Result<()> {
     if let Some(setting) =
         args.limit.clone().map(Setting::Limits).or(args.budget.map(Setting::Budget))
     {
-        power::carry_out(&nvml, &setting.plan(&survey()?)?)?;
+        power::apply(&nvml, &setting.plan(&survey()?)?)?;
     }
     let gpus = survey()?;
     if args.json {

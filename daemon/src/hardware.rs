@@ -2,7 +2,7 @@
 
 use crate::log;
 use anyhow::{Context, Result};
-use gpufrac_host::mig::{self, LayoutConfig, Stranding};
+use gpufrac_host::mig::{self, LayoutConfig, OnLostGrant};
 use gpufrac_host::{Nvml, power};
 use gpufrac_table::Folder;
 use std::path::Path;
@@ -24,7 +24,7 @@ impl Hardware {
         }
         if let Some(layout) = &self.layout {
             let mut gpus = mig::survey(nvml)?;
-            gpufrac_store::stored_granted(state_dir)?.mark(&mut gpus);
+            gpufrac_store::stored_granted(state_dir)?.annotate(&mut gpus);
             for change in layout.plan(&gpus, false).context("[mig]")? {
                 lines.extend(change.lines());
                 let obstacles = change.blockers().into_iter().chain(change.stranded());
@@ -55,16 +55,18 @@ impl Hardware {
     fn apply_layout(&self, nvml: &Nvml, folder: &Folder, state_dir: &Path) -> Result<()> {
         let Some(layout) = &self.layout else { return Ok(()) };
         let granted = gpufrac_store::stored_granted(state_dir)?;
-        mig::rearrange(nvml, folder, &granted, Stranding::Refuse, |gpus| layout.plan(gpus, false))?
-            .iter()
-            .for_each(log);
+        mig::reconfigure(nvml, folder, &granted, OnLostGrant::Refuse, |gpus| {
+            layout.plan(gpus, false)
+        })?
+        .iter()
+        .for_each(log);
         Ok(())
     }
 
     fn apply_power(&self, nvml: &Nvml) -> Result<()> {
         let Some(setting) = &self.power else { return Ok(()) };
         let changes = setting.plan(&power::survey(nvml)?)?;
-        power::carry_out(nvml, &changes)?;
+        power::apply(nvml, &changes)?;
         changes.iter().for_each(log);
         Ok(())
     }

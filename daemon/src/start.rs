@@ -43,7 +43,7 @@ pub fn run(options: Options, open_nvml: impl FnOnce() -> Result<Nvml>) -> Result
     };
     let has_file = config.is_some() || check || !is_skipped && path.exists();
     let config = if has_file { read()? } else { without_config(folder, &why_none)? };
-    let signals = Signals::hold(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP]);
+    let signals = Signals::block(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP]);
     let nvml = open_nvml().context(NO_GPUS)?;
     let grants = || preview(&config, &nvml.cards().context(NO_GPUS)?).with_context(in_file);
     let state_dir = choose_state_dir(config.state_dir.as_deref(), folder);

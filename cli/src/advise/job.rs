@@ -62,7 +62,7 @@ pub struct Job {
 pub fn hold_signals() -> Signals {
     // SAFETY: it installs no handler. A caller that ignores this signal would cost us the status.
     unsafe { libc::signal(SIGCHLD, libc::SIG_DFL) };
-    Signals::hold(&[SIGCHLD, SIGINT, SIGTERM, SIGHUP])
+    Signals::block(&[SIGCHLD, SIGINT, SIGTERM, SIGHUP])
 }
 
 impl Job {
@@ -72,7 +72,7 @@ impl Job {
         // SAFETY: the closure makes one system call.
         unsafe {
             command.pre_exec(move || {
-                signals.release();
+                signals.unblock();
                 Ok(())
             });
         }

@@ -1,10 +1,10 @@
 //! Reading what the job's tenant uses of each GPU from the table.
 
 use anyhow::{Context, Result};
-use gpufrac_host::snapshot::rise;
+use gpufrac_host::snapshot::counter_increase;
 use gpufrac_policy::{Bytes, GpuUuid, Grants, Share, TenantKey, TenantName};
 use gpufrac_settings::{Settings, declared_tenant};
-use gpufrac_table::{Folder, GpuSnapshot, Totals, Traces, current_uid};
+use gpufrac_table::{Counters, Folder, GpuSnapshot, Totals, current_uid};
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
@@ -50,7 +50,7 @@ pub struct Meter {
 #[derive(Default)]
 struct Gauge {
     /// From before the job, when a tenant that it has to join may have left peaks of its own.
-    first: Traces,
+    first: Counters,
     accounts: BTreeMap<TenantKey, Totals>,
     arrived: Option<Instant>,
     was_present: bool,
@@ -73,7 +73,8 @@ impl Meter {
             grants.tenant_for(current_uid(), Some(&name)).map_or(declared, TenantKey::granted);
         let mut gpus = BTreeMap::new();
         for gpu in folder.gpus()? {
-            let (first, table) = (folder.traces(gpu)?, folder.snapshot(gpu, None, &grants, None)?);
+            let (first, table) =
+                (folder.counters(gpu)?, folder.snapshot(gpu, None, &grants, None)?);
             let joined = (table.tenants.into_iter())
                 .find(|entry| entry.tenant.key == tenant && !entry.processes.is_empty())
                 .map(|entry| entry.tenant.name);
@@ -90,9 +91,9 @@ impl Meter {
         let (before, now) = (self.last_read, Instant::now());
         self.last_read = now;
         for gpu in self.folder.gpus().unwrap_or_default() {
-            let Ok(traces) = self.folder.traces(gpu) else { continue };
+            let Ok(counters) = self.folder.counters(gpu) else { continue };
             let gauge = self.gpus.entry(gpu).or_default();
-            gauge.note_peak(&traces, self.declared);
+            gauge.note_peak(&counters, self.declared);
             if gauge.measured.peak.0 > 0 {
                 if let Ok(Some(grants)) = self.folder.grants() {
                     self.grants = grants;
@@ -100,10 +101,10 @@ impl Meter {
                 let Ok(table) = self.folder.snapshot(gpu, None, &self.grants, None) else {
                     continue;
                 };
-                gauge.note_time(&traces, self.tenant, now - before);
+                gauge.note_time(&counters, self.tenant, now - before);
                 gauge.note_presence(&table, self.tenant, before, now);
             }
-            gauge.accounts = traces.accounts;
+            gauge.accounts = counters.accounts;
         }
     }
 
@@ -115,8 +116,8 @@ impl Meter {
 }
 
 impl Gauge {
-    fn note_peak(&mut self, traces: &Traces, key: TenantKey) {
-        for (index, slot) in traces.slots.iter().enumerate().filter(|(_, slot)| slot.key == key) {
+    fn note_peak(&mut self, counters: &Counters, key: TenantKey) {
+        for (index, slot) in counters.slots.iter().enumerate().filter(|(_, slot)| slot.key == key) {
             let first = self.first.slots.get(index).filter(|first| first.key == key);
             let stale = first.map(|first| first.peak.max(first.former_peak));
             let own = Some(slot.peak).filter(|_| first.is_none_or(|first| first.pid != slot.pid));
@@ -125,9 +126,9 @@ impl Gauge {
         }
     }
 
-    fn note_time(&mut self, traces: &Traces, tenant: TenantKey, elapsed: Duration) {
-        let growth = |now: u64, before: u64| rise(before, now, elapsed) as f64 / 1e9;
-        for (key, now) in &traces.accounts {
+    fn note_time(&mut self, counters: &Counters, tenant: TenantKey, elapsed: Duration) {
+        let growth = |now: u64, before: u64| counter_increase(before, now, elapsed) as f64 / 1e9;
+        for (key, now) in &counters.accounts {
             let before = self.accounts.get(key).copied().unwrap_or_default();
             let gpu_seconds = growth(now.gpu_time_ns, before.gpu_time_ns);
             if *key == tenant {

@@ -34,13 +34,13 @@ fn sleep(signals: &Signals, time: Duration) -> Result<(), Interrupted> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let signals = Signals::hold(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT]);
+    let signals = Signals::block(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT]);
     host::drop_own_limits();
     let outcome = stage::Stage::set(args.simulate, signals)
         .and_then(|mut stage| script::play(&mut stage, &signals));
     // The stage is gone by now. Ctrl-C also reaches the tenants, and their deaths may be what
     // ended the play: then the signal is still pending, and acts here.
-    signals.release();
+    signals.unblock();
     if let Some(Interrupted(signal)) = outcome.as_ref().err().and_then(|e| e.downcast_ref()) {
         // SAFETY: `raise` takes an integer. Dying by the signal tells a calling script to stop too.
         unsafe { libc::raise(*signal) };

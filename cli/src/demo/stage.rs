@@ -125,7 +125,7 @@ fn child(host: &Host, signals: Signals) -> Result<Command> {
     // SAFETY: the closure makes three system calls and allocates nothing.
     unsafe {
         command.pre_exec(move || {
-            signals.release();
+            signals.unblock();
             set_parent_process_death_signal(Some(Signal::KILL))?;
             if parent_id() == demo { Ok(()) } else { Err(ErrorKind::Interrupted.into()) }
         });

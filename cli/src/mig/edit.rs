@@ -1,6 +1,6 @@
 //! `gpufrac mig enable`, `disable`, `create` and `destroy`.
 
-use super::{Force, Target, rearrange};
+use super::{Force, Target, reconfigure};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use gpufrac_host::mig::{Change, MigGpu};
 use gpufrac_policy::mig::{Counts, Layout, Place, ProfileName, count};
@@ -25,7 +25,7 @@ pub struct CreateArgs {
     empty: bool,
     /// If need be, move idle instances out of the way, which gives them new UUIDs
     #[arg(long, conflicts_with = "empty")]
-    rearrange: bool,
+    reconfigure: bool,
     #[command(flatten)]
     force: Force,
     #[command(flatten)]
@@ -67,19 +67,19 @@ enum Doomed {
 }
 
 pub fn set_mode(ModeArgs { force, target }: &ModeArgs, is_enabled: bool) -> Result<()> {
-    rearrange(&target.host, force, |gpus| {
+    reconfigure(&target.host, force, |gpus| {
         target.capable(gpus)?.into_iter().map(|gpu| gpu.with_mode(is_enabled)).collect()
     })
 }
 
 pub fn create(args: &CreateArgs) -> Result<()> {
-    rearrange(&args.target.host, &args.force, |gpus| {
+    reconfigure(&args.target.host, &args.force, |gpus| {
         in_mig_mode(&args.target, gpus)?.into_iter().map(|gpu| args.plan(gpu)).collect()
     })
 }
 
 pub fn destroy(args: &DestroyArgs) -> Result<()> {
-    rearrange(&args.target.host, &args.force, |gpus| {
+    reconfigure(&args.target.host, &args.force, |gpus| {
         let chosen = in_mig_mode(&args.target, gpus)?;
         if let Some(missing) = args.devices.iter().find_map(|it| it.missing_from(&chosen)) {
             bail!("there is no MIG device {missing}; `gpufrac mig list` shows them");
@@ -108,7 +108,7 @@ impl CreateArgs {
         let names = self.profiles.iter().map(|wanted| self.name(*wanted, gpu));
         let wanted = count(names.collect::<Result<Vec<_>>>()?);
         gpu.with_more(&wanted).or_else(|refusal| match rearranged(gpu, &wanted) {
-            Ok(change) if self.rearrange => Ok(change),
+            Ok(change) if self.reconfigure => Ok(change),
             Ok(_) if !self.empty => Err(anyhow!(
                 "{refusal}\nThey fit if other instances move, which --rearrange allows."
             )),

@@ -1,11 +1,11 @@
 //! `gpufrac mig plan`, `apply`, `assert` and `export`, with nvidia-mig-parted's flags.
 
-use super::{Force, indented, rearrange, survey};
+use super::{Force, indented, reconfigure, survey};
 use crate::host;
 use crate::text::{print, print_json, say};
 use anyhow::{Context, Result, ensure};
 use gpufrac_host::mig::{
-    self, AwaitsReset, Change, LayoutConfig, LayoutFile, MigGpu, Mismatch, picture,
+    self, AwaitsReset, Change, LayoutConfig, LayoutFile, MigGpu, Mismatch, layout_diagram,
 };
 use gpufrac_policy::mig::Model;
 use serde_json::json;
@@ -118,7 +118,7 @@ pub fn plan(args: &PlanArgs) -> Result<()> {
         None => {
             let (host, nvml) = args.selection.host.open_hardware()?;
             let mut gpus = mig::survey(&nvml)?;
-            gpufrac_store::all_granted(&host.folder)?.mark(&mut gpus);
+            gpufrac_store::all_granted(&host.folder)?.annotate(&mut gpus);
             gpus
         }
     };
@@ -143,7 +143,7 @@ pub fn plan(args: &PlanArgs) -> Result<()> {
         let verdict = if body.is_empty() { "nothing to change" } else { "" };
         body.extend(obstacles(change).into_iter().map(|line| format!("blocked: {line}")));
         if !target.instances.is_empty() {
-            body.extend(picture(&gpu.profiles, target));
+            body.extend(layout_diagram(&gpu.profiles, target));
         }
         let heading = format!("GPU {} ({}): {verdict}", gpu.index, gpu.name);
         print(&Vec::from_iter([heading].into_iter().chain(indented(body))))?;
@@ -153,7 +153,7 @@ pub fn plan(args: &PlanArgs) -> Result<()> {
 
 pub fn apply(ApplyArgs { selection, skip_reset, force }: &ApplyArgs) -> Result<()> {
     let config = selection.config()?;
-    match rearrange(&selection.host, force, |gpus| selection.plan(&config, gpus)) {
+    match reconfigure(&selection.host, force, |gpus| selection.plan(&config, gpus)) {
         Err(error) if error.is::<AwaitsReset>() && *skip_reset && selection.mode_only => {
             say(error);
             Ok(())

@@ -8,7 +8,7 @@ mod report;
 use crate::host;
 use crate::text::{print, say};
 use anyhow::{Context, Result};
-use gpufrac_host::mig::{self, Change, MigGpu, Stranding};
+use gpufrac_host::mig::{self, Change, MigGpu, OnLostGrant};
 use gpufrac_host::{Signals, choose};
 use gpufrac_policy::GpuSelector;
 
@@ -81,21 +81,21 @@ fn survey(choice: &host::Choice) -> Result<Vec<MigGpu>> {
 }
 
 /// Makes the changes that `plan` asks for, and prints their steps.
-fn rearrange(
+fn reconfigure(
     choice: &host::Choice,
     &Force { force }: &Force,
     plan: impl FnOnce(&[MigGpu]) -> Result<Vec<Change>>,
 ) -> Result<()> {
     // A signal half-way would leave neither layout.
-    let signals = Signals::hold(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP]);
+    let signals = Signals::block(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP]);
     let (host, nvml) = choice.open_hardware()?;
     let granted = gpufrac_store::all_granted(&host.folder);
-    let (granted, stranding) = match force {
-        true => (granted.unwrap_or_default(), Stranding::Report(|line| say(line))),
-        false => (granted.context(UNKNOWN_GRANTS)?, Stranding::Refuse),
+    let (granted, on_lost_grant) = match force {
+        true => (granted.unwrap_or_default(), OnLostGrant::Report(|line| say(line))),
+        false => (granted.context(UNKNOWN_GRANTS)?, OnLostGrant::Refuse),
     };
-    let outcome = mig::rearrange(&nvml, &host.folder, &granted, stranding, plan);
-    signals.release();
+    let outcome = mig::reconfigure(&nvml, &host.folder, &granted, on_lost_grant, plan);
+    signals.unblock();
     let steps = outcome?;
     if steps.is_empty() {
         say("nothing to change");

@@ -3,7 +3,7 @@
 use super::{Target, indented, survey};
 use crate::text::{print, print_json};
 use anyhow::Result;
-use gpufrac_host::mig::{MigGpu, describe_process, picture};
+use gpufrac_host::mig::{MigGpu, describe_process, layout_diagram};
 use gpufrac_host::nvml::MigDevice;
 use gpufrac_policy::mig::{Counts, GpuProfile, Instance, Layout, Model};
 use gpufrac_text::{Table, left};
@@ -55,7 +55,7 @@ pub fn profiles(ProfilesArgs { shown, model }: &ProfilesArgs) -> Result<()> {
                 "id": profile.id,
                 "memory_bytes": profile.memory.0,
                 "multiprocessors": profile.multiprocessors,
-                "most": profile.most,
+                "most": profile.max_instances,
                 "free": free(gpu, profile),
                 "memory_slices": profile.span,
                 "starts": Vec::from_iter(profile.placements()),
@@ -147,7 +147,7 @@ fn device_lines(gpu: &MigGpu) -> Vec<String> {
         lines.extend(device.pids.iter().map(|pid| format!("       {}", describe_process(*pid))));
     }
     if let Some(layout) = gpu.layout.as_ref().filter(|layout| !layout.instances.is_empty()) {
-        let mut rows = picture(&gpu.profiles, layout);
+        let mut rows = layout_diagram(&gpu.profiles, layout);
         // No row above has the id of an instance without devices.
         for (row, instance) in rows[1..].iter_mut().zip(&layout.instances) {
             let id = gpu.instance_starts.iter().find(|(_, start)| *start == instance.start);
@@ -171,7 +171,7 @@ fn profile_lines(gpu: &MigGpu) -> Vec<String> {
             profile.id.to_string(),
             profile.memory.to_string(),
             profile.multiprocessors.to_string(),
-            format!("{}/{}", or_dash(free(gpu, profile)), profile.most),
+            format!("{}/{}", or_dash(free(gpu, profile)), profile.max_instances),
             profile.span.to_string(),
             Vec::from_iter(profile.placements().map(|start| start.to_string())).join(","),
             Vec::from_iter(widths(profile).map(|width| format!("{width}c"))).join(" "),
@@ -191,7 +191,7 @@ fn table(columns: &[(&str, u16)], rows: impl Iterator<Item = Vec<String>>) -> Ve
 fn free(gpu: &MigGpu, profile: &GpuProfile) -> Option<u32> {
     let layout = gpu.layout.as_ref()?;
     let more = |count| Counts::from([(profile.name.with_width(0), count)]);
-    (0..=profile.most).rfind(|count| layout.adding(&gpu.profiles, &more(*count)).is_ok())
+    (0..=profile.max_instances).rfind(|count| layout.adding(&gpu.profiles, &more(*count)).is_ok())
 }
 
 fn widths(profile: &GpuProfile) -> impl Iterator<Item = u8> {

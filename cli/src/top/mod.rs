@@ -49,7 +49,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         "top needs a terminal; for a pipe or a file, use `gpufrac status`"
     );
     let host = args.host.open_for_caller()?;
-    let signals = Signals::hold(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT]);
+    let signals = Signals::block(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT]);
     let mut observer = Observer::new(host.folder.clone(), host.nvml());
     let interval = Duration::from_millis(args.interval_ms);
     let mut terminal = Terminal::take().context("cannot take over the terminal")?;

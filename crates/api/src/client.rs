@@ -114,7 +114,7 @@ impl Client {
 
     /// A grant that lasts as long as the calling process and its descendants.
     pub fn start_job(&self, name: &TenantName, request: &Request) -> Result<GrantView> {
-        gpufrac_settings::mark_as_job();
+        gpufrac_settings::tag_as_job();
         self.call(Method::PUT, &path("jobs", name), request)
     }
 

@@ -10,19 +10,19 @@ use std::path::Path;
 pub const STAGED: &str = ".daemon-";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Outlives {
+pub enum Durability {
     Daemon,
     /// Waits for the disk.
     PowerCut,
 }
 
 /// Readers see the old file or the new one, and a link at `path` is replaced rather than followed.
-pub fn replace(path: &Path, contents: &[u8], outlives: Outlives) -> io::Result<()> {
+pub fn replace(path: &Path, contents: &[u8], durability: Durability) -> io::Result<()> {
     let dir = path.parent().unwrap_or(path);
     let mut staged = tempfile::NamedTempFile::with_prefix_in(STAGED, dir)?;
     staged.write_all(contents)?;
     staged.as_file().set_permissions(Permissions::from_mode(0o644))?;
-    if outlives == Outlives::Daemon {
+    if durability == Durability::Daemon {
         return Ok(staged.persist(path).map(drop)?);
     }
     staged.as_file().sync_all()?;

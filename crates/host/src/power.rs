@@ -134,7 +134,7 @@ fn divide(budget: Watts, cards: &[Adjustable]) -> Result<Vec<Change>> {
 }
 
 /// Makes all of the changes, or none.
-pub fn carry_out(nvml: &Nvml, changes: &[Change]) -> Result<()> {
+pub fn apply(nvml: &Nvml, changes: &[Change]) -> Result<()> {
     let session = nvml.session()?;
     let set = |index, limit| session.gpu(index)?.set_power_limit(limit);
     for (made, Change { index, to, .. }) in changes.iter().enumerate() {

@@ -5,7 +5,7 @@
 //! which anyone can read. So `run` gives its job a random *process tag* in one of them. The daemon
 //! watches one process, and when that ends looks for another with the same tag.
 
-use gpufrac_settings::mark_of;
+use gpufrac_settings::tag_of;
 use procfs::FromRead;
 use procfs::process::Stat;
 use rustix::io::Errno;
@@ -19,14 +19,14 @@ use std::os::unix::fs::MetadataExt;
 const MAX_SEARCH_ROUNDS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Tree {
+pub struct ProcessTree {
     pub uid: u32,
     /// The process that is watched.
     pub pid: u32,
     /// In clock ticks since boot. Tells it from a later process with its PID.
     pub started: u64,
-    /// The process tag.
-    pub mark: Option<u64>,
+    #[serde(rename = "mark")]
+    pub tag: Option<u64>,
 }
 
 /// The value of a line of `/proc/PID/status`, such as `PPid`. `procfs` rejects the whole file if the
@@ -44,25 +44,25 @@ fn start_time(pid: u32) -> Option<u64> {
     (!matches!((stat.state, stat.num_threads), ('Z' | 'X', 0 | 1))).then_some(stat.starttime)
 }
 
-impl Tree {
+impl ProcessTree {
     pub fn of(pid: u32, uid: u32) -> Option<Self> {
-        Some(Self { uid, pid, started: start_time(pid)?, mark: mark_of(pid) })
+        Some(Self { uid, pid, started: start_time(pid)?, tag: tag_of(pid) })
     }
 
     /// Costs next to nothing, and takes a zombie or a reused PID for the watched process.
-    pub fn seems_watched(&self) -> bool {
+    pub fn pid_exists(&self) -> bool {
         let pid = self.pid.try_into().ok().and_then(Pid::from_raw);
         pid.is_some_and(|pid| test_kill_process(pid) != Err(Errno::SRCH))
     }
 
-    pub fn is_watched(&self) -> bool {
+    pub fn is_alive(&self) -> bool {
         start_time(self.pid) == Some(self.started)
     }
 }
 
 /// For each of `trees` that has a process left, the tree with that one watched, by tag.
-pub fn successors(trees: &[Tree]) -> HashMap<u64, Tree> {
-    let mut wanted: HashMap<_, _> = trees.iter().filter_map(|it| Some((it.mark?, it))).collect();
+pub fn successors(trees: &[ProcessTree]) -> HashMap<u64, ProcessTree> {
+    let mut wanted: HashMap<_, _> = trees.iter().filter_map(|it| Some((it.tag?, it))).collect();
     let (mut found, mut seen) = (HashMap::new(), HashSet::new());
     // A process may fork and exit between the listing and our look at it.
     for _ in 0..MAX_SEARCH_ROUNDS {
@@ -72,7 +72,7 @@ pub fn successors(trees: &[Tree]) -> HashMap<u64, Tree> {
         for entry in entries.into_iter().flatten().flatten() {
             let pid = entry.file_name().to_str().and_then(|name| name.parse().ok());
             let Some(pid) = pid.filter(|pid| seen.insert(*pid)) else { continue };
-            let Some((&tag, &&tree)) = mark_of(pid).and_then(|it| wanted.get_key_value(&it)) else {
+            let Some((&tag, &&tree)) = tag_of(pid).and_then(|it| wanted.get_key_value(&it)) else {
                 continue;
             };
             // Another user could copy the tag. Root owns the entry of a set-user-ID process.
@@ -80,7 +80,7 @@ pub fn successors(trees: &[Tree]) -> HashMap<u64, Tree> {
             if entry.metadata().is_ok_and(|found| is_theirs(found.uid()))
                 && let Some(started) = start_time(pid)
             {
-                found.insert(tag, Tree { pid, started, ..tree });
+                found.insert(tag, ProcessTree { pid, started, ..tree });
                 wanted.remove(&tag);
             }
         }

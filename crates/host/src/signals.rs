@@ -13,7 +13,7 @@ pub struct Signals(libc::sigset_t);
 impl Signals {
     /// Holds `signals` back until they are waited for. Call it before any thread starts, NVML's
     /// included, since threads inherit the mask.
-    pub fn hold(signals: &[c_int]) -> Self {
+    pub fn block(signals: &[c_int]) -> Self {
         let mut set = MaybeUninit::uninit();
         // SAFETY: `sigemptyset` initialises the set that the other calls are given.
         unsafe {
@@ -39,7 +39,7 @@ impl Signals {
     }
 
     /// Lets them act as usual again. Safe to call between `fork` and `exec`.
-    pub fn release(&self) {
+    pub fn unblock(&self) {
         // SAFETY: the set is valid, and the old mask may be declined.
         unsafe { libc::pthread_sigmask(libc::SIG_UNBLOCK, &raw const self.0, null_mut()) };
     }

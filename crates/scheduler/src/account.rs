@@ -76,7 +76,7 @@ pub(crate) fn unspent_ns(shared: &impl SharedState, now: Ns) -> Ns {
 
 /// Tells the others until when this process only borrows, since they can't see its subtenants.
 pub(crate) fn publish_borrowing(shared: &impl SharedState, now: Ns) {
-    let until = |subtenant: &Peer| match subtenant.terms.priority {
+    let until = |subtenant: &Peer| match subtenant.entitlement.priority {
         Priority::Low => now - subtenant.unspent_ns(shared, now),
         _ => now - TUNING.credit_ns,
     };
@@ -92,11 +92,11 @@ impl Peer {
     }
 
     pub(crate) fn share(self) -> f64 {
-        self.terms.share.max(Share::from_billionths(1)).as_f64()
+        self.entitlement.share.max(Share::from_billionths(1)).as_f64()
     }
 
     fn limit(self) -> Option<f64> {
-        self.terms.limit.filter(|&limit| limit < Share::WHOLE).map(Share::as_f64)
+        self.entitlement.limit.filter(|&limit| limit < Share::WHOLE).map(Share::as_f64)
     }
 
     /// The part of its own speed that the tenant is held to.
@@ -194,8 +194,9 @@ impl Peer {
 
     /// Opens the account, or follows a change of share or limit. Debts are kept as time to wait, so at the
     /// old rate they could put off a larger share or limit for many seconds.
-    pub(crate) fn follow_terms(self, shared: &impl SharedState, min_vtime: Ns, now: Ns) {
-        let (share, limit) = (self.terms.share, self.terms.limit.unwrap_or(Share::WHOLE));
+    pub(crate) fn follow_entitlement(self, shared: &impl SharedState, min_vtime: Ns, now: Ns) {
+        let (share, limit) =
+            (self.entitlement.share, self.entitlement.limit.unwrap_or(Share::WHOLE));
         let rates = u64::from(share.billionths()) << u32::BITS | u64::from(limit.billionths());
         let (word, slot) = (Word::Rates(self.slot), self.slot);
         let old = shared.load(word);

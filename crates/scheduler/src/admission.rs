@@ -24,7 +24,7 @@ impl Launch {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Decision {
     Go(Plan),
     /// Ask again at that time, or when the slot is woken.
     Wait {
@@ -53,20 +53,20 @@ pub struct Submission {
 }
 
 impl Scheduler {
-    /// For a launch that [`Tally::try_launch`] turned down.
+    /// For a launch that [`StreamCounters::try_launch`] turned down.
     pub fn admit(
         &mut self,
         shared: &impl SharedState,
         driver: &mut impl Driver,
         now: Ns,
         launch: &mut Launch,
-    ) -> Verdict {
+    ) -> Decision {
         launch.prediction = self.tracker.estimator.predict(launch.kernel);
         if launch.held_since.is_some() {
             self.observe(shared, driver, now, Trigger::Held(launch.stream));
         } else if self.tracker.try_launch(launch.stream, launch.kernel) {
             // Only its estimate had dropped out of the cache.
-            return Verdict::Go(Plan::Untimed);
+            return Decision::Go(Plan::Untimed);
         } else {
             let may_ask = self.is_enforcing;
             self.observe(shared, driver, now, Trigger::Launch { stream: launch.stream, may_ask });
@@ -79,14 +79,14 @@ impl Scheduler {
         let held_ns = now - *launch.held_since.get_or_insert(now);
         self.next_launch_ns = if launch.prediction.samples > 0 { launch.prediction.ns } else { 0 };
         self.decide(shared, driver, now);
-        let verdict = self.admit_or_hold(shared, now, launch, held_ns);
-        if let Verdict::Go(_) = verdict {
+        let decision = self.admit_or_hold(shared, now, launch, held_ns);
+        if let Decision::Go(_) = decision {
             self.activity.held_launches -= 1;
             (self.activity.launched_at, self.next_launch_ns) = (now, 0);
             self.tracker.queue.add_launch(launch.prediction.ns);
             self.publish_work(shared, now);
         }
-        verdict
+        decision
     }
 
     fn admit_or_hold(
@@ -95,17 +95,17 @@ impl Scheduler {
         now: Ns,
         launch: &mut Launch,
         held_ns: Ns,
-    ) -> Verdict {
+    ) -> Decision {
         let Self { state, window_ns, is_enforcing, .. } = *self;
         let (all, is_awaited) = (self.tracker.queue, self.is_awaited(shared, held_ns));
         let Some(stream) = self.tracker.stream(launch.stream) else {
-            return Verdict::Go(Plan::Untimed);
+            return Decision::Go(Plan::Untimed);
         };
         // Another thread is between its two events, which takes microseconds.
         if let Some(recording_ns) = stream.recording_since.map(|since| now - since)
             && recording_ns < TUNING.credit_ns
         {
-            return Verdict::Wait { until: now + TUNING.drain_poll_ns.max(recording_ns / 8) };
+            return Decision::Wait { until: now + TUNING.drain_poll_ns.max(recording_ns / 8) };
         }
         // Slow start: until a kernel's length is known, a queue of them may be any length.
         let max_in_flight = (1 + launch.prediction.samples) * if is_enforcing { 1 } else { 2 };
@@ -115,15 +115,15 @@ impl Scheduler {
                 >= max_in_flight;
         let queue = stream.queue;
         if state.may_launch() && queue.left_ns < window_ns && !is_in_slow_start {
-            return Verdict::Go(self.plan(now, launch, window_ns - queue.left_ns));
+            return Decision::Go(self.plan(now, launch, window_ns - queue.left_ns));
         }
         if is_awaited || may_unstick(stream, launch, all.overdue_ns) {
             if queue.overdue_ns <= TUNING.backlog_ns {
-                return Verdict::Go(self.plan(now, launch, 0));
+                return Decision::Go(self.plan(now, launch, 0));
             }
             // Events take places in the driver's queue, which the program may need.
             stream.add_launch(launch.prediction.ns, now);
-            return Verdict::Go(Plan::Untimed);
+            return Decision::Go(Plan::Untimed);
         }
         let until = match state {
             State::Waiting => Lease::read(shared).end(now).unwrap_or(now + TUNING.slice_ns),
@@ -138,7 +138,7 @@ impl Scheduler {
         let elsewhere =
             if self.is_over_limit() { self.contention.relatives } else { self.contention.ranks };
         let look_at = elsewhere.has(Status::ACTIVE).then_some(now + TUNING.preemption_ns);
-        Verdict::Wait { until: [review_at, look_at].into_iter().flatten().fold(until, Ns::min) }
+        Decision::Wait { until: [review_at, look_at].into_iter().flatten().fold(until, Ns::min) }
     }
 
     /// Whether another process's stuck kernel may be waiting for this launch. A collective spins
@@ -200,17 +200,17 @@ impl Scheduler {
         stream.open_fast_path(run_ns);
     }
 
-    /// Before a copy or a wait of at least `ns` that [`Tally::try_transfer`] turned down. Neither is
-    /// ever delayed. Returns whether to record an event first, and pass it to [`Self::marked`], so
+    /// Before a copy or a wait of at least `ns` that [`StreamCounters::try_transfer`] turned down. Neither is
+    /// ever delayed. Returns whether to record an event first, and pass it to [`Self::recorded`], so
     /// that it isn't billed with the kernels before it.
-    pub fn wants_mark_before(&mut self, stream: StreamId, ns: Ns, now: Ns) -> bool {
+    pub fn wants_event_before(&mut self, stream: StreamId, ns: Ns, now: Ns) -> bool {
         let is_apart = self.is_enforcing && (ns >= TUNING.preemption_ns || self.is_near_limit());
         let Some(stream) = self.tracker.stream(stream) else { return false };
         stream.collect(now);
         is_apart && stream.has_untimed_launches() && stream.begin_recording(now)
     }
 
-    pub fn marked(&mut self, stream: StreamId, event: Option<Recorded>) {
+    pub fn recorded(&mut self, stream: StreamId, event: Option<Recorded>) {
         self.tracker.stream(stream).into_iter().for_each(|stream| stream.end_recording(event));
     }
 
@@ -227,8 +227,7 @@ fn may_unstick(stream: &mut StreamTracker, launch: &Launch, overdue_ns: Ns) -> b
     // More of the very kernel that is late is far more likely to be long than to be awaited.
     let is_repeat = stream.queue.overdue_ns > 0
         && stream.samples().next().is_some_and(|it| it.kernel == launch.kernel);
-    let doublings =
-        overdue_ns / if is_repeat { TUNING.repeat_patience_ns } else { TUNING.round_ns };
+    let doublings = overdue_ns / if is_repeat { TUNING.repeat_timeout_ns } else { TUNING.round_ns };
     let allowed = (1 << doublings.min(30)) - u32::from(is_repeat);
     let is_allowed = overdue_ns > TUNING.backlog_ns && stream.forced_launches < allowed;
     stream.forced_launches += u32::from(is_allowed);

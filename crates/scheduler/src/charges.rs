@@ -38,10 +38,11 @@ impl Scheduler {
             );
         }
         // Within its reservation high priority goes first, so that has to count all that it takes.
-        let spent_ns = if me.terms.priority == Priority::High { taken_ns } else { usage.gpu_ns };
+        let spent_ns =
+            if me.entitlement.priority == Priority::High { taken_ns } else { usage.gpu_ns };
         if spent_ns > 0 {
             let quantum_ns =
-                self.contention.rival.map_or(TUNING.min_turn_ns, |_| self.quantum_ns(me));
+                self.contention.rival.map_or(TUNING.min_quantum_ns, |_| self.quantum_ns(me));
             let quantum_ns = usage.longest_ns + quantum_ns;
             shared.payers().for_each(|payer| payer.charge_share(shared, now, spent_ns, quantum_ns));
         }

@@ -39,7 +39,7 @@ impl Contender {
         let is_within_share = || peer.unspent_ns(shared, now) > 0;
         let vtime_ns = peer.vtime_ns(shared, origin);
         let is_due = |flag| status.has(flag) && !status.has(Status::DEFERRED);
-        let class = match peer.terms.priority {
+        let class = match peer.entitlement.priority {
             _ if peer.is_borrowing(shared, now) == Some(true) => Class::Last,
             Priority::High if is_within_share() => Class::Urgent,
             _ if is_due(Status::STARVED) => Class::Starved,
@@ -112,8 +112,8 @@ impl Contention {
             if is_neighbour {
                 contention.neighbours = contention.neighbours.with(status, true);
                 contention.neighbours_busy_until = contention.neighbours_busy_until.max(busy_until);
-                contention.has_high_priority_neighbour |= peer.terms.priority
-                    > me.terms.priority.max(Priority::Normal)
+                contention.has_high_priority_neighbour |= peer.entitlement.priority
+                    > me.entitlement.priority.max(Priority::Normal)
                     && peer.unspent_ns(shared, now) > TUNING.period_ns;
             } else {
                 contention.siblings = contention.siblings.with(status, true);

@@ -1,6 +1,6 @@
 //! How long each kernel takes, learnt from timed launches.
 
-use crate::{Kernel, Ns, Prices, TUNING};
+use crate::{EstimateCache, Kernel, Ns, TUNING};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -29,7 +29,7 @@ pub(crate) struct Prediction {
 #[derive(Default)]
 pub(crate) struct Estimator {
     estimates: BTreeMap<Kernel, Estimate>,
-    pub prices: Arc<Prices>,
+    pub estimate_cache: Arc<EstimateCache>,
 }
 
 impl Estimator {
@@ -63,7 +63,7 @@ impl Estimator {
 
     fn publish(&self, kernel: Kernel, estimate: Estimate) {
         if estimate.is_converged() {
-            self.prices.set(kernel, estimate.mean_ns);
+            self.estimate_cache.set(kernel, estimate.mean_ns);
         }
     }
 }

@@ -3,7 +3,7 @@
 //! The driver gives every context that has work an equal time slice, and nothing can take back a
 //! launch. So there is one lever, which is to delay a launch, and one instrument, which is an event
 //! recorded in a stream. This crate decides when to use each. It has no I/O, clock or thread: the
-//! shim passes it the time, a [`Driver`] and the [`SharedState`], and carries out its [`Verdict`]s.
+//! shim passes it the time, a [`Driver`] and the [`SharedState`], and carries out its [`Decision`]s.
 //! There is no scheduler process either. Every process runs these rules on the same shared words.
 //!
 //! # Measuring
@@ -77,23 +77,23 @@ mod admission;
 mod charges;
 mod contention;
 mod estimator;
+mod fast_path;
 mod lease;
 mod progress;
 mod scheduler;
 mod shared;
 mod state;
-mod tally;
 mod tracker;
 mod tuning;
 mod window;
 
 pub use account::is_in_debt;
-pub use admission::{Launch, Plan, Submission, Verdict};
+pub use admission::{Decision, Launch, Plan, Submission};
+pub use fast_path::{EstimateCache, Kernel, StreamCounters, scatter};
 pub use scheduler::Scheduler;
-pub use shared::{Peer, Relation, SharedState, Status, Terms, Word};
+pub use shared::{Entitlement, Peer, Relation, SharedState, Status, Word};
 pub use state::State;
-pub use tally::{Kernel, Prices, Tally, scatter};
-pub use tracker::{ContextId, Driver, Event, Recorded, StreamId};
+pub use tracker::{ContextId, Driver, Recorded, StreamId, TimingEvent};
 pub use tuning::{TUNING, Tuning};
 
 /// A duration, or a time on a clock that all the processes of the machine share.

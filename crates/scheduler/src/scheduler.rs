@@ -70,13 +70,18 @@ impl Scheduler {
         self.is_enforcing
     }
 
-    pub fn prices(&self) -> Arc<Prices> {
-        Arc::clone(&self.tracker.estimator.prices)
+    pub fn estimate_cache(&self) -> Arc<EstimateCache> {
+        Arc::clone(&self.tracker.estimator.estimate_cache)
     }
 
     /// The id is good until the stream or its context is closed. The counters may then be used again.
-    pub fn open_stream(&mut self, context: ContextId, tally: &'static Tally, now: Ns) -> StreamId {
-        self.tracker.open(context, tally, now)
+    pub fn open_stream(
+        &mut self,
+        context: ContextId,
+        counters: &'static StreamCounters,
+        now: Ns,
+    ) -> StreamId {
+        self.tracker.open(context, counters, now)
     }
 
     pub fn close_stream(&mut self, stream: StreamId, now: Ns) {
@@ -151,7 +156,7 @@ impl Scheduler {
     ) {
         let me = shared.me();
         self.contention = Contention::take(shared, now);
-        me.follow_terms(shared, self.contention.min_vtime, now);
+        me.follow_entitlement(shared, self.contention.min_vtime, now);
         let was_busy = self.tracker.queue.is_busy;
         self.tracker.poll(driver, &self.contention, now, trigger);
         let queue = self.tracker.queue;
@@ -189,14 +194,14 @@ impl Scheduler {
         let is_limited = self.limit_credit_ns.is_some();
         // Siblings that overlap would be billed for each other, which matters under a limit or
         // when they have amounts of their own.
-        let has_own_terms = is_limited || !shared.subtenants().is_empty();
+        let has_own_amounts = is_limited || !shared.subtenants().is_empty();
         let has_company = self.contention.has_high_priority_neighbour
             || self.contention.neighbours.has(Status::ACTIVE)
             || self.contention.has_nested_sibling
-            || (has_own_terms && self.contention.processes() > 1);
+            || (has_own_amounts && self.contention.processes() > 1);
         self.is_enforcing = has_company || is_limited;
 
-        if me.terms.is_enforced {
+        if me.entitlement.is_enforced {
             self.arbitrate(shared, now, has_company && self.needs_lease(shared, now));
         } else {
             let delay_ns = shared.payers().map(|payer| payer.waive_limit(shared, now)).max();
@@ -215,8 +220,8 @@ impl Scheduler {
         let is_request = (self.activity.blocked_threads > 0
             || queue.runnable_ns > TUNING.slice_ns / 2)
             && self.share_credit_ns(shared, now)
-                > TUNING.min_turn_ns.min(scale(TUNING.round_ns, me.share()));
-        let is_urgent = me.terms.priority == Priority::High
+                > TUNING.min_quantum_ns.min(scale(TUNING.round_ns, me.share()));
+        let is_urgent = me.entitlement.priority == Priority::High
             && (is_request || self.state.is_contending())
             && idle_ns <= TUNING.preemption_ns
             && unspent_ns(shared, now) > 0;
@@ -264,7 +269,7 @@ impl Scheduler {
         if has_lease && !self.state.has_lease() {
             self.quantum_began_at = now;
         }
-        let is_enforced = shared.me().terms.is_enforced;
+        let is_enforced = shared.me().entitlement.is_enforced;
         let window_ns = match has_lease && needs_lease {
             _ if !is_enforced => Ns::MAX,
             _ if self.is_launch_too_long(shared, now) => 0,
@@ -274,7 +279,7 @@ impl Scheduler {
         let queue = self.tracker.queue;
         // A rank that is still in its quantum may need our launches to finish its own.
         let awaits_ranks = self.contention.ranks.has(Status::IN_QUANTUM)
-            && (self.state != State::Draining || now - self.entered_at < 2 * TUNING.min_turn_ns);
+            && (self.state != State::Draining || now - self.entered_at < 2 * TUNING.min_quantum_ns);
         let state = State::next(Inputs {
             has_lease,
             needs_lease,
@@ -285,7 +290,7 @@ impl Scheduler {
         if state != self.state {
             (self.state, self.entered_at) = (state, now);
             if !state.may_launch() {
-                self.tracker.close_tallies();
+                self.tracker.close_fast_paths();
             }
         }
         self.window_ns =

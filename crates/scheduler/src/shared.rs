@@ -5,7 +5,7 @@ use gpufrac_policy::{Priority, Share};
 
 /// What a tenant was promised.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Terms {
+pub struct Entitlement {
     pub share: Share,
     pub limit: Option<Share>,
     pub priority: Priority,
@@ -19,7 +19,7 @@ pub struct Peer {
     pub slot: usize,
     /// Equal for the processes of one tenant.
     pub tenant: usize,
-    pub terms: Terms,
+    pub entitlement: Entitlement,
 }
 
 /// What a process of the same user on another GPU is to this one. It may be a rank of the same job.

@@ -19,7 +19,7 @@ pub struct Tuning {
     /// of a queue on borrowed time, which is enough to keep the GPU fed.
     pub backlog_ns: Ns,
     /// The shortest quantum. A hand-over then costs about 3%.
-    pub min_turn_ns: Ns,
+    pub min_quantum_ns: Ns,
     /// Every contender gets the lease in about this long, so a share is out by at most this part of a
     /// window.
     pub round_ns: Ns,
@@ -34,7 +34,7 @@ pub struct Tuning {
     /// The depth of a queue beside a high-priority tenant, which waits for it to run out.
     pub urgent_depth_ns: Ns,
     /// How long a launch waits behind a late one of the same kernel before it may be what that awaits.
-    pub repeat_patience_ns: Ns,
+    pub repeat_timeout_ns: Ns,
     /// The predicted work between two timed launches, while no share or limit depends on it.
     pub relaxed_run_ns: Ns,
     /// How often the end of a quantum's last kernel is looked for.
@@ -67,14 +67,14 @@ impl Tuning {
             switch_ns,
             preemption_ns: 2 * switch_ns,
             backlog_ns: 2 * slice_ns,
-            min_turn_ns: 3 * slice_ns,
+            min_quantum_ns: 3 * slice_ns,
             round_ns,
             lease_ns: round_ns / 2,
             credit_ns: round_ns * 5 / 2,
             max_depth_ns: 2 * round_ns,
             period_ns: round_ns / 4,
             urgent_depth_ns: slice_ns / 5,
-            repeat_patience_ns: 25 * round_ns,
+            repeat_timeout_ns: 25 * round_ns,
             relaxed_run_ns: 8 * slice_ns,
             drain_poll_ns: switch_ns / 3,
             limit_burst_ns: 35 * MILLISECOND,

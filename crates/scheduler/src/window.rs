@@ -10,7 +10,7 @@ impl Scheduler {
     /// For how long the lease is held at a time.
     pub(crate) fn quantum_ns(&self, me: Peer) -> Ns {
         let part = me.share() / (me.share() + self.contention.rival_shares);
-        (scale(TUNING.round_ns, part) / self.contention.processes()).max(TUNING.min_turn_ns)
+        (scale(TUNING.round_ns, part) / self.contention.processes()).max(TUNING.min_quantum_ns)
     }
 
     /// This process's part of what the tenant has earned of its share and not spent.
@@ -66,7 +66,7 @@ impl Scheduler {
         let credit_ns = self.share_credit_ns(shared, now);
         if self.contention.has_protected_rival() {
             // Two that are both lagging lose less by taking turns than by switching.
-            let may_preempt = !self.is_lagging || me.terms.priority == Priority::High;
+            let may_preempt = !self.is_lagging || me.entitlement.priority == Priority::High;
             // Each restart costs switches too, so pauses are few and long.
             let rest_ns = if self.state.may_launch() { 0 } else { TUNING.period_ns };
             let may_preempt = may_preempt && self.preempted_until + rest_ns < now;
@@ -75,7 +75,9 @@ impl Scheduler {
         let window_ns = match self.contention.rival_vtime_ns {
             _ if activity.is_saturating => credit_ns,
             None => Ns::MAX,
-            Some(_) if shared.payers().any(|it| it.terms.priority == Priority::Low) => credit_ns,
+            Some(_) if shared.payers().any(|it| it.entitlement.priority == Priority::Low) => {
+                credit_ns
+            }
             Some(vtime_ns) => credit_ns.max(self.quantum_ns(me) - self.ahead_ns(shared, vtime_ns)),
         };
         // Hysteresis, or it would stop and start for every launch, and each start costs two switches.
@@ -85,10 +87,10 @@ impl Scheduler {
     /// Whether the next launch is so long that it would take from neighbours that have only paused.
     /// A tenant that is ahead starts it once they have been idle for as long as it would run.
     pub(crate) fn is_launch_too_long(&self, shared: &impl SharedState, now: Ns) -> bool {
-        self.next_launch_ns > TUNING.min_turn_ns
+        self.next_launch_ns > TUNING.min_quantum_ns
             && self.contention.rival.is_none()
             && self.contention.neighbours_busy_until > now - self.next_launch_ns
-            && self.ahead_ns(shared, 0) > TUNING.min_turn_ns
+            && self.ahead_ns(shared, 0) > TUNING.min_quantum_ns
             && shared.me().unspent_ns(shared, now) < 0
     }
 

@@ -1,7 +1,7 @@
 //! The folder where the daemon keeps what has to outlive it.
 
 use anyhow::{Context, Result, ensure};
-use gpufrac_host::files::{Outlives, replace};
+use gpufrac_host::files::{Durability, replace};
 use gpufrac_table::Folder;
 use gpufrac_table::current_uid;
 use std::ffi::OsString;
@@ -72,7 +72,7 @@ pub fn prepare(dir: &Path, folder: &Folder) -> Result<()> {
          grants; fix it, or set state_dir to another"
     );
     let path_file = folder.path().join(STATE_PATH_FILE);
-    replace(&path_file, dir.as_os_str().as_bytes(), Outlives::Daemon)
+    replace(&path_file, dir.as_os_str().as_bytes(), Durability::Daemon)
         .with_context(|| format!("cannot write {path_file:?}"))
 }
 

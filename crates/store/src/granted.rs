@@ -4,7 +4,7 @@ use crate::{GrantRecord, Store, state_dir};
 use anyhow::Result;
 use gpufrac_api::Kind;
 use gpufrac_host::mig::Granted;
-use gpufrac_host::process_tree::{self, Tree};
+use gpufrac_host::process_tree::{self, ProcessTree};
 use gpufrac_policy::{Grant, TenantName};
 use gpufrac_table::Folder;
 use std::collections::HashMap;
@@ -32,7 +32,7 @@ fn stored_tenants(state_dir: &Path) -> Result<HashMap<TenantName, Vec<Grant>>> {
     let records = Store { dir: state_dir.into() }.load(|_| {})?;
     let tenant = |record: GrantRecord| {
         let has_ended = record.kind == Kind::Job
-            && !record.trees.iter().any(Tree::is_watched)
+            && !record.trees.iter().any(ProcessTree::is_alive)
             && process_tree::successors(&record.trees).is_empty();
         (record.name.0.clone(), record.grants().filter(|_| !has_ended).collect())
     };

@@ -5,7 +5,7 @@
 use crate::GrantRecord;
 use anyhow::{Context, Result, anyhow, ensure};
 use gpufrac_api::{Kind, abbreviate};
-use gpufrac_host::files::{self, Outlives};
+use gpufrac_host::files::{self, Durability};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::fs;
@@ -45,12 +45,12 @@ impl Store {
     pub fn save(&self, records: &[GrantRecord], kind: Kind) -> Result<()> {
         let grants: Vec<_> = records.iter().filter(|record| record.kind == kind).collect();
         let contents = Contents { version: VERSION, grants };
-        let (file, outlives, json) = match kind {
-            Kind::Job => (JOBS, Outlives::Daemon, serde_json::to_vec(&contents)?),
-            _ => (GRANTS, Outlives::PowerCut, serde_json::to_vec_pretty(&contents)?),
+        let (file, durability, json) = match kind {
+            Kind::Job => (JOBS, Durability::Daemon, serde_json::to_vec(&contents)?),
+            _ => (GRANTS, Durability::PowerCut, serde_json::to_vec_pretty(&contents)?),
         };
         let path = self.dir.join(file);
-        files::replace(&path, &json, outlives).with_context(|| format!("cannot write {path:?}"))
+        files::replace(&path, &json, durability).with_context(|| format!("cannot write {path:?}"))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use gpufrac_api::{GpuGrantView, GrantView, Kind, Request, Text};
 use gpufrac_host::Card;
-use gpufrac_host::process_tree::Tree;
+use gpufrac_host::process_tree::ProcessTree;
 use gpufrac_policy::mig::ProfileName;
 use gpufrac_policy::{
     Bytes, Compute, GpuUuid, Grant, Limits, Memory, Mode, Priority, Share, Source, Sourced,
@@ -29,7 +29,7 @@ pub struct GrantRecord {
     pub mig_devices: Vec<MigDevice>,
     /// What keeps a job alive.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub trees: Vec<Tree>,
+    pub trees: Vec<ProcessTree>,
     /// What a job in the queue asked for. It has no GPU yet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub waiting: Option<Box<Request>>,

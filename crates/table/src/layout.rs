@@ -63,7 +63,7 @@ pub(crate) struct Slot {
     pub name: [AtomicU64; NAME_WORDS],
     /// The inode of the PID namespace that `pid` belongs to.
     pub pid_namespace: AtomicU64,
-    /// These two are [`crate::SlotTrace`]'s.
+    /// These two are [`crate::SlotPeaks`]'s.
     pub peak_bytes: AtomicU64,
     pub former_peak_bytes: AtomicU64,
     pub is_under_mps: AtomicU64,

@@ -9,6 +9,7 @@
 
 mod account;
 mod clock;
+mod counters;
 mod cross_gpu;
 mod encoding;
 mod error;
@@ -32,13 +33,13 @@ mod snapshot;
 mod staging;
 #[cfg(test)]
 mod tests;
-mod trace;
 mod upkeep;
 
 use std::sync::atomic;
 
 pub use account::Totals;
 pub use clock::now_ns;
+pub use counters::{Counters, SlotPeaks};
 pub use cross_gpu::CrossGpuActivity;
 pub use error::Error;
 pub use fit::OverQuota;
@@ -51,4 +52,3 @@ pub use roster_snapshot::RosterSnapshot;
 pub use scheduler_slot::{Futex, SchedulerSlot};
 pub use snapshot::{GpuSnapshot, ProcessSnapshot, TenantSnapshot};
 pub use staging::replace_file;
-pub use trace::{SlotTrace, Traces};

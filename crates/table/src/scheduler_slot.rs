@@ -8,7 +8,7 @@ use crate::live::Live;
 use crate::member::Member;
 use crate::roster_snapshot::RosterSnapshot;
 use gpufrac_policy::{Limits, Mode, Priority, Tenant};
-use gpufrac_scheduler::{Peer, Relation, SharedState, Terms, Word};
+use gpufrac_scheduler::{Entitlement, Peer, Relation, SharedState, Word};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -30,22 +30,22 @@ pub struct SchedulerSlot {
 
 fn peer(slot: usize, index: usize, tenant: &Tenant) -> Peer {
     let limits = &tenant.limits;
-    let terms = Terms {
+    let entitlement = Entitlement {
         share: tenant.entitled,
         limit: limits.limit(),
         priority: limits.priority(),
         is_enforced: limits.mode() == Mode::Enforce,
     };
-    Peer { slot, tenant: index, terms }
+    Peer { slot, tenant: index, entitlement }
 }
 
 /// `None` if a subtenant with these `limits` may use the GPU's time as its tenant may.
-fn nested_terms(tenant: Terms, limits: &Limits) -> Option<Terms> {
+fn nested_terms(tenant: Entitlement, limits: &Limits) -> Option<Entitlement> {
     let share = limits.share().filter(|&share| share < tenant.share);
     let borrows_last = share.is_some() || limits.priority() == Priority::Low;
     let priority = if borrows_last { Priority::Low } else { Priority::Normal };
     let (share, limit) = (share.unwrap_or(tenant.share), limits.limit());
-    (borrows_last || limit.is_some()).then_some(Terms { share, limit, priority, ..tenant })
+    (borrows_last || limit.is_some()).then_some(Entitlement { share, limit, priority, ..tenant })
 }
 
 impl Member {
@@ -78,8 +78,8 @@ impl Member {
         let account = open(key, 0);
         let nested = self.occupant.declaration.subtenants.iter().zip(1..);
         let subtenants = nested.filter_map(|(subtenant, depth)| {
-            let terms = nested_terms(me.terms, &subtenant.limits)?;
-            Some(Peer { slot: MAX_PROCESSES + open(subtenant.key, depth), terms, ..me })
+            let entitlement = nested_terms(me.entitlement, &subtenant.limits)?;
+            Some(Peer { slot: MAX_PROCESSES + open(subtenant.key, depth), entitlement, ..me })
         });
         let subtenants: Vec<_> = subtenants.collect();
         if subtenants.is_empty() {

@@ -7,7 +7,7 @@ use super::bins::Bin;
 use super::place::{GrantSpec, Placement};
 use super::{Caller, Registry, Result, Scan, labels};
 use gpufrac_api::{Code, GrantView, Kind, Request};
-use gpufrac_host::process_tree::{self, Tree};
+use gpufrac_host::process_tree::{self, ProcessTree};
 use gpufrac_host::{Card, is_among};
 use gpufrac_policy::{GpuSelector, GpuUuid, TenantName};
 use gpufrac_store::GrantRecord;
@@ -33,8 +33,9 @@ impl Registry {
         // start. A newcomer that fits anyway with nobody ahead of it can do without, and so can
         // one that joins a living job.
         let has_queue = self.dynamic.iter().any(|job| job.waiting.is_some());
-        let may_have_ended =
-            |job: &GrantRecord| job.kind == Kind::Job && !job.trees.iter().any(Tree::is_watched);
+        let may_have_ended = |job: &GrantRecord| {
+            job.kind == Kind::Job && !job.trees.iter().any(ProcessTree::is_alive)
+        };
         if request.wait || has_queue || self.find(name).is_some_and(may_have_ended) {
             self.reconcile(Scan::Full);
         }
@@ -51,7 +52,7 @@ impl Registry {
         request: Request,
     ) -> Result<GrantView> {
         let tree = || {
-            caller.pid.and_then(|pid| Tree::of(pid, caller.uid)).ok_or_else(|| {
+            caller.pid.and_then(|pid| ProcessTree::of(pid, caller.uid)).ok_or_else(|| {
                 Code::Conflict.because(
                     "the daemon can't see your processes, so it could not tell when the job ends; \
                      run it in the host's PID namespace, or use `gpufrac set` and --tenant",
@@ -79,7 +80,7 @@ impl Registry {
         self.view(name)
     }
 
-    fn join_job(&mut self, name: &TenantName, tree: Tree) -> Result<()> {
+    fn join_job(&mut self, name: &TenantName, tree: ProcessTree) -> Result<()> {
         self.transact(Kind::Job, |registry| {
             let job = registry.dynamic.iter_mut().find(|job| job.name.0 == *name);
             job.filter(|job| !job.trees.contains(&tree))
@@ -94,7 +95,7 @@ impl Registry {
         caller: Caller,
         name: &TenantName,
         request: Request,
-        tree: Tree,
+        tree: ProcessTree,
     ) -> Result<()> {
         let labels = request.labels.clone().unwrap_or_default();
         labels::check(&labels)?;
@@ -170,18 +171,18 @@ impl Registry {
     }
 
     /// Drops the jobs that have no process left. Returns whether any record changed.
-    pub(super) fn drop_ended(&mut self, is_watched: fn(&Tree) -> bool) -> bool {
+    pub(super) fn drop_ended(&mut self, is_alive: fn(&ProcessTree) -> bool) -> bool {
         // One living tree keeps a job, so the others are looked at only if they pile up.
         const FEW_TREES: usize = 16;
         let is_in_doubt =
-            |job: &&GrantRecord| job.trees.len() > FEW_TREES || !job.trees.iter().any(is_watched);
+            |job: &&GrantRecord| job.trees.len() > FEW_TREES || !job.trees.iter().any(is_alive);
         let trees = self.dynamic.iter().filter(is_in_doubt).flat_map(|job| &job.trees);
-        let lost: Vec<_> = trees.filter(|tree| !is_watched(tree)).copied().collect();
+        let lost: Vec<_> = trees.filter(|tree| !is_alive(tree)).copied().collect();
         if !lost.is_empty() {
             let found = process_tree::successors(&lost);
             let lost: HashSet<_> = lost.iter().collect();
-            let follow = |tree: Tree| {
-                if lost.contains(&tree) { found.get(&tree.mark?).copied() } else { Some(tree) }
+            let follow = |tree: ProcessTree| {
+                if lost.contains(&tree) { found.get(&tree.tag?).copied() } else { Some(tree) }
             };
             for job in &mut self.dynamic {
                 job.trees = job.trees.drain(..).filter_map(follow).collect();

@@ -22,7 +22,7 @@ pub use views::preview;
 use crate::{Config, log};
 use anyhow::Context;
 use gpufrac_api::{ApiError, Kind};
-use gpufrac_host::process_tree::Tree;
+use gpufrac_host::process_tree::ProcessTree;
 use gpufrac_host::snapshot::Monitor;
 use gpufrac_host::{Card, Nvml};
 use gpufrac_policy::{GpuUuid, Grants, TenantName};
@@ -120,7 +120,7 @@ impl Registry {
             monitor,
             changes: watch::Sender::new(()),
         };
-        registry.drop_ended(Tree::is_watched);
+        registry.drop_ended(ProcessTree::is_alive);
         registry.configure(config).with_context(|| {
             format!("the config does not fit beside the grants stored in {state_dir:?}")
         })?;
@@ -151,8 +151,9 @@ impl Registry {
 
     /// Drops the jobs that have ended, and starts those that then fit.
     pub fn reconcile(&mut self, scan: Scan) {
-        let is_watched = if scan == Scan::Full { Tree::is_watched } else { Tree::seems_watched };
-        let has_changed = self.drop_ended(is_watched);
+        let is_alive =
+            if scan == Scan::Full { ProcessTree::is_alive } else { ProcessTree::pid_exists };
+        let has_changed = self.drop_ended(is_alive);
         if has_changed {
             self.is_stale |= self.publish().and(self.store.save(&self.dynamic, Kind::Job)).is_err();
         }

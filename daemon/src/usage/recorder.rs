@@ -54,8 +54,8 @@ impl Recorder {
         for (&gpu, tracker) in &mut self.gpus {
             let table = tables.get(&gpu).map(Result::as_ref).transpose();
             let table = table.map_err(|error| anyhow!("{error}"));
-            match table.and_then(|table| Ok((table, self.folder.traces(gpu)?))) {
-                Ok((table, traces)) => ended.extend(tracker.record(gpu, table, traces, now)),
+            match table.and_then(|table| Ok((table, self.folder.counters(gpu)?))) {
+                Ok((table, counters)) => ended.extend(tracker.record(gpu, table, counters, now)),
                 Err(error) => unread = Err(error),
             }
         }

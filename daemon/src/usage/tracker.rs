@@ -1,9 +1,9 @@
 //! Following one GPU's tenants from each sample of the table to the next.
 
-use gpufrac_host::snapshot::rise;
+use gpufrac_host::snapshot::counter_increase;
 use gpufrac_policy::{Bytes, GpuUuid, Share, TenantKey};
 use gpufrac_store::usage::{Interval, VERSION};
-use gpufrac_table::{GpuSnapshot, TenantSnapshot, Totals, Traces};
+use gpufrac_table::{Counters, GpuSnapshot, TenantSnapshot, Totals};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -49,11 +49,11 @@ impl Tracker {
         &mut self,
         gpu: GpuUuid,
         table: Option<&GpuSnapshot>,
-        traces: Traces,
+        counters: Counters,
         now: SampleTime,
     ) -> Vec<Interval> {
         for open in self.open.values_mut() {
-            open.note_peaks(&traces);
+            open.note_peaks(&counters);
             open.processes.clear();
         }
         let (tenants, usable) = table.map_or((&[][..], Bytes(0)), |it| (&it.tenants, it.usable));
@@ -61,17 +61,17 @@ impl Tracker {
             let open = self.open.entry(entry.tenant.key).or_insert_with(|| begin(gpu, entry, now));
             let pids = entry.processes.iter().map(|process| process.pid);
             open.processes.extend(entry.tenant.members.iter().copied().zip(pids));
-            open.note_peaks(&traces);
+            open.note_peaks(&counters);
             extend(&mut open.interval, entry, usable, now);
         }
-        let earlier = self.accounts.as_ref().unwrap_or(&traces.accounts);
+        let earlier = self.accounts.as_ref().unwrap_or(&counters.accounts);
         for (key, open) in &mut self.open {
-            let [before_ns, now_ns] = [earlier, &traces.accounts]
+            let [before_ns, now_ns] = [earlier, &counters.accounts]
                 .map(|accounts| accounts.get(key).map_or(0, |account| account.gpu_time_ns));
             let elapsed = Duration::from_secs_f64(now.elapsed_seconds);
-            open.interval.gpu_seconds += rise(before_ns, now_ns, elapsed) as f64 / 1e9;
+            open.interval.gpu_seconds += counter_increase(before_ns, now_ns, elapsed) as f64 / 1e9;
         }
-        self.accounts = Some(traces.accounts);
+        self.accounts = Some(counters.accounts);
         let (ended, open): (BTreeMap<_, _>, _) = (std::mem::take(&mut self.open).into_iter())
             .partition(|(_, open)| open.processes.is_empty());
         self.open = open;
@@ -93,9 +93,9 @@ fn begin(gpu: GpuUuid, entry: &TenantSnapshot, now: SampleTime) -> OpenInterval 
 }
 
 impl OpenInterval {
-    fn note_peaks(&mut self, traces: &Traces) {
+    fn note_peaks(&mut self, counters: &Counters) {
         for &(slot, pid) in &self.processes {
-            if let Some(slot) = traces.slots.get(slot).filter(|slot| slot.pid == pid) {
+            if let Some(slot) = counters.slots.get(slot).filter(|slot| slot.pid == pid) {
                 self.interval.peak_bytes = self.interval.peak_bytes.max(slot.peak.0);
             }
         }

@@ -98,11 +98,11 @@ impl Event {
         Ok(Self(event))
     }
 
-    pub fn id(self) -> gpufrac_scheduler::Event {
-        gpufrac_scheduler::Event(self.0.expose_provenance())
+    pub fn id(self) -> gpufrac_scheduler::TimingEvent {
+        gpufrac_scheduler::TimingEvent(self.0.expose_provenance())
     }
 
-    pub fn of(id: gpufrac_scheduler::Event) -> Self {
+    pub fn of(id: gpufrac_scheduler::TimingEvent) -> Self {
         Self(std::ptr::with_exposed_provenance_mut(id.0))
     }
 

@@ -8,7 +8,8 @@ use crate::driver::ContextTag;
 use crate::gpu::Gpu;
 use crate::lock;
 use gpufrac_scheduler::{
-    Kernel, MICROSECOND, MILLISECOND, Ns, Prices, SECOND, Scheduler, StreamId, Tally,
+    EstimateCache, Kernel, MICROSECOND, MILLISECOND, Ns, SECOND, Scheduler, StreamCounters,
+    StreamId,
 };
 use gpufrac_table::{CrossGpuActivity, SchedulerSlot};
 use std::collections::BTreeMap;
@@ -104,9 +105,9 @@ impl GpuCompute {
     ) -> &'static StreamEntry {
         let state = &mut *self.lock();
         state.entries.entry(key).or_insert_with(|| {
-            let new = || StreamEntry::new(self, state.scheduler.prices());
+            let new = || StreamEntry::new(self, state.scheduler.estimate_cache());
             let entry = state.spare_entries.pop().unwrap_or_else(new);
-            let id = state.scheduler.open_stream(context.id(), &entry.tally, now());
+            let id = state.scheduler.open_stream(context.id(), &entry.counters, now());
             state.handles.open_stream(id, stream, context);
             entry.assign(key, id, context);
             entry
@@ -166,7 +167,7 @@ impl GpuCompute {
         drop(state);
         let recorded = event.and_then(PendingEvent::record);
         let mut state = self.lock();
-        state.scheduler.marked(id, recorded);
+        state.scheduler.recorded(id, recorded);
         state
     }
 
@@ -206,8 +207,8 @@ impl GpuCompute {
 pub struct StreamEntry {
     handle: AtomicU64,
     scope: AtomicU64,
-    pub tally: Tally,
-    prices: Arc<Prices>,
+    pub counters: StreamCounters,
+    estimate_cache: Arc<EstimateCache>,
     pub gpu: &'static GpuCompute,
     id: AtomicU32,
     context: AtomicU32,
@@ -216,9 +217,9 @@ pub struct StreamEntry {
 const _: () = assert!(size_of::<StreamEntry>() == 64);
 
 impl StreamEntry {
-    fn new(gpu: &'static GpuCompute, prices: Arc<Prices>) -> &'static Self {
-        let (handle, scope, tally, id, context) = Default::default();
-        Box::leak(Box::new(Self { handle, scope, tally, prices, gpu, id, context }))
+    fn new(gpu: &'static GpuCompute, estimate_cache: Arc<EstimateCache>) -> &'static Self {
+        let (handle, scope, counters, id, context) = Default::default();
+        Box::leak(Box::new(Self { handle, scope, counters, estimate_cache, gpu, id, context }))
     }
 
     #[inline]
@@ -253,6 +254,6 @@ impl StreamEntry {
     /// Counts a launch, unless the scheduler has to see it.
     #[inline]
     pub fn try_count(&self, kernel: Kernel) -> bool {
-        self.tally.try_launch(&self.prices, kernel)
+        self.counters.try_launch(&self.estimate_cache, kernel)
     }
 }

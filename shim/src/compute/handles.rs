@@ -98,14 +98,18 @@ impl Queries<'_> {
 }
 
 impl Driver for Queries<'_> {
-    fn has_happened(&mut self, context: ContextId, event: scheduler::Event) -> Option<bool> {
+    fn has_happened(&mut self, context: ContextId, event: scheduler::TimingEvent) -> Option<bool> {
         match self.may_query(Context::of(context)) {
             true => Event::of(event).has_happened().ok(),
             false => Some(false),
         }
     }
 
-    fn elapsed_ns(&mut self, from: scheduler::Event, to: scheduler::Event) -> Option<Ns> {
+    fn elapsed_ns(
+        &mut self,
+        from: scheduler::TimingEvent,
+        to: scheduler::TimingEvent,
+    ) -> Option<Ns> {
         Event::of(to).nanos_since(Event::of(from)).ok()
     }
 
@@ -124,7 +128,7 @@ impl Driver for Queries<'_> {
         self.handles.event_in(stream, context).record()
     }
 
-    fn release(&mut self, context: ContextId, event: scheduler::Event) {
+    fn release(&mut self, context: ContextId, event: scheduler::TimingEvent) {
         self.handles.resources.entry(context).or_default().spare_events.push(Event::of(event));
     }
 }

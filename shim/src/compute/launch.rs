@@ -4,7 +4,7 @@ use super::clock::{now, time_until};
 use super::gpu::{ComputeState, GpuCompute, StreamEntry};
 use super::handles::PendingEvent;
 use crate::{Pass, Status};
-use gpufrac_scheduler::{Kernel, Launch, Plan, Submission, Verdict};
+use gpufrac_scheduler::{Decision, Kernel, Launch, Plan, Submission};
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -48,8 +48,8 @@ fn admit<'a>(gpu: &'a GpuCompute, launch: &mut Launch) -> (MutexGuard<'a, Comput
         gpu.refresh_slot(&mut state);
         let futex = state.slot.futex();
         match gpu.step(&mut state, |it, slot, driver, now| it.admit(slot, driver, now, launch)) {
-            Verdict::Go(plan) => return (state, plan),
-            Verdict::Wait { until } => {
+            Decision::Go(plan) => return (state, plan),
+            Decision::Wait { until } => {
                 state.waiting_threads += 1;
                 drop(state);
                 precise_sleep.get_or_insert_with(PreciseSleep::new);

@@ -20,7 +20,7 @@ pub fn destroy_stream(compute: &Compute, stream: Stream, pass: Pass) -> Status {
         let Some(id) = state.entries.get(&key).map(|entry| entry.id()) else { continue };
         // Its last launches can then be timed without it.
         if !compute.captures.include(stream)
-            && state.scheduler.wants_mark_before(id, UNKNOWN_NS, now())
+            && state.scheduler.wants_event_before(id, UNKNOWN_NS, now())
         {
             state = gpu.record_event(state, id);
         }

@@ -57,12 +57,12 @@ fn block(gpus: &mut dyn Iterator<Item = &'static GpuCompute>, pass: Pass) -> Sta
 /// The stream is about to be held up for at least `ns` by something other than a kernel.
 #[inline]
 pub fn note_transfer(entry: &StreamEntry, ns: Ns) {
-    if entry.tally.try_transfer(ns) || !entry.gpu.is_metered.load(Relaxed) {
+    if entry.counters.try_transfer(ns) || !entry.gpu.is_metered.load(Relaxed) {
         return;
     }
     let (gpu, id) = (entry.gpu, entry.id());
     let mut state = gpu.lock();
-    if state.scheduler.wants_mark_before(id, ns, now()) {
+    if state.scheduler.wants_event_before(id, ns, now()) {
         state = gpu.record_event(state, id);
     }
     state.scheduler.transfer(id, ns, now());

@@ -44,7 +44,7 @@ impl MigGpu {
     fn planned(
         &self,
         wanted: &Counts,
-        planned: Result<Layout, gpufrac_policy::mig::Refusal>,
+        planned: Result<Layout, gpufrac_policy::mig::PlanError>,
     ) -> Result<Change> {
         ensure!(
             wanted.is_empty() || !self.profiles.is_empty(),

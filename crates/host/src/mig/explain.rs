@@ -3,12 +3,12 @@
 use super::MigGpu;
 use crate::snapshot::command;
 use anyhow::{Error, anyhow};
-use gpufrac_policy::mig::{Counts, GpuProfile, Instance, Layout, ProfileName, Reason, Refusal};
+use gpufrac_policy::mig::{Counts, GpuProfile, Instance, Layout, PlanError, ProfileName, Reason};
 
 const LABEL_WIDTH: usize = 14;
 
 /// A row for each GPU instance, with a `#` under each memory slice that it covers.
-pub fn picture(profiles: &[GpuProfile], layout: &Layout) -> Vec<String> {
+pub fn layout_diagram(profiles: &[GpuProfile], layout: &Layout) -> Vec<String> {
     let slices = 0..profiles.iter().map(|profile| profile.span).max().unwrap_or(0);
     let row = |label: &str, cell: &dyn Fn(u32) -> String| {
         format!("{label:LABEL_WIDTH$}{}", slices.clone().map(cell).collect::<Vec<_>>().join(" "))
@@ -29,7 +29,7 @@ pub fn picture(profiles: &[GpuProfile], layout: &Layout) -> Vec<String> {
     [header].into_iter().chain(layout.instances.iter().map(instance_row)).collect()
 }
 
-pub(super) fn refusal(gpu: &MigGpu, wanted: &Counts, refusal: &Refusal) -> Error {
+pub(super) fn refusal(gpu: &MigGpu, wanted: &Counts, refusal: &PlanError) -> Error {
     let MigGpu { index, name: card, profiles, .. } = gpu;
     let reason = match refusal.reason {
         Reason::NoSuchProfile(name) => {
@@ -66,7 +66,7 @@ pub(super) fn refusal(gpu: &MigGpu, wanted: &Counts, refusal: &Refusal) -> Error
             shown(*name)
         ))
     };
-    let rows = picture(profiles, &refusal.closest)
+    let rows = layout_diagram(profiles, &refusal.closest)
         .into_iter()
         .chain(refusal.left_out.iter().rev().filter_map(no_room));
     anyhow!("{} won't fit GPU {index} ({card}): {reason}\n  {}", list(wanted), join(rows, "\n  "))

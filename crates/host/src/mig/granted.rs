@@ -14,7 +14,7 @@ impl Granted {
     }
 
     /// Tells each of `gpus` who is granted it, or one of its devices.
-    pub fn mark(&self, gpus: &mut [MigGpu]) {
+    pub fn annotate(&self, gpus: &mut [MigGpu]) {
         for gpu in gpus {
             let ids = gpu.devices.iter().map(|device| &device.id).chain([&gpu.id]);
             let tenants = ids.flat_map(|id| {

@@ -22,18 +22,18 @@ pub struct AwaitsReset(Vec<u32>);
 
 /// What to do about a change that would take away a GPU or device that has a grant.
 #[derive(Clone, Copy)]
-pub enum Stranding {
+pub enum OnLostGrant {
     Refuse,
     /// Make it, and then log a line for each grant.
     Report(fn(&str)),
 }
 
 /// Plans from the GPUs as they are, and makes the changes. Returns a line for each step.
-pub fn rearrange(
+pub fn reconfigure(
     nvml: &Nvml,
     folder: &Folder,
     granted: &Granted,
-    stranding: Stranding,
+    on_lost_grant: OnLostGrant,
     plan: impl FnOnce(&[MigGpu]) -> Result<Vec<Change>>,
 ) -> Result<Vec<String>> {
     let _lock = lock_layouts(folder)?;
@@ -42,7 +42,7 @@ pub fn rearrange(
     for device in gpus.iter_mut().flat_map(|gpu| &mut gpu.devices).filter(|it| it.pids.is_empty()) {
         device.pids.extend(claimant(folder, &device.id));
     }
-    granted.mark(&mut gpus);
+    granted.annotate(&mut gpus);
     let mut changes = plan(&gpus)?;
     changes.retain(|change| !change.steps().is_empty());
     let blockers: Vec<_> = changes.iter().flat_map(Change::blockers).collect();
@@ -53,7 +53,7 @@ pub fn rearrange(
     );
     let stranded: Vec<_> = changes.iter().flat_map(Change::stranded).collect();
     ensure!(
-        stranded.is_empty() || !matches!(stranding, Stranding::Refuse),
+        stranded.is_empty() || !matches!(on_lost_grant, OnLostGrant::Refuse),
         "nothing has changed, since these tenants would lose their devices:\n  {}\nMove their \
          grants with `gpufrac set NAME --gpu G`, remove them, or give `gpufrac mig` --force.",
         stranded.join("\n  ")
@@ -84,7 +84,7 @@ pub fn rearrange(
         restore_all(nvml, &changes, &awaiting)?;
         return Err(Error::new(AwaitsReset(awaiting)));
     }
-    if let Stranding::Report(log) = stranding {
+    if let OnLostGrant::Report(log) = on_lost_grant {
         stranded.iter().for_each(|line| log(&format!("{line}, which is no longer a device")));
     }
     Ok(changes.iter().flat_map(Change::lines).collect())

@@ -36,7 +36,7 @@ impl<'a> Device<'a> {
         let (lib, gpu) = self.raw();
         let mut instances = Vec::new();
         for &profile in profiles {
-            let capacity = profile.most.max(MIN_CAPACITY);
+            let capacity = profile.max_instances.max(MIN_CAPACITY);
             // SAFETY: there is room for as many as the profile can have.
             for handle in fetch_up_to(capacity, |out, count| unsafe {
                 call!(lib, nvmlDeviceGetGpuInstances(gpu, profile.id, out, count))

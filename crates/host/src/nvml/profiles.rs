@@ -41,7 +41,7 @@ impl Device<'_> {
             id: info.id,
             memory,
             multiprocessors: info.multiprocessor_count,
-            most: info.instance_count,
+            max_instances: info.instance_count,
             span: placements.first().map_or(0, |placement| placement.size),
             starts: placements.iter().filter_map(|at| 1u32.checked_shl(at.start)).sum(),
         })

@@ -16,7 +16,7 @@ pub use monitor::Monitor;
 pub use observer::Observer;
 pub use processes::command;
 pub use processes::login;
-pub use rates::rise;
+pub use rates::counter_increase;
 pub use recent::FILE_NAME as RECENT_FILE;
 pub use sampler::Tables;
 

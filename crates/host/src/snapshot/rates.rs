@@ -8,7 +8,7 @@ use std::time::Duration;
 
 /// How far one of the table's counters has risen in `elapsed`. One that has fallen was started
 /// afresh. A leap that no tenant could make is a stray write, and would spoil a total for good.
-pub fn rise(before: u64, now: u64, elapsed: Duration) -> u64 {
+pub fn counter_increase(before: u64, now: u64, elapsed: Duration) -> u64 {
     /// Work is billed once it has ended, so a kernel of days can arrive at once.
     const MAX_KERNEL_TIME: Duration = Duration::from_secs(30 * 86_400);
     /// A tenant's processes may all wait at once.

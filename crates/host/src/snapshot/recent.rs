@@ -2,7 +2,7 @@
 
 use super::Labels;
 use super::rates::Counters;
-use crate::files::{self, Outlives};
+use crate::files::{self, Durability};
 use anyhow::Result;
 use gpufrac_api::daemon_pid;
 use gpufrac_table::{Folder, now_ns};
@@ -42,7 +42,7 @@ impl Recent {
 
     pub fn write(&self, folder: &Folder) -> Result<()> {
         let path = folder.path().join(FILE_NAME);
-        Ok(files::replace(&path, &serde_json::to_vec(self)?, Outlives::Daemon)?)
+        Ok(files::replace(&path, &serde_json::to_vec(self)?, Durability::Daemon)?)
     }
 
     pub fn push(&mut self, counters: Counters) {

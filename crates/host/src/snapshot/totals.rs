@@ -1,7 +1,7 @@
 //! Totals that only rise. The table's own start again when it is deleted, or when an idle tenant's
 //! account goes to a newcomer.
 
-use super::{GpuStatus, TenantStatus, rise};
+use super::{GpuStatus, TenantStatus, counter_increase};
 use gpufrac_policy::TenantKey;
 use gpufrac_table::{GpuSnapshot, Totals};
 use std::collections::BTreeMap;
@@ -32,7 +32,7 @@ struct Counter {
 
 impl Counter {
     fn read(&mut self, value: u64, elapsed: Duration) {
-        let increase = rise(self.last_read, value, elapsed);
+        let increase = counter_increase(self.last_read, value, elapsed);
         *self = Self { last_read: value, total: self.total.saturating_add(increase) };
     }
 }

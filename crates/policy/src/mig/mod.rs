@@ -14,5 +14,5 @@ mod tests;
 pub use layout::{Counts, Instance, Layout, Part, Place, Step, count};
 pub use model::{GpuProfile, Model};
 pub use name::{ProfileName, Variant};
-pub use planner::{Reason, Refusal};
+pub use planner::{PlanError, Reason};
 pub use soft::{Profile, Slice};

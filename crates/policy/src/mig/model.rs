@@ -12,7 +12,7 @@ pub struct GpuProfile {
     pub memory: Bytes,
     pub multiprocessors: u32,
     /// How many can exist at once.
-    pub most: u32,
+    pub max_instances: u32,
     /// How many memory slices it covers.
     pub span: u32,
     /// Bit n is set if it can start at memory slice n.
@@ -34,7 +34,7 @@ impl GpuProfile {
 
     const fn media(mut self) -> Self {
         self.name.variant = Variant::Media;
-        self.most = 1;
+        self.max_instances = 1;
         self
     }
 }
@@ -97,7 +97,7 @@ const fn profile(
         id,
         memory: Bytes::mib(memory_mib),
         multiprocessors,
-        most: bits(starts).count_ones(),
+        max_instances: bits(starts).count_ones(),
         span,
         starts: bits(starts),
     }

@@ -13,7 +13,7 @@ const TOO_MANY: usize = 9;
 
 /// A set of devices doesn't fit.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Refusal {
+pub struct PlanError {
     pub reason: Reason,
     /// The card with as many of them as fit, largest first.
     pub closest: Layout,
@@ -40,7 +40,7 @@ pub enum Reason {
 
 impl Layout {
     /// This layout with more devices. A name of width 0 stands for an empty GPU instance.
-    pub fn adding(&self, profiles: &[GpuProfile], wanted: &Counts) -> Result<Self, Refusal> {
+    pub fn adding(&self, profiles: &[GpuProfile], wanted: &Counts) -> Result<Self, PlanError> {
         Planner { profiles, fixed: self, current: self, busy: &[] }.plan(wanted)
     }
 
@@ -51,7 +51,7 @@ impl Layout {
         profiles: &[GpuProfile],
         wanted: &Counts,
         busy: &[Place],
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, PlanError> {
         Planner { profiles, fixed: &Self::bare(true), current: self, busy }.plan(wanted)
     }
 }
@@ -64,7 +64,7 @@ struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    fn plan(&self, wanted: &Counts) -> Result<Layout, Refusal> {
+    fn plan(&self, wanted: &Counts) -> Result<Layout, PlanError> {
         let copies = |(name, count): (&ProfileName, &u32)| {
             std::iter::repeat_n(*name, (*count as usize).min(TOO_MANY))
         };
@@ -140,13 +140,13 @@ impl Planner<'_> {
         (fitted, layout)
     }
 
-    fn refusal(&self, wanted: &Counts, names: &[ProfileName]) -> Refusal {
+    fn refusal(&self, wanted: &Counts, names: &[ProfileName]) -> PlanError {
         let is_offered = |name: &ProfileName| self.profile(*name).is_some();
         let (fitted, closest) = self.most_of(names.iter().copied().filter(is_offered));
         let mut left_out = wanted.clone();
         fitted.iter().for_each(|name| *left_out.entry(*name).or_default() -= 1);
         left_out.retain(|_, count| *count > 0);
-        Refusal { reason: self.reason(wanted, &left_out), closest, left_out }
+        PlanError { reason: self.reason(wanted, &left_out), closest, left_out }
     }
 
     fn reason(&self, wanted: &Counts, left_out: &Counts) -> Reason {
@@ -200,7 +200,7 @@ fn with_device(layout: &Layout, profile: &GpuProfile, place: Place) -> Option<La
         }
         None => {
             let existing = instances.filter(|old| old.profile == *profile).count();
-            (existing < profile.most as usize).then(|| {
+            (existing < profile.max_instances as usize).then(|| {
                 new.parts.extend((part.width > 0).then_some(part));
                 Layout { is_enabled: true, instances: [&layout.instances[..], &[new]].concat() }
             })

@@ -11,7 +11,7 @@ fn counts(names: &str) -> Counts {
     count(names.split_whitespace().map(|name| name.parse().unwrap()))
 }
 
-fn fresh(model: &Model, wanted: &Counts) -> Result<Layout, Refusal> {
+fn fresh(model: &Model, wanted: &Counts) -> Result<Layout, PlanError> {
     Layout::bare(false).becoming(model.profiles, wanted, &[])
 }
 
@@ -24,7 +24,9 @@ fn all_instance_sets(model: &Model, from: u32) -> Vec<Vec<ProfileName>> {
     for profile in model.profiles.iter().filter(|profile| profile.starts & 1 << from != 0) {
         for mut set in all_instance_sets(model, from + profile.span) {
             set.push(profile.name);
-            if set.iter().filter(|name| **name == profile.name).count() <= profile.most as usize {
+            if set.iter().filter(|name| **name == profile.name).count()
+                <= profile.max_instances as usize
+            {
                 sets.push(set);
             }
         }

@@ -1,6 +1,6 @@
 //! From the times between events, which is all that the driver tells, to times on our own clock.
 
-use super::{ContextId, Driver, Event};
+use super::{ContextId, Driver, TimingEvent};
 use crate::Ns;
 use std::ops::RangeInclusive;
 
@@ -11,7 +11,7 @@ const DRIFT_SHIFT: u32 = 13;
 pub(super) struct GpuClock {
     pub context: ContextId,
     /// The last event that was read, and the earliest that it can have happened.
-    last: Option<(Event, Ns)>,
+    last: Option<(TimingEvent, Ns)>,
 }
 
 impl GpuClock {
@@ -24,7 +24,7 @@ impl GpuClock {
     pub fn read(
         &mut self,
         driver: &mut impl Driver,
-        event: Event,
+        event: TimingEvent,
         bounds: RangeInclusive<Ns>,
     ) -> Ns {
         let chained = self.last.and_then(|(last, last_at)| {

@@ -1,6 +1,6 @@
 //! The stream tracker: what a process has in flight, and what it has used.
 //!
-//! Most launches only add a predicted length to their stream's [`Tally`]. Now and then one is timed
+//! Most launches only add a predicted length to their stream's [`StreamCounters`]. Now and then one is timed
 //! between two events, which also end the run of launches before it. Whether the launches after
 //! the last event have finished is asked of the stream.
 
@@ -16,7 +16,7 @@ pub(crate) use poll::Trigger;
 pub(crate) use stream::{Queue, Sample, StreamTracker};
 
 use crate::estimator::Estimator;
-use crate::{Kernel, Ns, TUNING, Tally};
+use crate::{Kernel, Ns, StreamCounters, TUNING};
 use clock::GpuClock;
 use coverage::Coverage;
 use poll::Finished;
@@ -33,12 +33,12 @@ pub struct ContextId(pub usize);
 
 /// A timing event of ours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Event(pub usize);
+pub struct TimingEvent(pub usize);
 
 /// An event, and the call that put it in its stream.
 #[derive(Clone, Copy, Debug)]
 pub struct Recorded {
-    pub event: Event,
+    pub event: TimingEvent,
     pub called_at: Ns,
     pub returned_at: Ns,
 }
@@ -46,14 +46,14 @@ pub struct Recorded {
 /// The questions that the scheduler asks of the driver. None of them blocks, and each answer is
 /// `None` if the driver failed or may not be asked.
 pub trait Driver {
-    fn has_happened(&mut self, context: ContextId, event: Event) -> Option<bool>;
+    fn has_happened(&mut self, context: ContextId, event: TimingEvent) -> Option<bool>;
     /// Negative if `to` happened first.
-    fn elapsed_ns(&mut self, from: Event, to: Event) -> Option<Ns>;
+    fn elapsed_ns(&mut self, from: TimingEvent, to: TimingEvent) -> Option<Ns>;
     fn is_idle(&mut self, stream: StreamId) -> Option<bool>;
     /// Records an event in a stream that holds nothing else.
     fn probe(&mut self, context: ContextId) -> Option<Recorded>;
     /// The event may be used again.
-    fn release(&mut self, context: ContextId, event: Event);
+    fn release(&mut self, context: ContextId, event: TimingEvent);
 }
 
 #[derive(Default)]
@@ -86,10 +86,15 @@ pub(crate) struct WorkTracker {
 }
 
 impl WorkTracker {
-    pub fn open(&mut self, context: ContextId, tally: &'static Tally, now: Ns) -> StreamId {
+    pub fn open(
+        &mut self,
+        context: ContextId,
+        counters: &'static StreamCounters,
+        now: Ns,
+    ) -> StreamId {
         let index = self.vacancies.pop().unwrap_or(self.streams.len());
         self.streams.resize_with(self.streams.len().max(index + 1), || None);
-        self.streams[index] = Some(StreamTracker::new(context, tally, now));
+        self.streams[index] = Some(StreamTracker::new(context, counters, now));
         StreamId(index)
     }
 
@@ -103,11 +108,11 @@ impl WorkTracker {
     }
 
     pub fn close(&mut self, id: StreamId, now: Ns) {
-        static UNUSED: Tally = Tally::new();
+        static UNUSED: StreamCounters = StreamCounters::new();
         if let Some(stream) = self.stream(id) {
             stream.collect(now);
-            stream.tally.close();
-            (stream.tally, stream.is_closed) = (&UNUSED, true);
+            stream.counters.close();
+            (stream.counters, stream.is_closed) = (&UNUSED, true);
         }
     }
 
@@ -118,7 +123,7 @@ impl WorkTracker {
         for (index, place) in self.streams.iter_mut().enumerate() {
             let Some(mut stream) = place.take_if(|it| it.context == context) else { continue };
             stream.collect(now);
-            stream.tally.close();
+            stream.counters.close();
             let predicted_ns: Ns = stream.segments().map(|it| it.counts.predicted_ns).sum();
             let started_at = stream.reached_at;
             self.bills.push(Bill::plain(index, started_at, predicted_ns.min(now - started_at)));
@@ -134,8 +139,8 @@ impl WorkTracker {
     }
 
     /// Sends the next launch on every stream down the slow path.
-    pub fn close_tallies(&mut self) {
-        self.polled_streams(usize::MAX, |stream| stream.tally.close());
+    pub fn close_fast_paths(&mut self) {
+        self.polled_streams(usize::MAX, |stream| stream.counters.close());
     }
 
     /// Notes that whatever the fast path has counted was submitted by `now`.
@@ -145,8 +150,8 @@ impl WorkTracker {
 
     /// Counts a launch, if the fast path takes it.
     pub fn try_launch(&mut self, id: StreamId, kernel: Kernel) -> bool {
-        let prices = Arc::clone(&self.estimator.prices);
-        self.stream(id).is_some_and(|stream| stream.tally.try_launch(&prices, kernel))
+        let estimate_cache = Arc::clone(&self.estimator.estimate_cache);
+        self.stream(id).is_some_and(|stream| stream.counters.try_launch(&estimate_cache, kernel))
     }
 
     pub fn has_work_to_poll(&self) -> bool {

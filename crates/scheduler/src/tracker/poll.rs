@@ -3,7 +3,7 @@
 use super::billing::BillingContext;
 use super::clock::GpuClock;
 use super::stream::Segment;
-use super::{ContextId, Driver, Event, Queue, StreamId, WorkTracker};
+use super::{ContextId, Driver, Queue, StreamId, TimingEvent, WorkTracker};
 use crate::contention::Contention;
 use crate::{Ns, TUNING};
 use std::ops::RangeInclusive;
@@ -91,7 +91,7 @@ impl WorkTracker {
         &mut self,
         driver: &mut impl Driver,
         context: ContextId,
-        event: Event,
+        event: TimingEvent,
         bounds: RangeInclusive<Ns>,
     ) -> Ns {
         let index = self.clocks.iter().position(|clock| clock.context == context);
@@ -127,7 +127,7 @@ impl WorkTracker {
         index: usize,
     ) {
         while let Some(stream) = &mut self.streams[index]
-            && let Some(&(segment, recorded)) = stream.marked.front()
+            && let Some(&(segment, recorded)) = stream.recorded.front()
         {
             let (context, start) = (stream.context, stream.reached_at);
             let earliest = recorded.called_at.max(stream.seen_busy_at);
@@ -153,7 +153,7 @@ impl WorkTracker {
             let start = if segment.sample.is_some() { start } else { start.max(segment.began_at) };
             self.finished.push(Finished { stream: index, segment, start: start.min(end.1), end });
             let Some(stream) = &mut self.streams[index] else { return };
-            stream.marked.pop_front();
+            stream.recorded.pop_front();
             stream.reached_at = end.1;
         }
     }
@@ -175,9 +175,9 @@ impl WorkTracker {
         let is_launching = matches!(trigger, Trigger::Launch { .. });
         if (stream.is_quiet && !is_launching) || matches!(trigger, Trigger::Unblocked(_)) {
             // The host may be waiting. Its next launch will tell.
-            stream.tally.close();
+            stream.counters.close();
         }
-        if !is_asked || !stream.marked.is_empty() || segment.is_empty() {
+        if !is_asked || !stream.recorded.is_empty() || segment.is_empty() {
             return;
         }
         let predicted_end = (start + segment.counts.predicted_ns).max(segment.submitted_at);
@@ -209,7 +209,7 @@ impl WorkTracker {
             if let Some(sample) = segment.sample {
                 let estimate_ns = self.estimator.learn(sample.kernel, gpu_ns);
                 if sample.is_guess {
-                    stream.reprice(sample.kernel, estimate_ns);
+                    stream.update_estimate(sample.kernel, estimate_ns);
                 }
             }
             if !segment.is_empty() {
@@ -243,7 +243,7 @@ impl WorkTracker {
                 continue;
             }
             // Closed first, so that a launch is either collected here or comes to the scheduler.
-            stream.tally.close();
+            stream.counters.close();
             if stream.collect(now) {
                 all.is_busy = true;
                 continue;

@@ -6,14 +6,14 @@
 //!
 //! A driver may instead put a probe behind our own kernels. Such a probe is not believed.
 
-use super::{ContextId, Event, Recorded};
+use super::{ContextId, Recorded, TimingEvent};
 use crate::{Ns, TUNING};
 use std::collections::VecDeque;
 
 #[derive(Clone, Copy)]
 pub(super) struct Probe {
     pub context: ContextId,
-    pub event: Event,
+    pub event: TimingEvent,
     pub called_at: Ns,
     recorded_at: Ns,
     /// How long before that we last knew that we had the GPU.

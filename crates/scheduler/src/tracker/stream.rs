@@ -2,8 +2,8 @@
 
 use super::billing::SegmentMeter;
 use super::{ContextId, Recorded};
-use crate::tally::{Counts, Reading};
-use crate::{Kernel, Ns, TUNING, Tally};
+use crate::fast_path::{Counts, Reading};
+use crate::{Kernel, Ns, StreamCounters, TUNING};
 use std::collections::VecDeque;
 
 /// A launch that is timed by itself.
@@ -77,12 +77,12 @@ impl Queue {
 }
 
 pub(crate) struct StreamTracker {
-    pub(super) tally: &'static Tally,
+    pub(super) counters: &'static StreamCounters,
     pub(super) context: ContextId,
     reading: Reading,
     read_at: Ns,
     /// Each segment with the event that ends it, oldest first.
-    pub(super) marked: VecDeque<(Segment, Recorded)>,
+    pub(super) recorded: VecDeque<(Segment, Recorded)>,
     pub(super) tail: Segment,
     /// When the work before the oldest segment ended, and when that segment was last seen unfinished.
     pub(super) reached_at: Ns,
@@ -103,16 +103,16 @@ pub(crate) struct StreamTracker {
 }
 
 impl StreamTracker {
-    pub(super) fn new(context: ContextId, tally: &'static Tally, now: Ns) -> Self {
+    pub(super) fn new(context: ContextId, counters: &'static StreamCounters, now: Ns) -> Self {
         let mut reading = Reading::default();
-        tally.close();
-        tally.read(&mut reading);
+        counters.close();
+        counters.read(&mut reading);
         Self {
-            tally,
+            counters,
             context,
             reading,
             read_at: now,
-            marked: VecDeque::new(),
+            recorded: VecDeque::new(),
             tail: Segment::default(),
             reached_at: now,
             seen_busy_at: now,
@@ -129,7 +129,7 @@ impl StreamTracker {
 
     /// Takes over what the fast path has counted. Returns whether there was anything.
     pub fn collect(&mut self, now: Ns) -> bool {
-        let counts = self.tally.read(&mut self.reading);
+        let counts = self.counters.read(&mut self.reading);
         let is_news = counts != Counts::default();
         if is_news {
             self.extend(counts, self.read_at, now);
@@ -170,20 +170,20 @@ impl StreamTracker {
         self.extend(Counts { transfer_ns, ..Counts::default() }, now, now);
         if ns >= TUNING.preemption_ns {
             self.tail.has_dependency = true;
-            self.tally.close();
+            self.counters.close();
         }
     }
 
     /// Lets about `ns` of work take the fast path.
     pub fn open_fast_path(&self, ns: Ns) {
-        self.tally.open(if self.recording_since.is_some() { 0 } else { ns });
+        self.counters.open(if self.recording_since.is_some() { 0 } else { ns });
     }
 
     /// Returns whether events may be recorded, until [`Self::end_marking`].
     pub fn begin_recording(&mut self, now: Ns) -> bool {
-        let may_mark = self.marked.len() < TUNING.max_events && self.recording_since.is_none();
+        let may_mark = self.recorded.len() < TUNING.max_events && self.recording_since.is_none();
         if may_mark {
-            self.tally.close();
+            self.counters.close();
             (self.recording_since, self.is_raced) = (Some(now), false);
         }
         may_mark
@@ -196,7 +196,7 @@ impl StreamTracker {
             segment.began_at = event.called_at;
         }
         segment.submitted_at = event.returned_at;
-        self.marked.push_back((segment, event));
+        self.recorded.push_back((segment, event));
     }
 
     pub fn end_recording(&mut self, event: Option<Recorded>) {
@@ -216,22 +216,22 @@ impl StreamTracker {
 
     /// Whether the newest event will happen just before a launch that is added now starts.
     pub fn ends_with_event(&self) -> bool {
-        !self.marked.is_empty() && self.tail.is_empty() && self.queue.left_ns > TUNING.switch_ns
+        !self.recorded.is_empty() && self.tail.is_empty() && self.queue.left_ns > TUNING.switch_ns
     }
 
     pub(super) fn segments(&self) -> impl Iterator<Item = &Segment> {
         let tail = Some(&self.tail).filter(|tail| !tail.is_empty());
-        self.marked.iter().map(|(segment, _)| segment).chain(tail)
+        self.recorded.iter().map(|(segment, _)| segment).chain(tail)
     }
 
     /// The timed launches in flight, oldest first.
     pub fn samples(&self) -> impl Iterator<Item = Sample> {
-        self.marked.iter().filter_map(|(segment, _)| segment.sample)
+        self.recorded.iter().filter_map(|(segment, _)| segment.sample)
     }
 
     /// `kernel` has been timed at last, at `ns`.
-    pub(super) fn reprice(&mut self, kernel: Kernel, ns: Ns) {
-        for (segment, _) in &mut self.marked {
+    pub(super) fn update_estimate(&mut self, kernel: Kernel, ns: Ns) {
+        for (segment, _) in &mut self.recorded {
             if let Some(sample) = segment.sample.as_mut().filter(|it| it.kernel == kernel) {
                 (segment.counts.predicted_ns, sample.is_guess) = (ns, false);
             }

@@ -36,7 +36,7 @@ pub enum Command {
         step: u64,
         ns: Ns,
     },
-    Event(usize),
+    TimingEvent(usize),
     Copy(Ns),
     Wait(Place),
 }
@@ -225,7 +225,7 @@ impl Machine {
                 let (phase, left_ns) = match command {
                     Command::Kernel(ns) => (Phase::Computing, ns + KERNEL_OVERHEAD_NS),
                     Command::Collective { ns, .. } => (Phase::Spinning, ns + KERNEL_OVERHEAD_NS),
-                    Command::Event(_) => (Phase::Marking, EVENT_NS),
+                    Command::TimingEvent(_) => (Phase::Marking, EVENT_NS),
                     Command::Copy(ns) => (Phase::Copying, self.now + ns),
                     Command::Wait(_) => (Phase::Waiting, 0),
                 };
@@ -239,7 +239,7 @@ impl Machine {
             _ => stream.left_ns <= 0,
         };
         if is_done {
-            if let Command::Event(event) = command {
+            if let Command::TimingEvent(event) = command {
                 self.events[event] = self.now;
                 self.contexts[stream.context].events += 1;
             }

@@ -114,10 +114,10 @@ fn recipe(random: &mut Rng, kind: fn(&mut Rng) -> Recipe) -> Recipe {
     recipe
 }
 
-pub fn job(tenant: usize, terms: Option<Terms>, recipe: Recipe) -> Job {
+pub fn job(tenant: usize, entitlement: Option<Entitlement>, recipe: Recipe) -> Job {
     Job {
         tenant,
-        terms,
+        entitlement,
         program: Program::Made(recipe),
         gpu: 0,
         nested: None,
@@ -164,16 +164,16 @@ pub fn mix(seed: u64) -> Mix {
     let total =
         weights.iter().sum::<f64>() * if one_in(random, 4) { 1.0 + random.f64() } else { 1.0 };
     for (tenant, weight) in weights.iter().enumerate() {
-        let mut terms = share(weight / total);
+        let mut entitlement = share(weight / total);
         if tenants == 1 || one_in(random, 6) {
             let limit = Share::ratio(random.u64(5..90), 100);
-            (terms.limit, terms.share) = (Some(limit), terms.share.min(limit));
+            (entitlement.limit, entitlement.share) = (Some(limit), entitlement.share.min(limit));
         }
         if one_in(random, 12) {
-            terms.priority = if random.bool() { Priority::High } else { Priority::Low };
+            entitlement.priority = if random.bool() { Priority::High } else { Priority::Low };
         }
         let kind = *random.choice(kinds).unwrap();
-        let job = job(tenant, Some(terms), recipe(random, kind));
+        let job = job(tenant, Some(entitlement), recipe(random, kind));
         let copies = if one_in(random, 12) { random.usize(2..=3) } else { 1 };
         mix.jobs.extend((0..copies).map(|copy| Job { id: 10 * copy + tenant, ..job.clone() }));
     }

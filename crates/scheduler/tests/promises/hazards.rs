@@ -46,9 +46,9 @@ fn idle_time_is_lent_and_never_owed() {
 
 #[test]
 fn a_subtenant_is_held_to_its_own_terms_and_counts_against_its_tenant() {
-    let member = |id, terms, nested| Job { id, nested, ..job(0, Some(terms), hog()) };
-    let less = |part| Some(Terms { priority: Priority::Low, ..share(part) });
-    let capped = |part| Some(Terms { share: share(0.5).share, ..limit(part) });
+    let member = |id, entitlement, nested| Job { id, nested, ..job(0, Some(entitlement), hog()) };
+    let less = |part| Some(Entitlement { priority: Priority::Low, ..share(part) });
+    let capped = |part| Some(Entitlement { share: share(0.5).share, ..limit(part) });
     let (half, neighbour) = (share(0.5), || job(1, Some(share(0.5)), hog()));
     let cases: [(Vec<Job>, &[f64]); 7] = [
         (vec![member(2, half, capped(0.1))], &[0.1]),
@@ -84,7 +84,7 @@ fn a_process_gets_turns_though_a_light_sibling_uses_up_their_share() {
 
 #[test]
 fn an_observed_tenant_is_never_delayed() {
-    let observed = Terms { is_enforced: false, ..limit(0.1) };
+    let observed = Entitlement { is_enforced: false, ..limit(0.1) };
     assert!(measure(&mut started(&jobs(&[(observed, hog())])), SECOND)[0] > 0.99);
 }
 

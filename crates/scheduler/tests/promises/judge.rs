@@ -58,7 +58,7 @@ struct Record {
 /// What one tenant got, over the window.
 #[derive(Clone, Copy, Debug)]
 pub struct Outcome {
-    pub terms: Option<Terms>,
+    pub entitlement: Option<Entitlement>,
     pub has_left: bool,
     /// Its speed against running alone, with the scheduler and with no shim.
     pub speed: f64,
@@ -87,7 +87,7 @@ impl Mix {
         let mut world = World::new(self.hardware, jobs);
         let mut records = vec![Record::default(); self.tenants()];
         let limit = |tenant| {
-            Some((tenant, jobs.iter().find(|it| it.tenant == tenant)?.terms?.limit?.as_f64()))
+            Some((tenant, jobs.iter().find(|it| it.tenant == tenant)?.entitlement?.limit?.as_f64()))
         };
         let mut limits: Vec<_> = (0..self.tenants())
             .filter_map(limit)
@@ -170,7 +170,7 @@ impl Mix {
 
     pub fn judge(&self) -> Vec<Outcome> {
         let bare_jobs: Vec<_> =
-            self.jobs.iter().map(|job| Job { terms: None, ..job.clone() }).collect();
+            self.jobs.iter().map(|job| Job { entitlement: None, ..job.clone() }).collect();
         let (ours, begins_ns) = self.run(&self.jobs, None);
         let (bare, _) = self.run(&bare_jobs, Some(begins_ns));
         let outcome = |tenant: usize| {
@@ -178,7 +178,7 @@ impl Mix {
             let (at, alone_busy) =
                 self.alone(&bare_jobs, tenant, [ours.start, ours.end, bare.start, bare.end]);
             Outcome {
-                terms: self.job_of(tenant).terms,
+                entitlement: self.job_of(tenant).entitlement,
                 has_left: self.exit.is_some_and(|(left, _)| left == tenant),
                 speed: ratio(at[1] - at[0], self.window_ns),
                 bare_speed: ratio(at[3] - at[2], self.window_ns),

@@ -14,7 +14,7 @@ mod table;
 mod world;
 
 use gpufrac_policy::{Priority, Share};
-use gpufrac_scheduler::{Ns, Terms};
+use gpufrac_scheduler::{Entitlement, Ns};
 
 #[expect(clippy::cast_possible_truncation, reason = "the times are far from the limits")]
 fn scale(ns: Ns, factor: f64) -> Ns {
@@ -25,11 +25,11 @@ fn ratio(part_ns: Ns, whole_ns: Ns) -> f64 {
     part_ns as f64 / whole_ns as f64
 }
 
-fn share(part: f64) -> Terms {
+fn share(part: f64) -> Entitlement {
     let share = Share::ratio(scale(1_000_000_000, part).cast_unsigned(), 1_000_000_000);
-    Terms { share, limit: None, priority: Priority::Normal, is_enforced: true }
+    Entitlement { share, limit: None, priority: Priority::Normal, is_enforced: true }
 }
 
-fn limit(part: f64) -> Terms {
-    Terms { limit: Some(share(part).share), ..share(part) }
+fn limit(part: f64) -> Entitlement {
+    Entitlement { limit: Some(share(part).share), ..share(part) }
 }

@@ -65,15 +65,15 @@ impl Figure {
 
 impl Outcome {
     fn share(&self) -> f64 {
-        self.terms.map_or(0.0, |terms| terms.share.as_f64())
+        self.entitlement.map_or(0.0, |entitlement| entitlement.share.as_f64())
     }
 
     fn limit(&self) -> Option<f64> {
-        Some(self.terms?.limit?.as_f64())
+        Some(self.entitlement?.limit?.as_f64())
     }
 
     fn priority(&self) -> Priority {
-        self.terms.map_or(Priority::Normal, |terms| terms.priority)
+        self.entitlement.map_or(Priority::Normal, |entitlement| entitlement.priority)
     }
 
     fn saturates(&self) -> bool {
@@ -95,12 +95,12 @@ pub fn figures(mix: &Mix, outcomes: &[Outcome]) -> Vec<Figure> {
         });
         return figures;
     }
-    let has_unmanaged = any(&|it| it.terms.is_none());
+    let has_unmanaged = any(&|it| it.entitlement.is_none());
     let competes = |it: &Outcome| {
         it.saturates()
             && it.limit().is_none()
             && it.priority() == Priority::Normal
-            && it.terms.is_some()
+            && it.entitlement.is_some()
     };
     let (pool, pool_shares) = (
         sum(&|it| it.busy * f64::from(competes(it))),
@@ -108,7 +108,7 @@ pub fn figures(mix: &Mix, outcomes: &[Outcome]) -> Vec<Figure> {
     );
     // With no shim this tenant misses its share, so something has to be taken from the others.
     let is_short = |it: &Outcome| it.bare_speed < it.share();
-    for (tenant, it) in present().filter(|(_, it)| it.terms.is_some()) {
+    for (tenant, it) in present().filter(|(_, it)| it.entitlement.is_some()) {
         let others = || present().filter(move |&(other, _)| other != tenant).map(|(_, it)| it);
         if let Some(limit) = it.limit() {
             add(

@@ -67,7 +67,8 @@ fn traces_keep_their_promises() {
     for path in std::env::split_paths(&paths) {
         println!("{}", path.display());
         let program = read(&path);
-        let replayed = |terms| Job { program: program.clone(), ..job(0, Some(terms), hog()) };
+        let replayed =
+            |entitlement| Job { program: program.clone(), ..job(0, Some(entitlement), hog()) };
         for part in [0.3, 0.8] {
             kept(mix(vec![replayed(share(part)), job(1, Some(share(1.0 - part)), hog())]));
         }

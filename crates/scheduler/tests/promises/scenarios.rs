@@ -23,8 +23,8 @@ fn polling(recipe: Recipe, lag: usize) -> Recipe {
 }
 
 /// One tenant for each program.
-pub fn jobs(programs: &[(Terms, Recipe)]) -> Vec<Job> {
-    let job = |(tenant, &(terms, recipe))| job(tenant, Some(terms), recipe);
+pub fn jobs(programs: &[(Entitlement, Recipe)]) -> Vec<Job> {
+    let job = |(tenant, &(entitlement, recipe))| job(tenant, Some(entitlement), recipe);
     programs.iter().enumerate().map(job).collect()
 }
 
@@ -43,7 +43,7 @@ pub fn kept(mix: Mix) -> Vec<Outcome> {
 }
 
 #[track_caller]
-fn run(programs: &[(Terms, Recipe)]) -> Vec<Outcome> {
+fn run(programs: &[(Entitlement, Recipe)]) -> Vec<Outcome> {
     kept(mix(jobs(programs)))
 }
 
@@ -87,9 +87,9 @@ fn thirty_two_tenants_each_get_theirs() {
     let programs: Vec<_> =
         [1.0, 3.0].repeat(16).iter().map(|it| (share(it / 64.0), hog())).collect();
     let outcomes = mix(jobs(&programs)).judge();
-    for (outcome, (terms, _)) in outcomes.iter().zip(programs) {
+    for (outcome, (entitlement, _)) in outcomes.iter().zip(programs) {
         assert!(
-            (outcome.busy / busy(&outcomes) / terms.share.as_f64() - 1.0).abs() < 0.1,
+            (outcome.busy / busy(&outcomes) / entitlement.share.as_f64() - 1.0).abs() < 0.1,
             "{outcome:?}"
         );
     }
@@ -175,7 +175,7 @@ fn kernels_of_a_second_do_not_escape_a_small_share() {
         (Priority::Low, hog()),
         (Priority::Normal, Recipe::requests(1, 1000, 1000)),
     ] {
-        let long = (Terms { priority, ..share(0.05) }, Recipe::hog(1_000_000));
+        let long = (Entitlement { priority, ..share(0.05) }, Recipe::hog(1_000_000));
         let outcomes =
             Mix { window_ns: 60 * SECOND, ..mix(jobs(&[long, (share(0.95), neighbour)])) }.judge();
         assert!(outcomes[1].speed > 0.9 && outcomes[0].speed > 0.03, "{priority:?}: {outcomes:?}");
@@ -185,7 +185,7 @@ fn kernels_of_a_second_do_not_escape_a_small_share() {
 #[test]
 fn a_small_share_holds_with_kernels_too_long_for_a_turn() {
     for priority in [Priority::Low, Priority::High] {
-        let long = (Terms { priority, ..share(0.1) }, Recipe::hog(200_000));
+        let long = (Entitlement { priority, ..share(0.1) }, Recipe::hog(200_000));
         let outcomes =
             Mix { window_ns: 8 * SECOND, ..mix(jobs(&[long, (share(0.9), hog())])) }.judge();
         let part = outcomes[0].busy / busy(&outcomes);
@@ -208,7 +208,7 @@ fn a_newcomer_has_its_share_whatever_was_queued() {
 
 #[test]
 fn priority_decides_who_goes_first_and_who_borrows_but_takes_no_share() {
-    let with = |priority, part| Terms { priority, ..share(part) };
+    let with = |priority, part| Entitlement { priority, ..share(part) };
     let server = (with(Priority::High, 0.4), Recipe::requests(10, 500, 20_000));
     let outcomes = run(&[server, (share(0.3), hog()), (share(0.3), hog())]);
     assert!(outcomes[0].speed > 0.94 && busy(&outcomes) > 0.95, "{outcomes:?}");
@@ -291,10 +291,10 @@ fn a_driver_that_queues_probes_behind_kernels_opens_no_way_past_a_limit_or_a_sha
 }
 
 /// A process that makes `calls` over and over.
-pub fn scripted(tenant: usize, terms: Terms, streams: usize, calls: Vec<Call>) -> Job {
+pub fn scripted(tenant: usize, entitlement: Entitlement, streams: usize, calls: Vec<Call>) -> Job {
     Job {
         program: Program::Replayed { calls: calls.into(), streams },
-        ..job(tenant, Some(terms), hog())
+        ..job(tenant, Some(entitlement), hog())
     }
 }
 
@@ -335,10 +335,10 @@ fn grids_that_grow_are_expected_to_take_longer() {
     kept(mix(vec![scripted(0, limit(0.3), 1, calls)]));
 }
 
-fn ranks(tenant: usize, terms: Terms, recipe: Recipe) -> [Job; 2] {
+fn ranks(tenant: usize, entitlement: Entitlement, recipe: Recipe) -> [Job; 2] {
     [0, 1].map(|gpu| Job {
         gpu,
-        ..job(tenant, Some(terms), Recipe { has_collective: true, ..recipe })
+        ..job(tenant, Some(entitlement), Recipe { has_collective: true, ..recipe })
     })
 }
 

@@ -8,9 +8,9 @@ use std::sync::Arc;
 pub struct Shim {
     pub scheduler: Scheduler,
     pub roster: Roster,
-    pub prices: Arc<Prices>,
+    pub estimate_cache: Arc<EstimateCache>,
     /// For each of the program's streams.
-    pub tallies: Vec<(StreamId, &'static Tally)>,
+    pub tallies: Vec<(StreamId, &'static StreamCounters)>,
     pub handles: Handles,
     /// While a thread waits for the scheduler, it does the reviews itself.
     pub waiting_threads: u32,
@@ -38,17 +38,17 @@ impl Handles {
             machine.events.len() - 1
         });
         machine.events[event] = NEVER;
-        machine.submit(stream, Command::Event(event), at + RECORD_CALL_NS);
-        Recorded { event: Event(event), called_at: at, returned_at: at + RECORD_CALL_NS }
+        machine.submit(stream, Command::TimingEvent(event), at + RECORD_CALL_NS);
+        Recorded { event: TimingEvent(event), called_at: at, returned_at: at + RECORD_CALL_NS }
     }
 }
 
 impl Driver for Questions<'_> {
-    fn has_happened(&mut self, _: ContextId, event: Event) -> Option<bool> {
+    fn has_happened(&mut self, _: ContextId, event: TimingEvent) -> Option<bool> {
         Some(self.machine.events[event.0] != NEVER)
     }
 
-    fn elapsed_ns(&mut self, from: Event, to: Event) -> Option<Ns> {
+    fn elapsed_ns(&mut self, from: TimingEvent, to: TimingEvent) -> Option<Ns> {
         Some(self.machine.events[to.0] - self.machine.events[from.0])
     }
 
@@ -67,7 +67,7 @@ impl Driver for Questions<'_> {
         Some(self.handles.record(self.machine, stream, now))
     }
 
-    fn release(&mut self, _: ContextId, event: Event) {
+    fn release(&mut self, _: ContextId, event: TimingEvent) {
         self.handles.spare_events.push(event.0);
     }
 }
@@ -76,13 +76,13 @@ impl Shim {
     pub fn new(machine: &mut Machine, context: usize, streams: &[usize], roster: Roster) -> Self {
         let mut scheduler = Scheduler::new(machine.now);
         let open = |_| {
-            let tally: &Tally = Box::leak(Box::default());
-            (scheduler.open_stream(ContextId(context), tally, machine.now), tally)
+            let counters: &StreamCounters = Box::leak(Box::default());
+            (scheduler.open_stream(ContextId(context), counters, machine.now), counters)
         };
         let tallies = streams.iter().map(open).collect();
         let probe_stream = machine.add_stream(context);
         Self {
-            prices: scheduler.prices(),
+            estimate_cache: scheduler.estimate_cache(),
             scheduler,
             roster,
             tallies,

@@ -14,11 +14,11 @@ pub const START: Ns = 1000 * SECOND;
 pub struct Job {
     pub tenant: usize,
     /// `None` for one with no shim, or with compute `off`.
-    pub terms: Option<Terms>,
+    pub entitlement: Option<Entitlement>,
     pub program: Program,
     pub gpu: usize,
     /// Its own terms, inside its tenant's.
-    pub nested: Option<Terms>,
+    pub nested: Option<Entitlement>,
     /// The same for the two ranks that meet in collectives. It also seeds the program.
     pub id: usize,
     pub arrives_ns: Ns,
@@ -70,8 +70,9 @@ pub struct World {
 }
 
 fn roster(jobs: &[Job], slot: usize) -> Option<Roster> {
-    let peer =
-        |slot: usize| Some(Peer { slot, tenant: jobs[slot].tenant, terms: jobs[slot].terms? });
+    let peer = |slot: usize| {
+        Some(Peer { slot, tenant: jobs[slot].tenant, entitlement: jobs[slot].entitlement? })
+    };
     let (me, gpu) = (peer(slot)?, jobs[slot].gpu);
     let others = (0..jobs.len()).filter(|&other| other != slot).filter_map(peer);
     let (mut peers, elsewhere): (Vec<_>, Vec<_>) = others.partition(|it| jobs[it.slot].gpu == gpu);
@@ -80,7 +81,7 @@ fn roster(jobs: &[Job], slot: usize) -> Option<Roster> {
     let relation =
         |peer: &Peer| if peer.tenant == me.tenant { rank } else { Relation::OtherTenant };
     let ranks = elsewhere.iter().map(|it| (it.slot, relation(it))).collect();
-    let subtenant = |terms| Peer { slot: MAX_SLOTS + slot, terms, ..me };
+    let subtenant = |entitlement| Peer { slot: MAX_SLOTS + slot, entitlement, ..me };
     let subtenants = jobs[slot].nested.map(subtenant).into_iter().collect();
     let tenants = jobs.iter().map(|job| job.tenant).collect();
     Some(Roster { gpu, me, peers, subtenants, tenants, ranks })
@@ -350,9 +351,9 @@ impl World {
         if let Some(shim) = &mut process.shim {
             let (stream, now) = (shim.tallies[stream], at);
             if !stream.1.try_transfer(ns) {
-                if shim.scheduler.wants_mark_before(stream.0, ns, now) {
+                if shim.scheduler.wants_event_before(stream.0, ns, now) {
                     let event = shim.handles.record(&mut self.machine, queue, now);
-                    shim.scheduler.marked(stream.0, Some(event));
+                    shim.scheduler.recorded(stream.0, Some(event));
                     at = event.returned_at;
                 }
                 shim.with(&self.tables, &mut self.machine, |it, _, _| {
@@ -376,20 +377,21 @@ impl World {
         let (thread, machine) = (&mut self.threads[id], &mut self.machine);
         let (process, now) = (&mut self.processes[thread.process], machine.now);
         let queue = process.streams[stream];
-        let is_counted =
-            |shim: &Shim| held.is_none() && shim.tallies[stream].1.try_launch(&shim.prices, kernel);
+        let is_counted = |shim: &Shim| {
+            held.is_none() && shim.tallies[stream].1.try_launch(&shim.estimate_cache, kernel)
+        };
         let Some(shim) = process.shim.as_mut().filter(|shim| !is_counted(shim)) else {
             machine.submit(queue, command, now + LAUNCH_CALL_NS);
             return now + LAUNCH_CALL_NS;
         };
         let stream = shim.tallies[stream].0;
         let mut launch = held.unwrap_or(Launch::new(stream, kernel));
-        let verdict = shim.with(&self.tables, machine, |it, shared, driver| {
+        let decision = shim.with(&self.tables, machine, |it, shared, driver| {
             it.admit(shared, driver, now, &mut launch)
         });
-        let plan = match verdict {
-            Verdict::Go(plan) => plan,
-            Verdict::Wait { until } => {
+        let plan = match decision {
+            Decision::Go(plan) => plan,
+            Decision::Wait { until } => {
                 shim.waiting_threads += 1;
                 thread.doing = Doing::Held(launch);
                 return until.max(now) + LATE_NS;

@@ -5,7 +5,7 @@
 //! [tag](super::tag) picks out the ancestors whose variables count.
 
 use super::own_command::is_own_command;
-use super::tag::{TAGS, mark_of, own_tag, setter, tag_for_file, take_tag, watch_forks};
+use super::tag::{TAGS, own_tag, setter, tag_for_file, tag_of, take_tag, watch_forks};
 use super::{container, procfs};
 use crate::{TREE, Tree, Variables};
 use std::ffi::{CStr, CString, c_char};
@@ -63,7 +63,7 @@ pub fn inherited_tree() -> Tree {
 }
 
 fn from_ancestors(tag: u64) -> Tree {
-    let tagged = procfs::ancestors().take_while(|&pid| mark_of(pid) == Some(tag));
+    let tagged = procfs::ancestors().take_while(|&pid| tag_of(pid) == Some(tag));
     let mut tree = Tree::default();
     for pid in tagged.collect::<Vec<_>>().into_iter().rev() {
         let environment = procfs::environment(pid);

@@ -17,4 +17,4 @@ pub use identity::{declared_tenant, identify};
 pub use jobs::record_job;
 pub use own_command::OwnCommand;
 pub use read::{read_settings, settings_in_force};
-pub use tag::{mark_as_job, mark_of};
+pub use tag::{tag_as_job, tag_of};

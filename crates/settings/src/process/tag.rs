@@ -90,7 +90,7 @@ pub(super) fn tag_for_file() {
 
 /// Gives this process a tag of its own, by which the daemon follows it and its descendants. Where
 /// that is refused, a job lasts as long as its first process or any that uses its GPUs.
-pub fn mark_as_job() {
+pub fn tag_as_job() {
     static TAG: OnceLock<u64> = OnceLock::new();
     let random = || TAGS.start + RandomState::new().hash_one(own_pid()) % TAGS.start;
     set_tag(*TAG.get_or_init(random));
@@ -110,7 +110,7 @@ pub(super) fn own_tag() -> Option<u64> {
     Some(limit.rlim_cur).filter(|it| (TAGS.start..FILE_TAGS.end).contains(it))
 }
 
-pub fn mark_of(pid: u32) -> Option<u64> {
+pub fn tag_of(pid: u32) -> Option<u64> {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: it is given no new limit, and writes one `rlimit`.
     let status = unsafe {

@@ -11,11 +11,11 @@ struct Stream {
 }
 
 impl Driver for Stream {
-    fn has_happened(&mut self, _: ContextId, _: Event) -> Option<bool> {
+    fn has_happened(&mut self, _: ContextId, _: TimingEvent) -> Option<bool> {
         None
     }
 
-    fn elapsed_ns(&mut self, _: Event, _: Event) -> Option<Ns> {
+    fn elapsed_ns(&mut self, _: TimingEvent, _: TimingEvent) -> Option<Ns> {
         None
     }
 
@@ -27,7 +27,7 @@ impl Driver for Stream {
         None
     }
 
-    fn release(&mut self, _: ContextId, _: Event) {}
+    fn release(&mut self, _: ContextId, _: TimingEvent) {}
 }
 
 pub struct BusyProcess {
@@ -44,7 +44,7 @@ impl BusyProcess {
             for function in 1..=4 {
                 let (mut launch, driver) =
                     (Launch::new(stream, Kernel::new(function, 1)), &mut Stream { is_idle: false });
-                let Verdict::Go(plan) = scheduler.admit(&slot, driver, NOW, &mut launch) else {
+                let Decision::Go(plan) = scheduler.admit(&slot, driver, NOW, &mut launch) else {
                     panic!("a lone launch was held");
                 };
                 let (start, end, call) = (None, None, (NOW, NOW));

@@ -46,7 +46,7 @@ impl Scene {
             assert_eq!(member.held(), Bytes::mib(300));
         }
         _ = self.table.folder.snapshot(GPU, None, &Grants::default(), None);
-        _ = self.table.folder.traces(GPU);
+        _ = self.table.folder.counters(GPU);
     }
 
     fn assert_recovers(&mut self, case: &str) {

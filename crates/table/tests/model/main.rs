@@ -9,6 +9,8 @@
 mod account;
 #[path = "../../src/tests/busy_process.rs"]
 mod busy_process;
+#[path = "../../src/counters.rs"]
+mod counters;
 #[path = "../../src/encoding.rs"]
 mod encoding;
 #[path = "../../src/error.rs"]
@@ -37,8 +39,6 @@ mod siblings;
 mod slot;
 #[path = "../../src/staging.rs"]
 mod staging;
-#[path = "../../src/trace.rs"]
-mod trace;
 #[path = "../../src/upkeep.rs"]
 mod upkeep;
 

@@ -35,29 +35,29 @@ impl Kernel {
 }
 
 const LOW_HALF: u64 = u32::MAX as u64;
-const PRICE_BITS: u32 = 12;
+const CACHE_BITS: u32 = 12;
 
 /// The estimates of short kernels, for launches to read without a lock. Each entry has the top half
 /// of a kernel's hash above its length.
-pub struct Prices([[AtomicU64; 2]; 1 << PRICE_BITS]);
+pub struct EstimateCache([[AtomicU64; 2]; 1 << CACHE_BITS]);
 
-impl Default for Prices {
+impl Default for EstimateCache {
     fn default() -> Self {
-        Self([const { [const { AtomicU64::new(0) }; 2] }; 1 << PRICE_BITS])
+        Self([const { [const { AtomicU64::new(0) }; 2] }; 1 << CACHE_BITS])
     }
 }
 
-impl Prices {
+impl EstimateCache {
     #[inline]
     fn set_of(&self, hash: u64) -> &[AtomicU64; 2] {
-        &self.0[(hash >> (u64::BITS - PRICE_BITS)) as usize]
+        &self.0[(hash >> (u64::BITS - CACHE_BITS)) as usize]
     }
 
     #[inline]
     fn get(&self, kernel: Kernel) -> Option<u64> {
         let hash = kernel.hash();
         let entries = self.set_of(hash).iter().map(|entry| entry.load(Relaxed));
-        entries.map(|entry| entry ^ (hash & !LOW_HALF)).find(|&price| price <= LOW_HALF)
+        entries.map(|entry| entry ^ (hash & !LOW_HALF)).find(|&estimate| estimate <= LOW_HALF)
     }
 
     /// A long kernel is not cached, so that each of its launches is timed.
@@ -77,7 +77,7 @@ impl Prices {
 /// They are loaded and stored, not added atomically. Threads that share a stream may lose a launch
 /// between them, which the next event makes up for.
 #[derive(Default)]
-pub struct Tally {
+pub struct StreamCounters {
     /// The low half is predicted time. The high half is the same plus a fixed weight for each
     /// launch, so that one comparison bounds both a run's time and its launches.
     total: AtomicU64,
@@ -86,7 +86,7 @@ pub struct Tally {
     transfer_ns: AtomicU64,
 }
 
-/// A reading of a [`Tally`].
+/// A reading of a [`StreamCounters`].
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Reading {
     total: u64,
@@ -100,15 +100,15 @@ pub(crate) struct Counts {
     pub transfer_ns: Ns,
 }
 
-impl Tally {
+impl StreamCounters {
     pub const fn new() -> Self {
         Self { total: AtomicU64::new(0), end: AtomicU64::new(0), transfer_ns: AtomicU64::new(0) }
     }
 
     /// Counts a launch, unless it has to go to [`Scheduler::admit`](crate::Scheduler::admit).
     #[inline]
-    pub fn try_launch(&self, prices: &Prices, kernel: Kernel) -> bool {
-        let Some(ns) = prices.get(kernel) else { return false };
+    pub fn try_launch(&self, estimate_cache: &EstimateCache, kernel: Kernel) -> bool {
+        let Some(ns) = estimate_cache.get(kernel) else { return false };
         let weight = ns + TUNING.launch_ns.cast_unsigned();
         let total = self.total.load(Relaxed).wrapping_add(weight << u32::BITS).wrapping_add(ns);
         let fits = self.end.load(Relaxed).wrapping_sub(total).cast_signed() > 0;
@@ -171,26 +171,27 @@ mod tests {
 
     #[test]
     fn a_run_ends_at_its_budget_and_is_read_whole() {
-        let (prices, tally, kernel) = (Prices::default(), Tally::default(), Kernel::new(64, 100));
-        tally.total.store(u64::MAX - 5000, Relaxed);
+        let (estimate_cache, counters, kernel) =
+            (EstimateCache::default(), StreamCounters::default(), Kernel::new(64, 100));
+        counters.total.store(u64::MAX - 5000, Relaxed);
         let mut reading = Reading { total: u64::MAX - 5000, transfer_ns: 0 };
-        tally.open(100_000);
-        assert!(!tally.try_launch(&prices, kernel), "it has no estimate yet");
-        prices.set(kernel, 20_000);
-        while tally.try_launch(&prices, kernel) {}
-        assert!(tally.try_transfer(700));
+        counters.open(100_000);
+        assert!(!counters.try_launch(&estimate_cache, kernel), "it has no estimate yet");
+        estimate_cache.set(kernel, 20_000);
+        while counters.try_launch(&estimate_cache, kernel) {}
+        assert!(counters.try_transfer(700));
         let counts = Counts { launches: 4, predicted_ns: 80_000, transfer_ns: 700 };
-        assert_eq!(tally.read(&mut reading), counts);
-        tally.close();
-        assert!(!tally.try_transfer(700));
+        assert_eq!(counters.read(&mut reading), counts);
+        counters.close();
+        assert!(!counters.try_transfer(700));
     }
 
     #[test]
     fn a_kernel_that_has_become_long_leaves_the_cache() {
-        let (prices, kernel) = (Prices::default(), Kernel::new(64, 100));
-        prices.set(kernel, 20_000);
-        prices.set(kernel, TUNING.slice_ns);
-        assert_eq!(prices.get(kernel), None);
+        let (estimate_cache, kernel) = (EstimateCache::default(), Kernel::new(64, 100));
+        estimate_cache.set(kernel, 20_000);
+        estimate_cache.set(kernel, TUNING.slice_ns);
+        assert_eq!(estimate_cache.get(kernel), None);
     }
 
     #[test]

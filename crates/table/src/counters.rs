@@ -15,14 +15,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// One GPU's slots and accounts, those of the dead too.
 #[derive(Clone, Debug, Default)]
-pub struct Traces {
+pub struct Counters {
     /// By the numbers in [`gpufrac_policy::Tenant::members`].
-    pub slots: Vec<SlotTrace>,
+    pub slots: Vec<SlotPeaks>,
     pub accounts: BTreeMap<TenantKey, Totals>,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct SlotTrace {
+pub struct SlotPeaks {
     /// As its process declared it, even if a grant covers that.
     pub key: TenantKey,
     pub pid: u32,
@@ -34,16 +34,16 @@ pub struct SlotTrace {
 
 impl Folder {
     /// Takes no slot, writes nothing and tests no lock.
-    pub fn traces(&self, gpu: GpuUuid) -> Result<Traces, Error> {
+    pub fn counters(&self, gpu: GpuUuid) -> Result<Counters, Error> {
         self.check()?;
-        let Some(live) = Live::open(self, gpu, false)? else { return Ok(Traces::default()) };
-        let slot = |slot: &Slot| SlotTrace {
+        let Some(live) = Live::open(self, gpu, false)? else { return Ok(Counters::default()) };
+        let slot = |slot: &Slot| SlotPeaks {
             key: TenantKey(slot.key.load(Relaxed)),
             pid: slot.pid.load(Relaxed).try_into().unwrap_or_default(),
             peak: Bytes(slot.peak_bytes.load(Relaxed)),
             former_peak: Bytes(slot.former_peak_bytes.load(Relaxed)),
         };
-        Ok(Traces { slots: live.slots().iter().map(slot).collect(), accounts: live.totals() })
+        Ok(Counters { slots: live.slots().iter().map(slot).collect(), accounts: live.totals() })
     }
 }
 
