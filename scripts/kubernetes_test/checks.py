@@ -167,7 +167,7 @@ def root() -> None:
         return [each["used_bytes"] > 1 << 30 for each in gpus.tenants()] == [True, True]
 
     assert inside("/sh", "-c", f": >{table}/{own}.export/live") == ""
-    until("the pod to mend its truncated file", have_rejoined)
+    until("the pod to repair its truncated file", have_rejoined)
     (table / f"{own}.live").unlink()
     until("the pod to join the new file", have_rejoined)
 

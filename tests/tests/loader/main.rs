@@ -1,9 +1,9 @@
 //! The shim gets between a program and its driver in every way, and disturbs nothing else.
 
 mod coverage;
-mod guest;
 mod messages;
 mod resolver;
+mod side_effects;
 mod ways;
 
 use gpufrac_tests::{Finished, Process, Rig, shim};

@@ -117,7 +117,7 @@ fn managed_memory_is_charged_before_it_is_touched() {
     let (free, true_use) = (shell.free(), shell.true_use());
     shell.ok(&format!("cuMemAllocManaged [0] {GIB} 1"));
     assert_eq!((shell.free(), shell.true_use()), (free - GIB, true_use));
-    // A sample of NVML, which doesn't list it, must not take it off the hidden memory.
+    // A sample of NVML, which doesn't list it, must not take it off the implicit memory.
     shell.hold("module", 100 * MIB);
     assert_eq!(shell.free(), free - GIB - (shell.true_use() - true_use));
 }

@@ -8,7 +8,7 @@ mod contexts;
 mod failures;
 mod fill;
 mod graphs;
-mod hidden;
+mod implicit;
 mod local;
 mod neighbours;
 mod nvml;

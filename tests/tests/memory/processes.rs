@@ -170,7 +170,7 @@ fn more_processes_are_killed_than_the_table_has_slots() {
 }
 
 #[test]
-fn containers_whose_processes_have_one_pid_keep_separate_books() {
+fn containers_whose_processes_have_one_pid_are_accounted_separately() {
     let lab = Lab::default();
     let [Some(first), Some(second)] = [(); 2].map(|()| contained(&lab, "MEMORY=2GiB")) else {
         return;

@@ -31,12 +31,6 @@ impl Share {
         u64::try_from(part).unwrap_or(amount)
     }
 
-    /// The amount of which `part` is this part.
-    pub fn whole_of(self, part: u64) -> u64 {
-        let whole = u128::from(part) * u128::from(Self::WHOLE.0) / u128::from(self.0.max(1));
-        u64::try_from(whole).unwrap_or(u64::MAX)
-    }
-
     /// `part` over `whole`, at most 1.
     pub fn ratio(part: u64, whole: u64) -> Self {
         let billionths = u128::from(part) * u128::from(Self::WHOLE.0) / u128::from(whole.max(1));

@@ -164,7 +164,7 @@ fn members_rejoin_a_deleted_table_with_what_they_hold() {
 }
 
 #[test]
-fn a_table_that_is_cut_short_or_has_lost_its_header_is_empty_and_a_newcomer_mends_it() {
+fn a_table_that_is_cut_short_or_has_lost_its_header_is_empty_and_a_newcomer_repairs_it() {
     let cases: [fn(&Path); 5] = [
         |path| fs::write(path, "").unwrap(),
         |path| fs::write(path, &fs::read(path).unwrap()[..16]).unwrap(),
