@@ -16,7 +16,6 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use procfs::process::Process;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use std::fmt;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -29,44 +28,29 @@ const SILENCE_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_IDLE_POLLS: u32 = 5;
 const RETRY_PERIOD: Duration = Duration::from_millis(50);
 
-/// Errors are a [`ApiError`] if the daemon said no, and [`Unreachable`] if it said nothing.
+/// Errors are an [`ApiError`] if the daemon said no, and [`Unreachable`] if it said nothing.
 pub struct Client {
     folder: Folder,
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("no daemon answers in {:?}{advice}", .folder.path())]
 pub struct Unreachable {
     folder: Folder,
-    is_running: bool,
-}
-
-impl fmt::Display for Unreachable {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let advice = if self.is_running { "" } else { " (`gpufrac daemon` starts one)" };
-        write!(f, "no daemon answers in {:?}{advice}", self.folder.path())
-    }
+    advice: &'static str,
 }
 
 /// The cause of an [`Unreachable`] whose daemon is there, but silent.
 ///
 /// The client has hung up by then, and the server drops a request whose client has. So a daemon that
 /// is continued later doesn't carry it out.
-#[derive(Debug)]
-pub struct Unresponsive {
-    /// Its PID, if it can be seen to be suspended.
-    suspended: Option<u32>,
+#[derive(Debug, thiserror::Error)]
+pub enum Unresponsive {
+    #[error("the daemon is suspended (`kill -CONT {pid}` continues it)")]
+    Suspended { pid: u32 },
+    #[error("the daemon does not answer; it may be suspended or stuck")]
+    Silent,
 }
-
-impl fmt::Display for Unresponsive {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.suspended {
-            Some(pid) => write!(f, "the daemon is suspended (`kill -CONT {pid}` continues it)"),
-            None => f.write_str("the daemon does not answer; it may be suspended or stuck"),
-        }
-    }
-}
-
-impl std::error::Error for Unresponsive {}
 
 fn path(collection: &str, name: &TenantName) -> String {
     format!("/v1/{collection}/{}", utf8_percent_encode(name.as_str(), NON_ALPHANUMERIC))
@@ -153,7 +137,8 @@ impl Client {
         });
         let (is_success, answer) = outcome.map_err(|error| {
             let is_running = error.is::<Unresponsive>();
-            error.context(Unreachable { folder: self.folder.clone(), is_running })
+            let advice = if is_running { "" } else { " (`gpufrac daemon` starts one)" };
+            error.context(Unreachable { folder: self.folder.clone(), advice })
         })?;
         const UNREADABLE: &str = "the daemon's answer makes no sense; is it of another version?";
         if !is_success {
@@ -174,7 +159,9 @@ impl Client {
                 pid.and_then(|pid| Some(Process::new(pid.cast_signed()).ok()?.stat().ok()?.state));
             idle_polls = if matches!(state, Some('R' | 'D')) { 0 } else { idle_polls + 1 };
             if idle_polls == MAX_IDLE_POLLS || since.elapsed() > CONNECTION_TIMEOUT {
-                return Unresponsive { suspended: pid.filter(|_| state == Some('T')) };
+                let suspended = pid.filter(|_| state == Some('T'));
+                return suspended
+                    .map_or(Unresponsive::Silent, |pid| Unresponsive::Suspended { pid });
             }
             tokio::time::sleep(RETRY_PERIOD).await;
         }

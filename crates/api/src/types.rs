@@ -146,7 +146,8 @@ pub enum Code {
     Failed,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{error}")]
 pub struct ApiError {
     pub code: Code,
     pub error: String,
@@ -157,14 +158,6 @@ impl Code {
         ApiError { code: self, error: format!("{error:#}") }
     }
 }
-
-impl fmt::Display for ApiError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.error)
-    }
-}
-
-impl std::error::Error for ApiError {}
 
 /// One line for each GPU.
 impl fmt::Display for GrantView {

@@ -1,14 +1,13 @@
 //! Applying changes to several GPUs: all of them, or none.
 
 use super::claim::{claimant, lock_layouts};
-use super::explain::describe_process;
+use super::explain::{describe_process, join};
 use super::{Change, Granted, MigGpu, survey};
 use crate::nvml::{self, Nvml};
-use anyhow::{Error, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use gpufrac_policy::mig::Step;
 use gpufrac_table::Folder;
 use nvml_wrapper::error::NvmlError::{InUse, NoPermission, ResetRequired};
-use std::fmt;
 use std::time::{Duration, Instant};
 
 /// How long other users of NVML get to close the GPU. A daemon looks every two seconds.
@@ -17,8 +16,14 @@ const RETRY_PERIOD: Duration = Duration::from_millis(100);
 const RESTORE_TRIES: usize = 3;
 
 /// The new mode of these GPUs is pending. Nothing else has changed.
-#[derive(Debug)]
-pub struct AwaitsReset(Vec<u32>);
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the new MIG mode of GPU {indices} is pending; reboot, or run `nvidia-smi --gpu-reset -i \
+     {indices}`, and then run this again"
+)]
+pub struct AwaitsReset {
+    indices: String,
+}
 
 /// What to do about a change that would take away a GPU or device that has a grant.
 #[derive(Clone, Copy)]
@@ -73,16 +78,13 @@ pub fn reconfigure(
                 let why = advice(nvml, step, &error);
                 let outcome = outcome
                     .map_or_else(|it| it.to_string(), |()| "the former layout is in place".into());
-                return Err(anyhow!(
-                    "cannot {step} on GPU {}: {error}; {outcome}{why}",
-                    change.gpu.index
-                ));
+                bail!("cannot {step} on GPU {}: {error}; {outcome}{why}", change.gpu.index);
             }
         }
     }
     if !awaiting.is_empty() {
         restore_all(nvml, &changes, &awaiting)?;
-        return Err(Error::new(AwaitsReset(awaiting)));
+        bail!(AwaitsReset { indices: join(awaiting.iter(), ",") });
     }
     if let OnLostGrant::Report(log) = on_lost_grant {
         stranded.iter().for_each(|line| log(&format!("{line}, which is no longer a device")));
@@ -155,16 +157,3 @@ fn advice(nvml: &Nvml, step: Step, error: &nvml::Error) -> String {
         _ => String::new(),
     }
 }
-
-impl fmt::Display for AwaitsReset {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let indices = self.0.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
-        write!(
-            f,
-            "the new MIG mode of GPU {indices} is pending; reboot, or run `nvidia-smi --gpu-reset \
-             -i {indices}`, and then run this again"
-        )
-    }
-}
-
-impl std::error::Error for AwaitsReset {}

@@ -3,14 +3,14 @@
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper_sys::bindings::{NvmlLib, nvmlReturn_t};
 use std::ffi::CStr;
-use std::fmt;
 use std::sync::OnceLock;
 
 /// Describes errors once it has started. [`NvmlError`] has no words for the newer codes, such as
 /// MIG's "Insufficient Resources".
 pub(super) static FIRST_LIBRARY: OnceLock<&NvmlLib> = OnceLock::new();
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{text} (NVML error {code})")]
 pub struct Error {
     code: nvmlReturn_t,
     text: String,
@@ -42,14 +42,6 @@ impl From<NvmlError> for Error {
         Self { code, text: own.map_or(text, |own| own.to_string_lossy().into()) }
     }
 }
-
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} (NVML error {})", self.text, self.code)
-    }
-}
-
-impl std::error::Error for Error {}
 
 /// `None` in place of an error of one of these `kinds`.
 pub fn none_if<T>(
