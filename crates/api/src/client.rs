@@ -1,9 +1,8 @@
 //! Asking the daemon. Every call blocks, and makes a connection of its own.
 
-use crate::daemon_pid;
 use crate::{
     ApiError, CONNECTION_TIMEOUT, GpuView, GrantView, LONG_POLL_TIMEOUT, Pick, Request, SOCKET,
-    socket_in,
+    daemon_pid, socket_in,
 };
 use anyhow::{Context, Result, ensure};
 use gpufrac_policy::TenantName;
@@ -31,6 +30,7 @@ const RETRY_PERIOD: Duration = Duration::from_millis(50);
 /// Errors are an [`ApiError`] if the daemon said no, and [`Unreachable`] if it said nothing.
 pub struct Client {
     folder: Folder,
+    silence_timeout: Duration,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -58,7 +58,7 @@ fn path(collection: &str, name: &TenantName) -> String {
 
 impl Client {
     pub fn new(folder: &Folder) -> Self {
-        Self { folder: folder.clone() }
+        Self { folder: folder.clone(), silence_timeout: SILENCE_TIMEOUT }
     }
 
     /// `None` if no daemon has served `folder`. One that has may be restarting, or gone.
@@ -77,8 +77,9 @@ impl Client {
 
     /// Returns when the job has left the queue, or after a while.
     pub fn await_grant(&self, name: &TenantName) -> Result<GrantView> {
-        let path = format!("{}?wait=true", path("grants", name));
-        self.call_within(LONG_POLL_TIMEOUT + SILENCE_TIMEOUT, Method::GET, &path, &())
+        let silence_timeout = LONG_POLL_TIMEOUT + SILENCE_TIMEOUT;
+        let client = Self { folder: self.folder.clone(), silence_timeout };
+        client.call(Method::GET, &format!("{}?wait=true", path("grants", name)), &())
     }
 
     /// Makes the grant what `request` says.
@@ -112,16 +113,6 @@ impl Client {
         path: &str,
         body: &impl Serialize,
     ) -> Result<T> {
-        self.call_within(SILENCE_TIMEOUT, method, path, body)
-    }
-
-    fn call_within<T: DeserializeOwned>(
-        &self,
-        timeout: Duration,
-        method: Method,
-        path: &str,
-        body: &impl Serialize,
-    ) -> Result<T> {
         let has_body = method != Method::GET && method != Method::DELETE;
         let body = if has_body { serde_json::to_vec(body)? } else { Vec::new() };
         let request = (hyper::Request::builder().method(method).uri(path))
@@ -132,7 +123,7 @@ impl Client {
             tokio::select! {
                 biased;
                 outcome = self.exchange(request) => outcome,
-                silence = self.await_silence(timeout) => Err(silence.into()),
+                silence = self.await_silence() => Err(silence.into()),
             }
         });
         let (is_success, answer) = outcome.map_err(|error| {
@@ -149,9 +140,9 @@ impl Client {
 
     /// A daemon that is running or waiting for its disk may have a long backlog of requests, so it
     /// gets as long as a connection may last.
-    async fn await_silence(&self, timeout: Duration) -> Unresponsive {
+    async fn await_silence(&self) -> Unresponsive {
         let since = Instant::now();
-        tokio::time::sleep(timeout).await;
+        tokio::time::sleep(self.silence_timeout).await;
         let mut idle_polls = 0;
         loop {
             let pid = daemon_pid(&self.folder);

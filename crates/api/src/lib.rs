@@ -11,7 +11,7 @@ mod types;
 pub use client::{Client, Unreachable, Unresponsive};
 /// What a [`Client`] is made from.
 pub use gpufrac_table::Folder;
-pub use lock::{DaemonLock, LOCK_FILE, daemon_pid};
+pub use lock::{DaemonLock, LOCK_FILE, daemon_pid, ofd_lock};
 pub use text::{Text, abbreviate};
 pub use types::{ApiError, Code, GpuGrantView, GpuView, GrantView, Kind, Pick, Request};
 

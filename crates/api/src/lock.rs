@@ -4,7 +4,7 @@
 //! stale.
 
 use anyhow::{Context, Result, bail};
-use gpufrac_table::Folder;
+use gpufrac_table::{Folder, file_id};
 use std::ffi::c_int;
 use std::fs::{self, File, Metadata, Permissions};
 use std::io;
@@ -34,9 +34,15 @@ fn open(folder: &Folder, write: bool) -> io::Result<File> {
 }
 
 /// An open-file-description lock, which rustix lacks: its locks go when any descriptor is closed.
-fn lock(file: &File, command: c_int, kind: c_int, length: u32) -> io::Result<libc::flock> {
+pub fn ofd_lock(
+    file: &File,
+    command: c_int,
+    kind: c_int,
+    start: i64,
+    len: i64,
+) -> io::Result<libc::flock> {
     let l_type = kind.try_into().map_err(io::Error::other)?;
-    let mut lock = libc::flock { l_type, l_whence: 0, l_start: 0, l_len: length.into(), l_pid: 0 };
+    let mut lock = libc::flock { l_type, l_whence: 0, l_start: start, l_len: len, l_pid: 0 };
     // SAFETY: the descriptor is open, and both commands take one `flock`.
     match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } {
         -1 => Err(io::Error::last_os_error()),
@@ -48,7 +54,7 @@ fn lock(file: &File, command: c_int, kind: c_int, length: u32) -> io::Result<lib
 pub fn daemon_pid(folder: &Folder) -> Option<u32> {
     let file = open(folder, false).ok()?;
     file.metadata().ok().filter(|found| is_a_daemons(folder, found))?;
-    let found = lock(&file, libc::F_OFD_GETLK, libc::F_RDLCK, 1).ok()?;
+    let found = ofd_lock(&file, libc::F_OFD_GETLK, libc::F_RDLCK, 0, 1).ok()?;
     (c_int::from(found.l_type) == libc::F_WRLCK).then_some(found.l_len.try_into().ok()?)
 }
 
@@ -61,7 +67,7 @@ impl DaemonLock {
         }
         let acquire = || {
             let file = open(folder, true)?;
-            lock(&file, libc::F_OFD_SETLK, libc::F_WRLCK, std::process::id())?;
+            ofd_lock(&file, libc::F_OFD_SETLK, libc::F_WRLCK, 0, std::process::id().into())?;
             // Whatever the umask, every user's `status` has to open it.
             file.set_permissions(Permissions::from_mode(0o644))?;
             io::Result::Ok(file)
@@ -85,7 +91,7 @@ impl DaemonLock {
 
     /// False once the file has been deleted or replaced.
     pub fn is_current(&self) -> bool {
-        let id = |found: io::Result<Metadata>| found.ok().map(|found| (found.dev(), found.ino()));
+        let id = |found: io::Result<Metadata>| found.ok().map(|found| file_id(&found));
         id(fs::symlink_metadata(&self.path)) == id(self.file.metadata())
     }
 }
@@ -111,7 +117,7 @@ mod tests {
         let folder = Folder::locate(Some(dir.path()));
         fs::write(lock_path(&folder), "").unwrap();
         let reader = open(&folder, false).unwrap();
-        lock(&reader, libc::F_OFD_SETLK, libc::F_RDLCK, 0).unwrap();
+        ofd_lock(&reader, libc::F_OFD_SETLK, libc::F_RDLCK, 0, 0).unwrap();
         let lock = DaemonLock::acquire(&folder).unwrap();
         assert!(DaemonLock::acquire(&folder).is_err() && lock.is_current());
     }

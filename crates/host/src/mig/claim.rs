@@ -5,12 +5,12 @@
 //! bytes, and a holder locks the one at its PID, which tells others who it is.
 
 use anyhow::{Context, Result, bail};
+use gpufrac_api::ofd_lock;
 use gpufrac_policy::GpuUuid;
 use gpufrac_table::Folder;
 use rustix::io::{FdFlags, fcntl_setfd};
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 /// No PID is as large.
@@ -46,9 +46,8 @@ pub(super) fn lock_layouts(folder: &Folder) -> Result<File> {
     folder.create()?;
     let since = Instant::now();
     loop {
-        match try_claim(folder, LAYOUTS_RANGE)
-            .with_context(|| format!("cannot lock {:?}", folder.path()))?
-        {
+        let claim = try_claim(folder, LAYOUTS_RANGE);
+        match claim.with_context(|| format!("cannot lock {:?}", folder.path()))? {
             Ok(file) => return Ok(file),
             Err(pid) if since.elapsed() > LAYOUTS_TIMEOUT => {
                 bail!("process {pid} is changing the MIG layout; try again when it has ended")
@@ -73,7 +72,7 @@ fn try_claim(folder: &Folder, range: i64) -> io::Result<Result<File, u32>> {
             return Ok(Err(holder));
         }
         // A folder opens for reading only, so its locks are shared: take one, then look again.
-        lock(&file, libc::F_OFD_SETLK, libc::F_RDLCK, range * RANGE_BYTES + i64::from(pid), 1)?;
+        ofd_lock(&file, libc::F_OFD_SETLK, libc::F_RDLCK, range * RANGE_BYTES + i64::from(pid), 1)?;
         if other_holder(&file, range)?.is_none() {
             return Ok(Ok(file));
         }
@@ -83,18 +82,7 @@ fn try_claim(folder: &Folder, range: i64) -> io::Result<Result<File, u32>> {
 }
 
 fn other_holder(file: &File, range: i64) -> io::Result<Option<u32>> {
-    let found = lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, range * RANGE_BYTES, RANGE_BYTES)?;
+    let found = ofd_lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, range * RANGE_BYTES, RANGE_BYTES)?;
     let is_held = i32::from(found.l_type) != libc::F_UNLCK;
     Ok(is_held.then(|| (found.l_start % RANGE_BYTES).try_into().unwrap_or(0)))
-}
-
-/// `rustix` has no open-file-description locks.
-fn lock(file: &File, command: i32, kind: i32, l_start: i64, l_len: i64) -> io::Result<libc::flock> {
-    let l_type = kind.try_into().map_err(io::Error::other)?;
-    let mut lock = libc::flock { l_type, l_whence: 0, l_start, l_len, l_pid: 0 };
-    // SAFETY: the descriptor is open, and `lock` is what both commands take.
-    match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } {
-        0 => Ok(lock),
-        _ => Err(io::Error::last_os_error()),
-    }
 }
