@@ -106,10 +106,10 @@ impl Setting {
                 let chosen = choose(gpus, &selectors, PoweredGpu::identify)?;
                 chosen.into_iter().map(limited).collect::<Result<_>>()?
             }
-            Self::Budget(total) => divide(
-                *total,
-                &gpus.iter().map(PoweredGpu::adjustable).collect::<Result<Vec<_>>>()?,
-            )?,
+            Self::Budget(total) => {
+                let cards: Result<Vec<_>> = gpus.iter().map(PoweredGpu::adjustable).collect();
+                divide(*total, &cards?)?
+            }
         };
         changes.retain(|change| change.from != change.to);
         // Cuts come first, so that the total never passes through more than either end's.

@@ -4,7 +4,7 @@ use super::MigGpu;
 use super::explain::{describe_process, refusal};
 use crate::nvml::MigDevice;
 use anyhow::{Result, ensure};
-use gpufrac_policy::mig::{Counts, Layout, Place, Step};
+use gpufrac_policy::mig::{Counts, Layout, Place, PlanError, Step};
 
 #[derive(Clone, Debug)]
 pub struct Change {
@@ -41,11 +41,7 @@ impl MigGpu {
         self.planned(wanted, self.changeable()?.adding(&self.profiles, wanted))
     }
 
-    fn planned(
-        &self,
-        wanted: &Counts,
-        planned: Result<Layout, gpufrac_policy::mig::PlanError>,
-    ) -> Result<Change> {
+    fn planned(&self, wanted: &Counts, planned: Result<Layout, PlanError>) -> Result<Change> {
         ensure!(
             wanted.is_empty() || !self.profiles.is_empty(),
             "the driver lists GPU {}'s profiles only to root, or only once MIG is on; run \

@@ -34,20 +34,15 @@ pub(super) fn refusal(gpu: &MigGpu, wanted: &Counts, refusal: &PlanError) -> Err
     let reason = match refusal.reason {
         Reason::NoSuchProfile(name) => {
             let name = shown(name);
-            return match profiles.iter().find(|profile| profile.name == name.whole()) {
+            let offered = match profiles.iter().find(|profile| profile.name == name.whole()) {
                 Some(whole) => {
                     let all = (1..=name.slices).map(|width| name.with_width(width));
-                    let offered = join(all.filter(|name| whole.offers(*name)), ", ");
-                    anyhow!(
-                        "GPU {index} ({card}) has no profile {name}; a {} holds {offered}",
-                        whole.name
-                    )
+                    let parts = join(all.filter(|name| whole.offers(*name)), ", ");
+                    format!("a {} holds {parts}", whole.name)
                 }
-                None => {
-                    let offered = join(profiles.iter().map(|profile| profile.name), ", ");
-                    anyhow!("GPU {index} ({card}) has no profile {name}; it has {offered}")
-                }
+                None => format!("it has {}", join(profiles.iter().map(|it| it.name), ", ")),
             };
+            return anyhow!("GPU {index} ({card}) has no profile {name}; {offered}");
         }
         Reason::TooMany { fit: 0, .. } => "its instances leave no room".into(),
         Reason::TooMany { name, fit, .. } => format!("there is room for {fit} x {}", shown(name)),

@@ -62,6 +62,7 @@ impl LayoutFile {
     }
 
     fn add(&mut self, prefix: &str, document: &Node) -> Result<(), NodeError> {
+        const NOT_A_CONFIG: &str = "a config must be a list of entries that each start with `- `";
         let [version, configs] = document.fields("a layout", ["version", "mig-configs"])?;
         let version = version.ok_or_else(|| document.error("a layout needs version: v1"))?;
         if version.text() != Some("v1") {
@@ -81,16 +82,11 @@ impl LayoutFile {
             return Err(no_configs(configs));
         }
         for (name, node) in named {
-            let config = match &node.value {
-                Value::List(entries) if !entries.is_empty() => {
-                    LayoutConfig(entries.iter().map(Entry::read).collect::<Result<_, _>>()?)
-                }
-                _ => {
-                    return Err(
-                        node.error("a config must be a list of entries that each start with `- `")
-                    );
-                }
+            let entries = match &node.value {
+                Value::List(entries) if !entries.is_empty() => entries,
+                _ => return Err(node.error(NOT_A_CONFIG)),
             };
+            let config = LayoutConfig(entries.iter().map(Entry::read).collect::<Result<_, _>>()?);
             self.0.push(Found { prefix: prefix.into(), name: name.map(String::from), config });
         }
         Ok(())

@@ -2,11 +2,12 @@
 
 use crate::nvml::{Device, MigDevice, MigMode, Nvml, none_if};
 use anyhow::{Context, Result, bail};
-use gpufrac_policy::TenantName;
-use gpufrac_policy::mig::{Counts, GpuProfile, Layout, Model, Place, count};
+use gpufrac_policy::mig::{Counts, GpuProfile, Instance, Layout, Model, Place, count};
+use gpufrac_policy::{GpuUuid, Grant, TenantName};
 use nvml_wrapper::error::NvmlError::NoPermission;
+use std::collections::BTreeSet;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct MigGpu {
     pub index: u32,
     pub id: String,
@@ -18,14 +19,29 @@ pub struct MigGpu {
     pub devices: Vec<MigDevice>,
     /// The processes on the whole GPU, while MIG is off.
     pub pids: Vec<u32>,
-    /// The UUID of the GPU or of a device, and a tenant with a grant there. See [`super::Granted`].
-    pub tenants: Vec<(String, TenantName)>,
+    /// Empty until [`Granted::annotate`] sets it.
+    granted: Granted,
     /// `None` where the driver shows it to root only.
     pub layout: Option<Layout>,
     /// Each GPU instance's id and start.
     pub instance_starts: Vec<(u32, u32)>,
     /// By the ids of the GPU instance and the compute instance.
     places: Vec<((u32, u32), Place)>,
+}
+
+/// Which tenant has a grant on which GPU or MIG device, whether or not a daemon runs. A change of
+/// layout could leave one without its device.
+#[derive(Clone, Debug, Default)]
+pub struct Granted(BTreeSet<(GpuUuid, TenantName)>);
+
+impl Granted {
+    pub fn of(grants: impl Iterator<Item = Grant>) -> Self {
+        Self(grants.map(|grant| (grant.gpu, grant.name)).collect())
+    }
+
+    pub fn annotate(&self, gpus: &mut [MigGpu]) {
+        gpus.iter_mut().for_each(|gpu| gpu.granted = self.clone());
+    }
 }
 
 pub fn survey(nvml: &Nvml) -> Result<Vec<MigGpu>> {
@@ -45,33 +61,21 @@ impl MigGpu {
     /// A card of this model as it leaves the factory.
     pub fn of_model(index: u32, model: &Model) -> Self {
         Self {
-            mode: Some(MigMode { is_enabled: false, is_pending: false }),
-            profiles: model.profiles.into(),
-            ..Self::without_mig(index, String::new(), model.name.into(), model.device_id)
-        }
-    }
-
-    fn without_mig(index: u32, id: String, name: String, pci_id: u32) -> Self {
-        Self {
             index,
-            id,
-            name,
-            pci_id,
-            mode: None,
-            profiles: Vec::new(),
-            devices: Vec::new(),
-            pids: Vec::new(),
-            tenants: Vec::new(),
+            name: model.name.into(),
+            pci_id: model.device_id,
+            mode: Some(MigMode::default()),
+            profiles: model.profiles.into(),
             layout: Some(Layout::bare(false)),
-            instance_starts: Vec::new(),
-            places: Vec::new(),
+            ..Self::default()
         }
     }
 
     pub(super) fn read(index: u32, gpu: Device) -> crate::nvml::Result<Self> {
-        let mut found = Self::without_mig(index, gpu.id()?, gpu.name()?, gpu.pci_id()?);
-        found.mode = gpu.mig_mode()?;
-        let Some(mode) = found.mode else { return Ok(found) };
+        let (id, name, pci_id, mode) = (gpu.id()?, gpu.name()?, gpu.pci_id()?, gpu.mig_mode()?);
+        let layout = Some(Layout::bare(false));
+        let mut found = Self { index, id, name, pci_id, mode, layout, ..Self::default() };
+        let Some(mode) = mode else { return Ok(found) };
         found.profiles = gpu.profiles()?;
         if mode.is_enabled {
             found.devices = gpu.mig_devices()?;
@@ -87,10 +91,11 @@ impl MigGpu {
     fn read_layout(&mut self, gpu: &Device) -> crate::nvml::Result<Layout> {
         let mut layout = Layout::bare(true);
         for found in gpu.gpu_instances(&self.profiles)? {
-            let parts = found.compute_instances()?;
-            let instance = found.with_parts(&parts);
+            let computes = found.compute_instances()?;
+            let parts = computes.iter().map(|it| it.part).collect();
+            let instance = Instance { profile: found.profile, start: found.start, parts };
             self.instance_starts.push((found.id, found.start));
-            self.places.extend(parts.iter().map(|part| (found.id, part.id)).zip(instance.places()));
+            self.places.extend(computes.iter().map(|it| (found.id, it.id)).zip(instance.places()));
             layout.instances.push(instance);
         }
         layout.sort();
@@ -120,7 +125,8 @@ impl MigGpu {
 
     /// Those with a grant on the GPU or device with this UUID.
     pub fn tenants_of(&self, id: &str) -> impl Iterator<Item = &TenantName> {
-        self.tenants.iter().filter(move |(on, _)| on == id).map(|(_, name)| name)
+        let uuid = id.parse().ok();
+        self.granted.0.iter().filter(move |(on, _)| Some(*on) == uuid).map(|(_, name)| name)
     }
 
     pub fn counts(&self) -> Counts {

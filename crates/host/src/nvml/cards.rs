@@ -1,7 +1,7 @@
 //! What programs can run on: whole GPUs, and the MIG devices of GPUs in MIG mode.
 
 use super::mig_devices::profile_in;
-use super::{Device, GpuProcess, Nvml, none_if};
+use super::{Device, Error, GpuProcess, Nvml, none_if};
 use anyhow::{Context, Result, anyhow};
 use gpufrac_policy::mig::ProfileName;
 use gpufrac_policy::{Bytes, Gpu, GpuUuid};
@@ -44,18 +44,11 @@ impl Card {
     }
 
     fn read(index: u32, mig_number: Option<u32>, device: Device) -> super::Result<Result<Self>> {
-        let (id, name, memory) = (device.id()?, device.name(), device.cuda_total());
+        let (id, name) = (device.id()?, device.name().unwrap_or_default());
+        let memory = device.cuda_total();
         let gpu_instance = mig_number.map(|_| device.gpu_instance_id()).transpose()?;
         let uuid = id.parse().map_err(|_| anyhow!("NVML gives {id:?} as a UUID"));
-        Ok(uuid.map(|uuid| Self {
-            index,
-            mig_number,
-            gpu_instance,
-            uuid,
-            id,
-            name: name.unwrap_or_default(),
-            memory,
-        }))
+        Ok(uuid.map(|uuid| Self { index, mig_number, gpu_instance, uuid, id, name, memory }))
     }
 }
 
@@ -85,6 +78,8 @@ impl Nvml {
     }
 
     pub fn processes(&self, card: &Card) -> Result<Vec<GpuProcess>> {
-        Ok(self.session()?.device(&card.id)?.processes()?)
+        let session = self.session()?;
+        let device = session.0.library.device_by_uuid(card.id.as_str()).map_err(Error::from)?;
+        Ok(Device(device).processes()?)
     }
 }

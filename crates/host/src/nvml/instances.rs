@@ -3,7 +3,7 @@
 use super::outputs::{fetch, fetch_all, fetch_up_to};
 use super::profiles::NO_SUCH_PROFILE;
 use super::{Device, Result, none_if};
-use gpufrac_policy::mig::{GpuProfile, Instance, Part, Place, Step};
+use gpufrac_policy::mig::{GpuProfile, Part, Place, Step};
 use nvml_wrapper::error::NvmlError::{NotFound, NotSupported};
 use nvml_wrapper::error::nvml_try;
 use nvml_wrapper_sys::bindings::*;
@@ -50,11 +50,6 @@ impl<'a> Device<'a> {
         Ok(instances)
     }
 
-    /// A change of mode that is accepted but can't take effect stays pending, and is an error.
-    pub fn set_mig_mode(&self, is_enabled: bool) -> Result<()> {
-        Ok(nvml_try(self.0.set_mig_mode(is_enabled)?)?)
-    }
-
     pub fn apply(&self, step: Step, profiles: &[GpuProfile]) -> Result<()> {
         let (lib, gpu) = self.raw();
         let instance_at = |start| -> Result<GpuInstance> {
@@ -62,7 +57,8 @@ impl<'a> Device<'a> {
             Ok(found.ok_or(NotFound)?)
         };
         match step {
-            Step::SetMode(is_enabled) => self.set_mig_mode(is_enabled),
+            // A change of mode that is accepted but can't take effect stays pending, and is an error.
+            Step::SetMode(is_enabled) => Ok(nvml_try(self.0.set_mig_mode(is_enabled)?)?),
             Step::CreateInstance(GpuProfile { id, span, .. }, start) => {
                 let at = &nvmlGpuInstancePlacement_t { start, size: span };
                 // SAFETY: it reads one placement and writes one handle.
@@ -71,7 +67,11 @@ impl<'a> Device<'a> {
                 })
                 .map(drop)
             }
-            Step::DestroyInstance(_, start) => instance_at(start)?.destroy(),
+            Step::DestroyInstance(_, start) => {
+                let handle = instance_at(start)?.handle;
+                // SAFETY: the handle is NVML's own.
+                unsafe { call!(lib, nvmlGpuInstanceDestroy(handle)) }
+            }
             Step::CreateDevice(place) => instance_at(place.instance_start)?.create_part(place),
             Step::DestroyDevice(place) => instance_at(place.instance_start)?.destroy_part(place),
         }
@@ -79,11 +79,6 @@ impl<'a> Device<'a> {
 }
 
 impl GpuInstance<'_> {
-    pub fn with_parts(self, parts: &[ComputeInstance]) -> Instance {
-        let parts = parts.iter().map(|found| found.part).collect();
-        Instance { profile: self.profile, start: self.start, parts }
-    }
-
     fn part_profiles(self) -> Result<Vec<nvmlComputeInstanceProfileInfo_t>> {
         const ENGINES: u32 = NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED;
         let Self { lib, handle, .. } = self;
@@ -156,10 +151,5 @@ impl GpuInstance<'_> {
         let found = parts.iter().find(|it| it.part.start == place.part_start).ok_or(NotFound)?;
         // SAFETY: the handle is NVML's own.
         unsafe { call!(self.lib, nvmlComputeInstanceDestroy(found.handle)) }
-    }
-
-    fn destroy(self) -> Result<()> {
-        // SAFETY: the handle is NVML's own.
-        unsafe { call!(self.lib, nvmlGpuInstanceDestroy(self.handle)) }
     }
 }

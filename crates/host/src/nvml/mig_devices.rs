@@ -9,7 +9,7 @@ use nvml_wrapper::error::NvmlError::{
 };
 use nvml_wrapper_sys::bindings::NVML_DEVICE_MIG_ENABLE;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MigMode {
     pub is_enabled: bool,
     /// The other mode has been asked for, and waits for the GPU to be idle or reset.
