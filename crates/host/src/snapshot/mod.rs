@@ -14,8 +14,7 @@ mod totals;
 
 pub use monitor::Monitor;
 pub use observer::Observer;
-pub use processes::command;
-pub use processes::login;
+pub use processes::{command, login};
 pub use rates::counter_increase;
 pub use recent::FILE_NAME as RECENT_FILE;
 pub use sampler::Tables;

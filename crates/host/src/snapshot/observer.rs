@@ -1,5 +1,6 @@
 //! Snapshots for a command.
 
+use super::rates::Counters;
 use super::recent::Recent;
 use super::sampler::{Sample, Sampler};
 use super::{Snapshot, processes};
@@ -12,22 +13,19 @@ use gpufrac_table::Folder;
 pub struct Observer {
     sampler: Sampler,
     nvml: Result<Nvml>,
-    has_sampled: bool,
+    last: Option<Counters>,
 }
 
 impl Observer {
     pub fn new(folder: Folder, nvml: Result<Nvml>) -> Self {
-        Self { sampler: Sampler::new(folder), nvml, has_sampled: false }
+        Self { sampler: Sampler::new(folder), nvml, last: None }
     }
 
     pub fn snapshot(&mut self) -> Result<Snapshot> {
-        let recent = Recent::read(&self.sampler.folder).unwrap_or_default();
-        if !self.has_sampled {
-            self.sampler.baseline = recent.baseline().cloned();
-        }
-        self.sampler.labels = recent.labels;
-        let Sample { mut snapshot, counters, .. } = self.sampler.take(Some(&self.nvml))?;
-        (self.sampler.baseline, self.has_sampled) = (Some(counters), true);
+        self.sampler.recent = Recent::read(&self.sampler.folder).unwrap_or_default();
+        let Sample { mut snapshot, counters, .. } =
+            self.sampler.take(Some(&self.nvml), self.last.as_ref())?;
+        self.last = Some(counters);
         snapshot.gpus.iter_mut().for_each(processes::add_names);
         Ok(snapshot)
     }

@@ -1,6 +1,6 @@
 //! Shares, as the increase in the table's counters between two moments.
 
-use gpufrac_policy::GpuUuid;
+use gpufrac_policy::TenantKey;
 use gpufrac_table::{GpuSnapshot, TenantSnapshot, now_ns};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -50,27 +50,21 @@ impl Counters {
     }
 
     /// Takes in a `table` that has just been read.
-    pub fn insert(&mut self, gpu: GpuUuid, table: &GpuSnapshot) {
+    pub fn insert(&mut self, gpu: &str, table: &GpuSnapshot) {
         let counters = |t: &TenantSnapshot| (t.tenant.key.0, (t.gpu_time_ns, t.throttled_ns));
         let tenants_ns = table.tenants.iter().map(counters).collect();
         self.gpus.insert(gpu.to_string(), GpuCounters { at_ns: now_ns(), tenants_ns });
     }
 
-    /// The rates of a GPU's tenants, by key. A tenant that came after `since` has none.
-    pub fn rates(&self, since: &Self, gpu: GpuUuid) -> BTreeMap<u64, Rates> {
-        let gpu = gpu.to_string();
-        let Some((now, then)) = self.gpus.get(&gpu).zip(since.gpus.get(&gpu)) else {
-            return BTreeMap::new();
-        };
+    /// A tenant that came after `since` has none.
+    pub fn rates(&self, since: &Self, gpu: &str, tenant: TenantKey) -> Option<Rates> {
+        let (now, then) = (self.gpus.get(gpu)?, since.gpus.get(gpu)?);
+        let elapsed_ns = now.at_ns.checked_sub(then.at_ns).filter(|ns| *ns > 0)?;
+        // Work is billed in batches, so a short interval can hold more than its length.
         let rate = |now_ns: u64, then_ns: u64| {
-            let elapsed_ns = now.at_ns.checked_sub(then.at_ns).filter(|ns| *ns > 0)?;
-            // Work is billed in batches, so a short interval can hold more than its length.
             Some((now_ns.checked_sub(then_ns)? as f64 / elapsed_ns as f64).min(1.0))
         };
-        let rates = now.tenants_ns.iter().filter_map(|(key, now)| {
-            let then = then.tenants_ns.get(key)?;
-            Some((*key, Rates { received: rate(now.0, then.0)?, throttled: rate(now.1, then.1)? }))
-        });
-        rates.collect()
+        let (now, then) = (now.tenants_ns.get(&tenant.0)?, then.tenants_ns.get(&tenant.0)?);
+        Some(Rates { received: rate(now.0, then.0)?, throttled: rate(now.1, then.1)? })
     }
 }

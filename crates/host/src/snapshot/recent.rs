@@ -5,12 +5,11 @@ use super::rates::Counters;
 use crate::files::{self, Durability};
 use anyhow::Result;
 use gpufrac_api::daemon_pid;
-use gpufrac_table::{Folder, now_ns};
+use gpufrac_table::{Folder, now_ns, open_file};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io::{self, Read};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 pub const FILE_NAME: &str = "recent.json";
@@ -33,21 +32,17 @@ impl Recent {
     /// `None` unless the folder's daemon is running and wrote it.
     pub fn read(folder: &Folder) -> Option<Self> {
         daemon_pid(folder)?;
-        let file = (File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK))
-            .open(folder.path().join(FILE_NAME))
-            .ok()?;
+        let file = open_file(&folder.path().join(FILE_NAME), false).ok()?;
         file.metadata().ok().filter(|found| found.is_file() && folder.may_grant(found.uid()))?;
         serde_json::from_str(&io::read_to_string(file.take(MAX_FILE_BYTES)).ok()?).ok()
     }
 
-    pub fn write(&self, folder: &Folder) -> Result<()> {
-        let path = folder.path().join(FILE_NAME);
-        Ok(files::replace(&path, &serde_json::to_vec(self)?, Durability::Daemon)?)
-    }
-
-    pub fn push(&mut self, counters: Counters) {
+    /// Adds the newest counters, and writes the file.
+    pub fn publish(&mut self, counters: Counters, folder: &Folder) -> Result<()> {
         self.history.truncate(1);
         self.history.insert(0, counters);
+        let path = folder.path().join(FILE_NAME);
+        Ok(files::replace(&path, &serde_json::to_vec(self)?, Durability::Daemon)?)
     }
 
     /// The best counters to measure the present from.

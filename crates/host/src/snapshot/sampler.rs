@@ -1,8 +1,9 @@
 //! Taking one snapshot, from whichever of the table and NVML is there.
 
 use super::rates::Counters;
+use super::recent::Recent;
 use super::totals::MonotonicTotals;
-use super::{DaemonStatus, GpuStatus, Labels, Snapshot, VERSION, processes, tenant};
+use super::{DaemonStatus, GpuStatus, Snapshot, VERSION, processes, tenant};
 use crate::nvml::Watts;
 use crate::{Card, Nvml};
 use anyhow::{Result, anyhow};
@@ -16,6 +17,8 @@ pub type Tables = BTreeMap<GpuUuid, Result<GpuSnapshot, String>>;
 
 pub struct Sample {
     pub snapshot: Snapshot,
+    /// What its rates are measured from.
+    baseline: Option<Counters>,
     /// For measuring a later snapshot from.
     pub counters: Counters,
     /// What the snapshot was made from.
@@ -24,10 +27,8 @@ pub struct Sample {
 
 pub struct Sampler {
     pub folder: Folder,
-    /// What rates are measured from.
-    pub baseline: Option<Counters>,
-    /// By the grant's name.
-    pub labels: BTreeMap<String, Labels>,
+    /// The grants' labels, and the counters that rates are measured from.
+    pub recent: Recent,
     /// As NVML last listed them.
     cards: Vec<Card>,
     totals: BTreeMap<GpuUuid, MonotonicTotals>,
@@ -35,12 +36,16 @@ pub struct Sampler {
 
 impl Sampler {
     pub fn new(folder: Folder) -> Self {
-        let (labels, cards, totals) = Default::default();
-        Self { folder, baseline: None, labels, cards, totals }
+        Self { folder, recent: Recent::default(), cards: Vec::new(), totals: BTreeMap::new() }
     }
 
-    /// With no `nvml` it reads the table alone.
-    pub fn take(&mut self, nvml: Option<&Result<Nvml>>) -> Result<Sample> {
+    /// With no `nvml` it reads the table alone. Rates are measured from `since`, if it is given.
+    pub fn take(
+        &mut self,
+        nvml: Option<&Result<Nvml>>,
+        since: Option<&Counters>,
+    ) -> Result<Sample> {
+        let baseline = since.or(self.recent.baseline()).cloned();
         let nvml_error = nvml.and_then(|nvml| self.list_cards(nvml).err());
         let nvml = nvml.and_then(|nvml| nvml.as_ref().ok());
         let grants = self.folder.grants()?.unwrap_or_default();
@@ -49,30 +54,26 @@ impl Sampler {
         let cards = self.cards.clone();
         unlisted.retain(|uuid| cards.iter().all(|card| card.uuid != *uuid));
 
-        let (mut counters, mut tables) = (Counters::at(now_ns()), Tables::new());
-        let gpus = (cards.iter().map(|card| (card.uuid, Some(card))))
-            .chain(unlisted.into_iter().map(|uuid| (uuid, None)))
-            .map(|(uuid, card)| self.gpu(uuid, card, nvml, &grants, &mut counters, &mut tables))
-            // A MIG device that was destroyed leaves its file behind.
-            .filter(|gpu| {
-                cards.is_empty()
-                    || gpu.index.is_some()
-                    || gpu.error.is_some()
-                    || !gpu.tenants.is_empty()
-            })
-            .collect();
+        let counters = Counters::at(now_ns());
         let snapshot = Snapshot {
             version: VERSION,
             folder: self.folder.path().to_string_lossy().into(),
             daemon: daemon_pid(&self.folder).map(|pid| DaemonStatus { pid }),
-            interval_seconds: self
-                .baseline
-                .as_ref()
-                .map(|then| then.age(counters.at_ns).as_secs_f64()),
+            interval_seconds: baseline.as_ref().map(|then| then.age(counters.at_ns).as_secs_f64()),
             nvml_error: nvml_error.map(|error| format!("{error:#}")),
-            gpus,
+            gpus: Vec::new(),
         };
-        Ok(Sample { snapshot, counters, tables })
+        let mut sample = Sample { snapshot, baseline, counters, tables: Tables::new() };
+        let listed = cards.iter().map(|card| (card.uuid, Some(card)));
+        for (uuid, card) in listed.chain(unlisted.into_iter().map(|uuid| (uuid, None))) {
+            let gpu = self.gpu(uuid, card, nvml, &grants, &mut sample);
+            // A MIG device that was destroyed leaves its file behind.
+            let is_gone = card.is_none() && !cards.is_empty();
+            if !is_gone || gpu.error.is_some() || !gpu.tenants.is_empty() {
+                sample.snapshot.gpus.push(gpu);
+            }
+        }
+        Ok(sample)
     }
 
     /// Anew each time, since MIG devices come and go.
@@ -87,8 +88,7 @@ impl Sampler {
         card: Option<&Card>,
         nvml: Option<&Nvml>,
         grants: &Grants,
-        counters: &mut Counters,
-        tables: &mut Tables,
+        Sample { baseline, counters, tables, .. }: &mut Sample,
     ) -> GpuStatus {
         let memory = card.and_then(|card| card.memory);
         let power = nvml.zip(card).and_then(|(nvml, card)| nvml.power(card.index).ok());
@@ -112,12 +112,13 @@ impl Sampler {
         };
         gpu.memory_bytes = Some(table.card.0).filter(|bytes| *bytes > 0);
         gpu.shares_are_weights = table.shares_are_weights;
-        counters.insert(uuid, table);
-        let rates =
-            self.baseline.as_ref().map(|then| counters.rates(then, uuid)).unwrap_or_default();
+        let id = uuid.to_string();
+        counters.insert(&id, table);
         for entry in &table.tenants {
-            let mut status = tenant::status(entry, table, rates.get(&entry.tenant.key.0).copied());
-            if let Some(labels) = self.labels.get(&status.name).filter(|_| status.is_granted) {
+            let rates = baseline.as_ref().and_then(|it| counters.rates(it, &id, entry.tenant.key));
+            let mut status = tenant::status(entry, table, rates);
+            if let Some(labels) = self.recent.labels.get(&status.name).filter(|_| status.is_granted)
+            {
                 status.labels.clone_from(labels);
             }
             gpu.tenants.push(status);

@@ -42,10 +42,9 @@ impl Entry {
         // A newcomer's account can be as old as the clock.
         let elapsed = Duration::from_nanos(now_ns.saturating_sub(self.seen_at_ns));
         let values = [gpu_time_ns, throttled_ns, refusals];
-        self.counters
-            .iter_mut()
-            .zip(values)
-            .for_each(|(counter, value)| counter.read(value, elapsed));
+        for (counter, value) in self.counters.iter_mut().zip(values) {
+            counter.read(value, elapsed);
+        }
     }
 
     fn total_up(&self, tenant: &mut TenantStatus) {
