@@ -1,7 +1,7 @@
 //! Paths and methods, and the registry's answers as HTTP.
 
 use super::MAX_BODY_BYTES;
-use crate::registry::{Caller, Change, Shared};
+use crate::registry::{Caller, Shared};
 use axum::extract::{FromRequest, FromRequestParts, Path, State};
 use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, Uri};
@@ -25,7 +25,6 @@ pub fn router(registry: Shared) -> Router {
         .route("/v1/jobs/{name}", put(start_job))
         .route("/v1/pick", post(pick))
         .fallback(unknown)
-        .layer(axum::middleware::from_fn(super::peer::unless_abandoned))
         .with_state(registry)
 }
 
@@ -39,7 +38,7 @@ async fn grants(State(registry): State<Shared>) -> Json<Vec<GrantView>> {
 
 async fn grant(State(registry): State<Shared>, Name(name): Name, uri: Uri) -> Answer<GrantView> {
     if uri.query() == Some("wait=true") {
-        let mut changes = registry.lock().changes();
+        let mut changes = registry.lock().changes.subscribe();
         let is_waiting = || registry.lock().is_waiting(&name);
         let granted = async { while is_waiting() && changes.changed().await.is_ok() {} };
         let _ = tokio::time::timeout(LONG_POLL_TIMEOUT, granted).await;
@@ -56,8 +55,8 @@ async fn set(
     Name(name): Name,
     Body(request): Body<Request>,
 ) -> Answer<GrantView> {
-    let change = if method == Method::PATCH { Change::Amend } else { Change::Replace };
-    registry.reconciled().set(caller, &name, &request, change).map(Json)
+    let amends = method == Method::PATCH;
+    registry.reconciled().set(caller, &name, &request, amends).map(Json)
 }
 
 async fn remove(

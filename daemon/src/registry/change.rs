@@ -8,20 +8,14 @@ use gpufrac_host::users;
 use gpufrac_policy::TenantName;
 use gpufrac_store::GrantRecord;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Change {
-    Replace,
-    /// What the request leaves out stays as it is.
-    Amend,
-}
-
 impl Registry {
+    /// If it `amends`, what the request leaves out stays as it is.
     pub fn set(
         &mut self,
         caller: Caller,
         name: &TenantName,
         request: &Request,
-        change: Change,
+        amends: bool,
     ) -> Result<GrantView> {
         self.look_for_new_cards(request);
         let old = self.find(name).cloned();
@@ -37,7 +31,6 @@ impl Registry {
             Some(old) if old.creator_uid.is_some() => old.clone(),
             _ => self.new_record(caller, name, Kind::Set)?,
         };
-        let amends = change == Change::Amend;
         record.owner_uid = self.owner(caller, &record, request, old.as_ref().filter(|_| amends))?;
         if let Some(labels) = request.labels.clone().or((!amends).then(Default::default)) {
             labels::check(&labels)?;

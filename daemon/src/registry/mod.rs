@@ -16,7 +16,6 @@ mod pick;
 mod place;
 mod views;
 
-pub use change::Change;
 pub use views::preview;
 
 use crate::{Config, log};
@@ -75,7 +74,8 @@ pub struct Registry {
     queue: jobs::Queue,
     picks: pick::Picks,
     monitor: Monitor,
-    changes: watch::Sender<()>,
+    /// Changes whenever the grants are published.
+    pub changes: watch::Sender<()>,
 }
 
 #[derive(Clone)]
@@ -142,11 +142,6 @@ impl Registry {
 
     fn card(&self, uuid: GpuUuid) -> Option<&Card> {
         self.cards.iter().find(|card| card.uuid == uuid)
-    }
-
-    /// Changes whenever the grants are published.
-    pub fn changes(&self) -> watch::Receiver<()> {
-        self.changes.subscribe()
     }
 
     /// Drops the jobs that have ended, and starts those that then fit.

@@ -5,7 +5,7 @@ mod folder_lock;
 
 pub use folder_lock::FolderLock;
 
-use crate::api::server::Server;
+use crate::api::Server;
 use crate::registry::{Registry, Scan, Shared};
 use crate::{Config, log};
 use anyhow::{Result, ensure};
