@@ -15,9 +15,10 @@ pub struct Hardware {
 }
 
 impl Hardware {
-    /// What [`Self::apply`] would do, a line for each step. Fails if the cards can't take it.
-    pub fn check(&self, nvml: &Nvml, state_dir: &Path) -> Result<Vec<String>> {
-        let mut lines = Vec::new();
+    /// What [`Self::apply`] would do, a line for each step, and whether it would change the MIG
+    /// layout. Fails if the cards can't take it.
+    pub fn check(&self, nvml: &Nvml, state_dir: &Path) -> Result<(Vec<String>, bool)> {
+        let (mut lines, mut changes_layout) = (Vec::new(), false);
         if let Some(setting) = &self.power {
             let planned = setting.plan(&power::survey(nvml)?).context("[power]")?;
             lines.extend(planned.iter().map(ToString::to_string));
@@ -26,19 +27,13 @@ impl Hardware {
             let mut gpus = mig::survey(nvml)?;
             gpufrac_store::stored_granted(state_dir)?.annotate(&mut gpus);
             for change in layout.plan(&gpus, false).context("[mig]")? {
+                changes_layout |= !change.steps().is_empty();
                 lines.extend(change.lines());
                 let obstacles = change.blockers().into_iter().chain(change.stranded());
                 lines.extend(obstacles.map(|line| format!("blocked: {line}")));
             }
         }
-        Ok(lines)
-    }
-
-    /// Whether the cards that tenants run on will be others once it is applied.
-    pub fn changes_layout(&self, nvml: &Nvml) -> Result<bool> {
-        let Some(layout) = &self.layout else { return Ok(false) };
-        let changes = layout.plan(&mig::survey(nvml)?, false)?;
-        Ok(changes.iter().any(|change| !change.steps().is_empty()))
+        Ok((lines, changes_layout))
     }
 
     /// What can't be done now is logged, since tenants need their daemon all the same.
@@ -55,11 +50,8 @@ impl Hardware {
     fn apply_layout(&self, nvml: &Nvml, folder: &Folder, state_dir: &Path) -> Result<()> {
         let Some(layout) = &self.layout else { return Ok(()) };
         let granted = gpufrac_store::stored_granted(state_dir)?;
-        mig::reconfigure(nvml, folder, &granted, OnLostGrant::Refuse, |gpus| {
-            layout.plan(gpus, false)
-        })?
-        .iter()
-        .for_each(log);
+        let plan = |gpus: &[_]| layout.plan(gpus, false);
+        mig::reconfigure(nvml, folder, &granted, OnLostGrant::Refuse, plan)?.iter().for_each(log);
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! Finding the config, and checking it or starting the daemon's parts.
 
-use crate::registry::preview;
+use crate::registry::{Registry, preview};
 use crate::serve::{Daemon, FolderLock};
 use crate::usage::{Poller, Recorder};
 use crate::{Config, log, metrics};
@@ -48,10 +48,12 @@ pub fn run(options: Options, open_nvml: impl FnOnce() -> Result<Nvml>) -> Result
     let grants = || preview(&config, &nvml.cards().context(NO_GPUS)?).with_context(in_file);
     let state_dir = choose_state_dir(config.state_dir.as_deref(), folder);
     if check {
-        for line in config.hardware.check(&nvml, &state_dir).with_context(in_file)? {
+        let (steps, changes_layout) =
+            config.hardware.check(&nvml, &state_dir).with_context(in_file)?;
+        for line in steps {
             writeln!(std::io::stdout(), "{}", line.trim_end())?;
         }
-        if config.hardware.changes_layout(&nvml)? {
+        if changes_layout {
             log("the grants can be checked only once the MIG layout is applied");
             return Ok(());
         }
@@ -63,7 +65,8 @@ pub fn run(options: Options, open_nvml: impl FnOnce() -> Result<Nvml>) -> Result
     grants()?;
     let listen = config.metrics;
     let monitor = Monitor::new(folder.clone(), simulator.map(Path::to_owned));
-    let daemon = Daemon::start(lock, config, nvml, &state_dir, monitor.clone())?;
+    let registry = Registry::open(folder.clone(), nvml, config, &state_dir, monitor.clone())?;
+    let daemon = Daemon::start(lock, registry, state_dir.clone())?;
     metrics::serve(listen, monitor.clone())?;
     let _poller = Poller::start(monitor, Recorder::new(folder.clone(), state_dir))?;
 

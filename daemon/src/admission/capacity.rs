@@ -6,7 +6,7 @@ use gpufrac_policy::placement::Amount;
 use gpufrac_policy::{Bytes, Limits, Share, TenantName};
 
 /// What one tenant asks of one card.
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 pub(crate) struct Request<'a> {
     pub name: &'a TenantName,
     /// In the config. `None` if it was made through the API.
@@ -20,24 +20,18 @@ impl Request<'_> {
     }
 }
 
-pub(crate) fn check_card(card: &Card, reserve: Bytes, requests: &[Request]) -> Result<()> {
-    check_parts(card, "time", requests, Limits::share)?;
-    match card.memory {
-        Some(memory) => check_memory(card, memory, reserve, requests),
-        None => check_memory_parts(card, requests),
-    }
-}
-
-/// The grants on the compute instances of one GPU instance have to fit its memory together.
-pub(crate) fn check_siblings<'a>(
+/// Checks `card`, and the memory that it shares with any of `cards`.
+pub(crate) fn check_card<'a>(
     card: &Card,
     cards: &[Card],
     reserve: Bytes,
     requests_on: impl Fn(&Card) -> Vec<Request<'a>>,
 ) -> Result<()> {
-    let siblings: Vec<_> = cards.iter().filter(|other| other.shares_memory_with(card)).collect();
-    let Some(memory) = card.memory.filter(|_| !siblings.is_empty()) else { return Ok(()) };
-    let requests: Vec<_> = [card].into_iter().chain(siblings).flat_map(requests_on).collect();
+    let mut requests = requests_on(card);
+    check_parts(card, "time", &requests, Limits::share)?;
+    let Some(memory) = card.memory else { return check_memory_parts(card, &requests) };
+    check_memory(card, memory, reserve, &requests)?;
+    requests.extend(cards.iter().filter(|it| it.shares_memory_with(card)).flat_map(requests_on));
     check_memory(card, memory, reserve, &requests)
         .context("the compute instances of one GPU instance share its memory")
 }

@@ -4,7 +4,7 @@ mod capacity;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use capacity::{Request, check_card, check_siblings};
+pub(crate) use capacity::{Request, check_card};
 
 use crate::config::{Config, GroupConfig, TenantConfig};
 use anyhow::{Result, ensure};
@@ -30,21 +30,18 @@ pub fn admit(config: &Config, cards: &[Card]) -> Result<Grants> {
     );
     let groups = config.groups.iter().map(|group| &group.tenant);
     config.tenants.iter().chain(groups).try_for_each(|tenant| check_gpus(tenant, cards))?;
+    let requests_on = |card: &Card| -> Vec<_> {
+        config.tenants.iter().filter_map(|it| Request::of(it, card)).collect()
+    };
     let mut entries = Vec::new();
     for card in cards {
-        let here = || config.tenants.iter().filter_map(|it| Some((it, Request::of(it, card)?)));
-        let requests: Vec<_> = here().map(|(_, request)| request).collect();
-        check_card(card, config.reserve, &requests)?;
-        check_siblings(card, cards, config.reserve, |card| {
-            config.tenants.iter().filter_map(|tenant| Request::of(tenant, card)).collect()
-        })?;
-        check_all_have_memory(card, config.reserve, &requests)?;
-        entries.extend(here().map(|(tenant, Request { limits, .. })| Grant {
-            name: tenant.name.clone(),
-            gpu: card.uuid,
-            owner_uid: tenant.owner_uid,
-            limits,
-        }));
+        check_card(card, cards, config.reserve, requests_on)?;
+        check_all_have_memory(card, config.reserve, &requests_on(card))?;
+        for tenant in &config.tenants {
+            let Some(limits) = limits_on(tenant, card) else { continue };
+            let (name, owner_uid) = (tenant.name.clone(), tenant.owner_uid);
+            entries.push(Grant { name, gpu: card.uuid, owner_uid, limits });
+        }
         check_count(entries.len())?;
     }
     for group in config.groups.iter().filter(|group| group.tenant.has_amount()) {
@@ -74,7 +71,7 @@ fn members_grants(config: &Config, group: &GroupConfig, cards: &[Card]) -> Resul
     for card in cards {
         let Some(request) = Request::of(&group.tenant, card) else { continue };
         let limits = request.limits;
-        check_card(card, config.reserve, &[request])?;
+        check_card(card, &[], config.reserve, |_| vec![request])?;
         let grant =
             |(uid, login): &(&u32, &String)| Grant::for_user(login, **uid, card.uuid, limits);
         grants.extend(members.iter().map(grant));

@@ -68,12 +68,11 @@ impl Registry {
         except: Option<&TenantName>,
     ) -> Vec<Bin<'_>> {
         let mut grants = HashMap::<_, Vec<_>>::new();
-        for record in self.records().filter(|it| !it.is_a_users_own() && Some(&it.name.0) != except)
-        {
-            record
-                .gpus
-                .iter()
-                .for_each(|it| grants.entry(it.gpu.0).or_default().push((record.kind, it)));
+        let others = self.records().filter(|it| Some(&it.name.0) != except);
+        for record in others.filter(|record| !record.is_a_users_own()) {
+            for grant in &record.gpus {
+                grants.entry(grant.gpu.0).or_default().push((record.kind, grant));
+            }
         }
         let is_needed = |card: &&Card| {
             is_wanted(card)

@@ -87,10 +87,9 @@ impl Registry {
             }
         }
         let requests_on = |card: &Card| requests.get(&card.uuid).cloned().unwrap_or_default();
-        self.cards.iter().try_for_each(|card| {
-            admission::check_card(card, self.config.reserve, &requests_on(card))?;
-            admission::check_siblings(card, &self.cards, self.config.reserve, requests_on)
-        })
+        let check =
+            |card| admission::check_card(card, &self.cards, self.config.reserve, requests_on);
+        self.cards.iter().try_for_each(check)
     }
 
     /// The config's tenants whose amounts there are not the ones in force.

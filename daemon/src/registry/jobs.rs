@@ -83,9 +83,9 @@ impl Registry {
     fn join_job(&mut self, name: &TenantName, tree: ProcessTree) -> Result<()> {
         self.transact(Kind::Job, |registry| {
             let job = registry.dynamic.iter_mut().find(|job| job.name.0 == *name);
-            job.filter(|job| !job.trees.contains(&tree))
-                .into_iter()
-                .for_each(|it| it.trees.push(tree));
+            if let Some(job) = job.filter(|job| !job.trees.contains(&tree)) {
+                job.trees.push(tree);
+            }
             Ok(())
         })
     }
@@ -113,10 +113,9 @@ impl Registry {
         // Only the entries that name a GPU are kept, which bounds what is stored.
         let among = self.cards.iter().filter(|card| is_among(card, request.among.as_ref()));
         let among = request.among.as_ref().map(|_| among.map(|card| card.id.clone()).collect());
+        let waiting = Some(Box::new(Request { among, ..request }));
         self.transact(Kind::Job, |registry| {
-            registry
-                .dynamic
-                .push(GrantRecord { waiting: Some(Box::new(Request { among, ..request })), ..job });
+            registry.dynamic.push(GrantRecord { waiting, ..job });
             Ok(())
         })?;
         self.advance_queue();

@@ -95,7 +95,8 @@ impl Shared {
 }
 
 impl Registry {
-    /// Takes up the grants in `state_dir`, and publishes them with the config's.
+    /// Takes up the grants in `state_dir`, and publishes them with the config's. `monitor` is kept
+    /// told of their labels.
     pub fn open(
         folder: Folder,
         nvml: Nvml,
@@ -103,6 +104,7 @@ impl Registry {
         state_dir: &Path,
         monitor: Monitor,
     ) -> anyhow::Result<Shared> {
+        gpufrac_store::prepare(state_dir, &folder)?;
         [state_dir, folder.path()].into_iter().for_each(gpufrac_host::files::remove_staged);
         let store = Store { dir: state_dir.into() };
         let mut registry = Self {

@@ -6,18 +6,17 @@ mod folder_lock;
 pub use folder_lock::FolderLock;
 
 use crate::api::Server;
-use crate::registry::{Registry, Scan, Shared};
+use crate::registry::{Scan, Shared};
 use crate::{Config, log};
 use anyhow::{Result, ensure};
 use folder_lock::move_foreign_files;
 use gpufrac_api::{GrantView, Kind};
-use gpufrac_host::snapshot::Monitor;
-use gpufrac_host::{Nvml, Signals, users};
+use gpufrac_host::{Signals, users};
 use gpufrac_policy::GpuUuid;
 use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 use tokio::runtime::Runtime;
 
@@ -47,30 +46,18 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    /// Publishes the config's grants and the stored ones, and opens the control socket. `monitor`
-    /// is kept told of their labels.
-    pub fn start(
-        lock: FolderLock,
-        config: Config,
-        nvml: Nvml,
-        state_dir: &Path,
-        monitor: Monitor,
-    ) -> Result<Self> {
-        let folder = &lock.folder;
-        gpufrac_store::prepare(state_dir, folder)?;
-        let registry = Registry::open(folder.clone(), nvml, config, state_dir, monitor)?;
+    /// Opens the control socket.
+    pub fn start(lock: FolderLock, registry: Shared, state_dir: PathBuf) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let server = runtime.block_on(async { Server::start(folder, &registry) })?;
-        let (users_stamp, runtime) = (users::files_stamp(), Some(runtime));
         Ok(Self {
+            server: runtime.block_on(async { Server::start(&lock.folder, &registry) })?,
             lock,
             registry,
-            server,
-            state_dir: state_dir.into(),
+            state_dir,
             grants_stamp: None,
-            users_stamp,
+            users_stamp: users::files_stamp(),
             exported: BTreeSet::new(),
-            runtime,
+            runtime: Some(runtime),
         })
     }
 

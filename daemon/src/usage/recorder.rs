@@ -39,11 +39,7 @@ impl Recorder {
 
     pub fn record(&mut self, tables: &Tables, is_last: bool) -> Result<()> {
         for &gpu in tables.keys() {
-            let is_new_table = self.sampled.is_some();
-            self.gpus.entry(gpu).or_insert_with(|| match is_new_table {
-                true => Tracker::of_new_table(),
-                false => Tracker::default(),
-            });
+            self.gpus.entry(gpu).or_insert_with(|| Tracker::new(self.sampled.is_some()));
         }
         let now = SampleTime {
             unix_ms: SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis().try_into()?,

@@ -28,9 +28,9 @@ struct OpenInterval {
 }
 
 impl Tracker {
-    /// For a table that has appeared since the last sample, so that all its GPU time is news.
-    pub fn of_new_table() -> Self {
-        Self { accounts: Some(BTreeMap::new()), ..Self::default() }
+    /// All the GPU time of a table that has appeared since the last sample is news.
+    pub fn new(is_new_table: bool) -> Self {
+        Self { accounts: is_new_table.then(BTreeMap::new), ..Self::default() }
     }
 
     /// Carries on with an interval that an earlier daemon saved.
