@@ -1,7 +1,7 @@
 //! What programs can run on: whole GPUs, and the MIG devices of GPUs in MIG mode.
 
 use super::mig_devices::profile_in;
-use super::{Device, Error, GpuProcess, Nvml, none_if};
+use super::{Device, GpuProcess, Nvml, none_if};
 use anyhow::{Context, Result, anyhow};
 use gpufrac_policy::mig::ProfileName;
 use gpufrac_policy::{Bytes, Gpu, GpuUuid};
@@ -78,8 +78,6 @@ impl Nvml {
     }
 
     pub fn processes(&self, card: &Card) -> Result<Vec<GpuProcess>> {
-        let session = self.session()?;
-        let device = session.0.library.device_by_uuid(card.id.as_str()).map_err(Error::from)?;
-        Ok(Device(device).processes()?)
+        Ok(self.session()?.device(&card.id)?.processes()?)
     }
 }

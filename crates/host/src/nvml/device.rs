@@ -36,6 +36,10 @@ impl Session<'_> {
     pub fn gpu(&self, index: u32) -> Result<Device<'_>> {
         Ok(Device(self.0.library.device_by_index(index)?))
     }
+
+    pub fn device(&self, id: &str) -> Result<Device<'_>> {
+        Ok(Device(self.0.library.device_by_uuid(id)?))
+    }
 }
 
 /// A name or a UUID, safe to print.
