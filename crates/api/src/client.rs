@@ -1,9 +1,8 @@
 //! Asking the daemon. Every call blocks, and makes a connection of its own.
 
-use crate::daemon_pid;
 use crate::{
     ApiError, CONNECTION_TIMEOUT, GpuView, GrantView, LONG_POLL_TIMEOUT, Pick, Request, SOCKET,
-    socket_in,
+    daemon_pid, socket_in,
 };
 use anyhow::{Context, Result, ensure};
 use gpufrac_policy::TenantName;
@@ -16,7 +15,6 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use procfs::process::Process;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use std::fmt;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -29,44 +27,30 @@ const SILENCE_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_IDLE_POLLS: u32 = 5;
 const RETRY_PERIOD: Duration = Duration::from_millis(50);
 
-/// Errors are a [`ApiError`] if the daemon said no, and [`Unreachable`] if it said nothing.
+/// Errors are an [`ApiError`] if the daemon said no, and [`Unreachable`] if it said nothing.
 pub struct Client {
     folder: Folder,
+    silence_timeout: Duration,
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("no daemon answers in {:?}{advice}", .folder.path())]
 pub struct Unreachable {
     folder: Folder,
-    is_running: bool,
-}
-
-impl fmt::Display for Unreachable {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let advice = if self.is_running { "" } else { " (`gpufrac daemon` starts one)" };
-        write!(f, "no daemon answers in {:?}{advice}", self.folder.path())
-    }
+    advice: &'static str,
 }
 
 /// The cause of an [`Unreachable`] whose daemon is there, but silent.
 ///
 /// The client has hung up by then, and the server drops a request whose client has. So a daemon that
 /// is continued later doesn't carry it out.
-#[derive(Debug)]
-pub struct Unresponsive {
-    /// Its PID, if it can be seen to be suspended.
-    suspended: Option<u32>,
+#[derive(Debug, thiserror::Error)]
+pub enum Unresponsive {
+    #[error("the daemon is suspended (`kill -CONT {pid}` continues it)")]
+    Suspended { pid: u32 },
+    #[error("the daemon does not answer; it may be suspended or stuck")]
+    Silent,
 }
-
-impl fmt::Display for Unresponsive {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.suspended {
-            Some(pid) => write!(f, "the daemon is suspended (`kill -CONT {pid}` continues it)"),
-            None => f.write_str("the daemon does not answer; it may be suspended or stuck"),
-        }
-    }
-}
-
-impl std::error::Error for Unresponsive {}
 
 fn path(collection: &str, name: &TenantName) -> String {
     format!("/v1/{collection}/{}", utf8_percent_encode(name.as_str(), NON_ALPHANUMERIC))
@@ -74,7 +58,7 @@ fn path(collection: &str, name: &TenantName) -> String {
 
 impl Client {
     pub fn new(folder: &Folder) -> Self {
-        Self { folder: folder.clone() }
+        Self { folder: folder.clone(), silence_timeout: SILENCE_TIMEOUT }
     }
 
     /// `None` if no daemon has served `folder`. One that has may be restarting, or gone.
@@ -93,8 +77,9 @@ impl Client {
 
     /// Returns when the job has left the queue, or after a while.
     pub fn await_grant(&self, name: &TenantName) -> Result<GrantView> {
-        let path = format!("{}?wait=true", path("grants", name));
-        self.call_within(LONG_POLL_TIMEOUT + SILENCE_TIMEOUT, Method::GET, &path, &())
+        let silence_timeout = LONG_POLL_TIMEOUT + SILENCE_TIMEOUT;
+        let client = Self { folder: self.folder.clone(), silence_timeout };
+        client.call(Method::GET, &format!("{}?wait=true", path("grants", name)), &())
     }
 
     /// Makes the grant what `request` says.
@@ -128,16 +113,6 @@ impl Client {
         path: &str,
         body: &impl Serialize,
     ) -> Result<T> {
-        self.call_within(SILENCE_TIMEOUT, method, path, body)
-    }
-
-    fn call_within<T: DeserializeOwned>(
-        &self,
-        timeout: Duration,
-        method: Method,
-        path: &str,
-        body: &impl Serialize,
-    ) -> Result<T> {
         let has_body = method != Method::GET && method != Method::DELETE;
         let body = if has_body { serde_json::to_vec(body)? } else { Vec::new() };
         let request = (hyper::Request::builder().method(method).uri(path))
@@ -148,12 +123,13 @@ impl Client {
             tokio::select! {
                 biased;
                 outcome = self.exchange(request) => outcome,
-                silence = self.await_silence(timeout) => Err(silence.into()),
+                silence = self.await_silence() => Err(silence.into()),
             }
         });
         let (is_success, answer) = outcome.map_err(|error| {
             let is_running = error.is::<Unresponsive>();
-            error.context(Unreachable { folder: self.folder.clone(), is_running })
+            let advice = if is_running { "" } else { " (`gpufrac daemon` starts one)" };
+            error.context(Unreachable { folder: self.folder.clone(), advice })
         })?;
         const UNREADABLE: &str = "the daemon's answer makes no sense; is it of another version?";
         if !is_success {
@@ -164,9 +140,9 @@ impl Client {
 
     /// A daemon that is running or waiting for its disk may have a long backlog of requests, so it
     /// gets as long as a connection may last.
-    async fn await_silence(&self, timeout: Duration) -> Unresponsive {
+    async fn await_silence(&self) -> Unresponsive {
         let since = Instant::now();
-        tokio::time::sleep(timeout).await;
+        tokio::time::sleep(self.silence_timeout).await;
         let mut idle_polls = 0;
         loop {
             let pid = daemon_pid(&self.folder);
@@ -174,7 +150,9 @@ impl Client {
                 pid.and_then(|pid| Some(Process::new(pid.cast_signed()).ok()?.stat().ok()?.state));
             idle_polls = if matches!(state, Some('R' | 'D')) { 0 } else { idle_polls + 1 };
             if idle_polls == MAX_IDLE_POLLS || since.elapsed() > CONNECTION_TIMEOUT {
-                return Unresponsive { suspended: pid.filter(|_| state == Some('T')) };
+                let suspended = pid.filter(|_| state == Some('T'));
+                return suspended
+                    .map_or(Unresponsive::Silent, |pid| Unresponsive::Suspended { pid });
             }
             tokio::time::sleep(RETRY_PERIOD).await;
         }

@@ -16,7 +16,6 @@ mod pick;
 mod place;
 mod views;
 
-pub use change::Change;
 pub use views::preview;
 
 use crate::{Config, log};
@@ -75,7 +74,8 @@ pub struct Registry {
     queue: jobs::Queue,
     picks: pick::Picks,
     monitor: Monitor,
-    changes: watch::Sender<()>,
+    /// Changes whenever the grants are published.
+    pub changes: watch::Sender<()>,
 }
 
 #[derive(Clone)]
@@ -95,7 +95,8 @@ impl Shared {
 }
 
 impl Registry {
-    /// Takes up the grants in `state_dir`, and publishes them with the config's.
+    /// Takes up the grants in `state_dir`, and publishes them with the config's. `monitor` is kept
+    /// told of their labels.
     pub fn open(
         folder: Folder,
         nvml: Nvml,
@@ -103,6 +104,7 @@ impl Registry {
         state_dir: &Path,
         monitor: Monitor,
     ) -> anyhow::Result<Shared> {
+        gpufrac_store::prepare(state_dir, &folder)?;
         [state_dir, folder.path()].into_iter().for_each(gpufrac_host::files::remove_staged);
         let store = Store { dir: state_dir.into() };
         let mut registry = Self {
@@ -142,11 +144,6 @@ impl Registry {
 
     fn card(&self, uuid: GpuUuid) -> Option<&Card> {
         self.cards.iter().find(|card| card.uuid == uuid)
-    }
-
-    /// Changes whenever the grants are published.
-    pub fn changes(&self) -> watch::Receiver<()> {
-        self.changes.subscribe()
     }
 
     /// Drops the jobs that have ended, and starts those that then fit.

@@ -44,18 +44,11 @@ impl Card {
     }
 
     fn read(index: u32, mig_number: Option<u32>, device: Device) -> super::Result<Result<Self>> {
-        let (id, name, memory) = (device.id()?, device.name(), device.cuda_total());
+        let (id, name) = (device.id()?, device.name().unwrap_or_default());
+        let memory = device.cuda_total();
         let gpu_instance = mig_number.map(|_| device.gpu_instance_id()).transpose()?;
         let uuid = id.parse().map_err(|_| anyhow!("NVML gives {id:?} as a UUID"));
-        Ok(uuid.map(|uuid| Self {
-            index,
-            mig_number,
-            gpu_instance,
-            uuid,
-            id,
-            name: name.unwrap_or_default(),
-            memory,
-        }))
+        Ok(uuid.map(|uuid| Self { index, mig_number, gpu_instance, uuid, id, name, memory }))
     }
 }
 
