@@ -1,6 +1,6 @@
 //! Every export that creates, destroys or resizes a context.
 
-use super::prologue::{creating, limited, on_gpu};
+use super::prologue::{creating, limited, with_memory};
 use crate::Status;
 use crate::compute::lifecycle;
 use crate::driver::nvml;
@@ -25,7 +25,7 @@ hooks! {
     cuda::[cuCtxDestroy, cuCtxDestroy_v2](context: CUcontext)
         => |call| closing(call, |memory, teardown| contexts::destroy(memory, teardown, context, call.pass));
     cuda::[cuCtxAttach](found: *mut CUcontext, flags: c_uint)
-        => |call| creating(call, found, |it, out| contexts::attach(&it.memory, out));
+        => |call| creating(call, found, contexts::attach);
     cuda::[cuCtxDetach](context: CUcontext)
         => |call| closing(call, |memory, teardown| contexts::detach(memory, teardown, call.pass, context));
     cuda::[cuDevicePrimaryCtxRetain](found: *mut CUcontext, device: CUdevice)
@@ -45,7 +45,7 @@ hooks! {
     cuda::[cuGreenCtxDestroy](green: CUgreenCtx)
         => |call| closing(call, |memory, teardown| green::destroy(memory, teardown, green, call.pass));
     cuda::[cuCtxSetLimit](which: CUlimit, value: usize)
-        => |call| on_gpu(call, |memory, gpu| limits::set(memory, gpu, call.pass, which, value));
+        => |call| with_memory(call, |memory| limits::set(memory, call.pass, which, value));
 }
 
 /// Memory knows when a context goes, and compute has to keep away from it meanwhile.
@@ -65,15 +65,15 @@ unsafe fn opening<T>(
     device: CUdevice,
     hook: fn(&Memory, Teardown, GpuRef, &OutParam) -> Status,
 ) -> Status {
-    let open = |session: &'static Session, out: &OutParam| {
-        if session.memory.gpus.get(device).is_none() {
-            if !session.memory.is_known_to_driver(device)? {
+    let open = |memory: &Memory, out: &OutParam| {
+        if memory.gpus.get(device).is_none() {
+            if !memory.is_known_to_driver(device)? {
                 return call.pass();
             }
             // Before the helper thread starts, so that at exit it is stopped before NVML is torn down.
             nvml::load();
         }
-        closing(call, |memory, teardown| hook(memory, teardown, session.join()(device)?, out))
+        closing(call, |memory, teardown| hook(memory, teardown, memory.gpu(device)?, out))
     };
     // SAFETY: the caller's promise.
     unsafe { creating(call, found, open) }

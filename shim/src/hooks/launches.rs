@@ -5,8 +5,8 @@ use crate::compute::launch::schedule;
 use crate::compute::{Stream, StreamEntry};
 use crate::driver::device_count;
 use crate::loader::hook::Call;
-use crate::memory::graphs;
 use crate::memory::launches::{Code, check_launch, is_checked};
+use crate::memory::{Memory, graphs};
 use crate::session::Session;
 use crate::{Pass, Status};
 use gpufrac_driver::cuda::*;
@@ -46,7 +46,7 @@ hooks! {
     cuda::[cuGraphLaunch, cuGraphLaunch_ptsz](graph: CUgraphExec, stream: CUstream) => |call| limited(call, |session| {
         let stream = call.stream(stream);
         launch(session, Stream(stream), Work { code: Code::Graph(graph), blocks: 1 }, &|| {
-            graphs::run(&session.memory, &session.join(), call.pass, graph, stream)
+            graphs::run(&session.memory, call.pass, graph, stream)
         })
     });
 }
@@ -81,11 +81,11 @@ fn launch_in(call: Call, stream: CUstream, kernel: Work) -> Status {
 /// A captured launch runs nothing. Its graph is charged when that is launched.
 #[inline]
 fn launch(session: &'static Session, stream: Stream, work: Work, pass: Pass) -> Status {
-    match session.compute.stream(stream, |device| session.gpu(device)) {
+    match session.compute.stream(stream, Session::join) {
         Some(entry) if is_checked(&session.memory, entry.context(), work.code) => {
             schedule(entry, work.kernel(), pass)
         }
-        Some(entry) => check_memory(session, entry, stream, work, pass),
+        Some(entry) => check_memory(&session.memory, entry, stream, work, pass),
         None => pass(),
     }
 }
@@ -94,15 +94,14 @@ fn launch(session: &'static Session, stream: Stream, work: Work, pass: Pass) -> 
 #[cold]
 #[inline(never)]
 fn check_memory(
-    session: &'static Session,
+    memory: &Memory,
     entry: &StreamEntry,
     stream: Stream,
     work: Work,
     pass: Pass,
 ) -> Status {
-    let (memory, join) = (&session.memory, session.join());
     let pass = || schedule(entry, work.kernel(), pass);
-    check_launch(memory, &join, memory.on(entry.gpu.gpu), stream.context().0, work.code, &pass)
+    check_launch(memory, memory.on(entry.gpu.gpu), stream.context().0, work.code, &pass)
 }
 
 fn grid_kernel(function: CUfunction, x: c_int, y: c_int) -> Work {

@@ -1,34 +1,34 @@
 //! Every export that loads or unloads code, or that may load it lazily.
 
-use super::prologue::{creating, limited, on_gpu};
+use super::prologue::{creating, with_memory};
 use crate::Status;
 use crate::loader::hook::Call;
-use crate::memory::{GpuRef, Memory, OutParam, modules};
+use crate::memory::modules;
 use gpufrac_driver::cuda::*;
 use std::ffi::{c_char, c_uint, c_void};
 
 hooks! {
-    cuda::[cuModuleLoad](found: *mut CUmodule, path: *const c_char) => |call| load(call, found, modules::load_module);
+    cuda::[cuModuleLoad](found: *mut CUmodule, path: *const c_char) => |call| creating(call, found, modules::load_module);
     cuda::[cuModuleLoadData, cuModuleLoadFatBinary](found: *mut CUmodule, image: *const c_void)
-        => |call| load(call, found, modules::load_module);
+        => |call| creating(call, found, modules::load_module);
     cuda::[cuModuleLoadDataEx](
         found: *mut CUmodule, image: *const c_void, count: c_uint, options: *mut CUjit_option,
         values: *mut *mut c_void,
-    ) => |call| load(call, found, modules::load_module);
+    ) => |call| creating(call, found, modules::load_module);
     cuda::[cuLibraryLoadData](
         found: *mut CUlibrary, image: *const c_void, jit_options: *mut CUjit_option,
         jit_values: *mut *mut c_void, jit_count: c_uint, options: *mut CUlibraryOption,
         values: *mut *mut c_void, count: c_uint,
-    ) => |call| load(call, found, modules::load_library);
+    ) => |call| creating(call, found, modules::load_library);
     cuda::[cuLibraryLoadFromFile](
         found: *mut CUlibrary, path: *const c_char, jit_options: *mut CUjit_option,
         jit_values: *mut *mut c_void, jit_count: c_uint, options: *mut CUlibraryOption,
         values: *mut *mut c_void, count: c_uint,
-    ) => |call| load(call, found, modules::load_library);
+    ) => |call| creating(call, found, modules::load_library);
     cuda::[cuModuleUnload](module: CUmodule)
-        => |call| limited(call, |it| modules::unload(&it.memory, module as u64, call.pass));
+        => |call| with_memory(call, |memory| modules::unload(memory, module as u64, call.pass));
     cuda::[cuLibraryUnload](library: CUlibrary)
-        => |call| limited(call, |it| modules::unload(&it.memory, library as u64, call.pass));
+        => |call| with_memory(call, |memory| modules::unload(memory, library as u64, call.pass));
 
     cuda::[cuModuleGetFunction](found: *mut CUfunction, module: CUmodule, name: *const c_char)
         => |call| first_use(call, module as u64);
@@ -49,17 +49,6 @@ hooks! {
         => |call| first_use(call, function as u64);
 }
 
-/// # Safety
-/// As for [`creating`].
-unsafe fn load<T>(
-    call: Call,
-    found: *mut T,
-    hook: fn(&Memory, Option<GpuRef>, &OutParam) -> Status,
-) -> Status {
-    // SAFETY: the caller's promise.
-    unsafe { creating(call, found, |it, out| hook(&it.memory, it.current_gpu()?, out)) }
-}
-
 fn first_use(call: Call, object: u64) -> Status {
-    on_gpu(call, |memory, gpu| modules::first_use(memory, gpu, object, call.pass))
+    with_memory(call, |memory| modules::first_use(memory, object, call.pass))
 }

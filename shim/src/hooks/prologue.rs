@@ -2,7 +2,7 @@
 
 use crate::Status;
 use crate::loader::hook::Call;
-use crate::memory::{GpuRef, Join, Memory, OutParam, OutPtr};
+use crate::memory::{Memory, OutParam, OutPtr};
 use crate::session::Session;
 
 /// Runs `hook` unless the shim is inert.
@@ -11,21 +11,13 @@ pub fn limited(call: Call, hook: impl FnOnce(&'static Session) -> Status) -> Sta
     Session::get()?.map_or_else(call.pass, hook)
 }
 
-/// For a call that learns of its GPUs on the way.
+/// As [`limited`], for a call that concerns only memory.
 #[inline(always)]
-pub fn joining(call: Call, hook: impl FnOnce(&Memory, Join) -> Status) -> Status {
-    limited(call, |session| hook(&session.memory, &session.join()))
+pub fn with_memory(call: Call, hook: impl FnOnce(&Memory) -> Status) -> Status {
+    limited(call, |session| hook(&session.memory))
 }
 
-/// For a call that takes memory from the GPU of the thread's context.
-#[inline(always)]
-pub fn on_gpu(call: Call, hook: impl FnOnce(&Memory, GpuRef) -> Status) -> Status {
-    limited(call, |session| {
-        session.current_gpu()?.map_or_else(call.pass, |gpu| hook(&session.memory, gpu))
-    })
-}
-
-/// As [`limited`], for a call that creates something.
+/// As [`with_memory`], for a call that creates something.
 ///
 /// # Safety
 /// `found` is what the program passed in `call` for the handle or address.
@@ -33,9 +25,9 @@ pub fn on_gpu(call: Call, hook: impl FnOnce(&Memory, GpuRef) -> Status) -> Statu
 pub unsafe fn creating<T>(
     call: Call,
     found: *mut T,
-    hook: impl FnOnce(&'static Session, &OutParam) -> Status,
+    hook: impl FnOnce(&Memory, &OutParam) -> Status,
 ) -> Status {
     // SAFETY: the caller's promise.
     let Some(found) = (unsafe { OutPtr::new(found) }) else { return call.pass() };
-    limited(call, |session| OutParam::with(call.pass, found, |out| hook(session, out)))
+    with_memory(call, |memory| OutParam::with(call.pass, found, |out| hook(memory, out)))
 }

@@ -1,10 +1,10 @@
 //! The size of the GPU that a tenant sees.
 
-use super::prologue::limited;
+use super::prologue::{limited, with_memory};
 use crate::Status;
 use crate::driver::{AnyDevice, card_bytes, unless_rejected, uuid_of};
 use crate::loader::hook::Call;
-use crate::memory::{self, OutPtr};
+use crate::memory::{self, Memory, OutPtr};
 use crate::session::{Session, TenantView};
 use gpufrac_driver::cuda::*;
 use gpufrac_policy::Bytes;
@@ -12,9 +12,9 @@ use std::ffi::c_uint;
 
 hooks! {
     cuda::[cuMemGetInfo_v2](free: *mut usize, total: *mut usize)
-        => |call| limited(call, |session| get_info(session, call, [OutPtr::new(free), OutPtr::new(total)]));
+        => |call| with_memory(call, |memory| get_info(memory, call, [OutPtr::new(free), OutPtr::new(total)]));
     cuda::[cuMemGetInfo](free: *mut c_uint, total: *mut c_uint)
-        => |call| limited(call, |session| get_info(session, call, [OutPtr::new(free), OutPtr::new(total)]));
+        => |call| with_memory(call, |memory| get_info(memory, call, [OutPtr::new(free), OutPtr::new(total)]));
     cuda::[cuDeviceTotalMem_v2](total: *mut usize, device: CUdevice)
         => |call| limited(call, |session| get_total(session, call, OutPtr::new(total), device));
     cuda::[cuDeviceTotalMem](total: *mut c_uint, device: CUdevice)
@@ -26,9 +26,9 @@ fn cap(answer: Option<OutPtr>, max: Bytes) {
     answer.inspect(|answer| answer.write(answer.read().min(max.0)));
 }
 
-fn get_info(session: &'static Session, call: Call, [free, total]: [Option<OutPtr>; 2]) -> Status {
+fn get_info(memory: &Memory, call: Call, [free, total]: [Option<OutPtr>; 2]) -> Status {
     call.pass()?;
-    if let Some(info) = session.current_gpu()?.and_then(|gpu| memory::info(&session.memory, gpu)) {
+    if let Some(info) = memory.current_gpu()?.and_then(|gpu| memory::info(memory, gpu)) {
         cap(free, info.free);
         cap(total, info.total);
     }
@@ -36,12 +36,7 @@ fn get_info(session: &'static Session, call: Call, [free, total]: [Option<OutPtr
 }
 
 /// Frameworks ask this of every GPU, so it joins none, and answers for those that it may not use.
-fn get_total(
-    session: &'static Session,
-    call: Call,
-    total: Option<OutPtr>,
-    device: CUdevice,
-) -> Status {
+fn get_total(session: &Session, call: Call, total: Option<OutPtr>, device: CUdevice) -> Status {
     call.pass()?;
     let quota = match session.memory.gpus.get(device) {
         Some(gpu) => gpu.is_enforced().then(|| gpu.member.roster_snapshot().tenant().quota),

@@ -118,10 +118,10 @@ fn synchronise(call: Call) -> Status {
 
 #[inline(always)]
 fn note_transfer(call: Call, stream: CUstream, ns: Ns) -> Option<&'static Compute> {
-    let session = Session::running()?;
-    let entry = session.compute.stream(Stream(call.stream(stream)), |device| session.gpu(device));
+    let Session { compute, .. } = Session::running()?;
+    let entry = compute.stream(Stream(call.stream(stream)), Session::join);
     entry.inspect(|entry| waiting::note_transfer(entry, ns));
-    Some(&session.compute)
+    Some(compute)
 }
 
 fn transfer(call: Call, stream: CUstream, ns: Ns) -> Status {

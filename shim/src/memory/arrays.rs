@@ -98,8 +98,8 @@ fn find_place(
     Ok(Some((lock(arrays).add_extent(context, charge, filled_bytes), filled_bytes)))
 }
 
-pub fn create(memory: &Memory, gpu: GpuRef, out: &OutParam, shape: Option<Shape>) -> Status {
-    let Some(shape) = shape else { return (out.pass)() };
+pub fn create(memory: &Memory, out: &OutParam, shape: Option<Shape>) -> Status {
+    let (Some(gpu), Some(shape)) = (memory.current_gpu()?, shape) else { return (out.pass)() };
     let arrays = &memory.arrays;
     let context = memory.context(gpu).0;
     let is_sparse = shape.descriptor.Flags & CUDA_ARRAY3D_SPARSE != 0;

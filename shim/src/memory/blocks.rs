@@ -26,32 +26,30 @@ impl Request {
     fn of(bytes: u64) -> Self {
         Self { bytes, rows: None, is_malformed: false }
     }
-}
 
-#[inline]
-pub fn plain(memory: &Memory, gpu: GpuRef, out: &OutParam, bytes: u64) -> Status {
-    allocate_reported(memory, gpu, out, &Request::of(bytes))
-}
-
-#[inline]
-fn allocate_reported(memory: &Memory, gpu: GpuRef, out: &OutParam, request: &Request) -> Status {
-    // With no size, the driver has its own answer.
-    if request.bytes == 0 {
-        return (out.pass)();
+    /// The GPU to charge. With no context or no size, the driver has its own answer.
+    #[inline]
+    fn gpu(&self, memory: &Memory) -> Status<Option<GpuRef>> {
+        let gpu = memory.current_gpu()?.filter(|_| self.bytes > 0);
+        Ok(gpu.inspect(|gpu| implicit::refresh_if_stale(memory, gpu)))
     }
-    implicit::refresh_if_stale(memory, gpu);
-    allocate(memory, out, gpu, Visibility::Reported, request).map(drop)
+}
+
+#[inline]
+pub fn plain(memory: &Memory, out: &OutParam, bytes: u64) -> Status {
+    let request = Request::of(bytes);
+    let Some(gpu) = request.gpu(memory)? else { return (out.pass)() };
+    allocate(memory, out, gpu, Visibility::Reported, &request).map(drop)
 }
 
 pub fn pitched(
     memory: &Memory,
-    gpu: GpuRef,
     out: &OutParam,
     pitch: Option<OutPtr>,
     [width_bytes, height]: [u64; 2],
     element_bytes: c_uint,
 ) -> Status {
-    let Some(pitch) = pitch else { return (out.pass)() };
+    let (Some(gpu), Some(pitch)) = (memory.current_gpu()?, pitch) else { return (out.pass)() };
     // Rows are padded for textures. What is charged in the end is the driver's own pitch.
     let alignment = driver::attribute(gpu.device, CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT);
     let row_bytes = round_up(width_bytes, unless_rejected(alignment)?.unwrap_or(0).max(1));
@@ -60,17 +58,15 @@ pub fn pitched(
         rows: Some((pitch, height)),
         is_malformed: !matches!(element_bytes, 4 | 8 | 16),
     };
-    allocate_reported(memory, gpu, out, &request)
+    let Some(gpu) = request.gpu(memory)? else { return (out.pass)() };
+    allocate(memory, out, gpu, Visibility::Reported, &request).map(drop)
 }
 
 /// Charged in full, since any of it may move to the GPU at any time.
-pub fn managed(memory: &Memory, gpu: GpuRef, out: &OutParam, bytes: u64, flags: c_uint) -> Status {
+pub fn managed(memory: &Memory, out: &OutParam, bytes: u64, flags: c_uint) -> Status {
     let is_malformed = !matches!(flags, CU_MEM_ATTACH_GLOBAL | CU_MEM_ATTACH_HOST);
     let request = Request { is_malformed, ..Request::of(bytes) };
-    if bytes == 0 {
-        return (out.pass)();
-    }
-    implicit::refresh_if_stale(memory, gpu);
+    let Some(gpu) = request.gpu(memory)? else { return (out.pass)() };
     if let Some(&visibility) = gpu.managed.get() {
         return allocate(memory, out, gpu, visibility, &request).map(drop);
     }

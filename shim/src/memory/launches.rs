@@ -3,7 +3,7 @@
 //! Only the first launch of a kernel or graph in a context can take any. That one is checked
 //! against the quota, and later ones find that it has been.
 
-use super::gpu::{GpuRef, Join};
+use super::gpu::GpuRef;
 use super::local;
 use super::records::Memory;
 use crate::driver::ContextTag;
@@ -44,7 +44,6 @@ pub fn is_checked(memory: &Memory, context: ContextTag, code: Code) -> bool {
 #[cold]
 pub fn check_launch(
     memory: &Memory,
-    join: Join,
     gpu: GpuRef,
     context: CUcontext,
     code: Code,
@@ -53,12 +52,10 @@ pub fn check_launch(
     let (checked, key) = (&memory.checked, code.key(ContextTag::of(context)));
     let Some(epoch) = checked.begin(key) else { return pass() };
     let frames = match code {
-        Code::Function(function) => {
-            Vec::from_iter(local::frame_of(memory, join, context, function)?)
-        }
+        Code::Function(function) => Vec::from_iter(local::frame_of(memory, context, function)?),
         Code::Graph(exec) => memory.graphs.frames_of(exec),
     };
-    local::with_room_for(memory, join, &frames, pass)?;
+    local::with_room_for(memory, &frames, pass)?;
     // The driver may have taken more on its own account, such as the heap for `malloc`.
     gpu.implicit.mark_stale();
     checked.insert(epoch, key);

@@ -3,7 +3,7 @@
 //! A context has one such allocation. The driver grows it, and raises the stack limit, when a
 //! kernel's frame doesn't fit. A launch can't be taken back, so the growth is claimed beforehand.
 
-use super::gpu::{Charge, GpuRef, Join, Visibility, current_gpu};
+use super::gpu::{Charge, GpuRef, Visibility};
 use super::records::{Frame, InFlightGuard, Memory};
 use super::sizes::PAGE_BYTES;
 use super::{admission, calls, full_card, implicit, modules};
@@ -22,7 +22,6 @@ const MAX_FRAME_BYTES: u64 = 512 << 10;
 /// `CUkernel` this loads it there, and fails if its code passes the quota.
 pub fn frame_of(
     memory: &Memory,
-    join: Join,
     context: CUcontext,
     function: CUfunction,
 ) -> Status<Option<Frame>> {
@@ -34,11 +33,8 @@ pub fn frame_of(
     let size_as_kernel = || {
         let mut loaded = null_mut();
         // SAFETY: likewise, and it writes one handle.
-        let mut load = || unsafe { retry!(cuKernelGetFunction(&raw mut loaded, function.cast())) };
-        match current_gpu(join)? {
-            Some(gpu) => modules::first_use(memory, gpu, function as u64, load)?,
-            None => load()?,
-        }
+        let load = || unsafe { retry!(cuKernelGetFunction(&raw mut loaded, function.cast())) };
+        modules::first_use(memory, function as u64, load)?;
         size_of(loaded)
     };
     let asked = ContextGuard::new(context).and_then(|_entered| {
@@ -50,12 +46,11 @@ pub fn frame_of(
 }
 
 /// Runs `pass`, which may make room for `frames`, unless that would pass the quota.
-pub fn with_room_for(memory: &Memory, join: Join, frames: &[Frame], pass: Pass) -> Status {
+pub fn with_room_for(memory: &Memory, frames: &[Frame], pass: Pass) -> Status {
     let mut deepest = frames.to_vec();
     deepest.sort_by_key(|frame| (frame.context, Reverse(frame.bytes)));
     deepest.dedup_by_key(|frame| frame.context);
-    let claims =
-        deepest.into_iter().filter_map(|frame| FrameClaim::new(memory, join, frame).transpose());
+    let claims = deepest.into_iter().filter_map(|frame| FrameClaim::new(memory, frame).transpose());
     let claims: Vec<_> = claims.collect::<Status<_>>()?;
     pass().inspect_err(|&error| {
         for claim in &claims {
@@ -76,12 +71,12 @@ struct FrameClaim<'a> {
 
 impl<'a> FrameClaim<'a> {
     /// `None` if the frame fits already.
-    fn new(memory: &'a Memory, join: Join, frame: Frame) -> Status<Option<Self>> {
+    fn new(memory: &'a Memory, frame: Frame) -> Status<Option<Self>> {
         let Some(_entered) = unless_rejected(ContextGuard::new(frame.context as CUcontext))? else {
             return Ok(None);
         };
         let mut pending = lock(&memory.pending_frames);
-        let (Some(gpu), Some(limit)) = (current_gpu(join)?, calls::limit(CU_LIMIT_STACK_SIZE))
+        let (Some(gpu), Some(limit)) = (memory.current_gpu()?, calls::limit(CU_LIMIT_STACK_SIZE))
         else {
             return Ok(None);
         };

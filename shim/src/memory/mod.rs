@@ -29,7 +29,7 @@ mod sizes;
 mod tests;
 pub mod vmm;
 
-pub use gpu::{GpuRef, Join, current_gpu};
+pub use gpu::GpuRef;
 pub use out_param::{OutParam, OutPtr};
 pub use records::{Memory, PoolLocation, VmmHandle};
 

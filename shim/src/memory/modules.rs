@@ -10,13 +10,15 @@ use crate::driver::current_device;
 use crate::{Pass, Status, lock};
 use gpufrac_driver::cuda::*;
 
-pub fn load_module(memory: &Memory, gpu: Option<GpuRef>, out: &OutParam) -> Status {
+pub fn load_module(memory: &Memory, out: &OutParam) -> Status {
+    let gpu = memory.current_gpu()?;
     // SAFETY: the module is ours, since the program is told that it got none.
     let undo = |module| unsafe { real!(cuda::cuModuleUnload(module as CUmodule)) };
     load(memory, gpu, &|| create(gpu, out), &undo)
 }
 
-pub fn load_library(memory: &Memory, gpu: Option<GpuRef>, out: &OutParam) -> Status {
+pub fn load_library(memory: &Memory, out: &OutParam) -> Status {
+    let gpu = memory.current_gpu()?;
     // SAFETY: the library is ours, since the program is told that it got none.
     let undo = |library| unsafe { real!(cuda::cuLibraryUnload(library as CUlibrary)) };
     load(memory, gpu, &|| create(gpu, out), &undo)?;
@@ -69,12 +71,8 @@ pub fn unload(memory: &Memory, object: u64, pass: Pass) -> Status {
 
 /// The first use of `object` in a context may be what really loads it. That can't be undone, but
 /// the error stops a program from loading more.
-pub fn first_use(
-    memory: &Memory,
-    gpu: GpuRef,
-    object: u64,
-    pass: impl FnOnce() -> Status,
-) -> Status {
+pub fn first_use(memory: &Memory, object: u64, pass: impl FnOnce() -> Status) -> Status {
+    let Some(gpu) = memory.current_gpu()? else { return pass() };
     let (id, mut records) = memory.context(gpu);
     let is_first = records.by_id(id).is_some_and(|context| context.loaded.insert(object));
     drop(records);

@@ -1,7 +1,7 @@
 //! Stream-ordered allocation. What the card loses is a pool's reserved bytes, so those are read
 //! back after every allocation and charged, whatever was asked for.
 
-use super::gpu::{Charge, Join, Visibility};
+use super::gpu::{Charge, Visibility};
 use super::map::Units;
 use super::out_param::OutParam;
 use super::records::{Memory, PoolBlock, PoolLocation};
@@ -23,7 +23,6 @@ pub fn register(memory: &Memory, out: &OutParam, location: Option<PoolLocation>)
 /// The program has just passed `stream` to the driver.
 pub unsafe fn allocate(
     memory: &Memory,
-    join: Join,
     out: &OutParam,
     pool: Option<CUmemoryPool>,
     bytes: u64,
@@ -54,7 +53,7 @@ pub unsafe fn allocate(
     let mut claim = match known {
         Some(claim) => claim,
         // SAFETY: the caller's promise.
-        None => unsafe { first_claim(memory, join, id, location, stream) }?,
+        None => unsafe { first_claim(memory, id, location, stream) }?,
     };
     let gpu = claim.gpu();
     implicit::refresh_if_stale(memory, gpu);
@@ -116,14 +115,13 @@ unsafe fn current_pool(
 #[cold]
 unsafe fn first_claim(
     memory: &Memory,
-    join: Join,
     id: u32,
     location: PoolLocation,
     stream: CUstream,
 ) -> Status<Charge> {
     // SAFETY: the caller's promise.
     let device = location.device.map_or_else(|| unsafe { calls::stream_device(stream) }, Ok)?;
-    let gpu = join(device)?;
+    let gpu = memory.gpu(device)?;
     let managed = gpu.managed.get().copied().unwrap_or(Visibility::Unreported);
     let visibility = if location.is_managed { managed } else { Visibility::Reported };
     memory.pools.are_used.store(true, Relaxed);

@@ -35,7 +35,8 @@ fn creating(
 impl Process {
     /// It has a context on GPU 0, and `spare_mib` of its quota left.
     fn new(spare_mib: u64, settings: &str) -> Self {
-        let (memory, dir) = (Box::<Memory>::default(), TempDir::new().unwrap());
+        let (memory, dir) =
+            (Box::new(Memory::new(|_| Err(CUDA_ERROR_INVALID_DEVICE))), TempDir::new().unwrap());
         let settings = format!("MEMORY={}MiB {settings}", CONTEXT_MIB + spare_mib);
         let gpu = memory.on(testing::join(dir.path(), 0, &settings));
         let process = Self { memory, gpu, torn_down: RefCell::default(), dir };
@@ -70,12 +71,8 @@ impl Process {
         contexts::destroy(&self.memory, &self.teardown(), context as CUcontext, &pass)
     }
 
-    fn allocate_on(&self, gpu: GpuRef, bytes: u64) -> Status<u64> {
-        creating(|it| Ok(it.allocate(bytes)), |out| blocks::plain(&self.memory, gpu, out, bytes))
-    }
-
     fn allocate(&self, bytes: u64) -> Status<u64> {
-        self.allocate_on(self.gpu, bytes)
+        creating(|it| Ok(it.allocate(bytes)), |out| blocks::plain(&self.memory, out, bytes))
     }
 
     fn free(&self, address: u64) -> Status {
@@ -83,7 +80,7 @@ impl Process {
     }
 
     fn load_module(&self, bytes: u64) -> Status<u64> {
-        let hook = |out: &OutParam| modules::load_module(&self.memory, Some(self.gpu), out);
+        let hook = |out: &OutParam| modules::load_module(&self.memory, out);
         creating(|it| Ok(it.allocate(bytes)), hook)
     }
 }
@@ -103,7 +100,7 @@ fn a_block_is_charged_in_whole_pages_until_it_is_freed() {
 fn a_request_past_the_quota_never_reaches_the_driver() {
     let process = Process::new(100, "");
     process.allocate(100 * MIB).unwrap();
-    let hook = |out: &OutParam| blocks::plain(&process.memory, process.gpu, out, 2 * MIB);
+    let hook = |out: &OutParam| blocks::plain(&process.memory, out, 2 * MIB);
     assert_eq!(creating(|_| panic!("the driver was called"), hook), REFUSED);
     assert_eq!(process.held_mib(), 100);
 }
@@ -122,7 +119,7 @@ fn a_claim_is_held_during_the_call_and_rolled_back_if_the_driver_fails() {
         assert_eq!(process.held_mib(), 60);
         Err(CUDA_ERROR_UNKNOWN)
     };
-    let hook = |out: &OutParam| blocks::plain(&process.memory, process.gpu, out, 60 * MIB);
+    let hook = |out: &OutParam| blocks::plain(&process.memory, out, 60 * MIB);
     assert_eq!(creating(fail, hook), Err(CUDA_ERROR_UNKNOWN));
     assert_eq!(process.held_mib(), 0);
 }
@@ -196,7 +193,7 @@ fn each_gpu_has_its_own_quota_and_a_free_finds_the_right_one() {
     let first = process.allocate(10 * MIB).unwrap();
     let other = process.memory.on(testing::join(process.dir.path(), 1, "MEMORY=1GiB"));
     process.create_context(other).unwrap();
-    process.allocate_on(other, 500 * MIB).unwrap();
+    process.allocate(500 * MIB).unwrap();
     process.free(first).unwrap();
     assert_eq!((process.held_mib(), other.member.held().0 / MIB), (0, CONTEXT_MIB + 500));
 }
@@ -220,7 +217,7 @@ fn a_module_is_measured_and_one_past_the_quota_is_unloaded_with_or_without_nvml(
 #[test]
 fn a_query_of_our_own_that_fails_once_is_tried_again() {
     let process = Process::new(100, "");
-    let current_gpu = || super::current_gpu(|_| Ok(process.gpu)).map(|gpu| gpu.is_some());
+    let current_gpu = || process.memory.current_gpu().map(|gpu| gpu.is_some());
     fake::with(|it| it.errors = vec![("cuCtxGetDevice", CUDA_ERROR_UNKNOWN)]);
     assert_eq!(current_gpu(), Ok(true));
     // Passing the program's call on now would leave it uncharged.

@@ -1,7 +1,7 @@
 //! Virtual memory management. Physical memory is charged once, and stays charged while any handle,
 //! mapping or exported descriptor refers to it. Imported memory is its exporter's.
 
-use super::gpu::{Charge, Join, Visibility};
+use super::gpu::{Charge, Visibility};
 use super::out_param::OutParam;
 use super::records::{Export, Memory, Physical, Region, VmmHandle, file_behind};
 use super::{admission, calls, full_card, implicit};
@@ -13,14 +13,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub fn create(
     memory: &Memory,
-    join: Join,
     out: &OutParam,
     properties: &CUmemAllocationProp,
     bytes: u64,
     flags: c_ulonglong,
 ) -> Status {
     let gpu = match calls::device_at(&properties.location) {
-        Some(device) if bytes > 0 && memory.is_known_to_driver(device)? => join(device)?,
+        Some(device) if bytes > 0 && memory.is_known_to_driver(device)? => memory.gpu(device)?,
         _ => return (out.pass)(),
     };
     implicit::refresh_if_stale(memory, gpu);

@@ -9,7 +9,7 @@ pub use view::TenantView;
 use crate::Status;
 use crate::compute::Compute;
 use crate::gpu::Gpu;
-use crate::memory::{self, GpuRef, Memory};
+use crate::memory::{self, Memory};
 use gpufrac_driver::cuda::*;
 use gpufrac_settings::Settings;
 use helper::Helper;
@@ -64,7 +64,7 @@ impl Session {
     fn new(settings: Settings) -> Self {
         Self {
             tenancy: Tenancy::new(settings),
-            memory: Memory::default(),
+            memory: Memory::new(Self::join),
             compute: Compute::default(),
             gpu_time_rates: Default::default(),
             helper: Helper::default(),
@@ -74,25 +74,14 @@ impl Session {
     /// Joins the GPU's table if need be. Fails if this tenant may not use it.
     #[cold]
     #[inline(never)]
-    pub fn gpu(&'static self, device: CUdevice) -> Status<&'static Gpu> {
-        let gpu = self.tenancy.join(device, &self.helper.thread)?;
-        self.memory.on(gpu);
-        let tick = || memory::tick(&self.memory).into_iter().chain(self.compute.tick()).min();
-        self.helper.start(|| self.tenancy.upkeep(), tick, stop_helper);
+    pub fn join(device: CUdevice) -> Status<&'static Gpu> {
+        let Self { tenancy, memory, compute, helper, .. } =
+            Self::running().ok_or(CUDA_ERROR_NOT_INITIALIZED)?;
+        let gpu = tenancy.join(device, &helper.thread)?;
+        memory.on(gpu);
+        let tick = || memory::tick(memory).into_iter().chain(compute.tick()).min();
+        helper.start(|| tenancy.upkeep(), tick, stop_helper);
         Ok(gpu)
-    }
-
-    /// A function that does likewise, and gives what this process holds of the GPU.
-    #[inline(always)]
-    pub fn join(&'static self) -> impl Fn(CUdevice) -> Status<GpuRef> {
-        let memory = &self.memory;
-        move |it| memory.gpus.get(it).map_or_else(|| self.gpu(it).map(|gpu| memory.on(gpu)), Ok)
-    }
-
-    /// What it holds of the GPU of the thread's context, if the thread has one.
-    #[inline(always)]
-    pub fn current_gpu(&'static self) -> Status<Option<GpuRef>> {
-        memory::current_gpu(self.join())
     }
 }
 

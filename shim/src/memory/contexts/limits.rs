@@ -1,12 +1,13 @@
 //! `cuCtxSetLimit`, with which a program sizes its threads' stacks and the device's heap.
 
-use crate::memory::gpu::{Charge, GpuRef, Visibility};
+use crate::memory::gpu::{Charge, Visibility};
 use crate::memory::records::Memory;
 use crate::memory::{admission, calls, full_card, implicit};
 use crate::{Pass, Status};
 use gpufrac_driver::cuda::*;
 
-pub fn set(memory: &Memory, gpu: GpuRef, pass: Pass, which: CUlimit, value: usize) -> Status {
+pub fn set(memory: &Memory, pass: Pass, which: CUlimit, value: usize) -> Status {
+    let Some(gpu) = memory.current_gpu()? else { return pass() };
     let Some(old_value) = calls::limit(which) else { return pass() };
     let bytes_each = match which {
         CU_LIMIT_STACK_SIZE => calls::resident_threads(gpu.device),

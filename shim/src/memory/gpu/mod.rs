@@ -5,25 +5,13 @@ mod nvml_identity;
 mod unmanaged;
 
 use super::sizes::PAGE_BYTES;
-use crate::driver::{current_device, unless_rejected};
 use crate::gpu::Gpu;
-use crate::{Status, lock};
-use gpufrac_driver::cuda::*;
+use crate::lock;
 use gpufrac_policy::{Bytes, Mode};
 use gpufrac_table::OverQuota;
 use implicit_charge::Amount;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-
-/// Gives what this process holds of a GPU, and joins that GPU's table if need be. It is for calls
-/// that learn of their GPUs on the way.
-pub type Join<'a> = &'a dyn Fn(CUdevice) -> Status<GpuRef>;
-
-/// The GPU of the thread's context. With none, the driver has its own answer for the program.
-#[inline(always)]
-pub fn current_gpu(join: impl FnOnce(CUdevice) -> Status<GpuRef>) -> Status<Option<GpuRef>> {
-    unless_rejected(current_device())?.map(join).transpose()
-}
 
 /// It lasts as long as the process.
 pub type GpuRef = &'static GpuMemory;

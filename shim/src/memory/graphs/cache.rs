@@ -4,7 +4,7 @@
 //! it is uploaded first, which maps its memory and runs nothing, and the cache is measured.
 
 use crate::driver::unless_rejected;
-use crate::memory::gpu::{Charge, Join, Visibility};
+use crate::memory::gpu::{Charge, Visibility};
 use crate::memory::records::{Demand, Memory};
 use crate::memory::sizes::round_up;
 use crate::memory::{admission, calls, full_card, implicit};
@@ -21,10 +21,10 @@ pub struct CacheClaims {
 }
 
 impl CacheClaims {
-    pub fn new(memory: &Memory, join: Join, demands: &[Demand]) -> Status<Self> {
+    pub fn new(memory: &Memory, demands: &[Demand]) -> Status<Self> {
         let mut all = Self { claims: Vec::new(), cover_max: true };
         for demand in demands {
-            let gpu = join(demand.device)?;
+            let gpu = memory.gpu(demand.device)?;
             implicit::refresh_if_stale(memory, gpu);
             let mut claim = Charge::empty(gpu, Visibility::Reported);
             if claim.try_add(round_up(demand.max_bytes, STEP_BYTES)).is_err() {
@@ -73,27 +73,15 @@ impl CacheClaims {
 
 /// Launches or uploads a graph, unless its allocations would pass the quota.
 #[inline]
-pub fn run(
-    memory: &Memory,
-    join: Join,
-    pass: Pass,
-    graph: CUgraphExec,
-    stream: CUstream,
-) -> Status {
+pub fn run(memory: &Memory, pass: Pass, graph: CUgraphExec, stream: CUstream) -> Status {
     if !memory.graphs.may_allocate(graph as u64) {
         return pass();
     }
-    run_allocating(memory, join, pass, graph, stream)
+    run_allocating(memory, pass, graph, stream)
 }
 
 #[cold]
-fn run_allocating(
-    memory: &Memory,
-    join: Join,
-    pass: Pass,
-    exec: CUgraphExec,
-    stream: CUstream,
-) -> Status {
+fn run_allocating(memory: &Memory, pass: Pass, exec: CUgraphExec, stream: CUstream) -> Status {
     let state = &memory.graphs.state;
     let demands = lock(state).demands.get(&(exec as u64)).cloned();
     let Some(demands) = demands else { return pass() };
@@ -104,7 +92,7 @@ fn run_allocating(
     let this_launch = Some((exec as u64, stream as u64));
     let mut claims = Vec::new();
     if lock(state).last_launch != this_launch {
-        let all = CacheClaims::new(memory, join, &demands)?;
+        let all = CacheClaims::new(memory, &demands)?;
         if all.cover_max {
             claims = all.claims;
         } else {
@@ -123,7 +111,7 @@ fn run_allocating(
         .inspect_err(|&error| claims.iter().for_each(|claim| full_card::report(claim, error)));
     let mut claims = claims.into_iter();
     for &Demand { device, .. } in demands.iter() {
-        let empty = || Some(Charge::empty(join(device).ok()?, Visibility::Reported));
+        let empty = || Some(Charge::empty(memory.gpu(device).ok()?, Visibility::Reported));
         memory.measure_graph_cache(device, claims.next().or_else(empty));
     }
     lock(state).last_launch = this_launch.filter(|_| result.is_ok());

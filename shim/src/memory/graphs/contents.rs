@@ -2,7 +2,6 @@
 
 use crate::Status;
 use crate::driver::{current_context, or_if_absent, unless_rejected};
-use crate::memory::gpu::Join;
 use crate::memory::map::Set;
 use crate::memory::records::{Demand, Frame, Memory, NodeFrame};
 use crate::memory::sizes::{PAGE_BYTES, round_up};
@@ -26,13 +25,9 @@ impl NodeKernel {
         if function.is_null() { Self(kernel.cast(), context) } else { Self::of_function(function) }
     }
 
-    pub fn frame(self, memory: &Memory, join: Join) -> Status<Option<Frame>> {
-        local::frame_of(
-            memory,
-            join,
-            if self.1.is_null() { current_context() } else { self.1 },
-            self.0,
-        )
+    pub fn frame(self, memory: &Memory) -> Status<Option<Frame>> {
+        let context = if self.1.is_null() { current_context() } else { self.1 };
+        local::frame_of(memory, context, self.0)
     }
 }
 
@@ -129,7 +124,7 @@ impl Contents {
     ///
     /// # Safety
     /// The program has just passed `graph` to the driver.
-    pub unsafe fn of(memory: &Memory, join: Join, graph: CUgraph) -> Status<Self> {
+    pub unsafe fn of(memory: &Memory, graph: CUgraph) -> Status<Self> {
         let mut nodes = Nodes::default();
         // SAFETY: the caller's promise.
         unless_rejected(calls::relaxed(|| unsafe { nodes.collect(graph) }))?;
@@ -143,7 +138,7 @@ impl Contents {
         nodes.kernels.sort_unstable();
         let mut frames = Vec::new();
         for alike in nodes.kernels.chunk_by(|one, next| one.0 == next.0) {
-            if let Some(frame) = alike[0].0.frame(memory, join)? {
+            if let Some(frame) = alike[0].0.frame(memory)? {
                 frames.extend(alike.iter().map(|&(_, node)| NodeFrame { node, frame }));
             }
         }

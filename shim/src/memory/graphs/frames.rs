@@ -4,15 +4,14 @@
 //! instantiation, an update, an upload and the first launch.
 
 use super::contents::{Contents, NodeKernel};
-use crate::memory::gpu::Join;
 use crate::memory::local;
 use crate::memory::records::{Memory, NodeFrame};
 use crate::{Pass, Status};
 use gpufrac_driver::cuda::*;
 
 /// Runs `pass`, which gives a graph these nodes, unless their local memory would pass the quota.
-pub fn with_room_for(memory: &Memory, join: Join, nodes: &[NodeFrame], pass: Pass) -> Status {
-    local::with_room_for(memory, join, &Vec::from_iter(nodes.iter().map(|it| it.frame)), pass)
+pub fn with_room_for(memory: &Memory, nodes: &[NodeFrame], pass: Pass) -> Status {
+    local::with_room_for(memory, &Vec::from_iter(nodes.iter().map(|it| it.frame)), pass)
 }
 
 /// What a node is to become.
@@ -44,7 +43,6 @@ impl Change {
 /// The program has just passed `change`'s handles to the driver.
 pub unsafe fn change_node(
     memory: &Memory,
-    join: Join,
     pass: Pass,
     exec: CUgraphExec,
     node: CUgraphNode,
@@ -53,17 +51,17 @@ pub unsafe fn change_node(
     let (node, mut nodes) = (Some(node as u64), Vec::new());
     match change {
         Some(Change::Kernel(kernel)) => {
-            nodes.extend(kernel.frame(memory, join)?.map(|frame| NodeFrame { node, frame }));
+            nodes.extend(kernel.frame(memory)?.map(|frame| NodeFrame { node, frame }));
         }
         Some(Change::Child(graph)) => {
             // SAFETY: the caller's promise.
-            nodes = unsafe { Contents::of(memory, join, graph) }?.copied().frames
+            nodes = unsafe { Contents::of(memory, graph) }?.copied().frames
         }
         None => return pass(),
     }
     // A frame whose node is unknown may be the one replaced, and must not get a launch refused.
     let is_other = |old: &NodeFrame| old.node.is_some() && old.node != node;
-    with_room_for(memory, join, &nodes, &|| {
+    with_room_for(memory, &nodes, &|| {
         pass().map(|()| memory.graphs.set_frames(exec as u64, nodes.iter().copied(), is_other))
     })
 }

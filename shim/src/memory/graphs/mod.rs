@@ -9,7 +9,6 @@ pub use cache::run;
 pub use contents::NodeKernel;
 pub use frames::{Change, change_node};
 
-use super::gpu::{Join, current_gpu};
 use super::out_param::OutParam;
 use super::records::Memory;
 use super::{calls, implicit, local, modules};
@@ -26,13 +25,12 @@ use std::sync::Arc;
 /// The program has just passed `graph` and `upload` to the driver.
 pub unsafe fn instantiate(
     memory: &Memory,
-    join: Join,
     out: &OutParam,
     graph: CUgraph,
     upload: Option<CUstream>,
 ) -> Status {
     // SAFETY: the caller's promise.
-    let Contents { demands, frames } = unsafe { Contents::of(memory, join, graph) }?;
+    let Contents { demands, frames } = unsafe { Contents::of(memory, graph) }?;
     let discard = |exec: u64| {
         memory.graphs.set_demands(exec, None);
         memory.graphs.set_frames(exec, [], |_| false);
@@ -41,13 +39,13 @@ pub unsafe fn instantiate(
     };
     let make = || {
         let exec = Cell::new(0);
-        let claims = CacheClaims::new(memory, join, if upload.is_some() { &demands } else { &[] })?;
+        let claims = CacheClaims::new(memory, if upload.is_some() { &demands } else { &[] })?;
         let pass = || {
             exec.set(out.create()?);
             memory.graphs.set_frames(exec.get(), frames.iter().copied(), |_| false);
             Ok(())
         };
-        let map = || frames::with_room_for(memory, join, &frames, &pass);
+        let map = || frames::with_room_for(memory, &frames, &pass);
         claims.check_after(memory, &map, &|| {
             _ = discard(exec.get());
             // SAFETY: the caller's promise, and the driver has just uploaded in that stream.
@@ -57,7 +55,7 @@ pub unsafe fn instantiate(
         Ok(exec.get())
     };
     // An executable graph holds device memory of its own, as a module does.
-    modules::load(memory, current_gpu(join)?, &make, &discard)
+    modules::load(memory, memory.current_gpu()?, &make, &discard)
 }
 
 /// `describe_error` tells the program of an error that the driver never saw.
@@ -66,7 +64,6 @@ pub unsafe fn instantiate(
 /// The program has just passed `graph` to the driver.
 pub unsafe fn update(
     memory: &Memory,
-    join: Join,
     pass: Pass,
     exec: CUgraphExec,
     graph: CUgraph,
@@ -74,9 +71,9 @@ pub unsafe fn update(
 ) -> Status {
     let is_passed = Cell::new(false);
     // SAFETY: the caller's promise.
-    let status = unsafe { Contents::of(memory, join, graph) }.and_then(|contents| {
+    let status = unsafe { Contents::of(memory, graph) }.and_then(|contents| {
         let Contents { demands, frames } = contents.copied();
-        frames::with_room_for(memory, join, &frames, &|| {
+        frames::with_room_for(memory, &frames, &|| {
             is_passed.set(true);
             pass()?;
             // An update keeps a graph's shape, so one that has no allocation node had none.
@@ -93,15 +90,9 @@ pub unsafe fn update(
     status
 }
 
-pub fn upload(
-    memory: &Memory,
-    join: Join,
-    pass: Pass,
-    exec: CUgraphExec,
-    stream: CUstream,
-) -> Status {
-    let pass = || run(memory, join, pass, exec, stream);
-    local::with_room_for(memory, join, &memory.graphs.frames_of(exec), &pass)
+pub fn upload(memory: &Memory, pass: Pass, exec: CUgraphExec, stream: CUstream) -> Status {
+    let pass = || run(memory, pass, exec, stream);
+    local::with_room_for(memory, &memory.graphs.frames_of(exec), &pass)
 }
 
 pub fn destroy(memory: &Memory, pass: Pass, exec: CUgraphExec) -> Status {

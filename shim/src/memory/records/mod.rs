@@ -12,15 +12,18 @@ mod vmm;
 pub use {arrays::*, contexts::*, graphs::*, in_flight::*, pools::*, vmm::*};
 
 use super::gpu::{Charge, GpuMemory, GpuRef};
-use crate::driver::{current_context, device_count, unless_rejected, uuid_of};
+use crate::driver::{current_context, current_device, device_count, unless_rejected, uuid_of};
 use crate::gpu::{Gpu, PerGpu};
 use crate::{Status, lock};
 use gpufrac_driver::cuda::*;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 
-#[derive(Default)]
+/// Joins a GPU's table. It fails if this tenant may not use that GPU.
+type Join = fn(CUdevice) -> Status<&'static Gpu>;
+
 pub struct Memory {
+    join: Join,
     pub gpus: PerGpu<GpuMemory>,
     /// This process can see one GPU only, and has joined it.
     pub(super) has_one_gpu: AtomicBool,
@@ -37,6 +40,34 @@ pub struct Memory {
 }
 
 impl Memory {
+    pub fn new(join: Join) -> Self {
+        Self {
+            join,
+            gpus: Default::default(),
+            has_one_gpu: false.into(),
+            in_flight: Default::default(),
+            records: Default::default(),
+            arrays: Default::default(),
+            pools: Default::default(),
+            vmm: Default::default(),
+            graphs: Default::default(),
+            checked: Default::default(),
+            pending_frames: Default::default(),
+        }
+    }
+
+    /// What this process holds of `device`, whose table it joins if need be.
+    #[inline(always)]
+    pub fn gpu(&self, device: CUdevice) -> Status<GpuRef> {
+        self.gpus.get(device).map_or_else(|| Ok(self.on((self.join)(device)?)), Ok)
+    }
+
+    /// The GPU of the thread's context. With none, the driver has its own answer for the program.
+    #[inline(always)]
+    pub fn current_gpu(&self) -> Status<Option<GpuRef>> {
+        unless_rejected(current_device())?.map(|device| self.gpu(device)).transpose()
+    }
+
     /// What this process holds of `gpu`, which is nothing at first.
     pub fn on(&self, gpu: &'static Gpu) -> GpuRef {
         self.gpus.place(gpu.device).expect("a joined GPU has a place").get_or_init(|| {
