@@ -1,4 +1,4 @@
-//! Finding a stream's tally, without a lock.
+//! Finding a stream's entry, without a lock.
 
 use super::cuda::StreamKey;
 use super::gpu::StreamEntry;

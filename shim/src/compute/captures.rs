@@ -1,7 +1,8 @@
 //! The stream captures that are open. While there is one, every launch asks whether it is part of it.
 
-use super::cuda::{Context, Stream, StreamKey};
+use super::cuda::{Stream, StreamKey};
 use crate::lock;
+use gpufrac_scheduler::ContextId;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
@@ -10,7 +11,7 @@ pub struct Captures {
     /// Those that are about to open too.
     pub count: AtomicUsize,
     /// The stream that began each, which is the one that can end it.
-    pub origins: Mutex<Vec<(StreamKey, Context)>>,
+    pub origins: Mutex<Vec<(StreamKey, ContextId)>>,
 }
 
 impl Captures {
@@ -25,7 +26,7 @@ impl Captures {
     }
 
     /// A capture also ends with its stream or its context.
-    pub fn forget(&self, has_ended: impl Fn(StreamKey, Context) -> bool) {
+    pub fn forget(&self, has_ended: impl Fn(StreamKey, ContextId) -> bool) {
         let mut origins = lock(&self.origins);
         let ended = origins.extract_if(.., |&mut (key, context)| has_ended(key, context)).count();
         self.count.fetch_sub(ended, SeqCst);

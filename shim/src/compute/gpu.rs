@@ -2,14 +2,15 @@
 
 use super::captures::Captures;
 use super::clock::now;
-use super::cuda::{Context, Stream, StreamKey};
+use super::cuda::{Stream, StreamKey};
 use super::handles::{Handles, PendingEvent, Queries};
 use crate::driver::ContextTag;
 use crate::gpu::Gpu;
 use crate::lock;
+use gpufrac_driver::cuda::CUcontext;
 use gpufrac_scheduler::{
-    EstimateCache, Kernel, MICROSECOND, MILLISECOND, Ns, SECOND, Scheduler, StreamCounters,
-    StreamId,
+    ContextId, EstimateCache, Kernel, MICROSECOND, MILLISECOND, Ns, SECOND, Scheduler,
+    StreamCounters, StreamId,
 };
 use gpufrac_table::{CrossGpuActivity, SchedulerSlot};
 use std::collections::BTreeMap;
@@ -51,13 +52,13 @@ impl ComputeState {
     pub fn forget_stream(&mut self, key: StreamKey) {
         if let Some(entry) = self.entries.remove(&key) {
             self.handles.close_stream(entry.id());
-            entry.vacate();
+            entry.set_key(StreamKey::NONE);
             self.spare_entries.push(entry);
         }
     }
 
-    pub fn forget_context(&mut self, context: Context) {
-        self.scheduler.close_context(context.id(), now());
+    pub fn forget_context(&mut self, context: ContextId) {
+        self.scheduler.close_context(context, now());
         let entries = self.entries.iter();
         let gone = entries.filter(|(_, it)| self.handles.context_of(it.id()) == Some(context));
         for key in Vec::from_iter(gone.map(|(&key, _)| key)) {
@@ -100,14 +101,14 @@ impl GpuCompute {
     pub fn open_stream(
         &'static self,
         key: StreamKey,
-        context: Context,
+        context: ContextId,
         stream: Stream,
     ) -> &'static StreamEntry {
         let state = &mut *self.lock();
         state.entries.entry(key).or_insert_with(|| {
             let new = || StreamEntry::new(self, state.scheduler.estimate_cache());
             let entry = state.spare_entries.pop().unwrap_or_else(new);
-            let id = state.scheduler.open_stream(context.id(), &entry.counters, now());
+            let id = state.scheduler.open_stream(context, &entry.counters, now());
             state.handles.open_stream(id, stream, context);
             entry.assign(key, id, context);
             entry
@@ -236,19 +237,15 @@ impl StreamEntry {
         ContextTag(self.context.load(Relaxed))
     }
 
-    fn assign(&self, key: StreamKey, id: StreamId, context: Context) {
+    fn assign(&self, key: StreamKey, id: StreamId, context: ContextId) {
         self.id.store(id.0.try_into().unwrap_or(u32::MAX), Relaxed);
-        self.context.store(ContextTag::of(context.0).0, Relaxed);
+        self.context.store(ContextTag::of(context.0 as CUcontext).0, Relaxed);
         self.set_key(key);
     }
 
     fn set_key(&self, key: StreamKey) {
         self.handle.store(key.handle, Relaxed);
         self.scope.store(key.scope, Relaxed);
-    }
-
-    fn vacate(&self) {
-        self.set_key(StreamKey::NONE);
     }
 
     /// Counts a launch, unless the scheduler has to see it.

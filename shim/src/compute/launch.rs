@@ -25,20 +25,19 @@ fn sampled_launch(entry: &StreamEntry, kernel: Kernel, pass: Pass) -> Status {
     gpu.set_alarm(&mut state);
     if plan == Plan::Untimed {
         drop(state);
-        pass()
-    } else {
-        let start = (plan == Plan::StartAndEnd).then(|| state.handles.event_for(id)).flatten();
-        let end = state.handles.event_for(id);
-        drop(state);
-        let start = start.and_then(PendingEvent::record);
-        let called_at = start.map_or_else(now, |start| start.returned_at);
-        let status = pass();
-        let call = (called_at, now());
-        let end = end.and_then(PendingEvent::record);
-        let submission = Submission { plan, start, end, call, is_accepted: status.is_ok() };
-        gpu.lock().scheduler.submitted(&launch, submission);
-        status
+        return pass();
     }
+    let start = (plan == Plan::StartAndEnd).then(|| state.handles.event_for(id)).flatten();
+    let end = state.handles.event_for(id);
+    drop(state);
+    let start = start.and_then(PendingEvent::record);
+    let called_at = start.map_or_else(now, |start| start.returned_at);
+    let status = pass();
+    let call = (called_at, now());
+    let end = end.and_then(PendingEvent::record);
+    let submission = Submission { plan, start, end, call, is_accepted: status.is_ok() };
+    gpu.lock().scheduler.submitted(&launch, submission);
+    status
 }
 
 /// Returns once the launch may go.

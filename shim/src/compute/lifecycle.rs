@@ -4,7 +4,7 @@
 
 use super::Compute;
 use super::clock::now;
-use super::cuda::{Context, Stream, StreamKey};
+use super::cuda::{Stream, StreamKey, context_id};
 use super::waiting::UNKNOWN_NS;
 use crate::{Pass, Status, lock};
 use gpufrac_driver::cuda::*;
@@ -34,7 +34,7 @@ pub fn destroy_stream(compute: &Compute, stream: Stream, pass: Pass) -> Status {
 /// Runs `destroy`, and meanwhile makes no call on `contexts`. If it returns true they are gone, or
 /// were reset, and their streams and events with them.
 pub fn tear_down(compute: &Compute, contexts: &[CUcontext], destroy: &mut dyn FnMut() -> bool) {
-    let contexts = || contexts.iter().copied().map(Context);
+    let contexts = || contexts.iter().copied().map(context_id);
     compute.gpus().for_each(|gpu| gpu.lock().handles.closing.extend(contexts()));
     let are_gone = destroy();
     for context in contexts() {
@@ -52,7 +52,8 @@ pub fn tear_down(compute: &Compute, contexts: &[CUcontext], destroy: &mut dyn Fn
 }
 
 pub fn begin_capture(compute: &Compute, stream: Stream, pass: Pass) -> Status {
-    let (captures, origin) = (&compute.captures, (StreamKey::of(stream), stream.context()));
+    let captures = &compute.captures;
+    let origin = (StreamKey::of(stream), context_id(stream.context()));
     captures.count.fetch_add(1, SeqCst);
     compute.gpus().for_each(|gpu| drop(gpu.lock()));
     pass().inspect_err(|_| _ = captures.count.fetch_sub(1, SeqCst))?;

@@ -23,7 +23,7 @@ use crate::Status;
 use crate::driver::current_device;
 use crate::gpu::Gpu;
 use clock::time_until;
-use cuda::StreamKey;
+use cuda::{StreamKey, context_id, enter};
 use gpu::GpuCompute;
 use gpufrac_driver::cuda::*;
 use std::sync::OnceLock;
@@ -73,8 +73,8 @@ impl Compute {
     ) -> Option<&'static StreamEntry> {
         let key = (!self.captures.include(stream)).then(|| StreamKey::of(stream))?;
         self.streams.get(key).or_else(|| {
-            let context = Some(stream.context()).filter(|context| !context.0.is_null())?;
-            let gpu = context.enter(|| join(current_device()?)).ok()?;
+            let context = context_id(Some(stream.context()).filter(|it| !it.is_null())?);
+            let gpu = enter(context, || join(current_device()?)).ok()?;
             let entry = self.on(gpu).open_stream(key, context, stream);
             self.streams.insert(entry);
             Some(entry)

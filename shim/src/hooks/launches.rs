@@ -101,7 +101,7 @@ fn check_memory(
     pass: Pass,
 ) -> Status {
     let pass = || schedule(entry, work.kernel(), pass);
-    check_launch(memory, memory.on(entry.gpu.gpu), stream.context().0, work.code, &pass)
+    check_launch(memory, memory.on(entry.gpu.gpu), stream.context(), work.code, &pass)
 }
 
 fn grid_kernel(function: CUfunction, x: c_int, y: c_int) -> Work {
