@@ -176,9 +176,8 @@ pub fn own_address() -> *const c_void {
 }
 
 pub fn in_one_object(first: *const c_void, second: *const c_void) -> bool {
-    AddressInfo::of(first)
-        .zip(AddressInfo::of(second))
-        .is_some_and(|(first, second)| first.base == second.base)
+    let base = |address| AddressInfo::of(address).map(|place| place.base);
+    base(first).is_some_and(|first| base(second) == Some(first))
 }
 
 pub fn is_ours(address: *const c_void) -> bool {

@@ -45,14 +45,9 @@ impl Tenancy {
     /// Where the tenants of `gpu` meet. No choice of folder leads past the machine's grants on it.
     pub fn folder_of(&self, gpu: GpuUuid) -> Folder {
         let machines = self.settings.granting_dir.as_deref().map(|dir| Folder::locate(Some(dir)));
-        let is_granted = |folder: &Folder| {
-            folder
-                .grants()
-                .ok()
-                .flatten()
-                .is_some_and(|grants| grants.on(gpu).iter().next().is_some())
-        };
-        machines.filter(is_granted).unwrap_or_else(|| self.folder.clone())
+        let grants_gpu = |grants: Grants| grants.on(gpu).iter().next().is_some();
+        let granting = machines.filter(|it| it.grants().ok().flatten().is_some_and(grants_gpu));
+        granting.unwrap_or_else(|| self.folder.clone())
     }
 
     /// What this process declares on `uuid`. `None` if its lists or its grant leave that GPU out.

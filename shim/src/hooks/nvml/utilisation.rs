@@ -152,10 +152,8 @@ fn tenant_percent(device: nvmlDevice_t, view: &TenantView, card_percent: c_uint)
     let query = sample_query(device, since.as_micros().try_into().unwrap_or(0));
     let samples = fetch(&query).unwrap_or_default();
     let latest = view.processes.iter().filter_map(|process| {
-        samples
-            .iter()
-            .filter(|sample| sample.pid == process.pid)
-            .max_by_key(|sample| sample.timeStamp)
+        let own = samples.iter().filter(|sample| sample.pid == process.pid);
+        own.max_by_key(|sample| sample.timeStamp)
     });
     let sampled = latest.map(|sample| sample.smUtil).reduce(c_uint::saturating_add);
     let percent = sampled.map_or(metered, Ok).unwrap_or_else(|wait| wait_for_rate(device, wait));

@@ -64,14 +64,11 @@ pub fn destroy(memory: &Memory, teardown: Teardown, green: CUgreenCtx, pass: Pas
         None => pass(),
     };
     let result = close(memory, teardown, &[context], None, &release, &|status| status.is_ok());
-    match (result, owner) {
-        (Ok(()), Some(gpu)) => implicit::refresh_after_free(memory, gpu),
-        (Err(_), Some(gpu)) => {
-            if let Some(primary) = lock(&memory.records).primary(gpu) {
-                primary.greens.push(context as u64);
-            }
-        }
-        (_, None) => {}
+    let Some(gpu) = owner else { return result };
+    if result.is_ok() {
+        implicit::refresh_after_free(memory, gpu);
+    } else if let Some(primary) = lock(&memory.records).primary(gpu) {
+        primary.greens.push(context as u64);
     }
     result
 }

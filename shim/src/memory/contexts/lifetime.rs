@@ -42,17 +42,14 @@ pub fn open(
     let handle =
         pass().inspect_err(|&error| full_card::report_unsized(gpu, claim.bytes(), error))?;
     let context = handle as CUcontext;
-    {
-        let mut records = lock(&memory.records);
-        match records.context(handle).filter(|_| is_primary) {
-            // Another thread has made it, and will pay for it.
-            Some(known) => {
-                known.is_primary = true;
-                return Ok(());
-            }
-            None => _ = records.add_context(gpu, handle, is_primary),
-        }
+    let mut records = lock(&memory.records);
+    if is_primary && let Some(known) = records.context(handle) {
+        // Another thread has made it, and will pay for it.
+        known.is_primary = true;
+        return Ok(());
     }
+    records.add_context(gpu, handle, is_primary);
+    drop(records);
 
     let growth = before.measure(memory, context, &mut claim, usual_bytes.unwrap_or(0));
     let is_exact = growth.estimate.is_none();

@@ -1,17 +1,16 @@
 //! What this process holds of one GPU, as charges that give their bytes back when dropped.
 
-pub mod implicit_charge;
 mod nvml_identity;
 mod unmanaged;
 
-use super::sizes::PAGE_BYTES;
 use crate::gpu::Gpu;
 use crate::lock;
 use gpufrac_policy::{Bytes, Mode};
 use gpufrac_table::OverQuota;
-use implicit_charge::Amount;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use std::sync::{Mutex, OnceLock};
+use std::time::Instant;
 
 /// It lasts as long as the process.
 pub type GpuRef = &'static GpuMemory;
@@ -30,7 +29,7 @@ pub struct GpuMemory {
     pub(super) has_small_arrays: AtomicBool,
     /// Whether NVML's figure counts managed memory, once an allocation has shown it.
     pub(super) managed: OnceLock<Visibility>,
-    pub(super) implicit: implicit_charge::ImplicitCharge,
+    pub(super) implicit: ImplicitCharge,
     pub(super) nvml: nvml_identity::NvmlIdentity,
     pub(super) unmanaged: unmanaged::Unmanaged,
 }
@@ -71,16 +70,10 @@ impl GpuMemory {
     }
 
     /// The process has no context left here, so it has no implicit memory either.
-    pub(super) fn clear_implicit(&'static self) {
+    pub(super) fn clear_implicit(&self) {
         let mut amount = lock(&self.implicit.amount);
         amount.set(self, 0);
-        self.release_provisional_page(&mut amount);
-    }
-
-    pub(super) fn release_provisional_page(&'static self, amount: &mut Amount) {
-        if std::mem::take(&mut amount.has_provisional_page) {
-            drop(Charge::resume(self, Visibility::Unreported, PAGE_BYTES));
-        }
+        amount.provisional_page = None;
     }
 }
 
@@ -214,5 +207,85 @@ impl Drop for Charge {
     #[inline]
     fn drop(&mut self) {
         self.set(0);
+    }
+}
+
+const FRESH: u8 = 0;
+const STALE: u8 = 1;
+const SAMPLING: u8 = 2;
+
+/// What is charged for the GPU's implicit memory, and whether that is up to date.
+#[derive(Default)]
+pub struct ImplicitCharge {
+    freshness: AtomicU8,
+    /// Something has been unloaded or destroyed since the last exact sample.
+    pub may_fall: AtomicBool,
+    /// Some of it has been charged by estimate since the last exact sample.
+    pub has_estimates: AtomicBool,
+    pub amount: Mutex<Amount>,
+}
+
+#[derive(Default)]
+pub struct Amount {
+    pub bytes: u64,
+    /// What contexts and modules were seen to take. Only an unload or a destroy lowers it, so a
+    /// wrong reading can't give the quota back.
+    pub floor_bytes: u64,
+    /// One more page, which a call may have taken unseen.
+    pub provisional_page: Option<Charge>,
+    pub changes: u64,
+    pub next_sample: Option<Instant>,
+}
+
+impl Amount {
+    pub fn set(&mut self, gpu: &Gpu, bytes: u64) {
+        if bytes > self.bytes {
+            gpu.member.charge(Bytes(bytes - self.bytes));
+        } else {
+            gpu.member.release(Bytes(self.bytes - bytes));
+        }
+        self.changes += u64::from(bytes != self.bytes);
+        (self.bytes, self.floor_bytes) = (bytes, self.floor_bytes.min(bytes));
+    }
+
+    pub fn raise_floor(&mut self, bytes: u64) {
+        self.floor_bytes = self.bytes.min(self.floor_bytes + bytes);
+    }
+}
+
+impl ImplicitCharge {
+    /// Makes the next allocation measure it first.
+    #[inline]
+    pub fn mark_stale(&self) {
+        self.freshness.store(STALE, Relaxed);
+    }
+
+    /// Makes the next refusal or query measure it first.
+    pub fn mark_shrunk(&self) {
+        self.may_fall.store(true, SeqCst);
+    }
+
+    #[inline]
+    pub fn is_stale(&self) -> bool {
+        self.freshness.load(Relaxed) != FRESH
+    }
+
+    /// It stays stale until `measure` is done, so that no other thread's allocation slips in first.
+    #[cold]
+    pub fn refresh_with(&self, measure: impl FnOnce()) {
+        self.freshness.store(SAMPLING, SeqCst);
+        measure();
+        _ = self.freshness.compare_exchange(SAMPLING, FRESH, SeqCst, SeqCst);
+    }
+
+    /// Undoes [`Charge::into_implicit`].
+    pub fn withdraw(&self, gpu: &Gpu, bytes: u64) {
+        let mut amount = lock(&self.amount);
+        let left_bytes = amount.bytes.saturating_sub(bytes);
+        amount.set(gpu, left_bytes);
+    }
+
+    pub fn bytes(&self) -> u64 {
+        lock(&self.amount).bytes
     }
 }

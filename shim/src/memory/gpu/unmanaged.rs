@@ -61,7 +61,7 @@ impl Unmanaged {
             let otherwise = if suspects.iter().any(is_theirs) {
                 format!(
                     "in another user's private folder; to share one folder, \
-                 run `sudo install -d -m 1777 {}`, and restart the jobs",
+                     run `sudo install -d -m 1777 {}`, and restart the jobs",
                     Folder::SYSTEM
                 )
             } else {
@@ -70,7 +70,7 @@ impl Unmanaged {
             log!(
                 Warn,
                 "tenant {}'s compute share can't be guaranteed on {}: {count} {} there outside \
-             gpufrac, or {otherwise}",
+                 gpufrac, or {otherwise}",
                 tenant.name,
                 gpu.id,
                 if count == 1 { "process runs" } else { "processes run" },

@@ -1,16 +1,17 @@
 //! Executable graphs. One holds implicit memory itself, its allocation nodes take from the graph
-//! [`cache`], and its kernels may need local memory for their stack [`frames`].
+//! [`cache`], and its kernels may need local memory for their stack frames.
+//!
+//! The header doesn't say which call grows local memory for a graph, so each that may is checked:
+//! instantiation, an update, an upload and the first launch.
 
 mod cache;
 mod contents;
-mod frames;
 
 pub use cache::run;
 pub use contents::NodeKernel;
-pub use frames::{Change, change_node};
 
 use super::out_param::OutParam;
-use super::records::Memory;
+use super::records::{Memory, NodeFrame};
 use super::{calls, implicit, local, modules};
 use crate::{Pass, Status, lock};
 use cache::CacheClaims;
@@ -45,7 +46,7 @@ pub unsafe fn instantiate(
             memory.graphs.set_frames(exec.get(), frames.iter().copied(), |_| false);
             Ok(())
         };
-        let map = || frames::with_room_for(memory, &frames, &pass);
+        let map = || with_room_for(memory, &frames, &pass);
         claims.check_after(memory, &map, &|| {
             _ = discard(exec.get());
             // SAFETY: the caller's promise, and the driver has just uploaded in that stream.
@@ -73,7 +74,7 @@ pub unsafe fn update(
     // SAFETY: the caller's promise.
     let status = unsafe { Contents::of(memory, graph) }.and_then(|contents| {
         let Contents { demands, frames } = contents.copied();
-        frames::with_room_for(memory, &frames, &|| {
+        with_room_for(memory, &frames, &|| {
             is_passed.set(true);
             pass()?;
             // An update keeps a graph's shape, so one that has no allocation node had none.
@@ -88,6 +89,63 @@ pub unsafe fn update(
         describe_error();
     }
     status
+}
+
+/// Runs `pass`, which gives a graph these nodes, unless their local memory would pass the quota.
+fn with_room_for(memory: &Memory, nodes: &[NodeFrame], pass: Pass) -> Status {
+    local::with_room_for(memory, &Vec::from_iter(nodes.iter().map(|it| it.frame)), pass)
+}
+
+/// What a node is to become.
+pub enum Change {
+    Kernel(NodeKernel),
+    Child(CUgraph),
+}
+
+impl Change {
+    /// # Safety
+    /// The type in `parameters` says which member of its union is in use.
+    pub unsafe fn of(parameters: &CUgraphNodeParams) -> Option<Self> {
+        let fields = &parameters.__bindgen_anon_1;
+        // SAFETY: the caller's promise.
+        unsafe {
+            match parameters.type_ {
+                CU_GRAPH_NODE_TYPE_KERNEL => {
+                    let it = &fields.kernel;
+                    Some(Self::Kernel(NodeKernel::new(it.func, it.kern, it.ctx)))
+                }
+                CU_GRAPH_NODE_TYPE_GRAPH => Some(Self::Child(fields.graph.graph)),
+                _ => None,
+            }
+        }
+    }
+}
+
+/// # Safety
+/// The program has just passed `change`'s handles to the driver.
+pub unsafe fn change_node(
+    memory: &Memory,
+    pass: Pass,
+    exec: CUgraphExec,
+    node: CUgraphNode,
+    change: Option<Change>,
+) -> Status {
+    let (node, mut nodes) = (Some(node as u64), Vec::new());
+    match change {
+        Some(Change::Kernel(kernel)) => {
+            nodes.extend(kernel.frame(memory)?.map(|frame| NodeFrame { node, frame }));
+        }
+        Some(Change::Child(graph)) => {
+            // SAFETY: the caller's promise.
+            nodes = unsafe { Contents::of(memory, graph) }?.copied().frames
+        }
+        None => return pass(),
+    }
+    // A frame whose node is unknown may be the one replaced, and must not get a launch refused.
+    let is_other = |old: &NodeFrame| old.node.is_some() && old.node != node;
+    with_room_for(memory, &nodes, &|| {
+        pass().map(|()| memory.graphs.set_frames(exec as u64, nodes.iter().copied(), is_other))
+    })
 }
 
 pub fn upload(memory: &Memory, pass: Pass, exec: CUgraphExec, stream: CUstream) -> Status {

@@ -77,14 +77,13 @@ fn allow_for_neighbours(gpu: GpuRef, before: &Usage) -> bool {
     // A sample that is under way may have come too early to see it.
     amount.changes += 1;
     let mut page = Charge::empty(gpu, Visibility::Unreported);
-    if !amount.has_provisional_page && page.try_add(PAGE_BYTES).is_ok() {
-        page.leave(PAGE_BYTES);
-        amount.has_provisional_page = true;
+    if amount.provisional_page.is_none() && page.try_add(PAGE_BYTES).is_ok() {
+        amount.provisional_page = Some(page);
     }
-    amount.has_provisional_page
+    amount.provisional_page.is_some()
 }
 
-/// Likewise for a call that takes memory in `context`, which needn't be current.
+/// As [`measure`], for a call that takes memory in `context`, which needn't be current.
 pub fn measure_in<T>(
     memory: &Memory,
     gpu: GpuRef,
@@ -152,7 +151,7 @@ pub fn refresh_if_stale(memory: &Memory, gpu: GpuRef) {
 /// Samples if something has been unloaded or destroyed, or a page is provisional.
 pub fn refresh_before_query(memory: &Memory, gpu: GpuRef) {
     let implicit = &gpu.implicit;
-    if implicit.may_fall.load(SeqCst) || lock(&implicit.amount).has_provisional_page {
+    if implicit.may_fall.load(SeqCst) || lock(&implicit.amount).provisional_page.is_some() {
         nvml::measure(memory, gpu);
     }
 }

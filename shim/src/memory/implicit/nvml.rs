@@ -13,7 +13,7 @@ const ATTEMPTS: usize = 3;
 
 pub struct NvmlSample {
     pub processes: Vec<ProcessInfo>,
-    /// Whether it gave the implicit bytes exactly, or only their least. `None` if it had no figure.
+    /// Whether it gave the implicit bytes exactly, or only a lower bound. `None` if it had no figure.
     pub is_exact: Option<bool>,
 }
 
@@ -36,7 +36,7 @@ pub fn sample(memory: &Memory, gpu: GpuRef) -> Option<NvmlSample> {
         });
     let figure = processes.as_ref().and_then(|processes| gpu.nvml.figure_in(processes));
     let is_exact = figure.filter(|&figure| figure <= gpu.card.0).map(|figure| {
-        let least = figure.saturating_sub(before.0.saturating_add(gained_bytes));
+        let min_bytes = figure.saturating_sub(before.0.saturating_add(gained_bytes));
         let mut amount = lock(&implicit.amount);
         let is_exact =
             is_quiet && gained_bytes == 0 && before == after && amount.changes == after.1;
@@ -45,10 +45,8 @@ pub fn sample(memory: &Memory, gpu: GpuRef) -> Option<NvmlSample> {
             (true, false) => amount.floor_bytes,
             (false, _) => amount.bytes,
         };
-        amount.set(gpu, least.max(floor));
-        if is_exact {
-            gpu.release_provisional_page(&mut amount);
-        }
+        amount.set(gpu, min_bytes.max(floor));
+        amount.provisional_page.take_if(|_| is_exact);
         is_exact
     });
     if may_fall && is_exact != Some(true) {
@@ -90,11 +88,8 @@ impl NvmlUsage {
     }
 
     fn reported_bytes(&self) -> u64 {
-        self.processes
-            .iter()
-            .flatten()
-            .filter_map(|process| process.bytes)
-            .fold(0, u64::saturating_add)
+        let figures = self.processes.iter().flatten().filter_map(|process| process.bytes);
+        figures.fold(0, u64::saturating_add)
     }
 
     pub fn lost_since(&self, before: &Self) -> Option<u64> {

@@ -117,15 +117,10 @@ impl Graphs {
         let (before_bytes, is_admitting) = (cache.bytes(), claim.is_some());
         claim.into_iter().for_each(|claim| cache.absorb(claim));
         let mut reserved_bytes = 0_u64;
-        let value = (&raw mut reserved_bytes).cast();
+        let (which, value) = (CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, &raw mut reserved_bytes);
         // SAFETY: this attribute is one 64-bit integer.
-        let read = calls::relaxed(|| unsafe {
-            retry!(cuDeviceGetGraphMemAttribute(
-                device,
-                CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT,
-                value
-            ))
-        });
+        let query = || unsafe { retry!(cuDeviceGetGraphMemAttribute(device, which, value.cast())) };
+        let read = calls::relaxed(query);
         // With no reading the cache counts as implicit memory.
         let max_bytes = if is_admitting { u64::MAX } else { in_flight.cap(cache) };
         cache.set(read.map_or(before_bytes, |()| reserved_bytes.min(max_bytes)));

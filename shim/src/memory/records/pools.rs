@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 pub const MAX_STEP_BYTES: u64 = 32 << 20;
 
 /// Where a pool's memory lives, if that can be a GPU.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct PoolLocation {
     /// `None` for managed memory that prefers no GPU: it goes to the one that first allocates.
     pub device: Option<CUdevice>,
@@ -33,6 +33,7 @@ impl PoolLocation {
     }
 }
 
+#[derive(Default)]
 pub struct Pool {
     pub id: u32,
     /// `None` once destroyed. Its memory stays until its last block is freed.
@@ -125,15 +126,7 @@ impl PoolRecords {
         if let (Some(location), None) = (location, self.find(handle)) {
             self.last_id = self.last_id.wrapping_add(1);
             let (id, handle) = (self.last_id, Some(handle));
-            self.pools.push(Pool {
-                id,
-                handle,
-                location,
-                charge: None,
-                admitted_bytes: 0,
-                live_bytes: 0,
-                is_overdrawn: false,
-            });
+            self.pools.push(Pool { id, handle, location, ..Pool::default() });
         }
     }
 
