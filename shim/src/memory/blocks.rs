@@ -26,20 +26,22 @@ impl Request {
     fn of(bytes: u64) -> Self {
         Self { bytes, rows: None, is_malformed: false }
     }
-
-    /// The GPU to charge. With no context or no size, the driver has its own answer.
-    #[inline]
-    fn gpu(&self, memory: &Memory) -> Status<Option<GpuRef>> {
-        let gpu = memory.current_gpu()?.filter(|_| self.bytes > 0);
-        Ok(gpu.inspect(|gpu| implicit::refresh_if_stale(memory, gpu)))
-    }
 }
 
 #[inline]
 pub fn plain(memory: &Memory, out: &OutParam, bytes: u64) -> Status {
-    let request = Request::of(bytes);
-    let Some(gpu) = request.gpu(memory)? else { return (out.pass)() };
-    allocate(memory, out, gpu, Visibility::Reported, &request).map(drop)
+    let Some(gpu) = memory.current_gpu()? else { return (out.pass)() };
+    allocate_reported(memory, gpu, out, &Request::of(bytes))
+}
+
+#[inline]
+fn allocate_reported(memory: &Memory, gpu: GpuRef, out: &OutParam, request: &Request) -> Status {
+    // With no size, the driver has its own answer.
+    if request.bytes == 0 {
+        return (out.pass)();
+    }
+    implicit::refresh_if_stale(memory, gpu);
+    allocate(memory, out, gpu, Visibility::Reported, request).map(drop)
 }
 
 pub fn pitched(
@@ -58,15 +60,15 @@ pub fn pitched(
         rows: Some((pitch, height)),
         is_malformed: !matches!(element_bytes, 4 | 8 | 16),
     };
-    let Some(gpu) = request.gpu(memory)? else { return (out.pass)() };
-    allocate(memory, out, gpu, Visibility::Reported, &request).map(drop)
+    allocate_reported(memory, gpu, out, &request)
 }
 
 /// Charged in full, since any of it may move to the GPU at any time.
 pub fn managed(memory: &Memory, out: &OutParam, bytes: u64, flags: c_uint) -> Status {
     let is_malformed = !matches!(flags, CU_MEM_ATTACH_GLOBAL | CU_MEM_ATTACH_HOST);
     let request = Request { is_malformed, ..Request::of(bytes) };
-    let Some(gpu) = request.gpu(memory)? else { return (out.pass)() };
+    let Some(gpu) = memory.current_gpu()?.filter(|_| bytes > 0) else { return (out.pass)() };
+    implicit::refresh_if_stale(memory, gpu);
     if let Some(&visibility) = gpu.managed.get() {
         return allocate(memory, out, gpu, visibility, &request).map(drop);
     }
