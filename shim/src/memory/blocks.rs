@@ -29,7 +29,8 @@ impl Request {
 }
 
 #[inline]
-pub fn plain(memory: &Memory, gpu: GpuRef, out: &OutParam, bytes: u64) -> Status {
+pub fn plain(memory: &Memory, out: &OutParam, bytes: u64) -> Status {
+    let Some(gpu) = memory.current_gpu()? else { return (out.pass)() };
     allocate_reported(memory, gpu, out, &Request::of(bytes))
 }
 
@@ -45,13 +46,12 @@ fn allocate_reported(memory: &Memory, gpu: GpuRef, out: &OutParam, request: &Req
 
 pub fn pitched(
     memory: &Memory,
-    gpu: GpuRef,
     out: &OutParam,
     pitch: Option<OutPtr>,
     [width_bytes, height]: [u64; 2],
     element_bytes: c_uint,
 ) -> Status {
-    let Some(pitch) = pitch else { return (out.pass)() };
+    let (Some(gpu), Some(pitch)) = (memory.current_gpu()?, pitch) else { return (out.pass)() };
     // Rows are padded for textures. What is charged in the end is the driver's own pitch.
     let alignment = driver::attribute(gpu.device, CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT);
     let row_bytes = round_up(width_bytes, unless_rejected(alignment)?.unwrap_or(0).max(1));
@@ -64,12 +64,10 @@ pub fn pitched(
 }
 
 /// Charged in full, since any of it may move to the GPU at any time.
-pub fn managed(memory: &Memory, gpu: GpuRef, out: &OutParam, bytes: u64, flags: c_uint) -> Status {
+pub fn managed(memory: &Memory, out: &OutParam, bytes: u64, flags: c_uint) -> Status {
     let is_malformed = !matches!(flags, CU_MEM_ATTACH_GLOBAL | CU_MEM_ATTACH_HOST);
     let request = Request { is_malformed, ..Request::of(bytes) };
-    if bytes == 0 {
-        return (out.pass)();
-    }
+    let Some(gpu) = memory.current_gpu()?.filter(|_| bytes > 0) else { return (out.pass)() };
     implicit::refresh_if_stale(memory, gpu);
     if let Some(&visibility) = gpu.managed.get() {
         return allocate(memory, out, gpu, visibility, &request).map(drop);
