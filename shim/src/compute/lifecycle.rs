@@ -8,6 +8,7 @@ use super::cuda::{Stream, StreamKey, context_id};
 use super::waiting::UNKNOWN_NS;
 use crate::{Pass, Status, lock};
 use gpufrac_driver::cuda::*;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::SeqCst;
 
 pub fn destroy_stream(compute: &Compute, stream: Stream, pass: Pass) -> Status {
@@ -36,7 +37,9 @@ pub fn destroy_stream(compute: &Compute, stream: Stream, pass: Pass) -> Status {
 pub fn tear_down(compute: &Compute, contexts: &[CUcontext], destroy: &mut dyn FnMut() -> bool) {
     let contexts = || contexts.iter().copied().map(context_id);
     compute.gpus().for_each(|gpu| gpu.lock().handles.closing.extend(contexts()));
-    let are_gone = destroy();
+    // Even a panic must not leave a context unmetered for good.
+    let outcome = catch_unwind(AssertUnwindSafe(destroy));
+    let are_gone = matches!(outcome, Ok(true));
     for context in contexts() {
         compute.captures.forget(|_, its_context| are_gone && its_context == context);
         for gpu in compute.gpus() {
@@ -49,6 +52,7 @@ pub fn tear_down(compute: &Compute, contexts: &[CUcontext], destroy: &mut dyn Fn
             closing.iter().position(|&it| it == context).map(|index| closing.swap_remove(index));
         }
     }
+    outcome.unwrap_or_else(|panic| resume_unwind(panic));
 }
 
 pub fn begin_capture(compute: &Compute, stream: Stream, pass: Pass) -> Status {
