@@ -25,7 +25,7 @@ pub struct CreateArgs {
     empty: bool,
     /// If need be, move idle instances out of the way, which gives them new UUIDs
     #[arg(long, conflicts_with = "empty")]
-    reconfigure: bool,
+    rearrange: bool,
     #[command(flatten)]
     force: Force,
     #[command(flatten)]
@@ -108,7 +108,7 @@ impl CreateArgs {
         let names = self.profiles.iter().map(|wanted| self.name(*wanted, gpu));
         let wanted = count(names.collect::<Result<Vec<_>>>()?);
         gpu.with_more(&wanted).or_else(|refusal| match rearranged(gpu, &wanted) {
-            Ok(change) if self.reconfigure => Ok(change),
+            Ok(change) if self.rearrange => Ok(change),
             Ok(_) if !self.empty => Err(anyhow!(
                 "{refusal}\nThey fit if other instances move, which --rearrange allows."
             )),
