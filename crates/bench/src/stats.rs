@@ -7,6 +7,11 @@ pub fn percentile<T: Copy + PartialOrd>(values: &[T], percent: usize) -> Option<
     sorted.get((values.len() * percent).div_ceil(100).saturating_sub(1)).copied()
 }
 
+/// NaN if there are no values, which meets no target.
+pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    percentile(&Vec::from_iter(values), 50).unwrap_or(f64::NAN)
+}
+
 /// The slope of the least-squares line through `(x, y)` points.
 ///
 /// A tenant's GPU time climbs in steps of a turn or a kernel. Over a short window the two end

@@ -95,6 +95,13 @@ pub fn new_event(flags: u32) -> Result<CUevent, Failure> {
     Ok(event)
 }
 
+pub fn elapsed_ms(start: CUevent, end: CUevent) -> Result<f64, Failure> {
+    let mut ms = 0.0;
+    // SAFETY: the events are live, and the output is a local.
+    unsafe { cuda!(cuEventElapsedTime(&mut ms, start, end)) }?;
+    Ok(ms.into())
+}
+
 /// Device memory, freed when dropped.
 pub struct Block {
     pub address: CUdeviceptr,

@@ -3,7 +3,6 @@
 use gpufrac_driver::{cuda, nvml};
 use libloading::Library;
 use std::ffi::{CStr, OsStr};
-use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::LazyLock;
 
@@ -17,10 +16,13 @@ fn open(soname: &CStr) -> Result<Library, libloading::Error> {
     unsafe { Library::new(OsStr::from_bytes(soname.to_bytes())) }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, thiserror::Error)]
 pub enum Failure {
+    #[error("{0}")]
     NoLibrary(&'static libloading::Error),
+    #[error("the driver has no {0}")]
     NoFunction(&'static str),
+    #[error("{function} returned {code}")]
     Returned { function: &'static str, code: u32 },
 }
 
@@ -29,18 +31,6 @@ impl Failure {
         matches!(self, Self::Returned { code, .. } if code == wanted)
     }
 }
-
-impl fmt::Display for Failure {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::NoLibrary(error) => error.fmt(formatter),
-            Self::NoFunction(function) => write!(formatter, "the driver has no {function}"),
-            Self::Returned { function, code } => write!(formatter, "{function} returned {code}"),
-        }
-    }
-}
-
-impl std::error::Error for Failure {}
 
 /// # Safety
 /// `F` must be the type of the function called `name`.

@@ -1,7 +1,7 @@
 //! Drives a load from another process.
 
+use super::Shape;
 use super::protocol::{Filled, FinishedPass, Memory, Probe, Progress, Ready, Request};
-use super::{Replay, Shape};
 use anyhow::{Context, Result, anyhow, bail};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use serde::Serialize;
@@ -16,9 +16,17 @@ use tempfile::NamedTempFile;
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
+pub struct KillOnDrop(pub Child);
+
+impl Drop for KillOnDrop {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
 /// A running `gpufrac load`. It is killed when dropped.
 pub struct Load {
-    child: Child,
+    child: KillOnDrop,
     replies: Receiver<String>,
     stderr: NamedTempFile,
     ready: Option<Ready>,
@@ -33,12 +41,8 @@ impl Load {
         Self::start(command, shape)
     }
 
-    /// The same for a replay, which can only be told to go and asked for its passes.
-    pub(crate) fn replay(command: &mut Command, replay: &Replay) -> Result<Self> {
-        Self::start(command, replay)
-    }
-
-    fn start(command: &mut Command, what: &impl Serialize) -> Result<Self> {
+    /// The same for anything that `gpufrac load` takes, such as a replay.
+    pub(crate) fn start(command: &mut Command, what: &impl Serialize) -> Result<Self> {
         let stderr = NamedTempFile::with_prefix("gpufrac-load-")?;
         command.arg("load").arg(serde_json::to_string(what)?);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr.reopen()?);
@@ -51,7 +55,7 @@ impl Load {
         let lines = stdout.lines().map_while(Result::ok);
         let mut lines = lines.filter(|line| line.starts_with("{\""));
         std::thread::spawn(move || lines.try_for_each(|line| sender.send(line)));
-        Ok(Self { child, replies, stderr, ready: None })
+        Ok(Self { child: KillOnDrop(child), replies, stderr, ready: None })
     }
 
     /// Waits until it has its context. Every request does this first.
@@ -61,7 +65,7 @@ impl Load {
     }
 
     pub fn pid(&self) -> u32 {
-        self.child.id()
+        self.child.0.id()
     }
 
     /// Starts or resumes launching.
@@ -116,7 +120,7 @@ impl Load {
         self.signal(Signal::STOP)?;
         // With NOWAIT the child is left for `Child`.
         let states = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
-        Ok(waitid(WaitId::Pid(Pid::from_child(&self.child)), states).map(drop)?)
+        Ok(waitid(WaitId::Pid(Pid::from_child(&self.child.0)), states).map(drop)?)
     }
 
     /// Undoes [`Self::stop`].
@@ -126,22 +130,22 @@ impl Load {
 
     /// Sends `SIGKILL` and returns at once.
     pub fn kill(&mut self) -> io::Result<()> {
-        self.child.kill()
+        self.child.0.kill()
     }
 
     fn signal(&mut self, signal: Signal) -> io::Result<()> {
-        if let Some(status) = self.child.try_wait()? {
+        if let Some(status) = self.child.0.try_wait()? {
             return Err(io::Error::other(format!("the load has ended ({status})")));
         }
         // The child is not reaped, so the PID is still its own.
-        Ok(kill_process(Pid::from_child(&self.child), signal)?)
+        Ok(kill_process(Pid::from_child(&self.child.0), signal)?)
     }
 
     fn ask<T: DeserializeOwned>(&mut self, request: Request) -> Result<T> {
         self.ready()?;
         let line = serde_json::to_string(&request)? + "\n";
         // If the load has gone, `receive` says why.
-        self.child.stdin.as_ref().expect("it is piped").write_all(line.as_bytes()).ok();
+        self.child.0.stdin.as_ref().expect("it is piped").write_all(line.as_bytes()).ok();
         self.receive(REPLY_TIMEOUT)
     }
 
@@ -154,20 +158,14 @@ impl Load {
             Err(failure) => failure,
         };
         // A late reply would be taken for the next request's.
-        self.child.kill()?;
-        let (stdin, status) = (self.child.stdin.take(), self.child.wait()?);
-        self.child.stdin = stdin;
+        self.child.0.kill()?;
+        let (stdin, status) = (self.child.0.stdin.take(), self.child.0.wait()?);
+        self.child.0.stdin = stdin;
         let stderr = self.stderr();
         let last_words = stderr.lines().last().unwrap_or("nothing on stderr");
         match failure {
             RecvTimeoutError::Timeout => bail!("a load was silent for {timeout:?}: {last_words}"),
             RecvTimeoutError::Disconnected => bail!("a load ended ({status}): {last_words}"),
         }
-    }
-}
-
-impl Drop for Load {
-    fn drop(&mut self) {
-        self.child.kill().and_then(|()| self.child.wait()).ok();
     }
 }

@@ -8,8 +8,8 @@ use gpufrac_driver::cuda::*;
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-/// Places in a stream that can be waited for at any one time.
-pub const MARKS: usize = 4;
+/// A fence is an event that the load waits for. Each stream has this many.
+pub const FENCES: usize = 4;
 /// One multiprocessor holds this many.
 const RESIDENT_BLOCKS: u32 = 16;
 /// An hour. The kernel ends with the process.
@@ -30,7 +30,7 @@ unsafe impl Send for Launcher {}
 
 struct LoadStream {
     stream: CUstream,
-    marks: Vec<CUevent>,
+    fences: Vec<CUevent>,
 }
 
 impl Launcher {
@@ -42,8 +42,8 @@ impl Launcher {
         let event_flags = CU_EVENT_DISABLE_TIMING | if sleeps { CU_EVENT_BLOCKING_SYNC } else { 0 };
         let streams = (0..shape.streams.max(1)).map(|_| {
             let stream = if shape.streams == 0 { null_mut() } else { new_stream(stream_flags)? };
-            let marks = (0..MARKS).map(|_| new_event(event_flags)).collect::<Result<_, _>>()?;
-            Ok(LoadStream { stream, marks })
+            let fences = (0..FENCES).map(|_| new_event(event_flags)).collect::<Result<_, _>>()?;
+            Ok(LoadStream { stream, fences })
         });
         let streams = streams.collect::<Result<_>>()?;
         let (graph, rendezvous) = (null_mut(), null_mut());
@@ -128,26 +128,26 @@ impl Launcher {
         }
     }
 
-    pub fn set_mark(&self, mark: usize) -> Result<(), Failure> {
+    pub fn set_fence(&self, fence: usize) -> Result<(), Failure> {
         self.streams.iter().try_for_each(|stream| {
             // SAFETY: the handles are live.
             unsafe {
                 cuda!(cuEventRecord or cuEventRecord_ptsz if self.shape.per_thread,
-                    (stream.marks[mark], stream.stream))
+                    (stream.fences[fence], stream.stream))
             }
         })
     }
 
-    pub fn wait_for_mark(&self, mark: usize) -> Result<(), Failure> {
+    pub fn wait_for_fence(&self, fence: usize) -> Result<(), Failure> {
         // SAFETY: the events are live.
         self.streams
             .iter()
-            .try_for_each(|stream| unsafe { cuda!(cuEventSynchronize(stream.marks[mark])) })
+            .try_for_each(|stream| unsafe { cuda!(cuEventSynchronize(stream.fences[fence])) })
     }
 
     pub fn synchronise(&self, how: Synchronise) -> Result<(), Failure> {
         if matches!(how, Synchronise::Event | Synchronise::PollEvent) {
-            self.set_mark(0)?;
+            self.set_fence(0)?;
         }
         for stream in &self.streams {
             while let Err(failure) = self.try_synchronise(stream, how) {
@@ -170,8 +170,8 @@ impl Launcher {
                     cuda!(cuStreamQuery or cuStreamQuery_ptsz if per_thread, (stream.stream))
                 }
                 Synchronise::Context => cuda!(cuCtxSynchronize()),
-                Synchronise::Event => cuda!(cuEventSynchronize(stream.marks[0])),
-                Synchronise::PollEvent => cuda!(cuEventQuery(stream.marks[0])),
+                Synchronise::Event => cuda!(cuEventSynchronize(stream.fences[0])),
+                Synchronise::PollEvent => cuda!(cuEventQuery(stream.fences[0])),
                 Synchronise::Copy => self.buffers.iter().try_for_each(|(block, host)| {
                     cuda!(cuMemcpyDtoH_v2 or cuMemcpyDtoH_v2_ptds if per_thread,
                         (*host, block.address, size_of::<u64>()))

@@ -17,7 +17,7 @@ mod serve;
 mod shape;
 mod worker;
 
-pub use handle::Load;
+pub use handle::{KillOnDrop, Load};
 pub(crate) use idler::{Idler, Idlers};
 pub use protocol::{Filled, FinishedPass, Memory, Probe, Progress, Ready};
 pub(crate) use replay::Replay;

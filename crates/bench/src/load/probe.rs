@@ -1,6 +1,6 @@
 //! Measures the driver itself, with nothing but its API, so a simulated one answers too.
 
-use super::device::{self, Block, Device, new_event, new_stream};
+use super::device::{self, Block, Device, elapsed_ms, new_event, new_stream};
 use super::driver::Failure;
 use super::protocol::Probe;
 use crate::percentile;
@@ -159,7 +159,7 @@ impl Prober {
         }
         self.record(end)?;
         self.synchronise()?;
-        Ok(between_ns(start, end)? / f64::from(QUEUED_KERNELS))
+        Ok(elapsed_ms(start, end)? * 1e6 / f64::from(QUEUED_KERNELS))
     }
 
     /// How long we keep the GPU, and lose it for, seen from gaps in a train of equal kernels.
@@ -171,8 +171,8 @@ impl Prober {
             self.record(event)?;
         }
         self.synchronise()?;
-        let steps_ns = events.windows(2).map(|pair| between_ns(pair[0], pair[1]));
-        let steps_ns = steps_ns.collect::<Result<Vec<_>, _>>()?;
+        let steps_ns = events.windows(2).map(|pair| Ok(elapsed_ms(pair[0], pair[1])? * 1e6));
+        let steps_ns = steps_ns.collect::<Result<Vec<_>>>()?;
         let usual_ns = percentile(&steps_ns, 50).context("no steps")?;
         let gaps: Vec<usize> =
             (0..steps_ns.len()).filter(|&i| steps_ns[i] > 3.0 * usual_ns).collect();
@@ -223,16 +223,10 @@ impl Prober {
             self.launch(NVML_POLL_NS)?;
             self.synchronise()?;
             let (mut kind, mut count, buffer) = (0, 1024, samples.as_mut_ptr());
+            let wanted = NVML_GPU_UTILIZATION_SAMPLES;
             // SAFETY: the buffer holds `count` samples, and the other outputs are locals.
             let asked = unsafe {
-                nvml!(nvmlDeviceGetSamples(
-                    gpu,
-                    NVML_GPU_UTILIZATION_SAMPLES,
-                    0,
-                    &mut kind,
-                    &mut count,
-                    buffer
-                ))
+                nvml!(nvmlDeviceGetSamples(gpu, wanted, 0, &mut kind, &mut count, buffer))
             };
             match asked {
                 Ok(()) => times_us
@@ -252,13 +246,6 @@ fn mean_ns(count: u32, mut call: impl FnMut() -> Result<(), Failure>) -> Result<
     let began = Instant::now();
     (0..count).try_for_each(|_| call())?;
     Ok(began.elapsed().as_secs_f64() * 1e9 / f64::from(count))
-}
-
-fn between_ns(start: CUevent, end: CUevent) -> Result<f64, Failure> {
-    let mut ms = 0.0;
-    // SAFETY: the events are live, and the output is a local.
-    unsafe { cuda!(cuEventElapsedTime(&mut ms, start, end)) }?;
-    Ok(f64::from(ms) * 1e6)
 }
 
 fn free_bytes() -> Result<f64, Failure> {

@@ -148,8 +148,7 @@ impl Shape {
 
     /// Saturating, with lengths from 20 µs to 10 ms in an order that only the seed predicts.
     pub fn unpredictable(seed: u64) -> Self {
-        let length = Length::Varied { min_ns: 20_000, max_ns: 10_000_000, seed };
-        Self::varying(length)
+        Self::varying(Length::Varied { min_ns: 20_000, max_ns: 10_000_000, seed })
     }
 
     /// Saturating, on a grid that an H100 gets through in about 10 µs.

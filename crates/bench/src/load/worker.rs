@@ -1,7 +1,7 @@
 //! The thread that repeats a shape's step.
 
 use super::driver::Failure;
-use super::launcher::{Launcher, MARKS};
+use super::launcher::{FENCES, Launcher};
 use super::{Length, Rest, Shape, Wait};
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -31,11 +31,11 @@ pub struct Worker {
     stats: &'static WorkerStats,
     launchers: Vec<Launcher>,
     random: fastrand::Rng,
-    /// Work submitted to each stream, in all and since the last mark.
+    /// Work submitted to each stream, in all and since the last fence.
     submitted_ns: u64,
-    unmarked_ns: u64,
-    /// Marks in flight, oldest first, each with `submitted_ns` as it was then.
-    marks: VecDeque<(usize, u64)>,
+    unfenced_ns: u64,
+    /// Fences in flight, oldest first, each with `submitted_ns` as it was then.
+    fences: VecDeque<(usize, u64)>,
 }
 
 impl Worker {
@@ -45,8 +45,8 @@ impl Worker {
         launchers: Vec<Launcher>,
     ) -> Self {
         let seed = if let Length::Varied { seed, .. } = shape.length { seed } else { 0 };
-        let (random, marks) = (fastrand::Rng::with_seed(seed), VecDeque::new());
-        Self { shape, stats, launchers, random, submitted_ns: 0, unmarked_ns: 0, marks }
+        let (random, fences) = (fastrand::Rng::with_seed(seed), VecDeque::new());
+        Self { shape, stats, launchers, random, submitted_ns: 0, unfenced_ns: 0, fences }
     }
 
     pub fn run(mut self) -> Result<Infallible, Failure> {
@@ -61,8 +61,8 @@ impl Worker {
                 self.step(began)?;
                 self.rest();
             }
-            while !self.marks.is_empty() {
-                self.wait_for_oldest_mark()?;
+            while !self.fences.is_empty() {
+                self.wait_for_oldest_fence()?;
             }
             self.wait_for_go();
         }
@@ -92,7 +92,7 @@ impl Worker {
             let ns = self.shape.length.draw_ns(&mut self.random, step_began_ns);
             let work_ns = self.on_each_gpu(|launcher| launcher.launch(ns))?;
             self.submitted_ns = self.submitted_ns.saturating_add(work_ns);
-            self.unmarked_ns = self.unmarked_ns.saturating_add(work_ns.max(MIN_KERNEL_NS));
+            self.unfenced_ns = self.unfenced_ns.saturating_add(work_ns.max(MIN_KERNEL_NS));
         }
         if let Some(collective) = self.shape.collective {
             let step = self.stats.steps.load(Relaxed);
@@ -101,10 +101,10 @@ impl Worker {
         self.on_each_gpu(Launcher::copy)?;
         self.stats.steps.fetch_add(1, Relaxed);
         match self.shape.wait {
-            Wait::Behind { queued_ns } if self.unmarked_ns >= queued_ns / MARKS as u64 => {
-                self.set_mark()?;
-                if self.marks.len() == MARKS {
-                    self.wait_for_oldest_mark()?;
+            Wait::Behind { queued_ns } if self.unfenced_ns >= queued_ns / FENCES as u64 => {
+                self.set_fence()?;
+                if self.fences.len() == FENCES {
+                    self.wait_for_oldest_fence()?;
                 }
             }
             Wait::Behind { .. } | Wait::Never => {}
@@ -120,16 +120,16 @@ impl Worker {
         Ok(())
     }
 
-    fn set_mark(&mut self) -> Result<(), Failure> {
-        let mark = self.marks.back().map_or(0, |(last, _)| (last + 1) % MARKS);
-        self.marks.push_back((mark, self.submitted_ns));
-        self.unmarked_ns = 0;
-        self.on_each_gpu(|launcher| launcher.set_mark(mark))
+    fn set_fence(&mut self) -> Result<(), Failure> {
+        let fence = self.fences.back().map_or(0, |(last, _)| (last + 1) % FENCES);
+        self.fences.push_back((fence, self.submitted_ns));
+        self.unfenced_ns = 0;
+        self.on_each_gpu(|launcher| launcher.set_fence(fence))
     }
 
-    fn wait_for_oldest_mark(&mut self) -> Result<(), Failure> {
-        if let Some((mark, submitted_ns)) = self.marks.pop_front() {
-            self.on_each_gpu(|launcher| launcher.wait_for_mark(mark))?;
+    fn wait_for_oldest_fence(&mut self) -> Result<(), Failure> {
+        if let Some((fence, submitted_ns)) = self.fences.pop_front() {
+            self.on_each_gpu(|launcher| launcher.wait_for_fence(fence))?;
             self.report_awaited(submitted_ns);
         }
         Ok(())

@@ -35,16 +35,11 @@ impl Chart<'_> {
             r#"<text y="-12" font-weight="bold" font-size="14">{}</text>"#,
             escape(title)
         )?;
-        for share in
-            (0..=10).map(|tenth| f64::from(tenth) / 10.0).filter(|&share| share <= top_share)
-        {
-            let y = y(share);
-            writeln!(svg, r##"<path d="M0 {y:.1}h{PLOT_WIDTH}" stroke="#e4e4e4"/>"##)?;
-            writeln!(
-                svg,
-                r#"<text x="-6" y="{:.1}" text-anchor="end">{share:.1}</text>"#,
-                y + 4.0
-            )?;
+        let tenths = (0..=10).map(|tenth| f64::from(tenth) / 10.0);
+        for share in tenths.filter(|&share| share <= top_share) {
+            let (line_y, label_y) = (y(share), y(share) + 4.0);
+            writeln!(svg, r##"<path d="M0 {line_y:.1}h{PLOT_WIDTH}" stroke="#e4e4e4"/>"##)?;
+            writeln!(svg, r#"<text x="-6" y="{label_y:.1}" text-anchor="end">{share:.1}</text>"#)?;
         }
         let spans = spans(outcome);
         let length_s = spans.last().map_or(0.0, |(at_s, _)| *at_s);
@@ -87,11 +82,8 @@ impl fmt::Display for Chart<'_> {
             escape(&self.place)
         )?;
         for (index, (title, outcome)) in self.panels.iter().enumerate() {
-            writeln!(
-                svg,
-                r#"<g transform="translate({} 62)">"#,
-                46.0 + PANEL_WIDTH * index as f64
-            )?;
+            let x = 46.0 + PANEL_WIDTH * index as f64;
+            writeln!(svg, r#"<g transform="translate({x} 62)">"#)?;
             self.panel(svg, title, outcome, top_share)?;
             writeln!(svg, "</g>")?;
         }

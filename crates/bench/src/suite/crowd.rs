@@ -2,15 +2,14 @@
 
 use super::lab::Lab;
 use super::stage::{Member, Stage};
-use super::tenant::{Contender, Tenant};
+use super::tenant::Contender;
 use crate::interrupt;
-use crate::load::{Idler, Idlers, Load, Shape};
+use crate::load::{Idler, Idlers, KillOnDrop, Load, Shape};
 use anyhow::{Context, Result, bail, ensure};
 use gpufrac_sim::Spec;
 use procfs::{Current, Meminfo};
 use std::fs::{self, File};
-use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
 pub const GPUS: usize = 8;
@@ -31,27 +30,11 @@ pub struct Size {
 
 pub struct Crowd<'a> {
     // Before the stage, so that they end before their folder goes.
-    daemon: Daemon,
+    daemon: KillOnDrop,
     idlers: Idlers,
-    stage: Stage<'a>,
-    program: &'a Path,
+    pub stage: Stage<'a>,
     pub metrics_url: String,
     pub tenants: usize,
-}
-
-struct Daemon(Child);
-
-impl Drop for Daemon {
-    fn drop(&mut self) {
-        self.0.kill().and_then(|()| self.0.wait()).ok();
-    }
-}
-
-fn gpufrac(stage: &Stage, program: &Path, words: &str) -> Command {
-    let mut command = stage.command(program, &Tenant::hog(1.0).unmanaged());
-    command.args(words.split_whitespace()).env("GPUFRAC_DIR", stage.dir().join("table"));
-    command.stdin(Stdio::null());
-    command
 }
 
 impl<'a> Crowd<'a> {
@@ -60,10 +43,8 @@ impl<'a> Crowd<'a> {
         check_room(tenants * PROCESSES_EACH)?;
         let spec = Spec { gpus, timing: lab.timing, ..Spec::default() };
         let stage = Stage::new(lab.product, &Contender::NoShim, Some(&spec))?;
-        let program = lab.product.program.as_path();
-        let (daemon, metrics_url) = start_daemon(&stage, program)?;
-        let mut crowd =
-            Self { daemon, idlers: Idlers::new()?, stage, program, metrics_url, tenants };
+        let (daemon, metrics_url) = start_daemon(&stage)?;
+        let mut crowd = Self { daemon, idlers: Idlers::new()?, stage, metrics_url, tenants };
         for process in 0..PROCESSES_EACH {
             // A few at a time. The first process of a tenant gets it its grant.
             for batch in Vec::from_iter(0..tenants).chunks(GPUS) {
@@ -71,11 +52,12 @@ impl<'a> Crowd<'a> {
                 for &tenant in batch {
                     let asks = format!("{LIMITS} --gpu {}", tenant % gpus);
                     let asks = if process == 0 { &asks } else { "" };
-                    let mut command = crowd.gpufrac(&format!("run --tenant t{tenant} {asks} --"));
-                    command.arg(program);
+                    let mut command =
+                        crowd.stage.gpufrac(&format!("run --tenant t{tenant} {asks} --"));
+                    command.arg(&lab.product.program);
                     if process == 0 && tenant < gpus {
                         let load = Load::spawn(&mut command, &Shape::saturating(kernel_ns))?;
-                        crowd.stage.cast.push(Member::new(vec![load], false));
+                        crowd.stage.members.push(Member::new(vec![load], false));
                     } else {
                         crowd.idlers.spawn(&mut command, Idler::HoldsAContext)?;
                     }
@@ -103,22 +85,17 @@ impl<'a> Crowd<'a> {
         self.idlers.last_pid().unwrap_or_default()
     }
 
-    /// The command with these arguments, on this machine.
-    pub fn gpufrac(&self, words: &str) -> Command {
-        gpufrac(&self.stage, self.program, words)
-    }
-
     pub fn daemon_pid(&self) -> u32 {
         self.daemon.0.id()
     }
 }
 
 /// Returns it once it serves, with the address of its metrics.
-fn start_daemon(stage: &Stage, program: &Path) -> Result<(Daemon, String)> {
+fn start_daemon(stage: &Stage) -> Result<(KillOnDrop, String)> {
     let (config, log) = (stage.dir().join("daemon.toml"), stage.dir().join("daemon.log"));
     fs::write(&config, "metrics.listen = '127.0.0.1:0'\n")?;
-    let mut command = gpufrac(stage, program, "daemon --config");
-    let mut daemon = Daemon(command.arg(config).stderr(File::create(&log)?).spawn()?);
+    let mut command = stage.gpufrac("daemon --config");
+    let mut daemon = KillOnDrop(command.arg(config).stderr(File::create(&log)?).spawn()?);
     loop {
         interrupt::sleep(Duration::from_millis(20))?;
         let (ended, said) = (daemon.0.try_wait()?, fs::read_to_string(&log)?);

@@ -19,8 +19,8 @@ pub struct Figure {
 }
 
 impl Finding {
-    pub fn new(shares: Vec<f64>, figures: impl Into<Vec<Figure>>) -> Self {
-        Self { figures: figures.into(), shares }
+    pub fn new(figures: impl Into<Vec<Figure>>) -> Self {
+        Self { figures: figures.into(), shares: Vec::new() }
     }
 
     /// Nothing if no figure has a target.
@@ -76,10 +76,10 @@ mod tests {
     fn every_target_must_hold() {
         let met = |value| {
             let bounded = Figure::new("share", value).at_least(0.295).at_most(0.305);
-            Finding::new(vec![], [Figure::new("busy", 1.0).at_least(0.9), bounded]).met()
+            Finding::new([Figure::new("busy", 1.0).at_least(0.9), bounded]).met()
         };
         assert_eq!([0.29, 0.3, 0.31].map(met), [Some(false), Some(true), Some(false)]);
-        assert_eq!(Finding::new(vec![], [Figure::new("cores", 0.5)]).met(), None);
+        assert_eq!(Finding::new([Figure::new("cores", 0.5)]).met(), None);
     }
 
     #[test]

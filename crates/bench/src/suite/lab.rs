@@ -92,7 +92,7 @@ impl<'a> Trial<'a> {
         let mut stage =
             Stage::new(self.lab.product, self.contender, self.simulated.then_some(&spec))?;
         stage.add(tenants)?;
-        stage.cast.iter_mut().zip(costs).for_each(|(member, cost)| member.cost_per_work = cost);
+        stage.members.iter_mut().zip(costs).for_each(|(member, cost)| member.cost_per_work = cost);
         Ok(stage)
     }
 

@@ -22,6 +22,7 @@ use gpufrac_sim::DIR_VARIABLE;
 use lab::Lab;
 use report::{Cell, Report, RowReport, SimulatorTiming};
 use rows::Row;
+use serde_json::json;
 use stage::Stage;
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
@@ -57,18 +58,15 @@ pub fn bench(options: &Options, product: &Product) -> Result<()> {
         return replay::bench(options, product, &contenders);
     }
     // Opened now, so that a bad path costs no run, and emptied only when there is a chart.
-    let open = |path| File::options().append(true).create(true).open(path);
-    let svg = options
-        .svg
-        .as_ref()
-        .map(|path| open(path).with_context(|| format!("can't write {path:?}")));
-    let svg = svg.transpose()?;
+    let open = |path: &Path| {
+        let file = File::options().append(true).create(true).open(path);
+        file.with_context(|| format!("can't write {path:?}"))
+    };
+    let svg = options.svg.as_deref().map(open).transpose()?;
     interrupt::watch()?;
 
-    let timing = options.timing();
-    let lab = Lab::new(product, timing);
-    let simulator = SimulatorTiming::from(timing);
-    let gpu = if options.wants_simulator() { None } else { real_gpu(product) };
+    let lab = Lab::new(product, options.timing());
+    let (gpu, simulator) = (real_gpu(options, product), SimulatorTiming::from(lab.timing));
     let mut report =
         Report { gpu, simulator, seconds: options.seconds.as_secs_f64(), rows: vec![] };
     if options.timings {
@@ -103,7 +101,7 @@ pub fn bench(options: &Options, product: &Product) -> Result<()> {
         report.rows.push(finished);
     }
     match options.json {
-        true => writeln!(stdout, "{}", serde_json::to_string_pretty(&report)?)?,
+        true => print_json(&report)?,
         false => write!(stdout, "{}", report.summary(&contenders))?,
     }
     interrupt::check()?;
@@ -111,19 +109,14 @@ pub fn bench(options: &Options, product: &Product) -> Result<()> {
 }
 
 fn list(rows: &[Row], json: bool) -> Result<()> {
-    let mut stdout = io::stdout();
     if json {
-        let entry = |row: &Row| serde_json::json!({"name": row.name, "about": row.about, "needs_simulator": row.needs_simulator});
-        return Ok(writeln!(
-            stdout,
-            "{:#}",
-            rows.iter().map(entry).collect::<serde_json::Value>()
-        )?);
+        let entry = |Row { name, about, needs_simulator, .. }: &Row| json!({"name": name, "about": about, "needs_simulator": needs_simulator});
+        return print_json(&Vec::from_iter(rows.iter().map(entry)));
     }
     for Row { name, about, needs_simulator, is_on_request, .. } in rows {
         let place = if *needs_simulator { " (always simulated)" } else { "" };
         let when = if *is_on_request { " (only with --only)" } else { "" };
-        writeln!(stdout, "{name:26} {about}{place}{when}")?;
+        writeln!(io::stdout(), "{name:26} {about}{place}{when}")?;
     }
     Ok(())
 }
@@ -151,31 +144,33 @@ fn preloadable(library: &Path) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// The name of the first real GPU, if a load can run on it.
-fn real_gpu(product: &Product) -> Option<String> {
+/// The name of the first real GPU, if it is wanted and a load can run on it.
+fn real_gpu(options: &Options, product: &Product) -> Option<String> {
+    if options.wants_simulator() {
+        return None;
+    }
     let name = || {
         ensure!(std::env::var_os(DIR_VARIABLE).is_none(), "{DIR_VARIABLE} is set");
         let mut stage = Stage::new(product, &Contender::NoShim, None)?;
         stage.add(&[Tenant::hog(1.0)])?;
         anyhow::Ok(stage.load(0).ready()?.gpu_name.clone())
     };
-    name()
-        .inspect_err(|why| {
-            eprintln!("No real GPU, so using the simulated one. Trying one gave: {why:#}")
-        })
-        .ok()
+    let why = "No real GPU, so using the simulated one. Trying one gave";
+    name().inspect_err(|error| eprintln!("{why}: {error:#}")).ok()
 }
 
 fn print_timings(lab: &Lab, report: &Report, options: &Options) -> Result<()> {
     let trial = lab.trial(&Contender::NoShim, report.gpu.is_none(), options.seconds);
     let readings = timings::measure(&trial)?;
-    let mut stdout = io::stdout();
     if options.json {
-        let timings = serde_json::json!({"gpu": report.gpu, "timings": readings});
-        return Ok(writeln!(stdout, "{timings:#}")?);
+        return print_json(&json!({"gpu": report.gpu, "timings": readings}));
     }
-    writeln!(stdout, "Measured on {}", place(report.gpu.as_deref()))?;
-    readings.iter().try_for_each(|reading| Ok(writeln!(stdout, "{reading}")?))
+    writeln!(io::stdout(), "Measured on {}", place(report.gpu.as_deref()))?;
+    readings.iter().try_for_each(|reading| Ok(writeln!(io::stdout(), "{reading}")?))
+}
+
+fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)?)
 }
 
 fn draw(

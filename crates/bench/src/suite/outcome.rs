@@ -1,5 +1,6 @@
 //! What each tenant got in a steady run.
 
+use super::finding::{Figure, Finding};
 use super::stage::{Sample, Stage};
 use crate::stats::slope;
 use anyhow::Result;
@@ -51,7 +52,7 @@ impl Outcome {
             }
         });
         let tenants = tenants.collect();
-        Ok(Self { tenants, trace, stderr: stage.loads().map(|load| load.stderr()).collect() })
+        Ok(Self { tenants, trace, stderr: stage.stderr() })
     }
 
     pub fn share(&self, tenant: usize) -> f64 {
@@ -60,6 +61,11 @@ impl Outcome {
 
     pub fn shares(&self) -> Vec<f64> {
         self.tenants.iter().map(|tenant| tenant.share).collect()
+    }
+
+    /// These figures, beside the shares.
+    pub fn finding(&self, figures: impl Into<Vec<Figure>>) -> Finding {
+        Finding { shares: self.shares(), figures: figures.into() }
     }
 
     pub fn busy(&self) -> f64 {
@@ -74,7 +80,7 @@ pub fn share_between(first: &Sample, last: &Sample, tenant: usize) -> f64 {
 
 fn counts(stage: &mut Stage) -> Result<Vec<Counts>> {
     let usages = stage.usages().map(|(_, usages)| usages);
-    let members = stage.cast.iter_mut().enumerate().map(|(tenant, member)| {
+    let members = stage.members.iter_mut().enumerate().map(|(tenant, member)| {
         let mut counts = Counts::default();
         for load in &mut member.loads {
             let progress = load.progress()?;

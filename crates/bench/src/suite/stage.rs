@@ -1,21 +1,24 @@
 //! One run's processes, on the real GPU or on a simulated machine of their own.
 
 use super::Product;
-use super::tenant::{Contender, Tenant, is_setting};
+use super::tenant::{Contender, Settings, Tenant, is_setting};
 use crate::interrupt;
 use crate::load::Load;
 use anyhow::{Context, Result};
 use gpufrac_sim::{Machine, Spec, Usage};
 use std::ffi::OsStr;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use tempfile::TempDir;
+
+/// Stops or kills a process.
+pub type Fault = fn(&mut Load) -> std::io::Result<()>;
 
 pub struct Stage<'a> {
     product: &'a Product,
     contender: &'a Contender,
-    pub cast: Vec<Member>,
+    pub members: Vec<Member>,
     machine: Option<Machine>,
     dir: TempDir,
     began: Instant,
@@ -27,13 +30,13 @@ pub struct Member {
     /// On a real GPU: the time that the GPU takes for each nanosecond of this tenant's kernels.
     pub cost_per_work: f64,
     /// Stopped or killed, so it can't be asked.
-    pub struck: bool,
+    pub is_faulted: bool,
     idle: bool,
 }
 
 impl Member {
     pub fn new(loads: Vec<Load>, idle: bool) -> Self {
-        Self { loads, cost_per_work: 1.0, struck: false, idle }
+        Self { loads, cost_per_work: 1.0, is_faulted: false, idle }
     }
 }
 
@@ -58,11 +61,11 @@ impl<'a> Stage<'a> {
             machine.install(&product.simulator_dir).map(|()| machine)
         });
         let machine = machine.transpose().context("can't set up the simulated GPU")?;
-        Ok(Self { product, contender, cast: Vec::new(), machine, dir, began: Instant::now() })
+        Ok(Self { product, contender, members: Vec::new(), machine, dir, began: Instant::now() })
     }
 
     /// `program` as a process of the next tenant to be added.
-    pub fn command(&self, program: impl AsRef<OsStr>, tenant: &Tenant) -> Command {
+    pub fn command(&self, program: impl AsRef<OsStr>, settings: Option<Settings>) -> Command {
         let mut command = Command::new(program);
         for (name, _) in std::env::vars_os() {
             if name.to_str().is_some_and(is_setting) {
@@ -72,10 +75,18 @@ impl<'a> Stage<'a> {
         if let Some(machine) = &self.machine {
             command.envs(machine.env()).env_remove("CUDA_VISIBLE_DEVICES");
         }
-        if let Some(settings) = tenant.settings {
-            let name = format!("tenant-{}", self.cast.len());
+        if let Some(settings) = settings {
+            let name = format!("tenant-{}", self.members.len());
             command.envs(self.contender.env(&name, settings, self.dir.path()));
         }
+        command
+    }
+
+    /// `gpufrac` with these arguments, with no shim and on this stage's table.
+    pub fn gpufrac(&self, words: &str) -> Command {
+        let mut command = self.command(&self.product.program, None);
+        command.args(words.split_whitespace()).env("GPUFRAC_DIR", self.dir().join("table"));
+        command.stdin(Stdio::null());
         command
     }
 
@@ -89,7 +100,7 @@ impl<'a> Stage<'a> {
         for tenant in tenants {
             let spawn = |shape| {
                 let mut load =
-                    Load::spawn(&mut self.command(&self.product.program, tenant), shape)?;
+                    Load::spawn(&mut self.command(&self.product.program, tenant.settings), shape)?;
                 // HAMi finds its PID by seeing who is new on the card, so its processes come singly.
                 if matches!(self.contender, Contender::Peer(_)) {
                     interrupt::check()?;
@@ -98,23 +109,28 @@ impl<'a> Stage<'a> {
                 Ok(load)
             };
             let loads = tenant.processes.iter().map(spawn).collect::<Result<_>>()?;
-            self.cast.push(Member::new(loads, tenant.idle));
+            self.members.push(Member::new(loads, tenant.idle));
         }
         self.loads().try_for_each(|load| interrupt::check().and_then(|()| load.ready().map(drop)))
     }
 
     pub fn go(&mut self) -> Result<()> {
-        let active = self.cast.iter_mut().filter(|member| !member.idle);
+        let active = self.members.iter_mut().filter(|member| !member.idle);
         active.flat_map(|member| &mut member.loads).try_for_each(Load::go)
     }
 
     pub fn loads(&mut self) -> impl Iterator<Item = &mut Load> {
-        self.cast.iter_mut().flat_map(|member| &mut member.loads)
+        self.members.iter_mut().flat_map(|member| &mut member.loads)
+    }
+
+    /// What each process has written.
+    pub fn stderr(&mut self) -> Vec<String> {
+        self.loads().map(|load| load.stderr()).collect()
     }
 
     /// The first process of a tenant.
     pub fn load(&mut self, tenant: usize) -> &mut Load {
-        &mut self.cast[tenant].loads[0]
+        &mut self.members[tenant].loads[0]
     }
 
     /// The simulator's record of every process and GPU of each tenant, and when it was taken.
@@ -123,7 +139,8 @@ impl<'a> Stage<'a> {
         let of_load = |load: &Load| {
             (0..record.gpus.len()).map(|gpu| record.process(load.pid(), gpu)).collect::<Vec<_>>()
         };
-        let usages = self.cast.iter().map(|member| member.loads.iter().flat_map(of_load).collect());
+        let usages =
+            self.members.iter().map(|member| member.loads.iter().flat_map(of_load).collect());
         Some((record.now_ns, usages.collect()))
     }
 
@@ -136,8 +153,8 @@ impl<'a> Stage<'a> {
             return Ok(Sample { at_s: now_ns as f64 / 1e9, gpu_s });
         }
         let at_s = self.began.elapsed().as_secs_f64();
-        let gpu_s = self.cast.iter_mut().map(|member| {
-            let answering = member.loads.iter_mut().filter(|_| !member.struck);
+        let gpu_s = self.members.iter_mut().map(|member| {
+            let answering = member.loads.iter_mut().filter(|_| !member.is_faulted);
             let work_ns: Result<u64> = answering.map(|load| Ok(load.progress()?.work_ns)).sum();
             Ok(work_ns? as f64 / 1e9 * member.cost_per_work)
         });
@@ -157,21 +174,17 @@ impl<'a> Stage<'a> {
     }
 
     /// Stops or kills a tenant, though never inside the simulator, which would hold up the rest.
-    pub fn strike(
-        &mut self,
-        tenant: usize,
-        blow: fn(&mut Load) -> std::io::Result<()>,
-    ) -> Result<()> {
-        let member = &mut self.cast[tenant];
-        member.struck = true;
-        Ok(frozen(self.machine.as_ref(), || member.loads.iter_mut().try_for_each(blow))?)
+    pub fn inject(&mut self, tenant: usize, fault: Fault) -> Result<()> {
+        let member = &mut self.members[tenant];
+        member.is_faulted = true;
+        Ok(frozen(self.machine.as_ref(), || member.loads.iter_mut().try_for_each(fault))?)
     }
 }
 
 impl Drop for Stage<'_> {
     fn drop(&mut self) {
         // All at once: a real context takes a while to go.
-        let loads = self.cast.iter_mut().flat_map(|member| &mut member.loads);
+        let loads = self.members.iter_mut().flat_map(|member| &mut member.loads);
         frozen(self.machine.as_ref(), || loads.for_each(|load| drop(load.kill())));
     }
 }

@@ -4,8 +4,8 @@ use super::lab::Trial;
 use super::tenant::Tenant;
 use crate::interrupt;
 use crate::load::{Load, Probe};
-use crate::percentile;
-use anyhow::{Context, Result};
+use crate::stats::median;
+use anyhow::Result;
 use serde::Serialize;
 use std::fmt;
 
@@ -14,31 +14,21 @@ const MICROSECONDS: Unit = ("µs", 1e3);
 const MEBIBYTES: Unit = ("MiB", MIB as f64);
 /// Few enough to fit the driver's queue.
 const BATCH: u32 = 400;
+const TIMED: Probe = Probe::RecordCpuNs { batch: BATCH, timed: true };
+const UNTIMED: Probe = Probe::RecordCpuNs { batch: BATCH, timed: false };
+const ALLOCATION: Probe = Probe::AllocationCpuNs { batch: 50, bytes: 4 * MIB };
 
 /// A name, and how many of a probe's own units make one.
 type Unit = (&'static str, f64);
 
 /// Name, probe, unit, and how many readings to take the median of.
-const ALONE: [(&str, Probe, Unit, usize); 13] = [
+type Measurement = (&'static str, Probe, Unit, usize);
+
+const ALONE: [Measurement; 13] = [
     ("CPU cost of a launch", Probe::LaunchCpuNs { batch: BATCH }, MICROSECONDS, 9),
-    (
-        "CPU cost of a timed event",
-        Probe::RecordCpuNs { batch: BATCH, timed: true },
-        MICROSECONDS,
-        9,
-    ),
-    (
-        "CPU cost of an untimed event",
-        Probe::RecordCpuNs { batch: BATCH, timed: false },
-        MICROSECONDS,
-        9,
-    ),
-    (
-        "4 MiB allocated and freed",
-        Probe::AllocationCpuNs { batch: 50, bytes: 4 * MIB },
-        MICROSECONDS,
-        5,
-    ),
+    ("CPU cost of a timed event", TIMED, MICROSECONDS, 9),
+    ("CPU cost of an untimed event", UNTIMED, MICROSECONDS, 9),
+    ("4 MiB allocated and freed", ALLOCATION, MICROSECONDS, 5),
     ("empty launch and synchronise", Probe::LaunchAndSynchroniseNs, MICROSECONDS, 5),
     ("GPU overhead of a kernel", Probe::KernelOverheadNs, MICROSECONDS, 3),
     ("GPU cost of a timed event", Probe::TimedEventGpuNs, MICROSECONDS, 3),
@@ -50,7 +40,7 @@ const ALONE: [(&str, Probe, Unit, usize); 13] = [
     ("NVML sample period", Probe::NvmlSampleNs, ("ms", 1e6), 1),
 ];
 
-const BESIDE_A_HOG: [(&str, Probe, Unit, usize); 2] = [
+const BESIDE_A_HOG: [Measurement; 2] = [
     ("time slice", Probe::TimeSliceNs, MICROSECONDS, 3),
     ("context switch", Probe::ContextSwitchNs, MICROSECONDS, 3),
 ];
@@ -73,12 +63,9 @@ pub fn measure(trial: &Trial) -> Result<Vec<Reading>> {
     Ok(readings)
 }
 
-fn read(
-    load: &mut Load,
-    (name, probe, (unit, size), count): (&'static str, Probe, Unit, usize),
-) -> Reading {
+fn read(load: &mut Load, (name, probe, (unit, size), count): Measurement) -> Reading {
     let values = (0..count).map(|_| load.probe(probe)).collect::<Result<Vec<_>>>();
-    let value = values.and_then(|values| percentile(&values, 50).context("no readings"));
+    let value = values.map(median);
     let error = value.as_ref().err().map(|error| format!("{error:#}"));
     Reading { name, value: value.ok().map(|value| value / size), unit, error }
 }

@@ -3,7 +3,7 @@
 //! A timed event follows a pass's last work on each stream. The events are read afterwards and
 //! never waited for, because a limiter may treat a program that waits differently.
 
-use crate::load::device::new_event;
+use crate::load::device::{elapsed_ms, new_event};
 use crate::load::driver::Failure;
 use crate::load::protocol::FinishedPass;
 use gpufrac_driver::cuda::*;
@@ -61,7 +61,7 @@ impl Passes {
     pub fn take_finished(&self) -> Result<Vec<FinishedPass>, Failure> {
         let (mut events, mut finished) = (self.events(), Vec::new());
         while let Some(&(count, ref ends)) = events.pending.front() {
-            let latest = |so_far: f64, &end| Ok(so_far.max(seconds_between(events.origin, end)?));
+            let latest = |so_far: f64, &end| Ok(so_far.max(elapsed_ms(events.origin, end)? / 1e3));
             match ends.iter().try_fold(0.0, latest) {
                 Ok(at_s) => finished.push(FinishedPass { count, at_s }),
                 Err(failure) if Failure::is(failure, CUDA_ERROR_NOT_READY) => break,
@@ -72,11 +72,4 @@ impl Passes {
         }
         Ok(finished)
     }
-}
-
-fn seconds_between(start: CUevent, end: CUevent) -> Result<f64, Failure> {
-    let mut ms = 0.0;
-    // SAFETY: the events are live, and the output is a local.
-    unsafe { cuda!(cuEventElapsedTime(&mut ms, start, end)) }?;
-    Ok(f64::from(ms) / 1e3)
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use gpufrac_sim::Timing;
 use gpufrac_trace::{Direction, Omissions, Op, Program, Step, Work};
 use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::{BufWriter, IntoInnerError};
 use std::path::Path;
 use tempfile::NamedTempFile;
 
@@ -59,12 +59,9 @@ impl Job {
 
     fn new(program: &Program) -> Result<Self> {
         let write = || {
-            let file = NamedTempFile::with_prefix("gpufrac-replay-")?;
-            let mut writer = BufWriter::new(file.as_file());
+            let mut writer = BufWriter::new(NamedTempFile::with_prefix("gpufrac-replay-")?);
             serde_json::to_writer(&mut writer, program)?;
-            writer.flush()?;
-            drop(writer);
-            std::io::Result::Ok(file)
+            writer.into_inner().map_err(IntoInnerError::into_error)
         };
         let file = write().context("can't write a temporary file")?;
         let kernels = program.work().filter(|work| matches!(work, Work::Kernel { .. })).count();

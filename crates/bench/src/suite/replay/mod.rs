@@ -10,7 +10,7 @@ pub use argument::TraceArgument;
 
 use super::report::{SimulatorTiming, stderr_lines};
 use super::tenant::Contender;
-use super::{Options, Product, Progress, real_gpu};
+use super::{Options, Product, Progress, print_json, real_gpu};
 use crate::interrupt;
 use anyhow::{Context, Result, anyhow, ensure};
 use gpufrac_policy::Share;
@@ -32,7 +32,7 @@ type Cast<'a> = Vec<(Option<&'a Path>, f64)>;
 pub fn bench(options: &Options, product: &Product, contenders: &[Contender]) -> Result<()> {
     let cast = cast(options)?;
     interrupt::watch()?;
-    let gpu = if options.wants_simulator() { None } else { real_gpu(product) };
+    let gpu = real_gpu(options, product);
     let (timing, simulated) = (options.timing(), gpu.is_none());
     let mut jobs = BTreeMap::new();
     for &(trace, _) in &cast {
@@ -45,7 +45,7 @@ pub fn bench(options: &Options, product: &Product, contenders: &[Contender]) -> 
 
     // Nothing reads what is copied, and moving it would take the host's time.
     let spec = Spec { gpus: 1, timing, max_moved_bytes: 0, ..Spec::default() };
-    let setup = Setup { product, spec: simulated.then_some(spec), window: options.seconds };
+    let setup = Setup { product, spec: simulated.then_some(&spec), window: options.seconds };
     let mut tenants = alone(&setup, &cast, &jobs)?;
     let together: Vec<_> = cast.iter().map(|(trace, share)| (&jobs[trace], *share)).collect();
     let needs_baseline = options.skip_baseline && tenants.iter().any(TenantReport::is_light);
@@ -60,7 +60,7 @@ pub fn bench(options: &Options, product: &Product, contenders: &[Contender]) -> 
     let (simulator, seconds) = (SimulatorTiming::from(timing), options.seconds.as_secs_f64());
     let report = Report { gpu, simulated, simulator, seconds, tenants, runs };
     match options.json {
-        true => writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&report)?)?,
+        true => print_json(&report)?,
         false => write!(io::stdout(), "{report}")?,
     }
     Ok(())
@@ -88,8 +88,7 @@ fn alone(
         let _progress = Progress::show(&format!("Alone, {name}"));
         // The hog is steady, so a short look is enough.
         let window = if trace.is_some() { setup.window } else { setup.window / 5 };
-        let run = Setup { window, spec: setup.spec.clone(), ..*setup };
-        let run = run.run(&Contender::NoShim, &[(job, 1.0)]);
+        let run = Setup { window, ..*setup }.run(&Contender::NoShim, &[(job, 1.0)]);
         interrupt::check()?;
         let pace = run.and_then(|run| run.paces[0].ok_or_else(|| anyhow!(TOO_SLOW)));
         passes_s.insert(trace, pace.with_context(|| format!("can't run {name} alone"))?.pass_s);

@@ -6,7 +6,7 @@ use crate::load::{FinishedPass, Load};
 use crate::stats::slope;
 use crate::suite::Product;
 use crate::suite::stage::{Member, Stage};
-use crate::suite::tenant::{Contender, Settings, Tenant};
+use crate::suite::tenant::{Contender, Settings};
 use anyhow::Result;
 use gpufrac_sim::Spec;
 use std::time::{Duration, Instant};
@@ -20,7 +20,7 @@ const SPARE_S: f64 = 30.0;
 pub struct Setup<'a> {
     pub product: &'a Product,
     /// Nothing for the real GPU.
-    pub spec: Option<Spec>,
+    pub spec: Option<&'a Spec>,
     pub window: Duration,
 }
 
@@ -40,15 +40,14 @@ pub struct Pace {
 impl Setup<'_> {
     /// Goes on until every tenant has finished whole passes that cover the window.
     pub fn run(&self, contender: &Contender, tenants: &[(&Job, f64)]) -> Result<Run> {
-        let mut stage = Stage::new(self.product, contender, self.spec.as_ref())?;
+        let mut stage = Stage::new(self.product, contender, self.spec)?;
         for &(job, share) in tenants {
             let settings = Some(Settings { share: Some(share), ..Settings::default() });
-            let tenant = Tenant { processes: Vec::new(), settings, idle: false };
-            let mut command = stage.command(&self.product.program, &tenant);
-            let load = Load::replay(&mut command, &job.replay())?;
-            stage.cast.push(Member::new(vec![load], false));
+            let mut command = stage.command(&self.product.program, settings);
+            let load = Load::start(&mut command, &job.replay())?;
+            stage.members.push(Member::new(vec![load], false));
             // One at a time, as a peer needs.
-            stage.load(stage.cast.len() - 1).ready()?;
+            stage.load(stage.members.len() - 1).ready()?;
             interrupt::check()?;
         }
         stage.go()?;
@@ -60,7 +59,7 @@ impl Setup<'_> {
             job.recorded_ns as f64 / 1e9 / share * MAX_SLOWDOWN
         };
         let slowest_pass_s = tenants.iter().map(slowest_pass_s).fold(0.0, f64::max);
-        let patience_s = warm_up_s + window_s + slowest_pass_s + SPARE_S;
+        let timeout_s = warm_up_s + window_s + slowest_pass_s + SPARE_S;
         let mut finished = vec![Vec::new(); tenants.len()];
         loop {
             interrupt::sleep(POLL_PERIOD)?;
@@ -68,9 +67,9 @@ impl Setup<'_> {
                 finished.extend(load.take_passes()?);
             }
             let measured = || finished.iter().map(|passes| measured(passes, warm_up_s, window_s));
-            if measured().all(|it| it.is_some()) || began.elapsed().as_secs_f64() > patience_s {
+            if measured().all(|it| it.is_some()) || began.elapsed().as_secs_f64() > timeout_s {
                 let paces = measured().map(|passes| passes.map(|it| pace(&it))).collect();
-                return Ok(Run { paces, stderr: stage.loads().map(|it| it.stderr()).collect() });
+                return Ok(Run { paces, stderr: stage.stderr() });
             }
         }
     }

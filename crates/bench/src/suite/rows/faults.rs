@@ -5,10 +5,9 @@ use crate::load::Load;
 use crate::suite::finding::{Figure, Finding};
 use crate::suite::lab::Trial;
 use crate::suite::outcome::share_between;
-use crate::suite::stage::{Sample, Stage};
+use crate::suite::stage::{Fault, Sample, Stage};
 use crate::suite::tenant::Tenant;
 use anyhow::{Result, bail};
-use std::io;
 use std::time::Duration;
 
 const VICTIM: usize = 0;
@@ -26,23 +25,23 @@ pub fn rows() -> Vec<Row> {
     ]
 }
 
-fn recovery(trial: &Trial, blow: fn(&mut Load) -> io::Result<()>) -> Result<Finding> {
+fn recovery(trial: &Trial, fault: Fault) -> Result<Finding> {
     let mut stage = trial.start(&[Tenant::hog(0.5), Tenant::hog(0.5)])?;
-    wait_for_the_victims_turn(&mut stage)?;
+    wait_until_the_victim_runs(&mut stage)?;
     let mut trace = vec![stage.sample()?];
-    stage.strike(VICTIM, blow)?;
+    stage.inject(VICTIM, fault)?;
     trace.extend(stage.trace(trial.window / 2, 4 * PERIOD)?);
-    trial.stderr.borrow_mut().extend(stage.loads().map(|load| load.stderr()));
+    trial.stderr.borrow_mut().extend(stage.stderr());
     let share = share_between(&trace[trace.len() / 2], &trace[trace.len() - 1], SURVIVOR);
     let figures = [
         Figure::new("longest stall ms", longest_stall_s(&trace) * 1e3).at_most(100.0),
         Figure::new("survivor's share after", share),
     ];
-    Ok(Finding::new(vec![], figures))
+    Ok(Finding::new(figures))
 }
 
 /// Returns when the victim has just started to run, and the survivor to wait.
-fn wait_for_the_victims_turn(stage: &mut Stage) -> Result<()> {
+fn wait_until_the_victim_runs(stage: &mut Stage) -> Result<()> {
     let mut survivor_has_run = false;
     for _ in 0..10_000 {
         let trace = stage.trace(Duration::ZERO, PERIOD)?;

@@ -3,10 +3,8 @@
 use super::{MS, Row, US, mixes, shares};
 use crate::load::{Launch, Length, Shape, Synchronise, Wait};
 use crate::suite::finding::{Figure, Finding};
-use crate::suite::lab::Trial;
 use crate::suite::outcome::share_between;
 use crate::suite::tenant::Tenant;
-use anyhow::Result;
 
 const LIMIT: f64 = 0.3;
 const LOWEST: f64 = 0.295;
@@ -22,7 +20,7 @@ fn limited(name: &str, about: &str, shape: Shape, at_least: Option<f64>) -> Row 
     Row::new(name, format!("a limit of {LIMIT} on {about}"), move |trial| {
         let outcome = trial.run(&[Tenant::limited(LIMIT, shape.clone())])?;
         let share = Figure { at_least, ..Figure::new("share", outcome.share(0)).at_most(HIGHEST) };
-        Ok(Finding::new(vec![], [share]))
+        Ok(Finding::new([share]))
     })
 }
 
@@ -72,7 +70,7 @@ fn below_the_limit() -> Vec<Row> {
             let tenant = Tenant::limited(0.5, shape.clone());
             let (alone, outcome) = (trial.run_alone(&tenant)?, trial.run(&[tenant])?);
             let speed = Figure::new("speed / no shim", outcome.share(0) / alone.share(0));
-            Ok(Finding::new(outcome.shares(), [speed.at_least(0.98)]))
+            Ok(outcome.finding([speed.at_least(0.98)]))
         })
     };
     loads.map(row).into()
@@ -101,32 +99,24 @@ fn escapes() -> Vec<Row> {
             let (alone, outcome) = (trial.run_alone(&tenant)?, trial.run(&[tenant])?);
             let speed = outcome.tenants[0].kernels_per_s / alone.tenants[0].kernels_per_s;
             let share = Figure::new("share", outcome.share(0)).at_most(HIGHEST);
-            Ok(Finding::new(vec![], [share, Figure::new("speed / no shim", speed).at_least(0.27)]))
+            Ok(Finding::new([share, Figure::new("speed / no shim", speed).at_least(0.27)]))
         }),
-        Row::new(
-            "escape-longer",
-            "a limit of 0.3 on kernels that go from 20 µs to 10 ms",
-            |trial| lengthening(trial, 10 * MS, Shape::default().wait),
-        )
-        .stretched(2.0),
-        Row::new(
-            "escape-deep",
-            "a limit of 0.3 on kernels that go from 20 µs to 1 ms, never waited for",
-            |trial| lengthening(trial, MS, Wait::Never),
-        )
-        .stretched(2.0),
+        lengthening("escape-longer", "10 ms", 10 * MS, Shape::default().wait),
+        lengthening("escape-deep", "1 ms, never waited for", MS, Wait::Never),
     ];
     waits.into_iter().chain(others).collect()
 }
 
 /// Judged from the change on, by end points: a fitted line would hide a burst at the start.
-fn lengthening(trial: &Trial, then_ns: u64, wait: Wait) -> Result<Finding> {
-    let after_ns = trial.contender.warm_up().as_nanos().try_into()?;
-    let length = Length::Changing { first_ns: 20 * US, then_ns, after_ns };
-    let outcome = trial.run(&[Tenant::limited(LIMIT, Shape { wait, ..Shape::varying(length) })])?;
-    let share = share_between(&outcome.trace[0], &outcome.trace[outcome.trace.len() - 1], 0);
-    // End points can be out by a bucket and a kernel.
-    let highest = 0.31;
-    let figures = [Figure::new("share since the change", share).at_most(highest)];
-    Ok(Finding::new(vec![], figures))
+fn lengthening(name: &str, about: &str, then_ns: u64, wait: Wait) -> Row {
+    let about = format!("a limit of {LIMIT} on kernels that go from 20 µs to {about}");
+    let row = Row::new(name, about, move |trial| {
+        let after_ns = trial.contender.warm_up().as_nanos().try_into()?;
+        let shape = Shape::varying(Length::Changing { first_ns: 20 * US, then_ns, after_ns });
+        let outcome = trial.run(&[Tenant::limited(LIMIT, Shape { wait, ..shape })])?;
+        let share = share_between(&outcome.trace[0], &outcome.trace[outcome.trace.len() - 1], 0);
+        // End points can be out by a bucket and a kernel.
+        Ok(Finding::new([Figure::new("share since the change", share).at_most(0.31)]))
+    });
+    row.stretched(2.0)
 }

@@ -27,7 +27,7 @@ pub struct Row {
     pub about: String,
     /// It needs two GPUs, the simulator's record, or a driver whose calls cost nothing.
     pub needs_simulator: bool,
-    /// It measures gpufrac's commands, which no other contender has.
+    /// It measures gpufrac's commands, which no other contender has. That takes the simulator.
     pub is_ours_only: bool,
     /// It takes so much of a machine that it runs only when it is named.
     pub is_on_request: bool,
@@ -59,7 +59,7 @@ impl Row {
     }
 
     fn ours_only(self) -> Self {
-        Self { is_ours_only: true, ..self }
+        Self { is_ours_only: true, ..self.simulated() }
     }
 
     fn on_request(self) -> Self {

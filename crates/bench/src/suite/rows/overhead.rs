@@ -6,7 +6,7 @@
 use super::{MS, Row, US};
 use crate::interrupt;
 use crate::load::{Probe, Rest, Shape, Wait};
-use crate::percentile;
+use crate::stats::median;
 use crate::suite::finding::{Figure, Finding};
 use crate::suite::lab::Trial;
 use crate::suite::stage::Stage;
@@ -29,15 +29,20 @@ const ALL_STREAMS: Probe = Probe::StreamsLaunchCpuNs { batch: LAUNCHES, live: 20
 const ONE_STREAM: Probe = Probe::StreamsLaunchCpuNs { batch: LAUNCHES, live: 2000, used: 1 };
 const RECORD: Probe = Probe::RecordCpuNs { batch: LAUNCHES, timed: true };
 const ALLOCATIONS: u32 = 100;
+const NEW_SIZES: Probe = Probe::NewSizeAllocationCpuNs { batch: ALLOCATIONS };
+const POOL: Probe = Probe::PoolAllocationCpuNs { batch: ALLOCATIONS };
 const MAX_ALLOCATION_NS: f64 = 300.0;
 
 pub fn rows() -> Vec<Row> {
-    let alone = |name, about, probe| {
-        Row::new(name, about, move |trial| launch(trial, probe, false)).simulated()
-    };
-    let metered = |name, about, probe| {
-        Row::new(name, about, move |trial| launch(trial, probe, true)).simulated()
-    };
+    simulated_rows().into_iter().map(Row::simulated).chain(cpu_rows()).collect()
+}
+
+fn simulated_rows() -> Vec<Row> {
+    let alone = |name, about, probe| Row::new(name, about, move |it| launch(it, probe, false));
+    let metered = |name, about, probe| Row::new(name, about, move |it| launch(it, probe, true));
+    let blocks = |name, about, live| Row::new(name, about, move |it| allocation(it, live));
+    let changing =
+        |name, about, probe| Row::new(name, about, move |it| changing_allocation(it, probe));
     vec![
         alone("launch-alone", "time added to a launch, alone on the GPU", LAUNCH),
         alone("launch-shapes-alone", "the same with a new grid each time", NEW_SHAPES),
@@ -47,58 +52,40 @@ pub fn rows() -> Vec<Row> {
         metered("launch-shapes-metered", "the same with a new grid each time", NEW_SHAPES),
         metered("launch-streams-metered", "the same going round 2,000 streams", ALL_STREAMS),
         metered("launch-one-stream-metered", "the same on one of 2,000 streams", ONE_STREAM),
-        Row::new("launch-events", "events added to 20 µs kernels, beside a hog", events)
-            .simulated(),
-        Row::new("allocation-few", "time added to an allocation and its free", |trial| {
-            allocation(trial, 10)
-        })
-        .simulated(),
-        Row::new("allocation-many", "the same with 100,000 live blocks", |trial| {
-            allocation(trial, 100_000)
-        })
-        .simulated(),
-        Row::new("allocation-sizes", "the same with a new size each time", |trial| {
-            changing_allocation(trial, Probe::NewSizeAllocationCpuNs { batch: ALLOCATIONS })
-        })
-        .simulated(),
-        Row::new("allocation-pool", "the same in a stream, with a launch of a new grid", |trial| {
-            changing_allocation(trial, Probe::PoolAllocationCpuNs { batch: ALLOCATIONS })
-        })
-        .simulated(),
-        Row::new("start-up", "time added to a process that never uses CUDA", start_up).simulated(),
-        Row::new("resident", "memory added to a process that does, NVML's aside", resident)
-            .simulated(),
-        Row::new("cpu-idle", "CPU added to a tenant that has gone idle beside a hog", |trial| {
-            let once = Shape {
-                burst: 20,
-                wait: Wait::Never,
-                rest: Rest::Sleep { ns: 3_600_000 * MS },
-                ..Shape::default()
-            };
-            cpu(trial, &[with_quota(0.5, once), Tenant::hog(0.5)], Some(0.1))
-        }),
-        Row::new(
+        Row::new("launch-events", "events added to 20 µs kernels, beside a hog", events),
+        blocks("allocation-few", "time added to an allocation and its free", 10),
+        blocks("allocation-many", "the same with 100,000 live blocks", 100_000),
+        changing("allocation-sizes", "the same with a new size each time", NEW_SIZES),
+        changing("allocation-pool", "the same in a stream, with a launch of a new grid", POOL),
+        Row::new("start-up", "time added to a process that never uses CUDA", start_up),
+        Row::new("resident", "memory added to a process that does, NVML's aside", resident),
+    ]
+}
+
+fn cpu_rows() -> [Row; 3] {
+    let row = |name, about, tenants: [Tenant; 2], at_most| {
+        Row::new(name, about, move |trial| cpu(trial, &tenants, at_most))
+    };
+    let rest = Rest::Sleep { ns: 3_600_000 * MS };
+    let once = Shape { burst: 20, wait: Wait::Never, rest, ..Shape::default() };
+    let idle = [with_quota(0.5, once), Tenant::hog(0.5)];
+    let waiting = [with_quota(0.02, Shape::saturating(20 * MS)), Tenant::hog(0.98)];
+    let running = [with_quota(0.5, Shape::default()), Tenant::hog(0.5)];
+    [
+        row("cpu-idle", "CPU added to a tenant that has gone idle beside a hog", idle, Some(0.1)),
+        row(
             "cpu-waiting",
             "CPU added to a 0.02 tenant that mostly waits for a hog",
-            |trial| {
-                cpu(
-                    trial,
-                    &[with_quota(0.02, Shape::saturating(20 * MS)), Tenant::hog(0.98)],
-                    Some(0.1),
-                )
-            },
+            waiting,
+            Some(0.1),
         ),
-        Row::new("cpu-running", "CPU added to one of two hogs", |trial| {
-            cpu(trial, &[with_quota(0.5, Shape::default()), Tenant::hog(0.5)], None)
-        }),
+        row("cpu-running", "CPU added to one of two hogs", running, None),
     ]
 }
 
 fn with_quota(share: f64, shape: Shape) -> Tenant {
-    Tenant::new(
-        Settings { share: Some(share), quota_mib: Some(4096), ..Settings::default() },
-        shape,
-    )
+    let settings = Settings { share: Some(share), quota_mib: Some(4096), ..Settings::default() };
+    Tenant::new(settings, shape)
 }
 
 /// The first tenant launches only when probed. The second, if any, launches every millisecond.
@@ -137,7 +124,7 @@ fn bare_and_added_ns(
         bare_ns.push(means_ns[0]);
         added_ns.push(means_ns[1] - means_ns[0]);
     }
-    Ok([bare_ns, added_ns].map(|all| percentile(&all, 50).unwrap_or(f64::NAN)))
+    Ok([bare_ns, added_ns].map(median))
 }
 
 /// Cores differ in speed by more than a shim adds, so both probing threads are put on one.
@@ -161,14 +148,11 @@ fn medians<const N: usize>(
         let mut stages = pair(trial, tenants)?;
         share_a_core(&mut stages)?;
         let figures = measure(&mut stages);
-        trial.stderr.borrow_mut().extend(stages[1].loads().map(|load| load.stderr()));
+        trial.stderr.borrow_mut().extend(stages[1].stderr());
         figures
     };
     let all = (0..PROCESS_PAIRS).map(measure_a_pair).collect::<Result<Vec<_>>>()?;
-    Ok(std::array::from_fn(|figure| {
-        let values: Vec<f64> = all.iter().map(|figures| figures[figure]).collect();
-        percentile(&values, 50).unwrap_or(f64::NAN)
-    }))
+    Ok(std::array::from_fn(|figure| median(all.iter().map(|figures| figures[figure]))))
 }
 
 fn launch(trial: &Trial, probe: Probe, with_neighbour: bool) -> Result<Finding> {
@@ -190,7 +174,7 @@ fn launch(trial: &Trial, probe: Probe, with_neighbour: bool) -> Result<Finding> 
         Figure::new("ns added with its events", added_ns),
         Figure::new("ns with no shim", bare_ns),
     ];
-    Ok(Finding::new(vec![], figures))
+    Ok(Finding::new(figures))
 }
 
 fn events_and_kernels(stage: &Stage) -> Result<(u64, u64)> {
@@ -202,10 +186,7 @@ fn events(trial: &Trial) -> Result<Finding> {
     let eventless = Shape { wait: Wait::Never, ..Shape::saturating(20 * US) };
     let outcome = trial.run(&[Tenant::sharing(0.5, eventless), Tenant::hog(0.5)])?;
     let events = outcome.tenants[0].events_per_s / outcome.tenants[0].kernels_per_s;
-    Ok(Finding::new(
-        outcome.shares(),
-        [Figure::new("events per 16 launches", 16.0 * events).at_most(1.0)],
-    ))
+    Ok(outcome.finding([Figure::new("events per 16 launches", 16.0 * events).at_most(1.0)]))
 }
 
 fn allocation(trial: &Trial, live_blocks: usize) -> Result<Finding> {
@@ -230,7 +211,7 @@ fn allocation(trial: &Trial, live_blocks: usize) -> Result<Finding> {
         Figure::new("ns added at 4 MiB", large_ns).at_most(MAX_ALLOCATION_NS),
         Figure::new("ns at 4 MiB with no shim", bare_ns),
     ];
-    Ok(Finding::new(vec![], figures))
+    Ok(Finding::new(figures))
 }
 
 fn changing_allocation(trial: &Trial, probe: Probe) -> Result<Finding> {
@@ -241,19 +222,19 @@ fn changing_allocation(trial: &Trial, probe: Probe) -> Result<Finding> {
         Figure::new("ns added", added_ns).at_most(MAX_ALLOCATION_NS),
         Figure::new("ns with no shim", bare_ns),
     ];
-    Ok(Finding::new(vec![], figures))
+    Ok(Finding::new(figures))
 }
 
 fn start_up(trial: &Trial) -> Result<Finding> {
     let tenant = with_quota(0.5, Shape::default());
     let [_, added_ns] = bare_and_added_ns(&mut pair(trial, &[])?, |stage| {
-        let mut command = stage.command("true", &tenant);
+        let mut command = stage.command("true", tenant.settings);
         let began = Instant::now();
         let status = command.stdout(Stdio::null()).stderr(Stdio::null()).status()?;
         ensure!(status.success(), "`true` ended with {status}");
         Ok(began.elapsed().as_secs_f64() * 1e9)
     })?;
-    Ok(Finding::new(vec![], [Figure::new("ms added", added_ns / 1e6).at_most(1.0)]))
+    Ok(Finding::new([Figure::new("ms added", added_ns / 1e6).at_most(1.0)]))
 }
 
 fn resident(trial: &Trial) -> Result<Finding> {
@@ -264,7 +245,7 @@ fn resident(trial: &Trial) -> Result<Finding> {
     }
     interrupt::sleep(trial.window / 3)?;
     let [bare, shimmed] = stages.each_mut().map(|stage| resident_mib(stage.load(0).pid()));
-    Ok(Finding::new(vec![], [Figure::new("MiB added", shimmed? - bare?).at_most(4.0)]))
+    Ok(Finding::new([Figure::new("MiB added", shimmed? - bare?).at_most(4.0)]))
 }
 
 /// Leaves out NVML, and the simulated machine, which NVML maps a second time.
@@ -285,5 +266,5 @@ fn cpu(trial: &Trial, tenants: &[Tenant], at_most: Option<f64>) -> Result<Findin
         Figure { at_most, ..Figure::new("% of a core added", 100.0 * (used - expected)) },
         Figure::new("% of a core in all", 100.0 * used),
     ];
-    Ok(Finding::new(outcome.shares(), figures))
+    Ok(outcome.finding(figures))
 }

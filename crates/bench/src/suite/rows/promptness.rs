@@ -3,7 +3,7 @@
 use super::{MS, Row, times};
 use crate::interrupt;
 use crate::load::{Idler, Idlers};
-use crate::percentile;
+use crate::stats::median;
 use crate::suite::crowd::{Crowd, Size, output};
 use crate::suite::finding::{Figure, Finding};
 use crate::suite::lab::{Lab, Trial};
@@ -23,9 +23,9 @@ pub fn rows() -> Vec<Row> {
             let size = Size { gpus: 1, tenants: 1, kernel_ns: MS };
             let mut crowd = Crowd::gather(trial.lab, size)?;
             let all_ms = (0..rounds(trial, 14.0)).map(|round| change(&mut crowd, round));
-            Ok(Finding::new(vec![], times(&all_ms.collect::<Result<Vec<_>>>()?, SET_MAX_MS)))
+            Ok(Finding::new(times(&all_ms.collect::<Result<Vec<_>>>()?, SET_MAX_MS)))
         };
-        Row::new(name, about, measure).simulated().ours_only()
+        Row::new(name, about, measure).ours_only()
     };
     let start = |name, what, idler| {
         let about = format!("{STARTERS} processes {what} together");
@@ -50,14 +50,12 @@ fn start(trial: &Trial, idler: Idler) -> Result<Finding> {
     let pairs =
         (0..rounds(trial, 3.0)).map(|_| Ok([ms(trial.contender)?, ms(&Contender::NoShim)?]));
     let pairs: Vec<_> = pairs.collect::<Result<_>>()?;
-    let [ms, bare_ms] = [0, 1].map(|side| {
-        percentile(&Vec::from_iter(pairs.iter().map(|pair| pair[side])), 50).unwrap_or(f64::NAN)
-    });
+    let [ms, bare_ms] = [0, 1].map(|side| median(pairs.iter().map(|pair| pair[side])));
     // The simulator's `cuInit` costs far less than a real one, so a ratio would mislead.
     let added = Figure::new("ms added to each", (ms - bare_ms) / f64::from(STARTERS));
     // Only `cuInit` is promised. A context also costs a share of NVML, which is simulated here.
     let added = if matches!(idler, Idler::InitialisesOnCue) { added.at_most(1.0) } else { added };
-    Ok(Finding::new(vec![], [Figure::new("ms for all", ms), added]))
+    Ok(Finding::new([Figure::new("ms for all", ms), added]))
 }
 
 fn start_ms(lab: &Lab, contender: &Contender, idler: Idler) -> Result<f64> {
@@ -67,7 +65,7 @@ fn start_ms(lab: &Lab, contender: &Contender, idler: Idler) -> Result<f64> {
     let (stage, tenant) = (Stage::new(lab.product, contender, Some(&spec))?, Tenant::hog(1.0));
     let mut idlers = Idlers::new()?;
     for _ in 0..STARTERS {
-        let mut command = stage.command(&lab.product.program, &tenant);
+        let mut command = stage.command(&lab.product.program, tenant.settings);
         idlers.spawn(&mut command, idler)?;
     }
     idlers.wait_until_ready()?;
@@ -87,7 +85,7 @@ fn resize(crowd: &mut Crowd, round: u32) -> Result<f64> {
 fn lift_limit(crowd: &mut Crowd, _: u32) -> Result<f64> {
     /// At the limit below, this much work would take a second.
     const WORK_MS: u64 = 10;
-    output(&mut crowd.gpufrac("set t0 --compute-limit 0.01"))?;
+    output(&mut crowd.stage.gpufrac("set t0 --compute-limit 0.01"))?;
     interrupt::sleep(Duration::from_millis(200))?;
     let goal_ns = crowd.busy_ns() + WORK_MS * MS;
     Ok(until(crowd, "--compute-limit 1", |crowd| Ok(crowd.busy_ns() >= goal_ns))? - WORK_MS as f64)
@@ -100,7 +98,7 @@ fn until(
     has_effect: impl Fn(&mut Crowd) -> Result<bool>,
 ) -> Result<f64> {
     let began = Instant::now();
-    output(&mut crowd.gpufrac(&format!("set t0 {flags}")))?;
+    output(&mut crowd.stage.gpufrac(&format!("set t0 {flags}")))?;
     while !has_effect(crowd)? {
         ensure!(began.elapsed() < TIMEOUT, "`set {flags}` had no effect in {TIMEOUT:?}");
         interrupt::sleep(Duration::from_micros(500))?;

@@ -42,10 +42,10 @@ fn group(prefix: &str, factor: u8, tenants: usize) -> Vec<Row> {
         let processes = tenants * PROCESSES_EACH;
         let about = format!("{about}, with {gpus} GPUs, {tenants} tenants, {processes} processes");
         let find = move |trial: &Trial| match costs.get_or_init(|| measure(trial, size)) {
-            Ok(costs) => Ok(Finding::new(vec![], figures(costs, factor.into()))),
+            Ok(costs) => Ok(Finding::new(figures(costs, factor.into()))),
             Err(error) => Err(anyhow!("{error:#}")),
         };
-        Row::new(format!("{prefix}-{name}"), about, find).simulated().ours_only().stretched(STRETCH)
+        Row::new(format!("{prefix}-{name}"), about, find).ours_only().stretched(STRETCH)
     };
     vec![
         row("daemon", "the daemon's memory and CPU", |costs, factor| {
@@ -75,10 +75,10 @@ fn measure(trial: &Trial, size: Size) -> Result<Costs> {
     interrupt::sleep(trial.window)?;
     let daemon_cores = (cpu_time(pid)? - cpu_before).div_duration_f64(began.elapsed());
 
-    let status_ms = rounds(|| time_ms(|| output(&mut crowd.gpufrac("status"))))?;
+    let status_ms = rounds(|| time_ms(|| output(&mut crowd.stage.gpufrac("status"))))?;
     let scrape_ms = rounds(|| time_ms(|| scrape(&crowd)))?;
     let run_ms = rounds(|| {
-        let mut admitted = crowd.gpufrac("run --memory 256MiB --compute 1/200 -- true");
+        let mut admitted = crowd.stage.gpufrac("run --memory 256MiB --compute 1/200 -- true");
         Ok(time_ms(|| output(&mut admitted))? - time_ms(|| output(&mut Command::new("true")))?)
     })?;
     let status = |pid: u32| Process::new(pid.cast_signed())?.status();
@@ -105,7 +105,7 @@ fn time_ms(action: impl FnOnce() -> Result<String>) -> Result<f64> {
 /// A quick answer that left something out would not count.
 fn check_status(crowd: &Crowd) -> Result<()> {
     let status: serde_json::Value =
-        serde_json::from_str(&output(&mut crowd.gpufrac("status --json"))?)?;
+        serde_json::from_str(&output(&mut crowd.stage.gpufrac("status --json"))?)?;
     let gpus = status["gpus"].as_array().into_iter().flatten();
     let whole = gpus.flat_map(|gpu| gpu["tenants"].as_array()).flatten().filter(|tenant| {
         let processes = tenant["processes"].as_array().map(Vec::len);

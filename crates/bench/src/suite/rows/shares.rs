@@ -56,10 +56,7 @@ pub fn rows() -> Vec<Row> {
         Row::new("borrow", "a 0.2 tenant beside an idle 0.8 one", |trial| {
             let outcome =
                 trial.run(&[Tenant::hog(0.2), Tenant { idle: true, ..Tenant::hog(0.8) }])?;
-            Ok(Finding::new(
-                outcome.shares(),
-                [Figure::new("share", outcome.share(0)).at_least(0.98)],
-            ))
+            Ok(outcome.finding([Figure::new("share", outcome.share(0)).at_least(0.98)]))
         }),
     ];
     equal.into_iter().chain(others).collect()
@@ -88,14 +85,14 @@ fn points_off(outcome: &Outcome, tenants: &[Tenant]) -> Figure {
 fn split(trial: &Trial, tenants: &[Tenant], max_points: f64, min_busy: f64) -> Result<Finding> {
     let outcome = trial.run(tenants)?;
     let busy = Figure::new("GPU busy", outcome.busy()).at_least(min_busy);
-    Ok(Finding::new(outcome.shares(), [points_off(&outcome, tenants).at_most(max_points), busy]))
+    Ok(outcome.finding([points_off(&outcome, tenants).at_most(max_points), busy]))
 }
 
 fn against_one(trial: &Trial, many: Tenant) -> Result<Finding> {
     let tenants = [many, Tenant::hog(0.5)];
     let outcome = trial.run(&tenants)?;
     let busy = Figure::new("GPU busy", outcome.busy());
-    Ok(Finding::new(outcome.shares(), [points_off(&outcome, &tenants).at_most(1.0), busy]))
+    Ok(outcome.finding([points_off(&outcome, &tenants).at_most(1.0), busy]))
 }
 
 /// The shares are unequal, because the driver's time slices alone would meet equal ones.
@@ -111,5 +108,5 @@ fn crowd(trial: &Trial) -> Result<Finding> {
         Figure::new("worst relative error", worst(errors)).at_most(0.1),
         Figure::new("GPU busy", outcome.busy()).at_least(0.93),
     ];
-    Ok(Finding::new(outcome.shares(), figures))
+    Ok(outcome.finding(figures))
 }
