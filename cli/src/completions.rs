@@ -4,13 +4,7 @@ use anyhow::Result;
 use clap::CommandFactory;
 use std::io::Write;
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// The shell to complete for
-    shell: clap_complete::Shell,
-}
-
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(shell: clap_complete::Shell) -> Result<()> {
     // The generators offer hidden commands too.
     let all = crate::Cli::command();
     let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
@@ -18,6 +12,6 @@ pub fn run(args: &Args) -> Result<()> {
         clap::Command::new("gpufrac").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
     // Into memory, since they panic when a reader has gone.
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut command, "gpufrac", &mut script);
+    clap_complete::generate(shell, &mut command, "gpufrac", &mut script);
     Ok(std::io::stdout().write_all(&script)?)
 }

@@ -3,7 +3,7 @@
 use crate::libraries;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use gpufrac_api::Client;
-use gpufrac_host::Nvml;
+use gpufrac_host::{Card, Nvml};
 use gpufrac_settings::{FILE, Settings, VARIABLES};
 use gpufrac_sim::{DIR_VARIABLE, Machine, Spec};
 use gpufrac_table::{Folder, current_uid};
@@ -61,12 +61,7 @@ impl Choice {
 
     pub fn open(&self, settings: &Settings) -> Result<Host> {
         let Some(asked) = &self.simulate else {
-            let folder = Folder::locate(settings.dir());
-            return Ok(Host {
-                folder,
-                is_folder_chosen: settings.dir().is_some(),
-                simulator: None,
-            });
+            return Ok(Host::real(settings.dir()));
         };
         let name = |spec: &Spec| format!("{}x{}", spec.gpus, spec.model.name);
         let dir = match std::env::var_os(DIR_VARIABLE).filter(|dir| !dir.is_empty()) {
@@ -74,7 +69,7 @@ impl Choice {
             None => users_simulator_dir()?.join(asked.as_ref().map(name).unwrap_or_default()),
         };
         let spec = asked.clone().unwrap_or(Spec { gpus: SIMULATED_GPUS, ..Spec::default() });
-        let host = Host::with_machine(settings, &dir, &spec)?;
+        let host = Host::simulated(settings, &dir, &spec)?;
         let found = host.simulator.as_ref().map(|machine| name(machine.spec())).unwrap_or_default();
         ensure!(
             asked.is_none() || found == name(&spec),
@@ -99,6 +94,10 @@ fn users_simulator_dir() -> Result<PathBuf> {
 }
 
 impl Host {
+    fn real(table: Option<&Path>) -> Self {
+        Self { folder: Folder::locate(table), is_folder_chosen: table.is_some(), simulator: None }
+    }
+
     /// The real GPUs, with a table in `dir` that no other tenant uses.
     pub fn apart(settings: &Settings, dir: &Path) -> Result<Self> {
         if let Some(user) = &settings.user {
@@ -112,16 +111,11 @@ impl Host {
             settings.file.dir.is_none(),
             "{FILE} sets GPUFRAC_DIR, so these tenants could not be kept apart from the real ones"
         );
-        let folder = Folder::locate(Some(&dir.join("table")));
-        Ok(Self { folder, is_folder_chosen: true, simulator: None })
+        Ok(Self::real(Some(&dir.join("table"))))
     }
 
-    /// The simulated machine in `dir`. If there is none, one is made with `gpus` GPUs.
-    pub fn simulated(settings: &Settings, dir: &Path, gpus: usize) -> Result<Self> {
-        Self::with_machine(settings, dir, &Spec { gpus, ..Spec::default() })
-    }
-
-    fn with_machine(settings: &Settings, dir: &Path, spec: &Spec) -> Result<Self> {
+    /// The simulated machine in `dir`. If there is none, one is made to `spec`.
+    pub fn simulated(settings: &Settings, dir: &Path, spec: &Spec) -> Result<Self> {
         let host = Self::apart(settings, dir)?;
         libraries::check_loader_path(&std::path::absolute(dir)?, "LD_LIBRARY_PATH", ":;")?;
         let machine = Machine::open(dir)
@@ -134,7 +128,7 @@ impl Host {
             .with_context(|| {
                 format!("cannot use the simulated machine in {dir:?} (remove it to start afresh)")
             })?;
-        machine.install(&libraries::dir()?).context(
+        machine.install(&libraries::simulator_dir()?).context(
             "cannot install the simulated driver, which `cargo build --release` builds beside gpufrac",
         )?;
         Ok(Self { simulator: Some(machine), ..host })
@@ -148,6 +142,10 @@ impl Host {
             unsafe { std::env::set_var(DIR_VARIABLE, dir) };
         }
         Nvml::open(dir)
+    }
+
+    pub fn cards(&self) -> Result<Vec<Card>> {
+        self.nvml()?.cards()
     }
 
     /// To end a message that finds no trace of a daemon.

@@ -1,7 +1,6 @@
 //! The `gpufrac` command.
 
 mod advise;
-mod bench;
 mod cdi;
 mod completions;
 mod daemon;
@@ -73,9 +72,12 @@ enum Command {
     /// Print the file to put in LD_PRELOAD
     LibraryPath,
     /// Print a completion script for a shell
-    Completions(completions::Args),
+    Completions {
+        /// The shell to complete for
+        shell: clap_complete::Shell,
+    },
     /// Print the manual page
-    Man(man::Args),
+    Man,
     /// Keep a GPU busy, driven over stdin and stdout
     #[command(hide = true)]
     Load {
@@ -110,20 +112,25 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::Cdi(args) => cdi::run(&args)?,
         Command::Mig(args) => mig::run(&args)?,
         Command::Power(args) => power::run(&args)?,
-        Command::Bench(options) => bench::run(&options)?,
+        Command::Bench(options) => gpufrac_bench::bench(&options, &libraries::product()?)?,
         Command::LibraryPath => libraries::print_shim_path()?,
-        Command::Completions(args) => completions::run(&args)?,
-        Command::Man(args) => _ = man::run(&args)?,
+        Command::Completions { shell } => completions::run(shell)?,
+        Command::Man => man::run()?,
         Command::ProbeLibrary => libraries::probe()?,
         // These have more to say with their exit status.
-        Command::Run(args) => return Ok(run::run(args)),
-        Command::Advise(args) => return Ok(advise::run(&args)),
+        Command::Run(args) => return Ok(run::run(args).unwrap_or_else(not_started).into()),
+        Command::Advise(args) => return Ok(advise::run(&args).unwrap_or_else(not_started).into()),
         Command::Top(args) => return top::run(&args),
         Command::Doctor(args) => return doctor::run(&args),
         Command::Preload(args) => return preload::run(&args),
         Command::Load { shape } => gpufrac_bench::load::serve(&shape),
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn not_started(error: anyhow::Error) -> u8 {
+    text::say(format_args!("{error:#}"));
+    run::NOT_STARTED
 }
 
 fn main() -> ExitCode {

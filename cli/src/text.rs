@@ -24,3 +24,7 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
 pub fn percent(share: f64) -> String {
     format!("{:.1}%", share * 100.0)
 }
+
+pub fn gib(bytes: u64) -> f64 {
+    bytes as f64 / f64::from(1 << 30)
+}

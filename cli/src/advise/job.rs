@@ -102,16 +102,16 @@ impl Job {
             (None, _) => Ending::Duration,
         };
         if interrupt == Some(SIGINT) {
-            self.outwait(INTERRUPT_TIMEOUT, || ());
+            self.wait_for_exit(INTERRUPT_TIMEOUT, || ());
         }
         signal_descendants(SIGTERM);
-        self.outwait(STOP_TIMEOUT, || ());
+        self.wait_for_exit(STOP_TIMEOUT, || ());
         // Again and again, since they may be forking.
-        self.outwait(STOP_TIMEOUT, || signal_descendants(SIGKILL));
+        self.wait_for_exit(STOP_TIMEOUT, || signal_descendants(SIGKILL));
         ending
     }
 
-    fn outwait(&mut self, timeout: Duration, nudge: impl Fn()) {
+    fn wait_for_exit(&mut self, timeout: Duration, nudge: impl Fn()) {
         let since = Instant::now();
         while self.reap() && since.elapsed() < timeout {
             nudge();

@@ -6,8 +6,7 @@ mod meter;
 mod render;
 
 use crate::run::tenant::make_up_name;
-use crate::run::{NOT_STARTED, cannot_run, gpus};
-use crate::text::say;
+use crate::run::{cannot_run, gpus};
 use crate::{host, libraries};
 use anyhow::{Result, ensure};
 use gpufrac_settings::{Layer, Settings, TenantSetting, VARIABLES};
@@ -15,7 +14,7 @@ use job::Job;
 use meter::Meter;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
-use std::process::{Command, ExitCode};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 const POLL_PERIOD: Duration = Duration::from_millis(50);
@@ -42,14 +41,8 @@ pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
         .ok_or("expected a time above 0, such as 90s, 5m, 12h or 7d")
 }
 
-pub fn run(args: &Args) -> ExitCode {
-    ExitCode::from(advise(args).unwrap_or_else(|error| {
-        say(format_args!("{error:#}"));
-        NOT_STARTED
-    }))
-}
-
-fn advise(args: &Args) -> Result<u8> {
+/// Returns the exit status.
+pub fn run(args: &Args) -> Result<u8> {
     let signals = job::hold_signals();
     let mut settings = host::read_settings()?;
     let name = make_up_name("advise".as_ref());
@@ -58,7 +51,7 @@ fn advise(args: &Args) -> Result<u8> {
     let host = args.host.open(&settings)?;
     host.folder.create()?;
     // NVML only adds the cards' names.
-    let cards = host.nvml().and_then(|nvml| nvml.cards()).unwrap_or_default();
+    let cards = host.cards().unwrap_or_default();
 
     libraries::warn_if_out_of_reach(&args.command[0]);
     let mut command = Command::new(&args.command[0]);

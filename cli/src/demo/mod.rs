@@ -5,10 +5,8 @@ mod script;
 mod stage;
 
 use crate::host;
-use anyhow::Result;
+use anyhow::{Result, bail};
 use gpufrac_host::Signals;
-use std::ffi::c_int;
-use std::fmt;
 use std::time::Duration;
 
 #[derive(clap::Args)]
@@ -18,19 +16,12 @@ pub struct Args {
     simulate: bool,
 }
 
-#[derive(Debug)]
-struct Interrupted(c_int);
-
-impl fmt::Display for Interrupted {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "interrupted by signal {}", self.0)
-    }
-}
-
-impl std::error::Error for Interrupted {}
-
-fn sleep(signals: &Signals, time: Duration) -> Result<(), Interrupted> {
-    signals.wait(time).map_or(Ok(()), |signal| Err(Interrupted(signal)))
+/// Fails on a signal, and leaves it pending. Dying by it later tells a calling script to stop too.
+fn sleep(signals: &Signals, time: Duration) -> Result<()> {
+    let Some(signal) = signals.wait(time) else { return Ok(()) };
+    // SAFETY: `raise` takes an integer.
+    unsafe { libc::raise(signal) };
+    bail!("interrupted by signal {signal}")
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -38,12 +29,8 @@ pub fn run(args: &Args) -> Result<()> {
     host::drop_own_limits();
     let outcome = stage::Stage::set(args.simulate, signals)
         .and_then(|mut stage| script::play(&mut stage, &signals));
-    // The stage is gone by now. Ctrl-C also reaches the tenants, and their deaths may be what
-    // ended the play: then the signal is still pending, and acts here.
+    // The stage is gone by now, so a pending signal may act. Ctrl-C also reaches the tenants, whose
+    // deaths may have ended the play before `sleep` saw it.
     signals.unblock();
-    if let Some(Interrupted(signal)) = outcome.as_ref().err().and_then(|e| e.downcast_ref()) {
-        // SAFETY: `raise` takes an integer. Dying by the signal tells a calling script to stop too.
-        unsafe { libc::raise(*signal) };
-    }
     outcome
 }

@@ -1,6 +1,6 @@
 //! Drawing the demo: in place on a terminal, and as a log anywhere else.
 
-use crate::text::percent;
+use crate::text::{gib, percent};
 use gpufrac_policy::Bytes;
 use gpufrac_text::{WIDTH, wrap};
 use rustix::termios::{Winsize, tcgetwinsize};
@@ -21,9 +21,8 @@ const ALERT: &str = "1;31";
 pub struct Scene {
     pub heading: [String; 2],
     pub tenants: Vec<TenantView>,
+    /// Those that have begun.
     pub steps: Vec<StepView>,
-    /// The one in progress.
-    pub step: usize,
 }
 
 #[derive(Default)]
@@ -40,7 +39,8 @@ pub struct TenantView {
 }
 
 pub struct StepView {
-    pub title: &'static str,
+    /// With its number.
+    pub title: String,
     /// Empty until it is over.
     pub results: Vec<String>,
 }
@@ -62,25 +62,21 @@ impl Screen {
             let (promised, quota) = (percent(tenant.promised), Bytes(tenant.quota_bytes as u64));
             format!("  {:<9} promised {promised} and {quota}; {}", tenant.name, tenant.kernels)
         });
-        let lines = scene.heading.iter().cloned().chain(tenants);
-        print(
-            &lines
-                .flat_map(|line| wrap(&line, "", "            "))
-                .map(|line| line + "\n")
-                .collect::<String>(),
-        )?;
+        for line in scene.heading.iter().cloned().chain(tenants) {
+            print(&(wrap(&line, "", "            ").join("\n") + "\n"))?;
+        }
         Ok(Self::Log { steps_announced: 0, last_line: Instant::now() })
     }
 
     pub fn show(&mut self, scene: &Scene) -> io::Result<()> {
-        let step = &scene.steps[scene.step];
+        let step = scene.steps.last().expect("a step has begun");
         match self {
             Self::Terminal(pen) => {
                 print(&format!("\x1b8{}\x1b[K\n\x1b[J", pen.scene(scene).join("\x1b[K\n")))
             }
-            Self::Log { steps_announced, last_line } if *steps_announced == scene.step => {
-                (*steps_announced, *last_line) = (scene.step + 1, Instant::now());
-                print(&format!("\n{}. {}\n", scene.step + 1, step.title))
+            Self::Log { steps_announced, last_line } if *steps_announced < scene.steps.len() => {
+                (*steps_announced, *last_line) = (scene.steps.len(), Instant::now());
+                print(&format!("\n{}\n", step.title))
             }
             Self::Log { .. } if !step.results.is_empty() => {
                 step.results.iter().try_for_each(|result| print(&format!("   {result}\n")))
@@ -126,10 +122,9 @@ impl Pen {
             lines.extend(self.tenant(tenant, colour));
         }
         lines.push(String::new());
-        for (index, step) in scene.steps.iter().enumerate().take(scene.step + 1) {
-            let title = format!("{}. {}", index + 1, step.title);
-            lines.push(if step.results.is_empty() { self.styled(BOLD, &title) } else { title });
-            lines.extend(step.results.iter().map(|result| format!("   {result}")));
+        for StepView { title, results } in &scene.steps {
+            lines.push(if results.is_empty() { self.styled(BOLD, title) } else { title.clone() });
+            lines.extend(results.iter().map(|result| format!("   {result}")));
         }
         lines
     }
@@ -143,7 +138,6 @@ impl Pen {
             (false, true) => "borrows",
             (false, false) => "",
         };
-        let gib = |bytes: usize| bytes as f64 / f64::from(1 << 30);
         let used = tenant.used_bytes as f64 / tenant.quota_bytes.max(1) as f64;
         [
             format!(
@@ -161,8 +155,8 @@ impl Pen {
             format!(
                 "  memory  {} {:>5.1} of {:.1} GiB {}",
                 self.bar(used, None, colour),
-                gib(tenant.used_bytes),
-                gib(tenant.quota_bytes),
+                gib(tenant.used_bytes as u64),
+                gib(tenant.quota_bytes as u64),
                 self.styled(ALERT, if tenant.is_refused { " refused" } else { "" })
             ),
         ]

@@ -64,8 +64,8 @@ pub fn play(stage: &mut Stage, signals: &Signals) -> Result<()> {
     let mut scene = opening_scene(stage)?;
     let mut screen = Screen::open(&scene)?;
     let mut window = VecDeque::from([Sample::take(stage)?]);
-    for (index, (action, _, length)) in STEPS.into_iter().enumerate() {
-        scene.step = index;
+    for (index, (action, title, length)) in STEPS.into_iter().enumerate() {
+        scene.steps.push(StepView { title: format!("{}. {title}", index + 1), results: vec![] });
         begin(action, stage, &mut scene)?;
         let began = Sample::take(stage)?;
         let (mut settled, mut latest) = (began.clone(), began.clone());
@@ -107,17 +107,13 @@ fn opening_scene(stage: &mut Stage) -> Result<Scene> {
         promised: role.fraction,
         ..TenantView::default()
     });
-    let steps = STEPS.map(|(_, title, _)| StepView { title, results: Vec::new() });
-    let mut scene = Scene { heading, tenants: tenants.collect(), steps: steps.into(), step: 0 };
+    let mut scene = Scene { heading, tenants: tenants.collect(), steps: Vec::new() };
     show_readings(stage, &mut scene, std::iter::repeat(0.0))?;
     // Without quotas, the second step would fill a whole card that others may be using.
-    let sizes: Vec<_> = scene.tenants.iter().map(|tenant| tenant.quota_bytes as f64).collect();
-    let card_bytes: f64 = sizes.iter().sum();
+    let card_bytes: f64 = scene.tenants.iter().map(|tenant| tenant.quota_bytes as f64).sum();
+    let error = |tenant: &TenantView| tenant.quota_bytes as f64 / card_bytes - tenant.promised;
     ensure!(
-        ROLES
-            .iter()
-            .zip(sizes)
-            .all(|(role, size)| (size / card_bytes - role.fraction).abs() < 0.01),
+        scene.tenants.iter().all(|tenant| error(tenant).abs() < 0.01),
         "the tenants don't see their quotas, so the shim is not working with this driver"
     );
     Ok(scene)

@@ -3,16 +3,17 @@
 use crate::host::{self, Host};
 use crate::libraries;
 use anyhow::{Context, Result, bail, ensure};
-use gpufrac_bench::load::{Load, Shape, Synchronise};
+use gpufrac_bench::load::{KillOnDrop, Load, Shape, Synchronise};
 use gpufrac_host::{Nvml, Signals};
 use gpufrac_settings::FILE;
+use gpufrac_sim::{Machine, Spec};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use std::fmt::Write;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::process::{CommandExt, parent_id};
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
@@ -51,19 +52,11 @@ pub const ROLES: [Role; 3] = [
 pub struct Stage {
     /// One for each of [`ROLES`].
     pub loads: Vec<Load>,
-    _daemon: Daemon,
+    _daemon: KillOnDrop,
     host: Host,
     /// Why the GPU is a simulated one, if it is.
     pub simulated_because: Option<&'static str>,
     _dir: TempDir,
-}
-
-struct Daemon(Child);
-
-impl Drop for Daemon {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
 }
 
 impl Stage {
@@ -82,7 +75,7 @@ impl Stage {
             false => (!has_gpu()).then_some("NVML finds no real GPU here."),
         };
         let host = match simulated_because {
-            Some(_) => Host::simulated(&settings, dir.path(), 1)?,
+            Some(_) => Host::simulated(&settings, dir.path(), &Spec::default())?,
             None => Host::apart(&settings, dir.path())?,
         };
         let daemon = start_daemon(&host, dir.path(), signals)?;
@@ -105,7 +98,7 @@ impl Stage {
     /// Each tenant's GPU time so far. It comes from the simulator's record or from the kernels
     /// themselves, never from the shim that is being shown.
     pub fn gpu_time_ns(&mut self) -> Result<Vec<u64>> {
-        match self.host.simulator.as_ref().map(gpufrac_sim::Machine::record) {
+        match self.host.simulator.as_ref().map(Machine::record) {
             Some(record) => {
                 Ok(self.loads.iter().map(|load| record.process(load.pid(), 0).busy_ns).collect())
             }
@@ -133,7 +126,7 @@ fn child(host: &Host, signals: Signals) -> Result<Command> {
     Ok(command)
 }
 
-fn start_daemon(host: &Host, dir: &Path, signals: Signals) -> Result<Daemon> {
+fn start_daemon(host: &Host, dir: &Path, signals: Signals) -> Result<KillOnDrop> {
     let (config, mut text) = (dir.join("daemon.toml"), String::new());
     for role in &ROLES {
         writeln!(text, "[tenants.{}]\nfraction = {}", role.name, role.fraction)?;
@@ -141,7 +134,7 @@ fn start_daemon(host: &Host, dir: &Path, signals: Signals) -> Result<Daemon> {
     fs::write(&config, text)?;
     let mut command = child(host, signals)?;
     command.args(["daemon", "--config"]).arg(config).stdin(Stdio::null()).stderr(Stdio::piped());
-    let mut daemon = Daemon(command.spawn().context("cannot start the daemon")?);
+    let mut daemon = KillOnDrop(command.spawn().context("cannot start the daemon")?);
     let since = Instant::now();
     while host.folder.grants()?.is_none() {
         if daemon.0.try_wait()?.is_some() {

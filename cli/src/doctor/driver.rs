@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use std::ffi::{CStr, CString, OsStr};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::ptr::null_mut;
 
 /// The shim leaves gpufrac's own commands alone, except for the second.
@@ -105,13 +105,8 @@ pub fn first_gpu<'a>(
     variables: impl Iterator<Item = (&'a str, &'a str)>,
 ) -> Option<GpuUuid> {
     let mut command = Command::new(libraries::this_program().ok()?);
-    host.enter(command.args(["doctor", BARE_PROBE]).envs(variables).env_remove("LD_PRELOAD"));
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
-    let mut child = command.spawn().ok()?;
-    let stdout = child.stdout.take().map(std::io::read_to_string);
-    // There is no exit status if the caller ignores SIGCHLD.
-    let _ = child.wait();
-    match answer_in(&stdout?.ok()?)? {
+    host.enter(command.args(["doctor", BARE_PROBE]).envs(variables));
+    match answer_in(&libraries::stdout_of(&mut command).ok()?)? {
         Answer::Started(started) => started.uuid.map(GpuUuid),
         _ => None,
     }
@@ -213,12 +208,10 @@ pub fn check_hooks(lab: &Lab) -> Result<Finding> {
     if !matches!(answer, Answer::Started(_)) {
         bail!("the driver does not start under the library: {}", stderr.trim());
     }
-    Ok(match stderr.lines().find(|line| line.contains(UNHOOKED)) {
-        Some(line) => {
-            Finding::explained(&anyhow::anyhow!("{}", line.trim_start_matches("gpufrac: ")))
-        }
+    match stderr.lines().find(|line| line.contains(UNHOOKED)) {
+        Some(line) => Ok(Finding::explained(line.trim_start_matches("gpufrac: "))),
         None => {
-            Finding::ok("the driver offers no allocation or launch function in an unknown form")
+            Ok(Finding::ok("the driver offers no allocation or launch function in an unknown form"))
         }
-    })
+    }
 }

@@ -43,7 +43,7 @@ impl Finding {
     }
 
     /// A failure from one of our own errors, which say what to do after a semicolon.
-    pub fn explained(error: &anyhow::Error) -> Self {
+    pub fn explained(error: impl std::fmt::Display) -> Self {
         let text = format!("{error:#}");
         let (found, advice) = text.rsplit_once("; ").unwrap_or((&text, "correct that"));
         Self::failed(found, advice)

@@ -17,11 +17,7 @@ const DAEMON_TIMEOUT: Duration = Duration::from_secs(5);
 const OTHERS_WRITE: u32 = 0o002;
 const STICKY: u32 = 0o1000;
 
-pub fn check(folder: &Folder, cards: Option<&[Card]>) -> Finding {
-    inspect(folder, cards.unwrap_or_default()).unwrap_or_else(|error| Finding::explained(&error))
-}
-
-fn inspect(folder: &Folder, cards: &[Card]) -> Result<Finding> {
+pub fn check(folder: &Folder, cards: &[Card]) -> Result<Finding> {
     folder.check_joinable(cards.iter().map(|card| card.uuid).chain(folder.gpus()?))?;
     let (path, mode) = (folder.path(), fs::metadata(folder.path())?.mode());
     let grants = path.join("grants");

@@ -48,10 +48,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let host = args.host.open(&settings)?;
     let mut report = Report::new(host.simulator.is_some(), args.json);
 
-    let cards = host.nvml().and_then(|nvml| nvml.cards());
+    let cards = host.cards();
     let gpus: Vec<_> = cards.iter().flatten().map(Card::gpu).collect();
     report.add("shell", shell::check(&read, &host.folder, &gpus));
-    let has_folder = report.add("folder", folder::check(&host.folder, cards.as_deref().ok()));
+    let folder = folder::check(&host.folder, cards.as_deref().unwrap_or_default());
+    let has_folder = report.add("folder", folder.unwrap_or_else(Finding::explained));
     report.add("daemon", folder::check_daemon(&host));
     let preload =
         libraries::working_shim().and_then(|path| Ok((libraries::preload_with(&path)?, path)));
@@ -82,7 +83,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 fn check_library(path: Result<&Path, &anyhow::Error>) -> Finding {
     match (path, crate::preload::state()) {
         (Err(error), _) => Finding::explained(error),
-        (_, Err(error)) => Finding::explained(&error),
+        (_, Err(error)) => Finding::explained(error),
         (_, Ok(State { problem: Some(problem), .. })) => Finding::failed(
             format!("its entry in /etc/ld.so.preload is broken: {problem}"),
             "as root, run `gpufrac preload enable` again, or `gpufrac preload disable`",

@@ -10,6 +10,7 @@ use gpufrac_table::{Folder, current_uid};
 
 const PRELOAD: &str =
     "start them with `gpufrac run`, or `export LD_PRELOAD=$(gpufrac library-path)`";
+const CORRECT: &str = "correct or remove it; until then CUDA won't start under gpufrac";
 
 fn is_preloaded() -> bool {
     // SAFETY: the name is a C string, and the answer is only compared.
@@ -19,12 +20,7 @@ fn is_preloaded() -> bool {
 pub fn check(settings: &Result<Settings>, folder: &Folder, gpus: &[Gpu]) -> Finding {
     let settings = match settings {
         Ok(settings) => settings,
-        Err(error) => {
-            return Finding::failed(
-                format!("{error:#}"),
-                "correct or remove it; until then CUDA won't start under gpufrac",
-            );
-        }
+        Err(error) => return Finding::failed(format!("{error:#}"), CORRECT),
     };
     let is_listed =
         std::env::var_os("LD_PRELOAD").is_some_and(|list| list.to_string_lossy().contains(SHIM));

@@ -8,6 +8,7 @@ pub use order::preload_with;
 pub use reach::warn_if_out_of_reach;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use gpufrac_bench::Product;
 use gpufrac_bundle::BUNDLE;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use std::ffi::{OsString, c_void};
@@ -56,8 +57,12 @@ impl Places {
     }
 }
 
-/// The folder of the simulated driver.
-pub fn dir() -> Result<PathBuf> {
+/// The files that the benchmark runs.
+pub fn product() -> Result<Product> {
+    Ok(Product { program: this_program()?, shim: working_shim()?, simulator_dir: simulator_dir()? })
+}
+
+pub fn simulator_dir() -> Result<PathBuf> {
     Ok(Places::find()?.simulator_dir)
 }
 
@@ -77,21 +82,23 @@ pub fn working_shim() -> Result<PathBuf> {
     // `dlopen` expands `$` names too, and would blame the file.
     check_loader_path(&path, "LD_PRELOAD", "")?;
     // In a child, because loading a damaged library can crash.
-    let mut probe = (Command::new(this_program()?).arg(PROBE_COMMAND).env_remove("LD_PRELOAD"))
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::null())
-        .spawn()
+    let answer = stdout_of(Command::new(this_program()?).arg(PROBE_COMMAND))
         .context("cannot start a process to check the library")?;
-    let answer = probe.stdout.take().map(io::read_to_string).transpose()?.unwrap_or_default();
-    // The answer decides: there is no exit status if the caller ignores SIGCHLD.
-    let _ = probe.wait();
     ensure!(
         answer == PROBE_PASSED,
         "{path:?} does not load ({}); build or install it again",
         if answer.is_empty() { "it crashes" } else { &answer }
     );
     Ok(path)
+}
+
+/// What a child with no preload prints. There is no exit status if the caller ignores SIGCHLD.
+pub fn stdout_of(command: &mut Command) -> io::Result<String> {
+    command.env_remove("LD_PRELOAD").stdin(Stdio::null()).stderr(Stdio::null());
+    let mut child = command.stdout(Stdio::piped()).spawn()?;
+    let stdout = io::read_to_string(child.stdout.take().expect("it is piped"));
+    let _ = child.wait();
+    stdout
 }
 
 /// The child's side of [`working_shim`].

@@ -4,12 +4,8 @@ use anyhow::Result;
 use clap::CommandFactory;
 use clap_mangen::Man;
 use std::io::Write;
-use std::process::ExitCode;
 
-#[derive(clap::Args)]
-pub struct Args {}
-
-pub fn run(_args: &Args) -> Result<ExitCode> {
+pub fn run() -> Result<()> {
     let mut command = crate::Cli::command().disable_help_subcommand(true);
     command.build();
     let (man, mut page) = (Man::new(command.clone()), Vec::new());
@@ -21,8 +17,7 @@ pub fn run(_args: &Args) -> Result<ExitCode> {
         describe(subcommand, &mut page)?;
     }
     page.extend(include_bytes!("reference.roff"));
-    std::io::stdout().write_all(&page)?;
-    Ok(ExitCode::SUCCESS)
+    Ok(std::io::stdout().write_all(&page)?)
 }
 
 /// Adds `command`'s own page as a subsection, and then those of its subcommands.

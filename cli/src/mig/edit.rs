@@ -37,7 +37,7 @@ pub struct CreateArgs {
 pub struct DestroyArgs {
     /// MIG devices: a UUID, GPU:NUMBER as `list` shows it, or a profile for one idle device of it
     #[arg(value_name = "DEVICE", value_delimiter = ',', group = "what")]
-    devices: Vec<Doomed>,
+    devices: Vec<DeviceName>,
     /// GPU instances by id, with their compute instances
     #[arg(long, value_name = "ID", value_delimiter = ',', group = "what")]
     gpu_instance: Vec<u32>,
@@ -60,7 +60,7 @@ enum Wanted {
 }
 
 #[derive(Clone, Copy)]
-enum Doomed {
+enum DeviceName {
     Uuid(GpuUuid),
     Numbered(u32, u32),
     OneOf(ProfileName),
@@ -148,12 +148,12 @@ impl DestroyArgs {
         let current = gpu.changeable()?;
         let mut layout = current.clone();
         // Profiles last, so that they don't take a device that is also named exactly.
-        let (profiles, exact): (Vec<&Doomed>, Vec<_>) =
-            self.devices.iter().partition(|doomed| matches!(doomed, Doomed::OneOf(_)));
-        for doomed in exact.into_iter().chain(profiles) {
-            match (doomed.find(gpu, &layout), doomed) {
+        let (profiles, exact): (Vec<&DeviceName>, Vec<_>) =
+            self.devices.iter().partition(|named| matches!(named, DeviceName::OneOf(_)));
+        for named in exact.into_iter().chain(profiles) {
+            match (named.find(gpu, &layout), named) {
                 (Some(place), _) => layout.remove(place),
-                (None, Doomed::OneOf(name)) => {
+                (None, DeviceName::OneOf(name)) => {
                     bail!("GPU {} has too few {name} to destroy", gpu.index)
                 }
                 (None, _) => {}
@@ -176,7 +176,7 @@ impl DestroyArgs {
     }
 }
 
-impl Doomed {
+impl DeviceName {
     /// Among the devices that `layout` still has. If there is a choice, an idle one with no grant.
     fn find(self, gpu: &MigGpu, layout: &Layout) -> Option<Place> {
         let named = gpu.devices.iter().filter(|device| match self {
@@ -212,7 +212,7 @@ impl FromStr for Wanted {
     }
 }
 
-impl FromStr for Doomed {
+impl FromStr for DeviceName {
     type Err = Expected;
 
     fn from_str(text: &str) -> Result<Self, Expected> {

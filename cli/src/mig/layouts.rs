@@ -167,11 +167,8 @@ pub fn assert(args @ AssertArgs { selection, .. }: &AssertArgs) -> Result<()> {
         (true, None) => selection.file().map(|_| (Vec::new(), "the file is valid"))?,
         (true, Some(_)) => selection.config().map(|_| (Vec::new(), "the config is valid"))?,
         (false, _) => {
-            let config = selection.config()?;
-            (
-                config.mismatches(&survey(&selection.host)?, selection.mode_only)?,
-                "the config is in force",
-            )
+            let (config, gpus) = (selection.config()?, survey(&selection.host)?);
+            (config.mismatches(&gpus, selection.mode_only)?, "the config is in force")
         }
     };
     if args.json {

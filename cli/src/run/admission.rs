@@ -112,10 +112,9 @@ fn start(
     tenant: &Tenant,
     client: &Client,
 ) -> Result<Admitted> {
-    let Request { gpu, among, .. } = gpus::wanted(&flags.gpu, host)?;
     let (count, wait) = (flags.gpus.map(NonZeroUsize::get), flags.wait);
     let request =
-        Request { gpu, among, count, wait, ..Request::for_amounts(&settings.environment) };
+        Request { count, wait, ..gpus::request(&flags.gpu, host, &settings.environment)? };
     let mut job = match persist(wait, || client.start_job(&tenant.name, &request)) {
         Err(error) if is_refusal(&error, Code::NoRoom) => bail!("{error}. --wait would queue it"),
         job => job?,

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use gpufrac_api::{Request, Text};
 use gpufrac_host::{Card, list_cards};
 use gpufrac_policy::{Expected, Gpu, GpuSelector, GpuUuid};
-use gpufrac_settings::Settings;
+use gpufrac_settings::{Layer, Settings};
 use std::process::Command;
 use std::str::FromStr;
 
@@ -50,9 +50,8 @@ pub fn visible(
         }
         let numbering = Numbering::of(host);
         let (cards, given) = (&numbering.cards, numbering.given());
-        let card = |uuid: &GpuUuid| cards.iter().find(|card| card.uuid == *uuid);
         let seen: Vec<_> = match &given {
-            Some(given) => given.iter().filter_map(card).collect(),
+            Some(given) => given.iter().filter_map(|uuid| numbering.card(*uuid)).collect(),
             None => cards.iter().collect(),
         };
         let usable: Vec<_> =
@@ -65,8 +64,7 @@ pub fn visible(
         );
         return Ok((1..seen.len()).contains(&usable.len()).then(|| usable.join(",")));
     }
-    let cards =
-        host.nvml().and_then(|nvml| nvml.cards()).context("--gpu needs NVML to list the GPUs")?;
+    let cards = host.cards().context("--gpu needs NVML to list the GPUs")?;
     let mut ids = Vec::new();
     for flag in flags {
         let (gpu, id) = find(flag, &cards)?;
@@ -104,8 +102,7 @@ pub fn container_variables(
     numbering: &Numbering,
 ) -> Vec<(&'static str, String)> {
     // A grant doesn't say whether its UUID starts with `GPU-` or `MIG-`.
-    let card = numbering.cards.iter().find(|card| card.uuid == gpu);
-    let id = card.map_or_else(|| gpu.to_string(), |card| card.id.clone());
+    let id = numbering.card(gpu).map_or_else(|| gpu.to_string(), |card| card.id.clone());
     if numbering.all() == Some(vec![gpu]) {
         Vec::new()
     } else if by_uuid {
@@ -140,7 +137,7 @@ fn find(flag: &GpuFlag, cards: &[Card]) -> Result<(Gpu, String)> {
 fn own_cards(host: &Host) -> Option<Vec<Card>> {
     const SET_WHERE_CONFINED: [&str; 2] = ["NVIDIA_VISIBLE_DEVICES", "SLURM_JOB_ID"];
     SET_WHERE_CONFINED.iter().find_map(std::env::var_os)?;
-    host.nvml().and_then(|nvml| nvml.cards()).ok()
+    host.cards().ok()
 }
 
 pub fn own_ids(host: &Host) -> Option<Vec<String>> {
@@ -156,18 +153,14 @@ pub fn given_ids(host: &Host) -> Option<Vec<String>> {
     std::env::var_os(VISIBLE_DEVICES).and_then(|_| Numbering::of(host).given_ids())
 }
 
-/// The part of a request that says which GPUs the daemon may give the job.
-pub fn wanted(flags: &[GpuFlag], host: &Host) -> Result<Request> {
+/// A request for `amounts` on the GPUs that the daemon may give the job.
+pub fn request(flags: &[GpuFlag], host: &Host, amounts: &Layer) -> Result<Request> {
     let cards = own_cards(host);
-    let gpu = match &cards {
-        Some(cards) => by_uuid(flags, cards)?,
-        None => flags.iter().map(|flag| Text(flag.selector)).collect(),
+    // Numbers mean this process's cards, so then the daemon is told only UUIDs.
+    let selector = |flag: &GpuFlag| match &cards {
+        Some(cards) => find(flag, cards).map(|(gpu, _)| Text(GpuSelector::Uuid(gpu.uuid))),
+        None => Ok(Text(flag.selector)),
     };
-    let among = given_ids(host).or(cards.map(ids));
-    Ok(Request { gpu, among, ..Request::default() })
-}
-
-/// Numbers mean this process's `cards`, so the daemon is told only UUIDs.
-fn by_uuid(flags: &[GpuFlag], cards: &[Card]) -> Result<Vec<Text<GpuSelector>>> {
-    flags.iter().map(|flag| Ok(Text(GpuSelector::Uuid(find(flag, cards)?.0.uuid)))).collect()
+    let gpu = flags.iter().map(selector).collect::<Result<_>>()?;
+    Ok(Request { gpu, among: given_ids(host).or(cards.map(ids)), ..Request::for_amounts(amounts) })
 }

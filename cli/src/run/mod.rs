@@ -16,7 +16,7 @@ use gpufrac_settings::TenantSetting;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
+use std::process::Command;
 
 /// As `env` and `timeout` use them, to tell our failures from the command's.
 pub const NOT_STARTED: u8 = 125;
@@ -39,26 +39,14 @@ pub struct Args {
     limits: limits::LimitFlags,
 }
 
-/// Returns only if the command did not start.
-pub fn run(args: Args) -> ExitCode {
-    let mut command = match prepare(args) {
-        Ok(command) => command,
-        Err(error) => {
-            say(format_args!("{error:#}"));
-            return NOT_STARTED.into();
-        }
-    };
-    let error = command.exec();
-    cannot_run(&command, &error).into()
-}
-
 /// Says why `command` did not start, and returns the exit status for that.
 pub fn cannot_run(command: &Command, error: &io::Error) -> u8 {
     say(format_args!("cannot run {:?}: {error}", command.get_program()));
     if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_EXECUTABLE }
 }
 
-fn prepare(mut args: Args) -> Result<Command> {
+/// Returns only if the command did not start.
+pub fn run(mut args: Args) -> Result<u8> {
     let (program, arguments) = args.command.split_first().context("there is no command")?;
     let mut settings = host::read_settings()?;
     args.limits.apply(&mut settings.environment);
@@ -98,5 +86,6 @@ fn prepare(mut args: Args) -> Result<Command> {
             tenant.name
         ));
     }
-    Ok(command)
+    let error = command.exec();
+    Ok(cannot_run(&command, &error))
 }

@@ -28,12 +28,12 @@ fn is_mig(card: &Card) -> bool {
 impl<'a> Numbering<'a> {
     /// In the caller's own order.
     pub fn of(host: &'a Host) -> Self {
-        let cards = host.nvml().and_then(|nvml| nvml.cards()).unwrap_or_default();
+        let cards = host.cards().unwrap_or_default();
         let is_by_bus = std::env::var_os(DEVICE_ORDER).is_some_and(|order| order == PCI_BUS_ID);
         Self { host, cards, is_by_bus }
     }
 
-    fn card(&self, uuid: GpuUuid) -> Option<&Card> {
+    pub fn card(&self, uuid: GpuUuid) -> Option<&Card> {
         self.cards.iter().find(|card| card.uuid == uuid)
     }
 

@@ -85,12 +85,8 @@ pub fn resolve(
         };
         bail!("tenant {name} would run unlimited: {why}; give a limit such as --fraction 0.2");
     }
-    Ok(Tenant {
-        name,
-        variable,
-        granted_gpus: ours.iter().map(|grant| grant.gpu).collect(),
-        is_nested,
-    })
+    let granted_gpus = ours.iter().map(|grant| grant.gpu).collect();
+    Ok(Tenant { name, variable, granted_gpus, is_nested })
 }
 
 /// Such as `python3-5f0c9a1e`. A PID would repeat between containers, and merge their budgets.

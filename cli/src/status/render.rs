@@ -3,7 +3,7 @@
 use super::words::{self, MISSING, count, duration};
 use crate::text::percent;
 use gpufrac_host::snapshot::{GpuStatus, Snapshot, TenantStatus};
-use gpufrac_policy::Bytes;
+use gpufrac_policy::{Bytes, printable};
 use gpufrac_text::{Table, display_width, left, right, wrap};
 
 const NAME_WIDTH: u16 = 18;
@@ -12,8 +12,7 @@ const PROCESSES_SHOWN: usize = 12;
 
 pub fn lines(snapshot: &Snapshot) -> Vec<String> {
     let daemon = words::daemon(snapshot);
-    let mut lines =
-        wrap(&format!("Table {}, {daemon}", gpufrac_policy::printable(&snapshot.folder)), "", "  ");
+    let mut lines = wrap(&format!("Table {}, {daemon}", printable(&snapshot.folder)), "", "  ");
     lines.extend(words::nvml_caution(snapshot).iter().flat_map(|text| wrap(text, "", "  ")));
     if snapshot.gpus.is_empty() {
         lines.push(words::NO_GPUS.into());
@@ -114,7 +113,7 @@ fn list(items: impl ExactSizeIterator<Item = String>) -> String {
 }
 
 fn gib(bytes: u64) -> String {
-    let gib = bytes as f64 / f64::from(1 << 30);
+    let gib = crate::text::gib(bytes);
     let places = if gib < 100.0 { 2 } else { usize::from(gib < 1000.0) };
     format!("{gib:.places$}")
 }

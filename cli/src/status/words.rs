@@ -58,13 +58,11 @@ pub fn facts(tenant: &TenantStatus, with_defaults: bool) -> Vec<String> {
     let is_set = |source| source != SettingSource::Default;
     let share = compute.value.map(|share| format!("share {}", percent(share)));
     let share = if tenant.is_under_mps { Some("compute off (MPS)".into()) } else { share };
+    let limit = compute_limit.value.map(|limit| format!("limit {}", percent(limit)));
     let values = [
         (memory_bytes.source, memory_bytes.value.map(|bytes| format!("memory {}", Bytes(bytes)))),
         (compute.source, share.or(is_set(compute.source).then(|| "compute off".into()))),
-        (
-            compute_limit.source,
-            compute_limit.value.map(|limit| format!("limit {}", percent(limit))),
-        ),
+        (compute_limit.source, limit),
         (priority.source, Some(format!("{} priority", priority.value))),
         (mode.source, Some(format!("{} mode", mode.value))),
     ];

@@ -69,7 +69,7 @@ pub fn rows(app: &App, width: u16) -> Vec<Row<'_>> {
         let error = gpu.error.iter().map(|error| format!("Unreadable: {error}"));
         for note in error.chain(words::cautions(gpu).map(String::from)) {
             let lines = gpufrac_text::wrap_to(&note, width.saturating_sub(4));
-            rows.extend(lines.into_iter().map(|line| Row::Note(line)));
+            rows.extend(lines.into_iter().map(Row::Note));
         }
     }
     rows.push(Row::End);
@@ -213,7 +213,7 @@ fn percent(share: f64) -> String {
 
 /// In four columns.
 fn gib(bytes: Option<u64>) -> String {
-    let Some(gib) = bytes.map(|bytes| bytes as f64 / f64::from(1 << 30)) else {
+    let Some(gib) = bytes.map(crate::text::gib) else {
         return MISSING.into();
     };
     let places = usize::from(gib < 99.95);

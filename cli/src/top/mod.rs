@@ -66,7 +66,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 
     let mut app = App::new(interval);
     loop {
-        terminal.draw(|frame| screen::draw(frame, &mut app))?;
+        terminal.0.draw(|frame| screen::draw(frame, &mut app))?;
         match news.recv()? {
             News::Sample(sample) => app.take_in(sample),
             News::Input(Event::Key(key)) => match app.press(key) {

@@ -1,18 +1,14 @@
 //! The terminal, given back as it was however `top` ends.
 
-use ratatui::{DefaultTerminal, Frame};
+use ratatui::DefaultTerminal;
 use std::io;
 
-pub struct Terminal(DefaultTerminal);
+pub struct Terminal(pub DefaultTerminal);
 
 impl Terminal {
     /// Also has a panic restore the terminal before it prints.
     pub fn take() -> io::Result<Self> {
         ratatui::try_init().map(Self).inspect_err(|_| drop(ratatui::try_restore()))
-    }
-
-    pub fn draw(&mut self, draw: impl FnOnce(&mut Frame)) -> io::Result<()> {
-        self.0.draw(draw).map(drop)
     }
 
     /// Ctrl-Z, which a raw terminal leaves to the program. Returns when the shell resumes it.

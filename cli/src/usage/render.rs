@@ -1,6 +1,7 @@
 //! The totals, for people.
 
 use super::totals::{Oversized, Report, User};
+use crate::text::gib;
 use gpufrac_policy::Bytes;
 use gpufrac_text::{Table, left, right, wrap};
 use std::time::{Duration, UNIX_EPOCH};
@@ -58,7 +59,6 @@ fn user(user: &User) -> Vec<String> {
 }
 
 fn job(job: &Oversized) -> Vec<String> {
-    let gib = |bytes: u64| bytes as f64 / f64::from(1 << 30);
     let memory = (job.quota_bytes.filter(|_| job.in_memory))
         .map(|quota| format!("{:.1} / {:.1} GiB", gib(job.peak_bytes), gib(quota)));
     let share = (job.in_time)

@@ -67,9 +67,7 @@ impl Report {
         let (mut users, mut oversized) = (Vec::new(), Vec::new());
         for (uid, intervals) in by_uid {
             let user = User::new(uid, &intervals, from_ms);
-            oversized.extend(
-                intervals.iter().filter_map(|interval| Oversized::of(interval, &user.name)),
-            );
+            oversized.extend(intervals.iter().filter_map(|it| Oversized::of(it, &user.name)));
             users.push(user);
         }
         users.sort_by(|a, b| b.gpu_hours.total_cmp(&a.gpu_hours));
@@ -92,12 +90,9 @@ impl User {
         let mut left_at = BTreeMap::new();
         for interval in intervals {
             // The record has no more detail, so an interval that began earlier counts in proportion.
+            let ms_since = |ms: u64| (interval.last_seen_ms - ms) as f64;
             let hours_per_second = match interval.first_seen_ms < from_ms {
-                true => {
-                    let [part, whole] = [from_ms, interval.first_seen_ms]
-                        .map(|ms| (interval.last_seen_ms - ms) as f64);
-                    part / whole / HOUR
-                }
+                true => ms_since(from_ms) / ms_since(interval.first_seen_ms) / HOUR,
                 false => 1.0 / HOUR,
             };
             user.gpu_hours += interval.gpu_seconds * hours_per_second;
