@@ -2,11 +2,11 @@
 
 use crate::libraries::SHIM;
 use anyhow::{Context, Result};
+use gpufrac_host::files::{self, Durability};
 use std::ffi::OsStr;
-use std::fs::{self, File, Permissions};
-use std::io::{self, ErrorKind, Write};
+use std::fs;
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 pub const FILE: &str = "/etc/ld.so.preload";
@@ -84,24 +84,15 @@ impl List {
         if changed.0.trim_ascii().is_empty() && path == Path::new(FILE) {
             fs::remove_file(FILE)
         } else {
-            replace(folder, &path, &changed.0)
+            // Every program that starts reads the file, so it is never seen in part. All may read
+            // it whatever the umask, since a user who can't runs unlimited.
+            files::replace(&path, &changed.0, Durability::PowerCut)
         }
         .with_context(|| {
             format!("cannot change {FILE} (that takes root, and a writable {folder:?})")
         })?;
         Ok(true)
     }
-}
-
-/// Every program that starts reads the file, so it is never seen in part.
-fn replace(folder: &Path, path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let mut staged = tempfile::NamedTempFile::new_in(folder)?;
-    staged.write_all(bytes)?;
-    // Whatever the umask: a user who can't read it runs unlimited.
-    staged.as_file().set_permissions(Permissions::from_mode(0o644))?;
-    staged.as_file().sync_all()?;
-    staged.persist(path)?;
-    File::open(folder)?.sync_all()
 }
 
 #[cfg(test)]

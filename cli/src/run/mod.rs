@@ -39,14 +39,20 @@ pub struct Args {
     limits: limits::LimitFlags,
 }
 
+/// Returns only if the command did not start.
+pub fn run(args: Args) -> Result<u8> {
+    let mut command = prepare(args)?;
+    let error = command.exec();
+    Ok(cannot_run(&command, &error))
+}
+
 /// Says why `command` did not start, and returns the exit status for that.
 pub fn cannot_run(command: &Command, error: &io::Error) -> u8 {
     say(format_args!("cannot run {:?}: {error}", command.get_program()));
     if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_EXECUTABLE }
 }
 
-/// Returns only if the command did not start.
-pub fn run(mut args: Args) -> Result<u8> {
+fn prepare(mut args: Args) -> Result<Command> {
     let (program, arguments) = args.command.split_first().context("there is no command")?;
     let mut settings = host::read_settings()?;
     args.limits.apply(&mut settings.environment);
@@ -86,6 +92,5 @@ pub fn run(mut args: Args) -> Result<u8> {
             tenant.name
         ));
     }
-    let error = command.exec();
-    Ok(cannot_run(&command, &error))
+    Ok(command)
 }

@@ -9,7 +9,7 @@ use anyhow::Result;
 use gpufrac_host::snapshot::Observer;
 use std::time::Duration;
 
-/// Several rounds of turns, and short enough not to keep anyone waiting.
+/// Several rounds of leases, and short enough not to keep anyone waiting.
 const INTERVAL_MS: u64 = 500;
 
 #[derive(clap::Args)]

@@ -15,7 +15,7 @@ pub const FAINT: Color = Color::DarkGray;
 
 /// The part of a quota from which a refusal is near.
 pub const NEARLY_FULL: f64 = 0.9;
-/// Less is a turn or two of noise.
+/// Less is a lease or two of noise.
 pub const NOTABLE_SHARE: f64 = 0.025;
 
 pub fn frame<'a>() -> Block<'a> {

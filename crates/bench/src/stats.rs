@@ -14,7 +14,7 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
 
 /// The slope of the least-squares line through `(x, y)` points.
 ///
-/// A tenant's GPU time climbs in steps of a turn or a kernel. Over a short window the two end
+/// A tenant's GPU time climbs in steps of a lease or a kernel. Over a short window the two end
 /// points would miss its share by a step; the fitted line hardly depends on where they fall.
 pub fn slope(points: &[(f64, f64)]) -> f64 {
     let count = points.len() as f64;

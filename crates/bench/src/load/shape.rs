@@ -115,7 +115,7 @@ pub enum Rest {
     Sleep {
         ns: u64,
     },
-    /// Sleeps from half to one and a half times the mean, so as not to fall in step with turns.
+    /// Sleeps from half to one and a half times the mean, so as not to fall in step with leases.
     Think {
         mean_ns: u64,
     },

@@ -6,7 +6,7 @@ use crate::stats::slope;
 use anyhow::Result;
 use std::time::{Duration, Instant};
 
-/// A prime number of milliseconds, so that samples don't keep step with turns or time slices.
+/// A prime number of milliseconds, so that samples don't keep step with leases or time slices.
 const SAMPLE_PERIOD: Duration = Duration::from_millis(13);
 
 pub struct Outcome {

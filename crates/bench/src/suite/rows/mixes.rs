@@ -10,10 +10,8 @@ use crate::suite::tenant::{Contender, Settings, Tenant};
 use anyhow::{Context, Result};
 
 pub fn rows() -> Vec<Row> {
-    [launch_bound_rows(), latency_rows(), collective_rows(), mixed_rows()]
-        .into_iter()
-        .flatten()
-        .collect()
+    let groups = [launch_bound_rows(), latency_rows(), collective_rows(), mixed_rows()];
+    groups.into_iter().flatten().collect()
 }
 
 fn launch_bound_rows() -> Vec<Row> {
@@ -21,18 +19,12 @@ fn launch_bound_rows() -> Vec<Row> {
     // Sleeping gaps, so that the three don't need a core each.
     let sleeping = Shape { rest: Rest::Sleep { ns: 200 * US }, ..Shape::launch_bound(60 * US, 0) };
     let three = [0.1, 0.6, 0.3].map(|share| Tenant::sharing(share, sleeping.clone()));
+    let synchronous = Shape::synchronising(100 * US, Synchronise::Stream);
     vec![
         Row::new(
             "synchronous",
             "a 0.5 tenant that waits for each 100 µs kernel, beside a hog",
-            |trial| {
-                beside_a_hog(
-                    trial,
-                    Shape::synchronising(100 * US, Synchronise::Stream),
-                    0.475,
-                    None,
-                )
-            },
+            move |trial| beside_a_hog(trial, synchronous.clone(), 0.475, None),
         ),
         Row::new(
             "bound-hog",
@@ -49,25 +41,11 @@ fn launch_bound_rows() -> Vec<Row> {
 }
 
 fn latency_rows() -> Vec<Row> {
-    let high =
-        Row::new("latency-high", "5 ms requests at high priority, beside two hogs", |trial| {
-            let tenants = server_and_hogs(true);
-            let (alone, outcome) = (trial.run_alone(&tenants[0])?, trial.run(&tenants)?);
-            let more_ms = latency_ms(&outcome, 99)? - latency_ms(&alone, 99)?;
-            latencies(
-                &outcome,
-                Figure::new("p99 ms more than alone", more_ms).at_most(2.5),
-                Some(0.95),
-            )
-        });
-    let normal =
-        Row::new("latency-normal", "5 ms requests at normal priority, beside two hogs", |trial| {
-            let tenants = server_and_hogs(false);
-            let (bare, outcome) = (trial.run_with_no_shim(&tenants)?, trial.run(&tenants)?);
-            let ratio = latency_ms(&outcome, 99)? / latency_ms(&bare, 99)?;
-            latencies(&outcome, Figure::new("p99 / no shim", ratio).at_most(1.03), None)
-        });
-    vec![high.stretched(2.5), normal.stretched(2.5)]
+    let rows = [
+        Row::new("latency-high", "5 ms requests at high priority, beside two hogs", high),
+        Row::new("latency-normal", "5 ms requests at normal priority, beside two hogs", normal),
+    ];
+    rows.map(|row| row.stretched(2.5)).into()
 }
 
 fn collective_rows() -> Vec<Row> {
@@ -163,6 +141,20 @@ fn each_no_worse<const N: usize>(name: &str, about: &str, tenants: [Tenant; N]) 
         });
         Ok(outcome.finding(Vec::from_iter(speeds)))
     })
+}
+
+fn high(trial: &Trial) -> Result<Finding> {
+    let tenants = server_and_hogs(true);
+    let (alone, outcome) = (trial.run_alone(&tenants[0])?, trial.run(&tenants)?);
+    let more_ms = latency_ms(&outcome, 99)? - latency_ms(&alone, 99)?;
+    latencies(&outcome, Figure::new("p99 ms more than alone", more_ms).at_most(2.5), Some(0.95))
+}
+
+fn normal(trial: &Trial) -> Result<Finding> {
+    let tenants = server_and_hogs(false);
+    let (bare, outcome) = (trial.run_with_no_shim(&tenants)?, trial.run(&tenants)?);
+    let ratio = latency_ms(&outcome, 99)? / latency_ms(&bare, 99)?;
+    latencies(&outcome, Figure::new("p99 / no shim", ratio).at_most(1.03), None)
 }
 
 fn server_and_hogs(high_priority: bool) -> [Tenant; 3] {
