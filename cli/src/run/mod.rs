@@ -16,7 +16,7 @@ use gpufrac_settings::TenantSetting;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
+use std::process::Command;
 
 /// As `env` and `timeout` use them, to tell our failures from the command's.
 pub const NOT_STARTED: u8 = 125;
@@ -40,16 +40,10 @@ pub struct Args {
 }
 
 /// Returns only if the command did not start.
-pub fn run(args: Args) -> ExitCode {
-    let mut command = match prepare(args) {
-        Ok(command) => command,
-        Err(error) => {
-            say(format_args!("{error:#}"));
-            return NOT_STARTED.into();
-        }
-    };
+pub fn run(args: Args) -> Result<u8> {
+    let mut command = prepare(args)?;
     let error = command.exec();
-    cannot_run(&command, &error).into()
+    Ok(cannot_run(&command, &error))
 }
 
 /// Says why `command` did not start, and returns the exit status for that.
