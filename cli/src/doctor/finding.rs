@@ -10,7 +10,7 @@ const VERSION: u32 = 1;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Severity {
+enum Verdict {
     Ok,
     Warning,
     Failed,
@@ -19,7 +19,7 @@ enum Severity {
 
 #[derive(Serialize)]
 pub struct Finding {
-    verdict: Severity,
+    verdict: Verdict,
     found: String,
     /// What to do. Every warning and failure has it.
     advice: Option<String>,
@@ -27,19 +27,19 @@ pub struct Finding {
 
 impl Finding {
     pub fn ok(found: impl Into<String>) -> Self {
-        Self { verdict: Severity::Ok, found: found.into(), advice: None }
+        Self { verdict: Verdict::Ok, found: found.into(), advice: None }
     }
 
     pub fn warning(found: impl Into<String>, advice: impl Into<String>) -> Self {
-        Self { verdict: Severity::Warning, found: found.into(), advice: Some(advice.into()) }
+        Self { verdict: Verdict::Warning, found: found.into(), advice: Some(advice.into()) }
     }
 
     pub fn failed(found: impl Into<String>, advice: impl Into<String>) -> Self {
-        Self { verdict: Severity::Failed, ..Self::warning(found, advice) }
+        Self { verdict: Verdict::Failed, ..Self::warning(found, advice) }
     }
 
     pub fn skipped(found: impl Into<String>, advice: Option<&str>) -> Self {
-        Self { verdict: Severity::Skipped, found: found.into(), advice: advice.map(Into::into) }
+        Self { verdict: Verdict::Skipped, found: found.into(), advice: advice.map(Into::into) }
     }
 
     /// A failure from one of our own errors, which say what to do after a semicolon.
@@ -77,10 +77,10 @@ impl Report {
     /// Returns whether later checks can build on it.
     pub fn add(&mut self, name: &'static str, finding: Finding) -> bool {
         let (label, holds) = match finding.verdict {
-            Severity::Ok => ("ok", true),
-            Severity::Warning => ("warning", true),
-            Severity::Failed => ("FAILED", false),
-            Severity::Skipped => ("skipped", false),
+            Verdict::Ok => ("ok", true),
+            Verdict::Warning => ("warning", true),
+            Verdict::Failed => ("FAILED", false),
+            Verdict::Skipped => ("skipped", false),
         };
         if !self.is_json {
             let (first, rest) = (format!("{label:8} {name:8} "), " ".repeat(18));

@@ -36,7 +36,7 @@ pub struct RowReport {
 #[derive(Serialize)]
 pub struct Cell {
     pub contender: String,
-    pub verdict: Grade,
+    pub verdict: Verdict,
     #[serde(flatten)]
     pub finding: Finding,
     pub error: Option<String>,
@@ -45,7 +45,7 @@ pub struct Cell {
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Grade {
+pub enum Verdict {
     Met,
     Missed,
     /// The row has no target.
@@ -62,10 +62,10 @@ impl From<Timing> for SimulatorTiming {
 impl Cell {
     pub fn new(contender: String, result: anyhow::Result<Finding>, stderr: &[String]) -> Self {
         let verdict = match result.as_ref().map(Finding::met) {
-            Ok(Some(true)) => Grade::Met,
-            Ok(Some(false)) => Grade::Missed,
-            Ok(None) => Grade::Measured,
-            Err(_) => Grade::Failed,
+            Ok(Some(true)) => Verdict::Met,
+            Ok(Some(false)) => Verdict::Missed,
+            Ok(None) => Verdict::Measured,
+            Err(_) => Verdict::Failed,
         };
         let error = result.as_ref().err().map(|error| format!("{error:#}"));
         let stderr = stderr_lines(stderr);
@@ -99,7 +99,7 @@ impl Report {
                 rows.map(|row| row.name.as_str()).collect::<Vec<_>>()
             };
             let (met, missed, failed) =
-                (rows(Grade::Met), rows(Grade::Missed), rows(Grade::Failed));
+                (rows(Verdict::Met), rows(Verdict::Missed), rows(Verdict::Failed));
             let total = met.len() + missed.len() + failed.len();
             let mut line = format!("{} met {} of {total}", name.escape_debug(), met.len());
             for (label, names) in [("missed", missed), ("could not run", failed)] {
@@ -126,10 +126,10 @@ impl fmt::Display for RowReport {
         }
         for Cell { contender, verdict, finding, error, stderr } in &self.results {
             let verdict = match verdict {
-                Grade::Met => "met",
-                Grade::Missed => "MISSED",
-                Grade::Measured => "",
-                Grade::Failed => "FAILED",
+                Verdict::Met => "met",
+                Verdict::Missed => "MISSED",
+                Verdict::Measured => "",
+                Verdict::Failed => "FAILED",
             };
             let figures: Vec<_> = finding.figures.iter().map(Figure::to_string).collect();
             let said = error.as_deref().map_or_else(|| figures.join(", "), printable);

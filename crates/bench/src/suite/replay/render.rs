@@ -2,7 +2,7 @@
 
 use super::job::HOG_KERNEL_NS;
 use super::report::{OF_NO_SHIM, OF_SHARE, Report, RunReport, Speed, TenantReport};
-use crate::suite::report::{Grade, STDERR_LINES, printable};
+use crate::suite::report::{STDERR_LINES, Verdict, printable};
 use gpufrac_text::{Table, left};
 use gpufrac_trace::{MAX_EVENTS, Omissions};
 use std::fmt;
@@ -88,7 +88,7 @@ fn counted(count: u64, one: &str, many: &str) -> String {
 
 fn cell(result: &Speed) -> String {
     match result.speed {
-        Some(speed) if result.verdict == Grade::Met => format!("{speed:.3} met"),
+        Some(speed) if result.verdict == Verdict::Met => format!("{speed:.3} met"),
         Some(speed) => format!("{speed:.3} MISSED"),
         None => "FAILED".into(),
     }

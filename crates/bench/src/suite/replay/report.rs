@@ -1,7 +1,7 @@
 //! What a replay found, and whether each tenant's promise was kept.
 
 use super::run::Pace;
-use crate::suite::report::{Grade, SimulatorTiming};
+use crate::suite::report::{SimulatorTiming, Verdict};
 use gpufrac_trace::Omissions;
 use serde::Serialize;
 
@@ -44,7 +44,7 @@ pub struct Speed {
     /// As a part of its speed alone. Nothing if the run failed or never finished enough passes.
     pub speed: Option<f64>,
     pub passes: u64,
-    pub verdict: Grade,
+    pub verdict: Verdict,
 }
 
 #[derive(Serialize)]
@@ -74,9 +74,9 @@ impl TenantReport {
     pub fn add_result(&mut self, contender: String, pace: Option<Pace>) {
         let speed = pace.map(|pace| self.speed(pace));
         let verdict = match speed {
-            Some(speed) if speed >= self.promise => Grade::Met,
-            Some(_) => Grade::Missed,
-            None => Grade::Failed,
+            Some(speed) if speed >= self.promise => Verdict::Met,
+            Some(_) => Verdict::Missed,
+            None => Verdict::Failed,
         };
         let passes = pace.map_or(0, |pace| pace.passes);
         self.results.push(Speed { contender, speed, passes, verdict });
@@ -105,6 +105,6 @@ mod tests {
             tenant.add_result("ours".into(), Some(Pace { pass_s: 1.5, passes: 4 }));
             tenant.results[0].verdict
         };
-        assert!(verdict(0.4) == Grade::Missed && verdict(0.6) == Grade::Met);
+        assert!(verdict(0.4) == Verdict::Missed && verdict(0.6) == Verdict::Met);
     }
 }
