@@ -112,7 +112,7 @@ impl Peer {
 
     /// Counts `gpu_ns` against the tenant's virtual time, and moves `min_vtime` along.
     ///
-    /// `rival_vtime_ns` is the least among the others who wanted the GPU. With none, the time
+    /// `rival_vtime_ns` is the lowest among the others who wanted the GPU. With none, the time
     /// was idle anyway, so it puts the tenant no further ahead.
     pub(crate) fn charge_vtime(
         self,
@@ -192,8 +192,8 @@ impl Peer {
         debt_ns
     }
 
-    /// Opens the account, or follows a change of share or limit. Debts are kept as time to wait, so at the
-    /// old rate they could put off a larger share or limit for many seconds.
+    /// Opens the account, or follows a change of share or limit. Debts are kept as time to wait, so
+    /// at the old rate they could put off a larger share or limit for many seconds.
     pub(crate) fn follow_entitlement(self, shared: &impl SharedState, min_vtime: Ns, now: Ns) {
         let (share, limit) =
             (self.entitlement.share, self.entitlement.limit.unwrap_or(Share::WHOLE));
@@ -222,7 +222,7 @@ mod tests {
     use crate::SECOND;
 
     #[test]
-    fn a_sealed_time_reads_back_even_across_the_wrap() {
+    fn a_checksummed_time_reads_back_even_across_the_wrap() {
         for origin in [0, 1000 * SECOND, (1 << 55) - 512, -(1 << 55), 1 << 60] {
             for ahead_ns in [-SECOND, 0, 1024, 3600 * SECOND] {
                 assert_eq!(after(pack(origin + ahead_ns), origin), Some(ahead_ns));

@@ -161,8 +161,8 @@ impl Scheduler {
         if queue.is_busy { is_starved && queue.is_stuck() } else { is_starved || is_affordable }
     }
 
-    /// Counts a launch that may go, and lets up to `window_ns` of work follow it unseen.
-    fn plan(&mut self, now: Ns, launch: &mut Launch, window_ns: Ns) -> Plan {
+    /// Counts a launch that may go, and opens the fast path for what is left of the window.
+    fn plan(&mut self, now: Ns, launch: &mut Launch, window_left_ns: Ns) -> Plan {
         let mean_ns = if self.is_enforcing { TUNING.slice_ns } else { TUNING.relaxed_run_ns };
         // Uneven, so that samples don't keep falling on one kernel of a repeating step.
         let run_ns = jittered(mean_ns, now);
@@ -174,7 +174,7 @@ impl Scheduler {
         // A bill depends on predictions only among copies, or in a queue that can run dry.
         let times_all =
             is_near_limit && (has_transfers || stream.queue.left_ns < TUNING.slice_ns / 2);
-        launch.run_ns = if times_all { 0 } else { run_ns.min(window_ns - ns).max(0) };
+        launch.run_ns = if times_all { 0 } else { run_ns.min(window_left_ns - ns).max(0) };
         if (is_due || times_all || stream.ends_a_run(mean_ns / 4)) && stream.begin_recording(now) {
             let plan = if stream.ends_with_event() { Plan::EndOnly } else { Plan::StartAndEnd };
             self.sampled_at = now;
@@ -200,9 +200,9 @@ impl Scheduler {
         stream.open_fast_path(run_ns);
     }
 
-    /// Before a copy or a wait of at least `ns` that [`StreamCounters::try_transfer`] turned down. Neither is
-    /// ever delayed. Returns whether to record an event first, and pass it to [`Self::recorded`], so
-    /// that it isn't billed with the kernels before it.
+    /// Before a copy or a wait of at least `ns` that [`StreamCounters::try_transfer`] turned down.
+    /// Neither is ever delayed. Returns whether to record an event first, and pass it to
+    /// [`Self::recorded`], so that the copy or wait isn't billed with the kernels before it.
     pub fn wants_event_before(&mut self, stream: StreamId, ns: Ns, now: Ns) -> bool {
         let is_apart = self.is_enforcing && (ns >= TUNING.preemption_ns || self.is_near_limit());
         let Some(stream) = self.tracker.stream(stream) else { return false };

@@ -13,7 +13,7 @@ struct Usage {
     launches: i64,
     started_at: Ns,
     /// The most that one of their segments has been billed in all.
-    longest_ns: Ns,
+    max_whole_ns: Ns,
 }
 
 impl Scheduler {
@@ -43,7 +43,7 @@ impl Scheduler {
         if spent_ns > 0 {
             let quantum_ns =
                 self.contention.rival.map_or(TUNING.min_quantum_ns, |_| self.quantum_ns(me));
-            let quantum_ns = usage.longest_ns + quantum_ns;
+            let quantum_ns = usage.max_whole_ns + quantum_ns;
             shared.payers().for_each(|payer| payer.charge_share(shared, now, spent_ns, quantum_ns));
         }
         if usage.gpu_ns > 0 {
@@ -57,13 +57,13 @@ impl Scheduler {
     }
 
     fn take_bills(&mut self, now: Ns) -> Usage {
-        let mut usage = Usage { gpu_ns: 0, launches: 0, started_at: now, longest_ns: 0 };
+        let mut usage = Usage { gpu_ns: 0, launches: 0, started_at: now, max_whole_ns: 0 };
         for bill in self.tracker.bills.drain(..) {
             self.activity.add_work(&bill);
             usage.gpu_ns += bill.gpu_ns;
             usage.launches += bill.launches;
             usage.started_at = usage.started_at.min(bill.started_at);
-            usage.longest_ns = usage.longest_ns.max(bill.whole_ns);
+            usage.max_whole_ns = usage.max_whole_ns.max(bill.whole_ns);
         }
         // Totals only rise, so what unfinished work was billed too much comes off the next bills.
         let due_ns = usage.gpu_ns.min(now - usage.started_at) - self.refund_ns;

@@ -1,4 +1,4 @@
-//! One look at everyone else on the GPU, and who is next.
+//! One look at everyone else on the GPU: what they are doing, and who has the lease next.
 
 use crate::account::min_vtime;
 use crate::{Ns, Peer, Relation, SharedState, Status, TUNING, Word};
@@ -17,7 +17,7 @@ pub(crate) enum Class {
     Last,
 }
 
-/// The least has the lease next.
+/// The contender with the lowest key has the lease next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct SortKey {
     pub class: Class,
@@ -77,7 +77,7 @@ pub(crate) struct Contention {
     pub ranks: Status,
     /// The rank on the first GPU where the tenant contends. The others take their leases with it.
     pub leader: Status,
-    /// The same for all of this user's processes on other GPUs.
+    /// Everything that this user's processes on other GPUs say of themselves.
     pub relatives: Status,
     active_siblings: i64,
     /// Until when another tenant had work here, and until when anyone else did.
@@ -86,72 +86,70 @@ pub(crate) struct Contention {
     /// How many others have work now, and how many of those would fill their time slices.
     pub crowd: i64,
     pub saturating_crowd: i64,
-    /// One that has credit, and so may want the GPU at once.
+    /// A high-priority tenant has credit, and so may want the GPU at once.
     pub has_high_priority_neighbour: bool,
     /// Another process of this tenant has the lease.
     pub sibling_has_lease: bool,
-    /// Another active process of this tenant has amounts of its own.
-    pub has_nested_sibling: bool,
+    /// Another active process of this tenant is in a subtenant.
+    pub has_sibling_in_subtenant: bool,
     /// Someone has lately run without the lease.
     pub has_opportunistic_peer: bool,
 }
 
 impl Contention {
-    pub fn take(shared: &impl SharedState, now: Ns) -> Self {
+    pub fn read(shared: &impl SharedState, now: Ns) -> Self {
         let me = shared.me();
-        let mut contention = Self { min_vtime: min_vtime(shared), ..Self::default() };
+        let mut seen = Self { min_vtime: min_vtime(shared), ..Self::default() };
         let mut counted_tenant = me.tenant;
         for &peer in shared.peers() {
             let is_neighbour = peer.tenant != me.tenant;
             let status = Status::read(shared.load(Word::Status(peer.slot)), now);
             let busy_until = recent(shared.load(Word::BusyUntil(peer.slot)), now);
-            contention.others_busy_until = contention.others_busy_until.max(busy_until);
-            contention.crowd += i64::from(busy_until > now);
-            contention.saturating_crowd +=
-                i64::from(busy_until > now && status.has(Status::SATURATING));
+            seen.others_busy_until = seen.others_busy_until.max(busy_until);
+            seen.crowd += i64::from(busy_until > now);
+            seen.saturating_crowd += i64::from(busy_until > now && status.has(Status::SATURATING));
             if is_neighbour {
-                contention.neighbours = contention.neighbours.with(status, true);
-                contention.neighbours_busy_until = contention.neighbours_busy_until.max(busy_until);
-                contention.has_high_priority_neighbour |= peer.entitlement.priority
+                seen.neighbours = seen.neighbours.with(status, true);
+                seen.neighbours_busy_until = seen.neighbours_busy_until.max(busy_until);
+                seen.has_high_priority_neighbour |= peer.entitlement.priority
                     > me.entitlement.priority.max(Priority::Normal)
                     && peer.unspent_ns(shared, now) > TUNING.period_ns;
             } else {
-                contention.siblings = contention.siblings.with(status, true);
-                contention.sibling_has_lease |=
+                seen.siblings = seen.siblings.with(status, true);
+                seen.sibling_has_lease |=
                     status.has(Status::IN_QUANTUM) && !status.has(Status::HELD);
-                contention.has_nested_sibling |=
+                seen.has_sibling_in_subtenant |=
                     status.has(Status::ACTIVE) && peer.is_borrowing(shared, now).is_some();
-                contention.active_siblings += i64::from(status.has(Status::ACTIVE));
+                seen.active_siblings += i64::from(status.has(Status::ACTIVE));
             }
-            contention.has_opportunistic_peer |=
+            seen.has_opportunistic_peer |=
                 busy_until > now - TUNING.period_ns && !status.has(Status::HELD);
             if !status.has(Status::CONTENDING) {
                 continue;
             }
-            let contender = Contender::new(shared, peer, status, contention.min_vtime, now);
-            if contention.rival.is_none_or(|rival| contender.key < rival.key) {
-                contention.rival = Some(contender);
+            let contender = Contender::new(shared, peer, status, seen.min_vtime, now);
+            if seen.rival.is_none_or(|rival| contender.key < rival.key) {
+                seen.rival = Some(contender);
             }
             if is_neighbour && std::mem::replace(&mut counted_tenant, peer.tenant) != peer.tenant {
-                contention.rival_shares += peer.share();
+                seen.rival_shares += peer.share();
             }
             if is_neighbour && contender.key.class != Class::Last {
-                let min_ns = contention.rival_vtime_ns.unwrap_or(Ns::MAX);
-                contention.rival_vtime_ns =
-                    Some(min_ns.min(peer.vtime_ns(shared, contention.min_vtime)));
+                let min_ns = seen.rival_vtime_ns.unwrap_or(Ns::MAX);
+                seen.rival_vtime_ns = Some(min_ns.min(peer.vtime_ns(shared, seen.min_vtime)));
             }
         }
         for &(word, relation) in shared.relatives() {
             let status = Status::read(word, now);
-            contention.ranks = contention.ranks.with(status, relation != Relation::OtherTenant);
+            seen.ranks = seen.ranks.with(status, relation != Relation::OtherTenant);
             if relation == Relation::EarlierRank
-                && !contention.leader.has(Status::IN_QUANTUM.with(Status::HELD, true))
+                && !seen.leader.has(Status::IN_QUANTUM.with(Status::HELD, true))
             {
-                contention.leader = status;
+                seen.leader = status;
             }
-            contention.relatives = contention.relatives.with(status, true);
+            seen.relatives = seen.relatives.with(status, true);
         }
-        contention
+        seen
     }
 
     /// How many of this tenant's processes are active here, counting this one.

@@ -29,7 +29,7 @@ pub(crate) struct Prediction {
 #[derive(Default)]
 pub(crate) struct Estimator {
     estimates: BTreeMap<Kernel, Estimate>,
-    pub estimate_cache: Arc<EstimateCache>,
+    pub cache: Arc<EstimateCache>,
 }
 
 impl Estimator {
@@ -63,7 +63,7 @@ impl Estimator {
 
     fn publish(&self, kernel: Kernel, estimate: Estimate) {
         if estimate.is_converged() {
-            self.estimate_cache.set(kernel, estimate.mean_ns);
+            self.cache.set(kernel, estimate.mean_ns);
         }
     }
 }

@@ -86,7 +86,7 @@ pub struct StreamCounters {
     transfer_ns: AtomicU64,
 }
 
-/// A reading of a [`StreamCounters`].
+/// A stream's [`StreamCounters`] as they were last read.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Reading {
     total: u64,
@@ -107,8 +107,8 @@ impl StreamCounters {
 
     /// Counts a launch, unless it has to go to [`Scheduler::admit`](crate::Scheduler::admit).
     #[inline]
-    pub fn try_launch(&self, estimate_cache: &EstimateCache, kernel: Kernel) -> bool {
-        let Some(ns) = estimate_cache.get(kernel) else { return false };
+    pub fn try_launch(&self, cache: &EstimateCache, kernel: Kernel) -> bool {
+        let Some(ns) = cache.get(kernel) else { return false };
         let weight = ns + TUNING.launch_ns.cast_unsigned();
         let total = self.total.load(Relaxed).wrapping_add(weight << u32::BITS).wrapping_add(ns);
         let fits = self.end.load(Relaxed).wrapping_sub(total).cast_signed() > 0;
@@ -171,14 +171,14 @@ mod tests {
 
     #[test]
     fn a_run_ends_at_its_budget_and_is_read_whole() {
-        let (estimate_cache, counters, kernel) =
+        let (cache, counters, kernel) =
             (EstimateCache::default(), StreamCounters::default(), Kernel::new(64, 100));
         counters.total.store(u64::MAX - 5000, Relaxed);
         let mut reading = Reading { total: u64::MAX - 5000, transfer_ns: 0 };
         counters.open(100_000);
-        assert!(!counters.try_launch(&estimate_cache, kernel), "it has no estimate yet");
-        estimate_cache.set(kernel, 20_000);
-        while counters.try_launch(&estimate_cache, kernel) {}
+        assert!(!counters.try_launch(&cache, kernel), "it has no estimate yet");
+        cache.set(kernel, 20_000);
+        while counters.try_launch(&cache, kernel) {}
         assert!(counters.try_transfer(700));
         let counts = Counts { launches: 4, predicted_ns: 80_000, transfer_ns: 700 };
         assert_eq!(counters.read(&mut reading), counts);
@@ -188,10 +188,10 @@ mod tests {
 
     #[test]
     fn a_kernel_that_has_become_long_leaves_the_cache() {
-        let (estimate_cache, kernel) = (EstimateCache::default(), Kernel::new(64, 100));
-        estimate_cache.set(kernel, 20_000);
-        estimate_cache.set(kernel, TUNING.slice_ns);
-        assert_eq!(estimate_cache.get(kernel), None);
+        let (cache, kernel) = (EstimateCache::default(), Kernel::new(64, 100));
+        cache.set(kernel, 20_000);
+        cache.set(kernel, TUNING.slice_ns);
+        assert_eq!(cache.get(kernel), None);
     }
 
     #[test]

@@ -8,7 +8,7 @@
 //!
 //! # Measuring
 //!
-//! The *stream tracker* follows each stream's queue. It brackets a few launches with events, and
+//! The *tracker* follows each stream's queue. It brackets a few launches with events, and
 //! bills the stretches between them. The *estimator* learns each kernel's length from those
 //! samples. Predictions say how deep a queue is, but what is billed is measured wherever a stretch
 //! holds only kernels. Between two events the GPU may have served someone else. *Probes*, which are
@@ -24,7 +24,7 @@
 //!   *lagging*. It goes first, and keeps the GPU through its pauses, as a process keeps the disk
 //!   under anticipatory scheduling and BFQ.
 //! - **The weight** divides the time among tenants that saturate the GPU, by weighted fair queueing.
-//!   GPU time advances a tenant's virtual time, over its share, and the least goes next. They take
+//!   GPU time advances a tenant's virtual time, over its share, and the lowest goes next. They take
 //!   turns to hold a *lease*, each for one quantum, as in Gemini and TimeGraph, since the driver's
 //!   own slices are equal.
 //! - **The limit** is a token bucket, kept as in GCRA and refilled on shared periods as in CFS
@@ -33,8 +33,8 @@
 //! A process that neither saturates the GPU nor lags is *opportunistic*. It launches without the
 //! lease for as long as its share has credit, and pays for the context switches that it causes.
 //!
-//! All of this comes down to a *window*: how much work a process may have queued. An unknown kernel's
-//! queue grows as in TCP's slow start, and no queue is deeper than a newcomer can wait for.
+//! All of this comes down to a *queue window*: how much work a process may have queued. An unknown
+//! kernel's queue grows as in TCP's slow start, and no queue is deeper than a newcomer can wait for.
 //!
 //! # States
 //!

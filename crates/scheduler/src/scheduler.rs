@@ -25,13 +25,14 @@ pub struct Scheduler {
     /// How far it is behind its reservation, and whether that counts as lagging.
     lag_ns: Ns,
     pub(crate) is_lagging: bool,
-    /// How deep a stream's queue may be.
+    /// The queue window: how much predicted work a stream may have queued.
     pub(crate) window_ns: Ns,
     pub(crate) limit_credit_ns: Option<Ns>,
     /// When that credit was last low.
     near_limit_at: Ns,
     /// A token bucket for what it takes from a lagging rival: the instant spent up to.
     pub(crate) preempted_until: Ns,
+    /// What it has been billed too much, which comes off its next bills.
     pub(crate) refund_ns: Ns,
     /// The measured length of the launch that is being asked about.
     pub(crate) next_launch_ns: Ns,
@@ -71,7 +72,7 @@ impl Scheduler {
     }
 
     pub fn estimate_cache(&self) -> Arc<EstimateCache> {
-        Arc::clone(&self.tracker.estimator.estimate_cache)
+        Arc::clone(&self.tracker.estimator.cache)
     }
 
     /// The id is good until the stream or its context is closed. The counters may then be used again.
@@ -130,14 +131,14 @@ impl Scheduler {
             return None;
         }
         let (queue, now) = (self.tracker.queue, self.stepped_at);
-        let has_contention = self.contention.rival.is_some() || self.state.is_contending();
+        let is_lease_wanted = self.contention.rival.is_some() || self.state.is_contending();
         // Looks come closer together as the predicted end nears, and further apart once it is past.
         let paced =
             |min_ns| (queue.runnable_ns.max(queue.overdue_ns) / 8).clamp(min_ns, TUNING.backlog_ns);
         let pause_ns = match self.state {
             _ if !self.is_enforcing => TUNING.period_ns,
             State::Draining => paced(TUNING.drain_poll_ns),
-            _ if has_contention && self.activity.may_be_polling(now) => TUNING.preemption_ns,
+            _ if is_lease_wanted && self.activity.may_be_polling(now) => TUNING.preemption_ns,
             State::Holding if self.contention.rival.is_some() => paced(TUNING.preemption_ns),
             _ => TUNING.slice_ns,
         };
@@ -155,7 +156,7 @@ impl Scheduler {
         trigger: Trigger,
     ) {
         let me = shared.me();
-        self.contention = Contention::take(shared, now);
+        self.contention = Contention::read(shared, now);
         me.follow_entitlement(shared, self.contention.min_vtime, now);
         let was_busy = self.tracker.queue.is_busy;
         self.tracker.poll(driver, &self.contention, now, trigger);
@@ -195,14 +196,14 @@ impl Scheduler {
         // Siblings that overlap would be billed for each other, which matters under a limit or
         // when they have amounts of their own.
         let has_own_amounts = is_limited || !shared.subtenants().is_empty();
-        let has_company = self.contention.has_high_priority_neighbour
+        let is_gpu_shared = self.contention.has_high_priority_neighbour
             || self.contention.neighbours.has(Status::ACTIVE)
-            || self.contention.has_nested_sibling
+            || self.contention.has_sibling_in_subtenant
             || (has_own_amounts && self.contention.processes() > 1);
-        self.is_enforcing = has_company || is_limited;
+        self.is_enforcing = is_gpu_shared || is_limited;
 
         if me.entitlement.is_enforced {
-            self.arbitrate(shared, now, has_company && self.needs_lease(shared, now));
+            self.arbitrate(shared, now, is_gpu_shared && self.needs_lease(shared, now));
         } else {
             let delay_ns = shared.payers().map(|payer| payer.waive_limit(shared, now)).max();
             shared.add(Word::Throttled(me.slot), delay_ns.unwrap_or(0));

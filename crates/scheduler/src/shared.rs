@@ -120,7 +120,7 @@ impl Status {
     pub(crate) const CONTENDING: Self = Self(1 << 1);
     /// It has run at less than its share of its own speed.
     pub(crate) const LAGGING: Self = Self(1 << 2);
-    /// It soon will have, or it will soon come back from a pause under its limit.
+    /// It will soon be lagging, or it will soon come back from a pause under its limit.
     pub(crate) const NEARLY_LAGGING: Self = Self(1 << 3);
     /// It would keep the GPU busy by itself.
     pub(crate) const SATURATING: Self = Self(1 << 4);
@@ -136,7 +136,6 @@ impl Status {
     pub(crate) const FAVOURED: Self = Self(1 << 9);
     /// That rank is held.
     pub(crate) const DEFERRED: Self = Self(1 << 10);
-
     /// It lags by more than waiting for the lease explains.
     pub(crate) const STARVED: Self = Self(1 << 11);
 

@@ -20,8 +20,8 @@ pub struct Tuning {
     pub backlog_ns: Ns,
     /// The shortest quantum. A hand-over then costs about 3%.
     pub min_quantum_ns: Ns,
-    /// Every contender gets the lease in about this long, so a share is out by at most this part of a
-    /// window.
+    /// Every contender gets the lease in about this long, so over any stretch of time a share is
+    /// out by at most this much.
     pub round_ns: Ns,
     /// What a holder that is stopped or killed costs the others.
     pub lease_ns: Ns,

@@ -1,5 +1,5 @@
-//! How much work a process may have queued. Submitted work can't be taken back, so this is the
-//! whole of the policy: whoever is behind has an open window, and whoever is ahead has none.
+//! The queue window: how much work a process may have queued. Submitted work can't be taken back, so
+//! this is the whole policy: it is open for whoever is behind, and closed for whoever is ahead.
 
 use crate::contention::{Class, Contender};
 use crate::{Ns, Peer, Scheduler, SharedState, Status, TUNING, scale};

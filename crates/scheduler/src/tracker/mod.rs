@@ -1,8 +1,8 @@
-//! The stream tracker: what a process has in flight, and what it has used.
+//! The tracker: what a process has in flight on all its streams, and what it has used.
 //!
-//! Most launches only add a predicted length to their stream's [`StreamCounters`]. Now and then one is timed
-//! between two events, which also end the run of launches before it. Whether the launches after
-//! the last event have finished is asked of the stream.
+//! Most launches only add a predicted length to their stream's [`StreamCounters`]. Now and then one
+//! is timed between two events, which also end the run of launches before it. Whether the launches
+//! after the last event have finished is asked of the stream.
 
 mod billing;
 mod clock;
@@ -27,7 +27,7 @@ use std::sync::Arc;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StreamId(pub usize);
 
-/// Events of different contexts can't be compared.
+/// A CUDA context. Events of different contexts can't be compared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ContextId(pub usize);
 
@@ -150,8 +150,8 @@ impl WorkTracker {
 
     /// Counts a launch, if the fast path takes it.
     pub fn try_launch(&mut self, id: StreamId, kernel: Kernel) -> bool {
-        let estimate_cache = Arc::clone(&self.estimator.estimate_cache);
-        self.stream(id).is_some_and(|stream| stream.counters.try_launch(&estimate_cache, kernel))
+        let cache = Arc::clone(&self.estimator.cache);
+        self.stream(id).is_some_and(|stream| stream.counters.try_launch(&cache, kernel))
     }
 
     pub fn has_work_to_poll(&self) -> bool {

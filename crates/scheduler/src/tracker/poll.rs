@@ -1,6 +1,6 @@
 //! One look at the streams: what has ended, what it cost, and what is left.
 
-use super::billing::BillingContext;
+use super::billing::Billing;
 use super::clock::GpuClock;
 use super::stream::Segment;
 use super::{ContextId, Driver, Queue, StreamId, TimingEvent, WorkTracker};
@@ -199,13 +199,13 @@ impl WorkTracker {
 
     fn bill(&mut self, contention: &Contention, now: Ns, looked_at: &[usize]) {
         let Self { probes, coverage, bills, .. } = self;
-        let mut context = BillingContext { stream: 0, contention, probes, coverage, bills };
+        let mut billing = Billing { stream: 0, contention, probes, coverage, bills };
         for Finished { stream, segment, start, end } in self.finished.drain(..) {
-            context.stream = stream;
+            billing.stream = stream;
             let Some(stream) = &mut self.streams[stream] else { continue };
             let mut meter = std::mem::take(&mut stream.meter);
-            meter.count(&context, &segment, start, end.0);
-            let gpu_ns = meter.finish(&mut context, &segment, start..end.1);
+            meter.count(&billing, &segment, start, end.0);
+            let gpu_ns = meter.finish(&mut billing, &segment, start..end.1);
             if let Some(sample) = segment.sample {
                 let estimate_ns = self.estimator.learn(sample.kernel, gpu_ns);
                 if sample.is_guess {
@@ -218,24 +218,24 @@ impl WorkTracker {
                 self.submitted_at = self.submitted_at.max(segment.submitted_at);
             }
         }
-        let known_until = context.probes.known_until(now, contention.crowd);
+        let known_until = billing.probes.known_until(now, contention.crowd);
         for &index in looked_at {
             let Some(stream) = &mut self.streams[index] else { continue };
             let Some(&segment) = stream.segments().next() else { continue };
-            context.stream = index;
+            billing.stream = index;
             let start = stream.reached_at.max(segment.began_at);
-            stream.meter.count(&context, &segment, start, stream.seen_busy_at.min(known_until));
-            stream.meter.bill_so_far(&mut context, &segment, start);
+            stream.meter.count(&billing, &segment, start, stream.seen_busy_at.min(known_until));
+            stream.meter.bill_so_far(&mut billing, &segment, start);
         }
     }
 
     fn sum_up(&mut self, contention: &Contention, now: Ns, looked_at: &[usize], trigger: Trigger) {
         let has_unseen = self.polled.len() > TUNING.max_polled_streams;
         let mut all = Queue { is_busy: has_unseen, ..Queue::default() };
-        let has_outsiders = now < self.unmanaged_until;
+        let has_unmanaged = now < self.unmanaged_until;
         for &index in looked_at {
             let Some(stream) = &mut self.streams[index] else { continue };
-            stream.sum_up(now, contention.crowd + i64::from(has_outsiders));
+            stream.sum_up(now, contention.crowd + i64::from(has_unmanaged));
             all.merge(stream.queue);
             let newest = stream.segments().last().filter(|segment| !segment.is_empty());
             self.submitted_at = self.submitted_at.max(newest.map_or(0, |it| it.submitted_at));

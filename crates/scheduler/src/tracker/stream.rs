@@ -34,7 +34,7 @@ impl Segment {
     }
 }
 
-/// What a stream has in flight. For a whole process, each is the most of any of its streams.
+/// What a stream has in flight. For a whole process, each field is the maximum over its streams.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Queue {
     /// Anything is unfinished.
@@ -130,12 +130,12 @@ impl StreamTracker {
     /// Takes over what the fast path has counted. Returns whether there was anything.
     pub fn collect(&mut self, now: Ns) -> bool {
         let counts = self.counters.read(&mut self.reading);
-        let is_news = counts != Counts::default();
-        if is_news {
+        let has_counts = counts != Counts::default();
+        if has_counts {
             self.extend(counts, self.read_at, now);
         }
         self.read_at = now;
-        is_news
+        has_counts
     }
 
     fn extend(&mut self, counts: Counts, began_at: Ns, submitted_at: Ns) {
@@ -179,14 +179,14 @@ impl StreamTracker {
         self.counters.open(if self.recording_since.is_some() { 0 } else { ns });
     }
 
-    /// Returns whether events may be recorded, until [`Self::end_marking`].
+    /// Returns whether events may be recorded, until [`Self::end_recording`].
     pub fn begin_recording(&mut self, now: Ns) -> bool {
-        let may_mark = self.recorded.len() < TUNING.max_events && self.recording_since.is_none();
-        if may_mark {
+        let may_record = self.recorded.len() < TUNING.max_events && self.recording_since.is_none();
+        if may_record {
             self.counters.close();
             (self.recording_since, self.is_raced) = (Some(now), false);
         }
-        may_mark
+        may_record
     }
 
     /// Ends the tail with an event.
@@ -240,8 +240,9 @@ impl StreamTracker {
 
     /// Works out [`Self::queue`], while `crowd` other contexts have work.
     pub(super) fn sum_up(&mut self, now: Ns, crowd: i64) {
-        let is_marking = self.recording_since.is_some();
-        let mut queue = Queue { is_busy: is_marking, is_running: is_marking, ..Queue::default() };
+        let is_recording = self.recording_since.is_some();
+        let mut queue =
+            Queue { is_busy: is_recording, is_running: is_recording, ..Queue::default() };
         let (mut is_runnable, mut kernels_ns, mut transfers_ns) = (true, 0, 0);
         for segment in self.segments() {
             let Counts { launches, predicted_ns, transfer_ns } = segment.counts;

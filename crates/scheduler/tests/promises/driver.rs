@@ -58,7 +58,7 @@ enum Phase {
     Unseen,
     Computing,
     Spinning,
-    Marking,
+    RecordingEvent,
     Copying,
     Waiting,
 }
@@ -73,7 +73,7 @@ impl Stream {
     }
 
     fn needs_gpu(&self) -> bool {
-        matches!(self.phase, Phase::Computing | Phase::Spinning | Phase::Marking)
+        matches!(self.phase, Phase::Computing | Phase::Spinning | Phase::RecordingEvent)
     }
 }
 
@@ -183,7 +183,7 @@ impl Machine {
             if stream.phase == Phase::Computing {
                 context.work_ns += elapsed_ns;
             }
-            if stream.phase != Phase::Marking && counted & 1 << context.gpu == 0 {
+            if stream.phase != Phase::RecordingEvent && counted & 1 << context.gpu == 0 {
                 counted |= 1 << context.gpu;
                 context.busy_ns += elapsed_ns;
             }
@@ -225,7 +225,7 @@ impl Machine {
                 let (phase, left_ns) = match command {
                     Command::Kernel(ns) => (Phase::Computing, ns + KERNEL_OVERHEAD_NS),
                     Command::Collective { ns, .. } => (Phase::Spinning, ns + KERNEL_OVERHEAD_NS),
-                    Command::TimingEvent(_) => (Phase::Marking, EVENT_NS),
+                    Command::TimingEvent(_) => (Phase::RecordingEvent, EVENT_NS),
                     Command::Copy(ns) => (Phase::Copying, self.now + ns),
                     Command::Wait(_) => (Phase::Waiting, 0),
                 };
@@ -314,7 +314,7 @@ impl Machine {
             next = next.min(match stream.phase {
                 Phase::Unseen => stream.queue[0].1,
                 Phase::Copying => stream.left_ns,
-                Phase::Computing | Phase::Marking if self.has_gpu(stream) => {
+                Phase::Computing | Phase::RecordingEvent if self.has_gpu(stream) => {
                     self.now + stream.left_ns
                 }
                 _ => NEVER,

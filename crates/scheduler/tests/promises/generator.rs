@@ -10,16 +10,16 @@ use gpufrac_policy::{Priority, Share};
 use gpufrac_scheduler::*;
 
 /// Evenly on a logarithmic scale.
-fn between(random: &mut Rng, least: Ns, most: Ns) -> Ns {
-    scale(least, crate::ratio(most, least).powf(random.f64()))
+fn between(random: &mut Rng, min: Ns, max: Ns) -> Ns {
+    scale(min, crate::ratio(max, min).powf(random.f64()))
 }
 
 fn one_in(random: &mut Rng, count: u32) -> bool {
     random.u32(..count) == 0
 }
 
-fn count(ns: Ns, each_ns: Ns, most: u32) -> u32 {
-    (ns / each_ns).try_into().unwrap_or(most).clamp(1, most)
+fn count(ns: Ns, each_ns: Ns, max: u32) -> u32 {
+    (ns / each_ns).try_into().unwrap_or(max).clamp(1, max)
 }
 
 fn lengths(random: &mut Rng) -> Lengths {
@@ -34,8 +34,8 @@ fn waiting(random: &mut Rng, lag: usize) -> Waiting {
 /// Always has work queued. Its longer kernels stand for graphs too.
 fn saturating(random: &mut Rng) -> Recipe {
     let lengths = lengths(random);
-    let longest_us = if matches!(lengths, Lengths::Equal) { 100_000 } else { 10_000 };
-    let kernel_us = between(random, 30, longest_us);
+    let max_us = if matches!(lengths, Lengths::Equal) { 100_000 } else { 10_000 };
+    let kernel_us = between(random, 30, max_us);
     let lag = random.usize(1..=MAX_LAG);
     Recipe {
         lengths,

@@ -35,7 +35,7 @@ fn a_stopped_holder_costs_its_neighbour_one_lease() {
 }
 
 #[test]
-fn idle_time_is_lent_and_never_owed() {
+fn idle_time_is_lent_and_never_repaid() {
     let mut world = started(&jobs(&[(share(0.2), hog()), (share(0.8), hog())]));
     world.set_stopped(1, true);
     assert!(measure(&mut world, 10 * SECOND)[0] > 0.98);

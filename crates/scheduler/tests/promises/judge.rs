@@ -47,7 +47,7 @@ fn read(world: &World, tenant: usize) -> Reading {
 #[derive(Clone, Copy, Default)]
 struct Record {
     start: Reading,
-    /// A second into the window, and at its end.
+    /// A second into the measurement, and at its end.
     early: Reading,
     end: Reading,
     /// The most by which any stretch of the run passed the limit.
@@ -55,7 +55,7 @@ struct Record {
     longest_kernel_ns: Ns,
 }
 
-/// What one tenant got, over the window.
+/// What one tenant got, over the measurement.
 #[derive(Clone, Copy, Debug)]
 pub struct Outcome {
     pub entitlement: Option<Entitlement>,
@@ -82,7 +82,7 @@ impl Mix {
         self.jobs.iter().find(|job| job.tenant == tenant).unwrap()
     }
 
-    /// The window begins when the last to arrive is due its share, or at `begins_ns`.
+    /// The measurement begins when the last to arrive is due its share, or at `begins_ns`.
     fn run(&self, jobs: &[Job], begins_ns: Option<Ns>) -> (Vec<Record>, Ns) {
         let mut world = World::new(self.hardware, jobs);
         let mut records = vec![Record::default(); self.tenants()];

@@ -119,7 +119,7 @@ impl Recipe {
     }
 
     fn launch(&self, random: &mut fastrand::Rng, index: u32, step: u64) -> (usize, u32, Ns) {
-        let spread = |part: f64, most: f64| most.powf(2.0 * part - 1.0);
+        let spread = |part: f64, max: f64| max.powf(2.0 * part - 1.0);
         let (function, blocks, factor) = match self.lengths {
             Lengths::Equal => (0, 1000, 1.0),
             Lengths::Steady => {

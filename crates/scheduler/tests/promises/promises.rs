@@ -16,11 +16,11 @@ pub enum Promise {
     QuietNeighbour,
     /// Points by which a saturating tenant is off its part of what those get together.
     Shares,
-    /// Milliseconds by which any window passes a limit, beyond one launch.
+    /// Milliseconds by which any stretch of the run passes a limit, beyond one launch.
     LimitHolds,
     /// Points by which a saturating tenant is short of its limit.
     LimitReached,
-    /// What a saturating newcomer gets in its first second, and a turn, over its share.
+    /// What a saturating newcomer gets in its first second, over its share, allowing for one wait.
     Newcomer,
     /// How busy the GPU is, against no shim.
     Busy,
@@ -155,12 +155,12 @@ pub fn figures(mix: &Mix, outcomes: &[Outcome]) -> Vec<Figure> {
             add(Promise::QuietNeighbour, tenant, it.speed, excuse);
         }
         if mix.job_of(tenant).arrives_ns > 0 && it.saturates() {
-            let turn_ns = others().map(|other| other.longest_kernel_ns).max().unwrap_or(0)
+            let wait_ns = others().map(|other| other.longest_kernel_ns).max().unwrap_or(0)
                 + 100 * MILLISECOND;
             add(
                 Promise::Newcomer,
                 tenant,
-                it.early_busy / it.share() + ratio(turn_ns, SECOND),
+                it.early_busy / it.share() + ratio(wait_ns, SECOND),
                 None,
             );
         }

@@ -17,7 +17,7 @@ pub struct Job {
     pub entitlement: Option<Entitlement>,
     pub program: Program,
     pub gpu: usize,
-    /// Its own terms, inside its tenant's.
+    /// Its subtenant's entitlement, inside its tenant's.
     pub nested: Option<Entitlement>,
     /// The same for the two ranks that meet in collectives. It also seeds the program.
     pub id: usize,
@@ -61,7 +61,7 @@ pub struct Thread {
 pub struct World {
     pub machine: Machine,
     pub tables: [Table; 2],
-    /// A process's index is also its context and its slot.
+    /// A process's index is also its CUDA context and its slot.
     pub processes: Vec<Process>,
     pub threads: Vec<Thread>,
     /// When each thread goes on, and then when each process's helper does.
