@@ -4,8 +4,9 @@ use crate::progress::Progress;
 use crate::tracker::{Bill, Queue, WorkTracker};
 use crate::{Ns, TUNING};
 
+#[derive(Default)]
 pub(crate) struct Activity {
-    progress: Progress,
+    pub progress: Progress,
     /// It would keep the GPU busy by itself: its queue runs dry for moments at most.
     pub is_saturating: bool,
     /// When it last came back from a pause, and when a launch last found the queues empty.
@@ -29,17 +30,11 @@ impl Activity {
     pub fn new(now: Ns) -> Self {
         Self {
             progress: Progress::new(now),
-            is_saturating: false,
             burst_began_at: now,
             drained_at: now,
-            launched_at: 0,
-            ran_ahead_at: 0,
-            used_ns: 0,
             counted_from: now,
-            blocked_threads: 0,
             blocked_since: now,
-            unblocked_at: 0,
-            held_launches: 0,
+            ..Self::default()
         }
     }
 
@@ -152,9 +147,5 @@ impl Activity {
         self.blocked_threads + self.held_launches == 0
             && now - self.unblocked_at > TUNING.round_ns
             && now - self.drained_at < TUNING.period_ns
-    }
-
-    pub fn lag_ns(&mut self, now: Ns, reservation: f64) -> Ns {
-        self.progress.lag_ns(now, reservation)
     }
 }

@@ -4,6 +4,7 @@
 //! others were kept off the GPU: all of a quantum, with its pauses, or else kernels and the switches
 //! that they caused.
 
+use crate::contention::Contention;
 use crate::{Ns, Scheduler, SharedState, Status, TUNING, Word, scale};
 use gpufrac_policy::Priority;
 
@@ -19,10 +20,10 @@ struct Usage {
 impl Scheduler {
     pub(crate) fn charge(&mut self, shared: &impl SharedState, now: Ns, elapsed_ns: Ns) {
         let (me, usage) = (shared.me(), self.take_bills(now));
-        let absent_ns = self.tracker.take_absent_ns(now);
+        let absent_ns = self.tracker.probes.take_absent_ns(now);
         let taken_ns = if !self.state.has_lease() {
             usage.gpu_ns + self.switching_ns(now, &usage)
-        } else if self.tracker.is_probed(now - elapsed_ns) {
+        } else if self.tracker.probes.cover(now - elapsed_ns) {
             // Any longer, and we were stopped and lost the lease.
             (elapsed_ns - absent_ns).min(TUNING.lease_ns)
         } else {
@@ -30,12 +31,8 @@ impl Scheduler {
                 - absent_ns.min(0)
         };
         if taken_ns != 0 {
-            me.charge_vtime(
-                shared,
-                self.contention.min_vtime,
-                taken_ns,
-                self.contention.rival_vtime_ns,
-            );
+            let Contention { min_vtime, rival_vtime_ns, .. } = self.contention;
+            me.charge_vtime(shared, min_vtime, taken_ns, rival_vtime_ns);
         }
         // Within its reservation high priority goes first, so that has to count all that it takes.
         let spent_ns =

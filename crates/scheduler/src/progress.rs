@@ -7,6 +7,7 @@
 use crate::tracker::Bill;
 use crate::{Ns, TUNING, scale};
 
+#[derive(Default)]
 pub(crate) struct Progress {
     /// How far behind the host is. It stalls while a launch is held, and while it waits for work
     /// that would have been finished by now.
@@ -27,15 +28,7 @@ pub(crate) struct Progress {
 impl Progress {
     pub fn new(now: Ns) -> Self {
         let lag_ns = -TUNING.lease_ns;
-        Self {
-            stalled_ns: 0,
-            tentative_ns: 0,
-            done_at: now,
-            kernels_done_at: now,
-            streams_done_at: Vec::new(),
-            lag_ns,
-            updated: (now, now),
-        }
+        Self { done_at: now, kernels_done_at: now, lag_ns, updated: (now, now), ..Self::default() }
     }
 
     /// When the host would have got to where it was at `time`, leaving out a wait in progress.

@@ -183,7 +183,7 @@ impl Scheduler {
         self.activity.follow_queue(now, &self.tracker, self.next_launch_ns);
         // A tenant's speed is at least its part of the GPU's time, which counts all its processes.
         let reservation = shared.payers().map(Peer::reservation).fold(1.0, f64::min);
-        self.lag_ns = self.activity.lag_ns(now, reservation).min(unspent_ns(shared, now));
+        self.lag_ns = self.activity.progress.lag_ns(now, reservation).min(unspent_ns(shared, now));
         publish_borrowing(shared, now);
         self.is_lagging = self.lag_ns > if self.is_lagging { 0 } else { TUNING.period_ns };
 

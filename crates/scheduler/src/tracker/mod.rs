@@ -21,7 +21,7 @@ use clock::GpuClock;
 use coverage::Coverage;
 use poll::Finished;
 use probe::Probes;
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,8 +62,8 @@ pub(crate) struct WorkTracker {
     vacancies: Vec<usize>,
     /// The streams that may have work, in the order in which they are looked at.
     polled: VecDeque<usize>,
-    clocks: Vec<GpuClock>,
-    probes: Probes,
+    clocks: BTreeMap<ContextId, GpuClock>,
+    pub probes: Probes,
     coverage: Coverage,
     /// Space for one poll's work, kept so that it allocates nothing.
     finished: Vec<Finished>,
@@ -118,7 +118,7 @@ impl WorkTracker {
 
     /// Its streams and events have gone with it. What was in flight is billed as predicted.
     pub fn close_context(&mut self, context: ContextId, now: Ns) {
-        self.clocks.retain(|clock| clock.context != context);
+        self.clocks.remove(&context);
         self.probes.pending.take_if(|probe| probe.context == context);
         for (index, place) in self.streams.iter_mut().enumerate() {
             let Some(mut stream) = place.take_if(|it| it.context == context) else { continue };
@@ -172,14 +172,5 @@ impl WorkTracker {
         {
             self.probes.start(stream.context, recorded, self.last_event_at);
         }
-    }
-
-    pub fn is_probed(&self, since: Ns) -> bool {
-        self.probes.cover(since)
-    }
-
-    /// For how long others have had the GPU while we wanted it, since this was last called.
-    pub fn take_absent_ns(&mut self, now: Ns) -> Ns {
-        self.probes.take_absent_ns(now)
     }
 }

@@ -1,7 +1,6 @@
 //! One look at the streams: what has ended, what it cost, and what is left.
 
 use super::billing::Billing;
-use super::clock::GpuClock;
 use super::stream::Segment;
 use super::{ContextId, Driver, Queue, StreamId, TimingEvent, WorkTracker};
 use crate::contention::Contention;
@@ -94,12 +93,7 @@ impl WorkTracker {
         event: TimingEvent,
         bounds: RangeInclusive<Ns>,
     ) -> Ns {
-        let index = self.clocks.iter().position(|clock| clock.context == context);
-        let index = index.unwrap_or_else(|| {
-            self.clocks.push(GpuClock::new(context));
-            self.clocks.len() - 1
-        });
-        let at = self.clocks[index].read(driver, event, bounds);
+        let at = self.clocks.entry(context).or_default().read(driver, context, event, bounds);
         self.last_event_at = self.last_event_at.max(at);
         at
     }

@@ -21,8 +21,8 @@ pub(super) struct Probe {
 }
 
 #[derive(Default)]
-pub(super) struct Probes {
-    pub pending: Option<Probe>,
+pub(crate) struct Probes {
+    pub(super) pending: Option<Probe>,
     /// Since when there have been probes without a break, and when the last one happened.
     watched: Option<(Ns, Ns)>,
     /// When a probe was last found to be behind our own work.

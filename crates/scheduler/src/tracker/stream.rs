@@ -157,11 +157,8 @@ impl StreamTracker {
     /// A launch is a sample only if it is alone between its two events.
     pub fn add_sample(&mut self, predicted_ns: Ns, sample: Sample, is_between_events: bool) {
         let is_alone = is_between_events && self.tail.is_empty() && !self.is_raced;
-        self.extend(
-            Counts { launches: 1, predicted_ns, transfer_ns: 0 },
-            sample.call.0,
-            sample.call.1,
-        );
+        let (called_at, returned_at) = sample.call;
+        self.extend(Counts { launches: 1, predicted_ns, transfer_ns: 0 }, called_at, returned_at);
         self.tail.sample = is_alone.then_some(sample);
     }
 
