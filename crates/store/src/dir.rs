@@ -2,8 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use gpufrac_host::files::{Durability, replace};
-use gpufrac_table::Folder;
-use gpufrac_table::current_uid;
+use gpufrac_table::{Folder, current_uid};
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::ErrorKind;

@@ -64,8 +64,8 @@ pub enum Kind {
     Gpu {
         device: u32,
         stream: u32,
-        work: Work,
-        is_collective: bool,
+        /// Nothing for a collective.
+        work: Option<Work>,
         is_pageable: bool,
     },
     Target(Target),
@@ -109,8 +109,7 @@ impl RawEvent {
         let gpu = |work| Kind::Gpu {
             device: id(&arguments.device).or(id(&self.pid)).unwrap_or(0),
             stream: id(&arguments.stream).or(id(&self.tid)).unwrap_or(0),
-            work,
-            is_collective: is_collective(name),
+            work: (!is_collective(name)).then_some(work),
             is_pageable: name.contains("Pageable"),
         };
         let bytes = integer(&arguments.bytes).unwrap_or(0);

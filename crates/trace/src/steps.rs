@@ -31,10 +31,10 @@ impl Steps {
     /// The event to name in a wait for `queued`. The wait may be at any position up to `until`.
     pub fn event_after(&mut self, queued: Queued, until: usize) -> u32 {
         let id = self.anchors.len().try_into().expect("the number of events is bounded");
-        let mark = self.anchors.entry((queued.position, queued.stream));
-        let mark = mark.or_insert(Anchor { id, needed_until: 0 });
-        mark.needed_until = mark.needed_until.max(until);
-        mark.id
+        let place = (queued.position, queued.stream);
+        let anchor = self.anchors.entry(place).or_insert(Anchor { id, needed_until: 0 });
+        anchor.needed_until = anchor.needed_until.max(until);
+        anchor.id
     }
 
     /// Makes an id stand for `queued` in every pass, so that a wait can come before the record.
@@ -46,22 +46,22 @@ impl Steps {
     pub fn finish(self) -> (Vec<Step>, u32) {
         let mut event_of = vec![0; self.anchors.len()];
         let (mut events, mut free, mut in_use) = (0, Vec::new(), BTreeMap::new());
-        for (&(position, _), mark) in &self.anchors {
+        for (&(position, _), anchor) in &self.anchors {
             while let Some(done) = in_use.first_entry().filter(|it| it.key() < &(position, 0)) {
                 free.push(done.remove());
             }
-            let reused = if mark.needed_until == usize::MAX { None } else { free.pop() };
+            let reused = if anchor.needed_until == usize::MAX { None } else { free.pop() };
             let event = reused.unwrap_or(events);
             events = events.max(event + 1);
-            in_use.insert((mark.needed_until, event), event);
-            event_of[mark.id as usize] = event;
+            in_use.insert((anchor.needed_until, event), event);
+            event_of[anchor.id as usize] = event;
         }
         let mut steps = Vec::with_capacity(self.steps.len() + self.anchors.len());
         let mut anchors = self.anchors.iter().peekable();
         for position in 0..=self.steps.len() {
-            while let Some((&(_, stream), mark)) = anchors.next_if(|((at, _), _)| *at == position) {
+            while let Some((&(_, stream), anchor)) = anchors.next_if(|(at, _)| at.0 == position) {
                 let thread = self.steps.get(position.saturating_sub(1)).map_or(0, |it| it.thread);
-                let op = Op::RecordEvent { stream, event: event_of[mark.id as usize] };
+                let op = Op::RecordEvent { stream, event: event_of[anchor.id as usize] };
                 steps.push(Step { thread, gap_ns: 0, call_ns: 0, op });
             }
             let Some(mut step) = self.steps.get(position).copied() else { break };

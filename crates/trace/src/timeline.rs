@@ -103,13 +103,10 @@ impl Timeline {
                 (thread, CallKind::Submit, Span { start_ns: at_ns, end_ns: at_ns })
             };
             let (first, mut target) = (self.activities.len(), Target::default());
-            for event in group {
-                match event.kind {
-                    Kind::Gpu { device: on, stream, work, is_collective, is_pageable }
-                        if on == device =>
-                    {
-                        self.omissions.collectives += u64::from(is_collective);
-                        let (span, work) = (event.span, (!is_collective).then_some(work));
+            for &Event { span, kind, .. } in group {
+                match kind {
+                    Kind::Gpu { device: on, stream, work, is_pageable } if on == device => {
+                        self.omissions.collectives += u64::from(work.is_none());
                         self.activities.push(Activity { stream, span, work, is_pageable });
                     }
                     Kind::Target(named) => target = named,
@@ -126,8 +123,8 @@ impl Timeline {
 fn busiest_device(events: &[Event]) -> Option<(u32, u64)> {
     let mut busy_ns = BTreeMap::<u32, u64>::new();
     for event in events {
-        if let Kind::Gpu { device, work, is_collective, .. } = event.kind {
-            *busy_ns.entry(device).or_default() += if is_collective { 0 } else { work.ns() };
+        if let Kind::Gpu { device, work, .. } = event.kind {
+            *busy_ns.entry(device).or_default() += work.map_or(0, Work::ns);
         }
     }
     let (&device, _) = busy_ns.iter().max_by_key(|&(_, ns)| ns)?;
