@@ -18,7 +18,7 @@ pub struct Args {
     /// Grant it these GPUs: nvidia-smi indices, UUIDs or '*' [default: those it has, else the best fit]
     #[arg(long, value_name = "G", value_delimiter = ',')]
     gpu: Vec<GpuSelector>,
-    /// Grant it a slice of the N GPUs that fit best
+    /// Grant its amounts on each of the N GPUs that fit best
     #[arg(long, value_name = "N", conflicts_with = "gpu")]
     gpus: Option<NonZeroUsize>,
     /// Only this user's processes get the grant

@@ -21,7 +21,7 @@ pub struct Flags {
     /// Show it only these GPUs: nvidia-smi indices or UUIDs [default: the daemon's best fit]
     #[arg(long, value_name = "G", value_delimiter = ',')]
     pub gpu: Vec<GpuFlag>,
-    /// Take a slice of the N GPUs that fit best
+    /// Take its amounts on each of the N GPUs that fit best
     #[arg(long, value_name = "N", conflicts_with = "gpu")]
     pub gpus: Option<NonZeroUsize>,
     /// If nothing fits, queue until something does

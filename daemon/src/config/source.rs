@@ -70,6 +70,8 @@ impl<'a> Source<'a> {
         {
             let key: String = key.chars().take(TenantName::MAX_BYTES).collect();
             let known = expected.trim_start_matches("one of ").replace('`', "");
+            // Tenants and groups are read by one struct, whose last keys belong to only one of them.
+            let known = known.replace("owner, ", "owner (in a tenant), or in a group ");
             anyhow!("line {}: unknown key {key:?}: expected {known}", self.line(span))
         } else if found.starts_with("invalid type") {
             let expected = expected.replace("a map", "a [tenants.NAME] or [groups.NAME] table");
