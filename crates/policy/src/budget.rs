@@ -56,8 +56,8 @@ impl Tenant {
         let nested = process.subtenants.iter().map(|it| Limits { mode: None, ..it.limits });
         let limits = nested.fold(self.limits, Limits::reduced_by);
         let limits = if process.is_under_mps { limits.unmetered() } else { limits };
-        let most = limits.share().into_iter().chain(limits.limit());
-        let entitled = most.fold(self.entitled, Ord::min);
+        let ceilings = limits.share().into_iter().chain(limits.limit());
+        let entitled = ceilings.fold(self.entitled, Ord::min);
         Self { limits, quota: seen.quota, entitled, ..self.clone() }
     }
 }

@@ -86,18 +86,9 @@ impl fmt::Display for GpuSelector {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PerGpu<T>(Vec<(GpuSelector, T)>);
 
-impl<T: Copy> PerGpu<T> {
-    /// `None` if the list leaves this GPU out.
-    pub fn on(&self, gpu: Gpu) -> Option<T> {
-        let matching = self.0.iter().filter(|(selector, _)| selector.matches(gpu));
-        matching.min_by_key(|(selector, _)| selector).map(|(_, amount)| *amount)
-    }
-
+impl<T: Copy + Ord> PerGpu<T> {
     /// `amounts` by index, and `rest` on every other GPU.
-    pub fn by_index(amounts: impl IntoIterator<Item = (u32, T)>, rest: T) -> Self
-    where
-        T: PartialEq,
-    {
+    pub fn by_index(amounts: impl IntoIterator<Item = (u32, T)>, rest: T) -> Self {
         // An index takes NVML to resolve, so one that changes nothing is left out.
         let own = amounts.into_iter().filter(|(_, amount)| *amount != rest);
         let own = own.map(|(index, amount)| (GpuSelector::Index(index), amount));
@@ -105,14 +96,23 @@ impl<T: Copy> PerGpu<T> {
     }
 
     /// Each GPU's own amount, and the least of them on any other. `None` if there is none.
-    pub fn or_least(amounts: Vec<(GpuUuid, T)>) -> Option<Self>
-    where
-        T: Ord,
-    {
-        let least = amounts.iter().map(|(_, amount)| *amount).min()?;
-        let own = amounts.into_iter().filter(|(_, amount)| *amount != least);
+    pub fn or_least(amounts: Vec<(GpuUuid, T)>) -> Option<Self> {
+        let min = amounts.iter().map(|(_, amount)| *amount).min()?;
+        let own = amounts.into_iter().filter(|(_, amount)| *amount != min);
         let own = own.map(|(uuid, amount)| (GpuSelector::Uuid(uuid), amount));
-        Some(Self(own.chain([(GpuSelector::Any, least)]).collect()))
+        Some(Self(own.chain([(GpuSelector::Any, min)]).collect()))
+    }
+}
+
+impl<T: Copy> PerGpu<T> {
+    /// `None` if the list leaves this GPU out.
+    pub fn on(&self, gpu: Gpu) -> Option<T> {
+        let matching = self.0.iter().filter(|(selector, _)| selector.matches(gpu));
+        matching.min_by_key(|(selector, _)| selector).map(|(_, amount)| *amount)
+    }
+
+    pub fn map<U>(&self, convert: impl Fn(T) -> U) -> PerGpu<U> {
+        PerGpu(self.0.iter().map(|&(selector, amount)| (selector, convert(amount))).collect())
     }
 
     pub fn selectors(&self) -> impl Iterator<Item = GpuSelector> {

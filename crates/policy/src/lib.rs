@@ -12,8 +12,8 @@ mod limits;
 pub mod mig;
 mod name;
 pub mod placement;
-mod room;
 mod roster;
+mod shortage;
 mod units;
 
 pub use budget::{Budget, MAX_SUBTENANTS, Subtenant};
@@ -22,6 +22,6 @@ pub use grant::{GpuGrants, Grant, Grants, is_system_user};
 pub use keywords::{LogLevel, Mode, Priority, Scope};
 pub use limits::{Limits, SETTINGS_FILE, Source, Sourced};
 pub use name::{TenantKey, TenantName, printable};
-pub use room::Shortage;
 pub use roster::{Declaration, Roster, Tenant};
+pub use shortage::Shortage;
 pub use units::{Bytes, Compute, Expected, Memory, Share};

@@ -53,7 +53,8 @@ pub struct Limits {
     pub mode: Option<Sourced<Mode>>,
 }
 
-fn least<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
+/// The smaller of those that are set.
+fn min_set<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
     a.into_iter().chain(b).min()
 }
 
@@ -64,15 +65,15 @@ impl Limits {
         // A member that sets no mode enforces, and one that sets no priority has the normal one.
         let mode = self.mode.zip(other.mode).map(|(a, b)| a.min(b));
         let priority = if self.priority() == other.priority() {
-            least(self.priority, other.priority)
+            min_set(self.priority, other.priority)
         } else {
             std::cmp::min_by_key(self, other, Self::priority).priority
         };
         Self {
-            memory_bytes: least(self.memory_bytes, other.memory_bytes),
-            memory_part: least(self.memory_part, other.memory_part),
-            compute: least(self.compute, other.compute),
-            compute_limit: least(self.compute_limit, other.compute_limit),
+            memory_bytes: min_set(self.memory_bytes, other.memory_bytes),
+            memory_part: min_set(self.memory_part, other.memory_part),
+            compute: min_set(self.compute, other.compute),
+            compute_limit: min_set(self.compute_limit, other.compute_limit),
             priority,
             mode,
         }
@@ -114,13 +115,13 @@ impl Limits {
     pub fn quota(&self, card: Bytes) -> Option<Sourced<Bytes>> {
         let part =
             self.memory_part.map(|part| Sourced::new(Bytes(part.value.of(card.0)), part.source));
-        least(self.memory_bytes, part)
+        min_set(self.memory_bytes, part)
     }
 
     /// The share asked for, lowered to the limit.
     pub fn share(&self) -> Option<Share> {
         match self.compute?.value {
-            Compute::Share(share) => least(Some(share), self.limit()),
+            Compute::Share(share) => min_set(Some(share), self.limit()),
             Compute::Off => None,
         }
     }

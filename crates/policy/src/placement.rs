@@ -78,12 +78,9 @@ pub fn roomiest(offers: &[Offer]) -> Option<usize> {
 pub fn nearest(offers: &[Offer], count: usize) -> Vec<usize> {
     first(offers, count, |Offer { need, free }| {
         let lack = need.less(*free);
-        Some(
-            Share::ratio(lack.memory.0, need.memory.0).max(Share::ratio(
-                lack.compute.billionths().into(),
-                need.compute.billionths().into(),
-            )),
-        )
+        let memory = Share::ratio(lack.memory.0, need.memory.0);
+        let (lacking, needed) = (lack.compute.billionths(), need.compute.billionths());
+        Some(memory.max(Share::ratio(lacking.into(), needed.into())))
     })
 }
 

@@ -123,8 +123,8 @@ impl Roster {
         let ungranted_memory = (left < card).then_some(left);
         let mut roster = Self { tenants, usable, ungranted_memory, shares_are_weights: false };
         for tenant in &mut roster.tenants {
-            let most = if tenant.has_granted_memory() { usable } else { left };
-            tenant.quota = tenant.limits.quota(usable).map_or(most, |quota| quota.value.min(most));
+            let max = if tenant.has_granted_memory() { usable } else { left };
+            tenant.quota = tenant.limits.quota(usable).map_or(max, |quota| quota.value.min(max));
         }
         roster.divide_time();
         roster

@@ -109,11 +109,10 @@ impl Layout {
     pub fn steps_to(&self, target: &Self) -> Vec<Step> {
         let gone = self.instances.iter().filter(|instance| !target.has_instance(instance));
         let new = target.instances.iter().filter(|instance| !self.has_instance(instance));
+        let mode = (self.is_enabled != target.is_enabled).then_some(target.is_enabled);
         (self.places().filter(|place| !target.has(*place)).map(Step::DestroyDevice))
             .chain(gone.map(|instance| Step::DestroyInstance(instance.profile, instance.start)))
-            .chain(
-                (self.is_enabled != target.is_enabled).then_some(Step::SetMode(target.is_enabled)),
-            )
+            .chain(mode.map(Step::SetMode))
             .chain(new.map(|instance| Step::CreateInstance(instance.profile, instance.start)))
             .chain(target.places().filter(|place| !self.has(*place)).map(Step::CreateDevice))
             .collect()

@@ -75,9 +75,9 @@ impl Planner<'_> {
     fn best(&self, names: &[ProfileName]) -> Option<Layout> {
         let mut best = None;
         self.search(self.fixed, names, None, &mut |layout| {
-            let merit = self.merit(layout);
-            if best.as_ref().is_none_or(|(to_beat, _)| merit > *to_beat) {
-                best = Some((merit, layout.clone()));
+            let score = self.score(layout);
+            if best.as_ref().is_none_or(|(to_beat, _)| score > *to_beat) {
+                best = Some((score, layout.clone()));
             }
         });
         let (_, mut layout) = best?;
@@ -86,7 +86,7 @@ impl Planner<'_> {
     }
 
     /// Among equals the first found wins, which packs small instances into the lowest slices.
-    fn merit(&self, layout: &Layout) -> impl Ord + use<> {
+    fn score(&self, layout: &Layout) -> impl Ord + use<> {
         let end = self.profiles.iter().map(|profile| profile.span).max().unwrap_or(0);
         // The last memory slice has no compute slice of its own, so covering it wastes none.
         let wasted = |instance: &Instance| {
@@ -129,7 +129,7 @@ impl Planner<'_> {
     }
 
     /// As many of `names` as fit, taken in order, and their layout.
-    fn most_of(&self, names: impl Iterator<Item = ProfileName>) -> (Vec<ProfileName>, Layout) {
+    fn fit_in_order(&self, names: impl Iterator<Item = ProfileName>) -> (Vec<ProfileName>, Layout) {
         let (mut fitted, mut layout) = (Vec::new(), self.fixed.clone());
         for name in names {
             if let Some(fuller) = self.best(&[&fitted[..], &[name]].concat()) {
@@ -142,7 +142,7 @@ impl Planner<'_> {
 
     fn refusal(&self, wanted: &Counts, names: &[ProfileName]) -> PlanError {
         let is_offered = |name: &ProfileName| self.profile(*name).is_some();
-        let (fitted, closest) = self.most_of(names.iter().copied().filter(is_offered));
+        let (fitted, closest) = self.fit_in_order(names.iter().copied().filter(is_offered));
         let mut left_out = wanted.clone();
         fitted.iter().for_each(|name| *left_out.entry(*name).or_default() -= 1);
         left_out.retain(|_, count| *count > 0);
@@ -154,7 +154,7 @@ impl Planner<'_> {
             return Reason::NoSuchProfile(*name);
         }
         for (&name, &asked) in wanted.iter().filter(|(name, _)| left_out.contains_key(name)) {
-            let (fitted, _) = self.most_of(std::iter::repeat_n(name, TOO_MANY));
+            let (fitted, _) = self.fit_in_order(std::iter::repeat_n(name, TOO_MANY));
             let fit = u32::try_from(fitted.len()).unwrap_or(u32::MAX);
             if fit < asked {
                 return Reason::TooMany { name, asked, fit };
@@ -185,25 +185,19 @@ fn overlap(one: &Range<u32>, other: &Range<u32>) -> bool {
 fn with_device(layout: &Layout, profile: &GpuProfile, place: Place) -> Option<Layout> {
     let part = Part { start: place.part_start, width: place.name.width };
     let mut new = Instance { profile: *profile, start: place.instance_start, parts: Vec::new() };
-    let mut instances = layout.instances.iter();
-    match instances.clone().position(|old| overlap(&old.slices(), &new.slices())) {
-        Some(nth) => {
-            let old = instances.nth(nth)?;
-            let has_room = old.parts.iter().all(|other| !overlap(&other.slices(), &part.slices()));
-            (old.profile == *profile && old.start == new.start && part.width > 0 && has_room).then(
-                || {
-                    let mut layout = layout.clone();
-                    layout.instances[nth].parts.push(part);
-                    layout
-                },
-            )
-        }
-        None => {
-            let existing = instances.filter(|old| old.profile == *profile).count();
-            (existing < profile.max_instances as usize).then(|| {
-                new.parts.extend((part.width > 0).then_some(part));
-                Layout { is_enabled: true, instances: [&layout.instances[..], &[new]].concat() }
-            })
-        }
-    }
+    let Some(nth) = layout.instances.iter().position(|old| overlap(&old.slices(), &new.slices()))
+    else {
+        let existing = layout.instances.iter().filter(|old| old.profile == *profile).count();
+        return (existing < profile.max_instances as usize).then(|| {
+            new.parts.extend((part.width > 0).then_some(part));
+            Layout { is_enabled: true, instances: [&layout.instances[..], &[new]].concat() }
+        });
+    };
+    let old = &layout.instances[nth];
+    let has_room = old.parts.iter().all(|other| !overlap(&other.slices(), &part.slices()));
+    (old.profile == *profile && old.start == new.start && part.width > 0 && has_room).then(|| {
+        let mut layout = layout.clone();
+        layout.instances[nth].parts.push(part);
+        layout
+    })
 }

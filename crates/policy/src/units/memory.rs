@@ -64,7 +64,7 @@ impl FromStr for Memory {
             let text = text.trim().to_ascii_lowercase();
             let (number, unit) =
                 text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-            let (shift, least) = match unit {
+            let (shift, min) = match unit {
                 // A small bare number is more likely a forgotten unit than a quota.
                 "" | "b" => (0, Bytes::mib(1)),
                 "k" | "ki" | "kb" | "kib" => (10, Bytes(1)),
@@ -75,7 +75,7 @@ impl FromStr for Memory {
             };
             let (above, below) = decimal(number)?;
             let bytes = Bytes((above.checked_mul(1 << shift)? / below).try_into().ok()?);
-            (bytes >= least).then_some(Self::Bytes(bytes))
+            (bytes >= min).then_some(Self::Bytes(bytes))
         };
         text.parse().ok().map(Self::Part).or_else(parse).ok_or(Expected(
             "a size such as 4GiB or 4096m, a part of the card such as 25% or 0.25, \

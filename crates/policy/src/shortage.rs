@@ -1,7 +1,8 @@
 //! Whether a GPU has room for a user who arrives. Users' own grants may add up to more than the
 //! card, since each is set aside only while its user is there.
 
-use crate::{Bytes, Limits, Roster, Share, Tenant};
+use crate::placement::Amount;
+use crate::{Bytes, Roster, Share, Tenant};
 use std::fmt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,18 +29,13 @@ impl Roster {
     pub fn shortage(&self, user: &Tenant, counts: impl Fn(&Tenant) -> bool) -> Option<Shortage> {
         let others = self.tenants.iter().filter(|other| other.key != user.key);
         let others = others.filter(|other| other.user.is_none() || counts(other));
-        let (grant, others): (_, Vec<_>) =
-            (user.grant?, others.filter_map(|it| it.grant).collect());
-
-        let memory = |grant: &Limits| grant.quota(self.usable).map_or(Bytes(0), |it| it.value);
-        let wanted = memory(&grant).min(self.usable);
-        let left = self.usable.saturating_sub(others.iter().map(memory).sum());
-        if wanted > left {
-            return Some(Shortage::Memory { wanted, left });
+        let taken = others.filter_map(|other| Some(Amount::of(&other.grant?, self.usable)));
+        let left = taken.fold(Amount::whole(self.usable), Amount::less);
+        let Amount { memory, compute } = Amount::of(&user.grant?, self.usable);
+        let memory = memory.min(self.usable);
+        if memory > left.memory {
+            return Some(Shortage::Memory { wanted: memory, left: left.memory });
         }
-        let shares = others.iter().filter_map(Limits::share).map(Share::billionths);
-        let left =
-            Share::from_billionths(shares.fold(Share::WHOLE.billionths(), u32::saturating_sub));
-        grant.share().filter(|&wanted| wanted > left).map(|wanted| Shortage::Time { wanted, left })
+        (compute > left.compute).then_some(Shortage::Time { wanted: compute, left: left.compute })
     }
 }
