@@ -17,7 +17,7 @@ const LOG: &str = "LIBCUDA_LOG_LEVEL";
 const PORTION: &str = "GPU_PORTION";
 /// These count only beside an amount or a cache file.
 pub(super) const MODIFIERS: [&str; 2] = [POLICY, PRIORITY];
-/// HAMi's own most.
+/// The same as HAMi's own limit.
 const MAX_HAMI_GPUS: u32 = 16;
 
 /// Those of the other tools' variables that are set.
@@ -95,20 +95,20 @@ impl Foreign {
         Ok(())
     }
 
-    /// `None` if `name` and its indexed forms limit no GPU.
+    /// `None` if `name` and its indexed forms limit no GPU. In the list, `None` is unlimited.
     fn amounts<T: Copy + Ord>(
         &self,
         name: &str,
         parse: fn(&str) -> Result<Option<T>, Expected>,
-    ) -> Result<Option<Amounts<T>>, BadSetting> {
+    ) -> Result<Option<PerGpu<Option<T>>>, BadSetting> {
         let mut own = Vec::new();
         for (index, name) in indexed(name) {
             own.extend(self.get(&name, parse)?.map(|amount| (index, amount)));
         }
         // NVML may fail to give a GPU's index, and that must not mean unlimited.
-        let least = own.iter().filter_map(|(_, amount)| *amount).min();
-        let rest = self.get(name, parse)?.unwrap_or(least);
-        Ok(rest.or(least).map(|_| Amounts { own, rest }))
+        let min = own.iter().filter_map(|(_, amount)| *amount).min();
+        let rest = self.get(name, parse)?.unwrap_or(min);
+        Ok(rest.or(min).map(|_| PerGpu::by_index(own, rest)))
     }
 
     fn get<T>(
@@ -118,19 +118,6 @@ impl Foreign {
     ) -> Result<Option<T>, BadSetting> {
         let Some(value) = self.0.get(name) else { return Ok(None) };
         parse(value).map(Some).map_err(|expected| BadSetting::variable(name, value, expected))
-    }
-}
-
-/// By index, and for every other GPU. `None` is unlimited.
-struct Amounts<T> {
-    own: Vec<(u32, Option<T>)>,
-    rest: Option<T>,
-}
-
-impl<T: Copy> Amounts<T> {
-    fn map<U: Copy + PartialEq>(&self, convert: impl Fn(Option<T>) -> U) -> PerGpu<U> {
-        let own = self.own.iter().map(|&(index, amount)| (index, convert(amount)));
-        PerGpu::by_index(own, convert(self.rest))
     }
 }
 

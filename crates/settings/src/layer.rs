@@ -1,7 +1,8 @@
 //! The settings of one source.
 
+use crate::misspelt::meant_for;
 use crate::variables::{AMOUNTS, FALLBACK};
-use crate::{LeftOut, TREE, Variables, meant_for};
+use crate::{LeftOut, TREE, Variables};
 use gpufrac_policy::mig::{Model, Profile};
 use gpufrac_policy::{
     Compute, Expected, Gpu, GpuSelector, Grant, Limits, LogLevel, Memory, Mode, PerGpu, Priority,
@@ -240,10 +241,10 @@ impl Layer {
         let share = fraction.or(slice.map(|slice| slice.compute));
         let compute = on(&self.compute, gpu, source)?.or(share.map(Compute::Share));
         // A MIG instance borrows nothing.
-        let profile_limit = match compute {
-            Some(Compute::Share(share)) => slice.and(Some(share)),
+        let compute_limit = on(&self.compute_limit, gpu, source)?.or(match compute {
+            Some(Compute::Share(share)) if slice.is_some() => Some(share),
             _ => None,
-        };
+        });
         let (bytes, part) = match on(&self.memory, gpu, source)? {
             Some(Memory::Bytes(bytes)) => (Some(bytes), None),
             Some(Memory::Part(part)) => (None, Some(part)),
@@ -253,9 +254,7 @@ impl Layer {
             memory_bytes: bytes.map(|value| Sourced::new(value, source)),
             memory_part: part.map(|value| Sourced::new(value, source)),
             compute: compute.map(|value| Sourced::new(value, source)),
-            compute_limit: on(&self.compute_limit, gpu, source)?
-                .or(profile_limit)
-                .map(|value| Sourced::new(value, source)),
+            compute_limit: compute_limit.map(|value| Sourced::new(value, source)),
             priority: self.priority.map(|value| Sourced::new(value, source)),
             mode: self.mode.map(|value| Sourced::new(value, source)),
         })

@@ -16,12 +16,12 @@ mod variables;
 pub use foreign::{Foreign, HAMI_DIR};
 pub use gpufrac_policy::SETTINGS_FILE as FILE;
 pub use layer::{BadSetting, Layer, TenantSetting, VARIABLES};
-use misspelt::meant_for;
 pub use process::*;
 pub use tree::{Level, TREE, Tree};
 pub use variables::{AMOUNTS, FALLBACK, Variables};
 
 use gpufrac_policy::{Gpu, GpuSelector, Limits, LogLevel, Scope, Source, TenantKey, TenantName};
+use std::iter::once;
 use std::path::{Path, PathBuf};
 
 /// A process's own settings: everything but its grant.
@@ -132,9 +132,7 @@ impl Settings {
     fn layers(&self) -> impl Iterator<Item = (&Layer, Source)> {
         let enclosing = self.levels.iter().take(self.inherited_levels);
         let variables = enclosing.map(|(_, layer)| layer).chain([&self.environment]);
-        [(&self.file, Source::File)]
-            .into_iter()
-            .chain(variables.map(|it| (it, Source::Environment)))
+        once((&self.file, Source::File)).chain(variables.map(|it| (it, Source::Environment)))
     }
 
     /// The amounts that hold while no grant does.

@@ -72,11 +72,11 @@ fn distance(a: &str, b: &str) -> usize {
         let mut row = vec![i];
         for j in 1..=b.len() {
             let changed = rows[i - 1][j - 1] + usize::from(a[i - 1] != b[j - 1]);
-            let mut least = changed.min(rows[i - 1][j] + 1).min(row[j - 1] + 1);
+            let mut edits = changed.min(rows[i - 1][j] + 1).min(row[j - 1] + 1);
             if i > 1 && j > 1 && (a[i - 1], a[i - 2]) == (b[j - 2], b[j - 1]) {
-                least = least.min(rows[i - 2][j - 2] + 1);
+                edits = edits.min(rows[i - 2][j - 2] + 1);
             }
-            row.push(least);
+            row.push(edits);
         }
         rows.push(row);
     }

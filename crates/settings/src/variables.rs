@@ -29,8 +29,12 @@ fn is_amount(name: &str) -> bool {
     AMOUNTS.contains(&name) || foreign::is_amount(name)
 }
 
-fn is_place(name: &str) -> bool {
-    PLACES.contains(&name) || BATCH_JOBS.iter().any(|(_, variable)| *variable == name)
+fn is_ours(name: &str) -> bool {
+    is_amount(name)
+        || PLACES.contains(&name)
+        || BATCH_JOBS.iter().any(|(_, variable)| *variable == name)
+        || [FALLBACK, MODE, SCOPE].contains(&name)
+        || foreign::MODIFIERS.contains(&name)
 }
 
 impl<N: AsRef<str>, V: AsRef<str>> FromIterator<(N, V)> for Variables {
@@ -45,18 +49,11 @@ impl<N: AsRef<str>, V: AsRef<str>> FromIterator<(N, V)> for Variables {
 }
 
 impl Variables {
-    fn is_ours(name: &str) -> bool {
-        is_amount(name)
-            || is_place(name)
-            || [FALLBACK, MODE, SCOPE].contains(&name)
-            || foreign::MODIFIERS.contains(&name)
-    }
-
     /// An empty value unsets it.
     pub fn set(&mut self, name: &str, value: &str) {
         match value.trim() {
             "" => drop(self.0.remove(name)),
-            value if Self::is_ours(name) => drop(self.0.insert(name.into(), value.into())),
+            value if is_ours(name) => drop(self.0.insert(name.into(), value.into())),
             _ => {}
         }
     }
@@ -99,11 +96,11 @@ impl Variables {
     /// Reads what [`fmt::Display`] writes. `None` if a word isn't `NAME=value`.
     pub fn decode(text: &str) -> Option<Self> {
         let unescape = |value: &str| {
-            let (mark, others) = (ESCAPES[0], &ESCAPES[1..]);
+            let [(caret, escaped_caret), others @ ..] = ESCAPES;
             let part = |part: &str| {
                 others.iter().fold(part.to_owned(), |it, (plain, code)| it.replace(code, plain))
             };
-            value.split(mark.1).map(part).collect::<Vec<_>>().join(mark.0)
+            value.split(escaped_caret).map(part).collect::<Vec<_>>().join(caret)
         };
         let words = text.split(' ').filter(|word| !word.is_empty());
         words.map(|word| word.split_once('=').map(|(name, it)| (name, unescape(it)))).collect()

@@ -34,9 +34,8 @@ pub(super) fn record(own: &Variables) {
     }
     // A first process that is static, as `--init` is, leaves the job to its child.
     let found = of_init().map(|variables| (1, variables));
-    if let Some((pid, variables)) =
-        found.or_else(|| is_first(own).then(|| (std::process::id(), own.clone())))
-    {
+    let ours = || is_first(own).then(|| (std::process::id(), own.clone()));
+    if let Some((pid, variables)) = found.or_else(ours) {
         // Without the file, the others still read the first process's environment if they may.
         let _ = record::write(&path(), pid, &variables);
     }

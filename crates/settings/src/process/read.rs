@@ -47,12 +47,11 @@ pub fn settings_in_force() -> Result<Settings, String> {
 fn with_grants(mut settings: Settings) -> Result<Settings, Error> {
     let uid = current_uid();
     let machines = Folder::locate(settings.file.dir.as_deref());
-    if is_system_user(uid) && settings.file.is_active() && settings.file.tenant.is_none() {
-        // Where people have tenants, the file is for them. One that names a tenant is a container's.
-        if readable_grants(&machines)?.has_users() {
-            settings.file =
-                Layer { dir: settings.file.dir, log: settings.file.log, ..Layer::default() };
-        }
+    // Where people have tenants, the file is for them. One that names a tenant is a container's.
+    let is_for_people = settings.file.is_active() && settings.file.tenant.is_none();
+    if is_system_user(uid) && is_for_people && readable_grants(&machines)?.has_users() {
+        let Layer { dir, log, .. } = settings.file;
+        settings.file = Layer { dir, log, ..Layer::default() };
     }
     let chosen = Folder::locate(settings.dir());
     settings.has_grants = chosen.check_grants().unwrap_or_default();
