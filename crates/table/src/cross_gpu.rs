@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 /// File times are coarse, so a change this soon after another may not show in them.
-const SETTLING: Duration = Duration::from_secs(2);
+const MTIME_RESOLUTION: Duration = Duration::from_secs(2);
 /// How often every slot is looked through for processes that have become active.
 const SEARCH_PERIOD_NS: Ns = 10_000_000;
 
@@ -27,18 +27,17 @@ pub struct CrossGpuActivity {
 
 impl Member {
     pub fn cross_gpu_activity(&self) -> CrossGpuActivity {
-        let (ours, changed_at) = (self.occupant.gpu, self.folder_changed_at());
-        let mut is_whole = changed_at.and_then(|at| at.elapsed().ok()) > Some(SETTLING);
-        let mut gpus = self.folder.gpus().inspect_err(|_| is_whole = false).unwrap_or_default();
-        gpus.sort();
+        let (ours, changed_at) = (self.process.gpu, self.folder_changed_at());
+        let mut is_whole = changed_at.and_then(|at| at.elapsed().ok()) > Some(MTIME_RESOLUTION);
+        let gpus = self.folder.gpus().inspect_err(|_| is_whole = false).unwrap_or_default();
         let open = |gpu| {
             let live = Live::open(&self.folder, gpu, false).ok().flatten();
             is_whole &= live.is_some();
             Some((live?, if gpu < ours { Relation::EarlierRank } else { Relation::LaterRank }))
         };
         CrossGpuActivity {
-            key: self.occupant.declaration.key,
-            owner_uid: self.occupant.declaration.owner_uid.into(),
+            key: self.process.declaration.key,
+            owner_uid: self.process.declaration.owner_uid.into(),
             others: gpus.into_iter().filter(|&gpu| gpu != ours).filter_map(open).collect(),
             changed_at: changed_at.filter(|_| is_whole),
             active: Vec::new(),
@@ -64,9 +63,8 @@ impl CrossGpuActivity {
             self.searched_at = now;
             self.search(now);
         }
-        self.active
-            .iter()
-            .map(|&(gpu, slot, relation)| (status(&self.others[gpu].0, slot), relation))
+        let active = self.active.iter();
+        active.map(|&(gpu, slot, relation)| (status(&self.others[gpu].0, slot), relation))
     }
 
     fn search(&mut self, now: Ns) {

@@ -1,3 +1,4 @@
+use crate::{MAX_GRANTS, MAX_PROCESSES};
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
@@ -42,7 +43,7 @@ impl Error {
     }
 
     /// There was no room, or the file was deleted as it was being made.
-    pub(crate) fn may_pass(&self) -> bool {
+    pub(crate) fn is_transient(&self) -> bool {
         use io::ErrorKind::{NotFound, StorageFull};
         matches!(&self.cause, Cause::Io(error) if matches!(error.kind(), NotFound | StorageFull))
     }
@@ -50,19 +51,15 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const ELSEWHERE: &str = "or set GPUFRAC_DIR to another folder";
         let path = &self.path;
         match &self.cause {
             Cause::Io(error) if self.is_read_only() => write!(
                 f,
                 "cannot use {path:?}: {error}; start the container again with this GPU's live \
-                 file mounted for writing, or set GPUFRAC_DIR to another folder"
+                 file mounted for writing, {ELSEWHERE}"
             ),
-            Cause::Io(error) => {
-                write!(
-                    f,
-                    "cannot use {path:?}: {error}; fix that, or set GPUFRAC_DIR to another folder"
-                )
-            }
+            Cause::Io(error) => write!(f, "cannot use {path:?}: {error}; fix that, {ELSEWHERE}"),
             Cause::NotPrivate => write!(
                 f,
                 "{path:?} must be a folder that only this user owns and can open; \
@@ -75,12 +72,9 @@ impl fmt::Display for Error {
             Cause::Newer => write!(f, "{path:?} was written by a newer gpufrac; upgrade this one"),
             Cause::Full => write!(
                 f,
-                "{path:?} already has {} processes, the most that can share one GPU",
-                crate::MAX_PROCESSES
+                "{path:?} already has {MAX_PROCESSES} processes, the most that can share one GPU"
             ),
-            Cause::TooManyGrants => {
-                write!(f, "{path:?} holds at most {} grants", crate::MAX_GRANTS)
-            }
+            Cause::TooManyGrants => write!(f, "{path:?} holds at most {MAX_GRANTS} grants"),
         }
     }
 }

@@ -8,7 +8,7 @@ use crate::folder::{EXPORT_SUFFIX, Folder, file_id};
 use crate::mapping::Mapping;
 use gpufrac_policy::GpuUuid;
 use std::fs::{self, DirBuilder, Permissions};
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -48,14 +48,10 @@ impl Folder {
             return Ok(());
         }
         Mapping::open_or_create(self, gpu)?;
-        replace_with_link(&live, &link).map_err(|error| Cause::Io(error).at(&link))
+        let staged = link.with_file_name(crate::staging::staged_name());
+        let result = fs::hard_link(live, &staged).and_then(|()| fs::rename(&staged, &link));
+        // A rename onto a link to the same file leaves both names.
+        let _ = fs::remove_file(&staged);
+        result.map_err(|error| Cause::Io(error).at(&link))
     }
-}
-
-fn replace_with_link(original: &Path, link: &Path) -> io::Result<()> {
-    let staged = link.with_file_name(crate::staging::staged_name());
-    let result = fs::hard_link(original, &staged).and_then(|()| fs::rename(&staged, link));
-    // A rename onto a link to the same file leaves both names.
-    let _ = fs::remove_file(&staged);
-    result
 }

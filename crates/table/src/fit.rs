@@ -19,8 +19,16 @@ pub struct OverQuota {
 #[derive(Default)]
 pub(crate) struct Holdings {
     pub held: Bytes,
-    pending: Bytes,
+    pub pending: Bytes,
     has_lower_rival: bool,
+}
+
+impl Holdings {
+    #[inline]
+    pub(crate) fn add(&mut self, held: Bytes, pending: Bytes) {
+        self.held = self.held.saturating_add(held);
+        self.pending = self.pending.saturating_add(pending);
+    }
 }
 
 pub(crate) enum Fit {
@@ -37,8 +45,7 @@ impl State {
             let slot = &live.layout().slots[index];
             if slot.is_in_use() {
                 let (held, pending) = slot.held_and_claimed();
-                holdings.held = holdings.held.saturating_add(held);
-                holdings.pending = holdings.pending.saturating_add(pending);
+                holdings.add(held, pending);
                 holdings.has_lower_rival |= pending.0 > 0 && index < own;
             }
         }
@@ -72,15 +79,15 @@ impl State {
         if matches!(fit, Fit::Over(_)) {
             return fit;
         }
-        for (holdings, budget) in self.budgets() {
+        for (holdings, &Budget { quota, source, .. }) in self.budgets() {
             let needed = holdings.held.saturating_add(claim);
-            if needed > budget.quota {
-                return Fit::Over(OverQuota::of(budget, holdings.held));
-            } else if needed.saturating_add(holdings.pending) > budget.quota {
-                let otherwise = OverQuota::of(budget, holdings.held);
+            let refusal = OverQuota { used: holdings.held, quota, source, shortage: None };
+            if needed > quota {
+                return Fit::Over(refusal);
+            } else if needed.saturating_add(holdings.pending) > quota {
                 let must_withdraw = holdings.has_lower_rival
                     || matches!(fit, Fit::Collides { must_withdraw: true, .. });
-                fit = Fit::Collides { must_withdraw, otherwise };
+                fit = Fit::Collides { must_withdraw, otherwise: refusal };
             }
         }
         fit
@@ -95,8 +102,6 @@ impl State {
         if ours.user.is_none() || holdings(ours).held.0 > 0 {
             return Fit::Yes;
         }
-        let refusal =
-            |shortage| OverQuota { shortage, ..OverQuota::of(&self.snapshot.budgets[0], Bytes(0)) };
         let is_due = |holdings: Holdings| holdings.held.0 > 0 || holdings.pending.0 > 0;
         let with_arrivals = roster.shortage(ours, |user| is_due(holdings(user)));
         match roster.shortage(ours, |user| holdings(user).held.0 > 0) {
@@ -104,15 +109,14 @@ impl State {
             None => {
                 let must_withdraw = (roster.tenants.iter())
                     .any(|other| other.user.is_some() && holdings(other).has_lower_rival);
-                Fit::Collides { must_withdraw, otherwise: refusal(with_arrivals) }
+                Fit::Collides { must_withdraw, otherwise: self.arrival_refusal(with_arrivals) }
             }
-            shortage => Fit::Over(refusal(shortage)),
+            shortage => Fit::Over(self.arrival_refusal(shortage)),
         }
     }
-}
 
-impl OverQuota {
-    pub(crate) fn of(budget: &Budget, used: Bytes) -> Self {
-        Self { used, quota: budget.quota, source: budget.source, shortage: None }
+    pub(crate) fn arrival_refusal(&self, shortage: Option<Shortage>) -> OverQuota {
+        let Budget { quota, source, .. } = self.snapshot.budgets[0];
+        OverQuota { used: Bytes(0), quota, source, shortage }
     }
 }

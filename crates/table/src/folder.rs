@@ -14,7 +14,7 @@ pub(crate) const EXPORT_SUFFIX: &str = ".export";
 pub struct Folder {
     path: PathBuf,
     /// Its name can be guessed and its parent is open to all, so its owner and mode are checked.
-    is_private: bool,
+    pub(crate) is_private: bool,
 }
 
 /// Tells a file from a later one at the same path.
@@ -44,21 +44,13 @@ impl Folder {
 
     /// The `chosen` folder, else the machine's, else this user's own. Creates nothing.
     pub fn locate(chosen: Option<&Path>) -> Self {
-        match chosen.or(Some(Path::new(Self::SYSTEM)).filter(|path| path.is_dir())) {
-            // Absolute, because the program may change its working directory.
-            Some(path) => {
-                Self { path: std::path::absolute(path).unwrap_or(path.into()), is_private: false }
-            }
-            None => Self {
-                path: format!("/dev/shm/gpufrac-{}", current_uid()).into(),
-                is_private: true,
-            },
-        }
-    }
-
-    #[cfg(test)]
-    pub(crate) fn private(path: PathBuf) -> Self {
-        Self { path, is_private: true }
+        let Some(path) = chosen.or(Some(Path::new(Self::SYSTEM)).filter(|path| path.is_dir()))
+        else {
+            let path = format!("/dev/shm/gpufrac-{}", current_uid()).into();
+            return Self { path, is_private: true };
+        };
+        // Absolute, because the program may change its working directory.
+        Self { path: std::path::absolute(path).unwrap_or(path.into()), is_private: false }
     }
 
     /// False for the folder that a user has to themselves by default.
@@ -140,9 +132,6 @@ impl Folder {
 ///
 /// It appends: in a program that has closed its output, the descriptor may be the one printed to.
 pub fn open(path: &Path, write: bool) -> io::Result<File> {
-    OpenOptions::new()
-        .read(true)
-        .append(write)
-        .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
-        .open(path)
+    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+    OpenOptions::new().read(true).append(write).custom_flags(flags).open(path)
 }

@@ -48,7 +48,7 @@ pub(crate) struct Header {
 /// One process on this GPU. Only its owner writes it, except that anyone may mark it dead.
 #[repr(C, align(64))]
 pub(crate) struct Slot {
-    /// Odd while the slot is in use. It only rises, so a stale verdict of death can't land.
+    /// Odd while the slot is in use. It only rises, so a late attempt to mark it dead fails.
     pub state: AtomicU64,
     pub held_bytes: AtomicU64,
     /// While a claim is being checked against the quota, what it will hold if that succeeds. Were it

@@ -7,7 +7,7 @@ use crate::layout::{
     Layout, MAGIC, MAX_PROCESSES, MEMORY_VERSION, OLDEST_SCHEDULER_VERSION, SCHEDULER_VERSION, Slot,
 };
 use crate::mapping::Mapping;
-use crate::slot::{Occupant, restore};
+use crate::slot::{OwnProcess, restore};
 use gpufrac_policy::{Bytes, Declaration, GpuUuid};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -74,7 +74,7 @@ impl Live {
     }
 
     /// Takes a slot for as long as this process lives, and returns its number.
-    pub(crate) fn claim(&self, occupant: &Occupant, held: Bytes) -> Result<usize, Error> {
+    pub(crate) fn claim(&self, process: &OwnProcess, held: Bytes) -> Result<usize, Error> {
         self.reclaim(0..MAX_PROCESSES);
         let (layout, used) = (self.layout(), self.slots().len());
         let free =
@@ -82,16 +82,16 @@ impl Live {
         let locked = self.mapping.lock_first(free).map_err(Cause::Io);
         let index = (locked.and_then(|index| index.ok_or(Cause::Full)))
             .map_err(|cause| cause.at(self.mapping.path()))?;
-        self.repair_header(occupant, index);
-        layout.slots[index].occupy(occupant, held);
+        self.repair_header(process, index);
+        layout.slots[index].occupy(process, held);
         self.announce_change();
         Ok(index)
     }
 
     /// Makes the header say what the owner of `slot` knows. Returns whether rosters may be wrong.
-    pub(crate) fn repair_header(&self, occupant: &Occupant, slot: usize) -> bool {
+    pub(crate) fn repair_header(&self, process: &OwnProcess, slot: usize) -> bool {
         let header = &self.layout().header;
-        restore(&header.card_bytes, occupant.card.0);
+        restore(&header.card_bytes, process.card.0);
         restore(&header.memory_version, MEMORY_VERSION);
         restore(&header.magic, MAGIC);
         let was_hidden = header.slots_used.fetch_max(slot as u64 + 1, SeqCst) <= slot as u64;
@@ -110,14 +110,15 @@ impl Live {
         slots: &mut dyn Iterator<Item = usize>,
         is_last: &mut dyn FnMut(usize) -> bool,
     ) -> bool {
-        let (all, mut life_test, mut found_dead) = (self.slots(), None, false);
+        let (all, mut liveness_test, mut found_dead) = (self.slots(), None, false);
         for (index, slot) in slots.filter_map(|index| Some((index, all.get(index)?))) {
             // Read before the lock is tested: a new owner moves it on, so the exchange fails.
             let state = slot.state.load(SeqCst);
             if state % 2 == 0 {
                 continue;
             }
-            let Some(is_alive) = life_test.get_or_insert_with(|| self.mapping.life_test()) else {
+            let Some(is_alive) = liveness_test.get_or_insert_with(|| self.mapping.liveness_test())
+            else {
                 break;
             };
             if !is_alive(index) {

@@ -1,6 +1,7 @@
 //! The kernel says who is alive: a slot's owner holds a lock on the byte with the slot's number.
 
 use crate::folder::{self, file_id};
+use libc::{EACCES, EAGAIN};
 use memmap2::{Advice, MmapOptions};
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -35,9 +36,7 @@ fn lock_command(file: &File, command: i32, slot: usize) -> io::Result<i32> {
 pub(crate) fn try_lock(file: &File, slot: usize) -> io::Result<bool> {
     match lock_command(file, libc::F_OFD_SETLK, slot) {
         Ok(_) => Ok(true),
-        Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => {
-            Ok(false)
-        }
+        Err(error) if matches!(error.raw_os_error(), Some(EAGAIN | EACCES)) => Ok(false),
         Err(error) => Err(error),
     }
 }

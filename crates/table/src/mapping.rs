@@ -34,7 +34,7 @@ pub fn pid_namespace() -> u64 {
 fn with_retries<T>(mut attempt: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
     for round in 1..=8 {
         match attempt() {
-            Err(error) if error.may_pass() => {
+            Err(error) if error.is_transient() => {
                 // Uneven, so that they don't meet again.
                 let jitter_us = crate::now_ns() / 64 % 2000;
                 std::thread::sleep(Duration::from_micros((500 + jitter_us) << round));
@@ -55,13 +55,11 @@ impl Mapping {
         if write && file.is_err() && exported.exists() && is_read_only() {
             (file, path) = (folder::open(&exported, write), exported);
         }
-        match file {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            file => {
-                (file.map_err(Cause::Io).and_then(|file| Self::map(&file, path.clone(), write)))
-                    .map_err(|cause| cause.at(&path))
-            }
-        }
+        let file = match file {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            file => file.map_err(|error| Cause::Io(error).at(&path))?,
+        };
+        Self::map(&file, &path, write).map_err(|cause| cause.at(&path))
     }
 
     pub(crate) fn open_or_create(folder: &Folder, gpu: GpuUuid) -> Result<Self, Error> {
@@ -81,37 +79,38 @@ impl Mapping {
         })
     }
 
-    fn map(file: &File, path: PathBuf, write: bool) -> Result<Option<Self>, Cause> {
+    fn map(file: &File, path: &Path, write: bool) -> Result<Option<Self>, Cause> {
         let found = file.metadata()?;
         if !found.is_file() {
             return Err(Cause::Damaged);
         }
         // The program may have closed our descriptor, and opened a file of its own under that number.
         let is_ours = || path.symlink_metadata().is_ok_and(|it| file_id(&it) == file_id(&found));
-        let may_mend = || match write {
+        let may_repair = || match write {
             true if !is_ours() => Err(Cause::Io(ErrorKind::NotFound.into())),
-            true if may_be_planted(&path, &found) => Err(Cause::Damaged),
+            true if may_be_planted(path, &found) => Err(Cause::Damaged),
             _ => Ok(write),
         };
         let is_short = found.len() < FILE_BYTES;
-        if is_short && !may_mend()? {
+        if is_short && !may_repair()? {
             return Ok(None);
         }
         let mut options = MmapOptions::new();
         options.len(size_of::<Layout>());
         let memory = if write { options.map_raw(file) } else { options.map_raw_read_only(file) }?;
         if is_short || found.blocks().saturating_mul(512) < found.len() {
-            if write { allocate(file) } else { populate(&memory) }?;
+            // A reader can fill the holes only by touching them.
+            if write { allocate(file) } else { fail_if_full(memory.advise(Advice::PopulateRead)) }?;
         }
         let is_exposed = found.mode() & 0o022 != 0 || found.uid() != folder::current_uid();
         let guard = is_exposed.then(|| Guard::new(memory.as_ptr()));
-        let mapping = Self { guard, memory, path: path.clone(), file_id: file_id(&found) };
+        let mapping = Self { guard, memory, path: path.into(), file_id: file_id(&found) };
         let header = &mapping.layout().header;
         let words = [&header.magic, &header.memory_version, &header.scheduler_version];
         match words.map(|word| word.load(SeqCst)) {
             [MAGIC, MEMORY_VERSION, scheduler] if scheduler != 0 => {}
             [MAGIC, version, _] if version > MEMORY_VERSION => return Err(Cause::Newer),
-            _ if !may_mend()? => return Ok(None),
+            _ if !may_repair()? => return Ok(None),
             _ => {
                 header.scheduler_version.store(SCHEDULER_VERSION, SeqCst);
                 header.memory_version.store(MEMORY_VERSION, SeqCst);
@@ -189,7 +188,7 @@ impl Mapping {
     }
 
     /// A test of whether a slot's owner is alive. `None` if the file can't be asked.
-    pub(crate) fn life_test(&self) -> Option<impl Fn(usize) -> bool> {
+    pub(crate) fn liveness_test(&self) -> Option<impl Fn(usize) -> bool> {
         let locks = Locks::open(&self.path, self.file_id, false).ok()?;
         Some(move |slot| locks.is_held(slot))
     }
@@ -211,11 +210,6 @@ fn allocate(file: &File) -> io::Result<()> {
     }
     fail_if_full(Err(io::Error::last_os_error()))?;
     if file.metadata()?.len() < FILE_BYTES { file.set_len(FILE_BYTES) } else { Ok(()) }
-}
-
-/// Fills the holes for a reader.
-fn populate(memory: &MmapRaw) -> io::Result<()> {
-    fail_if_full(memory.advise(Advice::PopulateRead))
 }
 
 /// Where the kernel or the file system lacks a call, nothing better can be done than to carry on.

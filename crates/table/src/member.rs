@@ -5,7 +5,7 @@ use crate::folder::{Folder, file_id};
 use crate::live::Live;
 use crate::mapping::pid_namespace;
 use crate::roster_snapshot::RosterSnapshot;
-use crate::slot::Occupant;
+use crate::slot::OwnProcess;
 use gpufrac_policy::{Bytes, Declaration, GpuUuid, Grants, TenantKey};
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 /// A process's place on a GPU. Its slot is held until the process exits or execs.
 pub struct Member {
     pub(crate) folder: Folder,
-    pub(crate) occupant: Occupant,
+    pub(crate) process: OwnProcess,
     /// Only this process's threads take the lock.
     state: Mutex<State>,
 }
@@ -27,8 +27,8 @@ pub(crate) struct State {
     pub stalled_claims: Option<Bytes>,
     /// The account that its scheduler was given, and for which tenant.
     pub account: Option<(usize, TenantKey)>,
-    /// The living slot at which its round of the table has arrived.
-    pub patrolled: usize,
+    /// The living slot that its scan of the table for dead processes has reached.
+    pub scan_cursor: usize,
     pub grants: Grants,
     grants_stamp: Option<Stamp>,
 }
@@ -49,26 +49,26 @@ impl Member {
         card: Bytes,
         declaration: Declaration,
     ) -> Result<Self, Error> {
-        let (occupant, held) =
-            (Occupant { gpu, card, declaration, pid_namespace: pid_namespace() }, Bytes(0));
+        let (process, held) =
+            (OwnProcess { gpu, card, declaration, pid_namespace: pid_namespace() }, Bytes(0));
         let live = Live::open_or_create(folder, gpu)?;
         // A slot can't be given back, so none is taken while the grants are sure to be refused.
         folder.check_grants()?;
-        let slot = live.claim(&occupant, held)?;
+        let slot = live.claim(&process, held)?;
         let (epoch, grants_stamp) = (live.epoch(), grants_stamp(folder));
-        let grants = folder.grants_concerning(gpu, &occupant.declaration)?.unwrap_or_default();
+        let grants = folder.grants_concerning(gpu, &process.declaration)?.unwrap_or_default();
         let snapshot =
-            RosterSnapshot::new(Box::leak(live.into()), slot, &occupant, held, &grants, epoch);
+            RosterSnapshot::new(Box::leak(live.into()), slot, &process, held, &grants, epoch);
         let state = Mutex::new(State {
             snapshot: Arc::new(snapshot),
             held,
             stalled_claims: None,
             account: None,
-            patrolled: slot,
+            scan_cursor: slot,
             grants,
             grants_stamp,
         });
-        Ok(Self { folder: folder.clone(), occupant, state })
+        Ok(Self { folder: folder.clone(), process, state })
     }
 
     pub fn roster_snapshot(&self) -> Arc<RosterSnapshot> {
@@ -100,19 +100,13 @@ impl Member {
         let stamp = grants_stamp(&self.folder);
         if stamp != state.grants_stamp {
             // Grants that are deleted or damaged stay in force: losing them would lift limits.
-            let Occupant { gpu, declaration, .. } = &self.occupant;
+            let OwnProcess { gpu, declaration, .. } = &self.process;
             if let Ok(Some(grants)) = self.folder.grants_concerning(*gpu, declaration) {
                 (state.grants, state.grants_stamp) = (grants, stamp);
             }
         }
-        state.snapshot = Arc::new(RosterSnapshot::new(
-            live,
-            slot,
-            &self.occupant,
-            state.held,
-            &state.grants,
-            epoch,
-        ));
+        let (process, grants) = (&self.process, &state.grants);
+        state.snapshot = RosterSnapshot::new(live, slot, process, state.held, grants, epoch).into();
     }
 
     pub(crate) fn has_unread_grants(&self, state: &State) -> bool {
@@ -145,7 +139,7 @@ impl Member {
         let slots = self.lock().snapshot.live.slots().iter().filter(|slot| slot.is_in_use());
         let pids = slots.map(|slot| {
             let pid = slot.pid.load(Relaxed).try_into().ok();
-            pid.filter(|_| slot.pid_namespace.load(Relaxed) == self.occupant.pid_namespace)
+            pid.filter(|_| slot.pid_namespace.load(Relaxed) == self.process.pid_namespace)
         });
         pids.collect()
     }

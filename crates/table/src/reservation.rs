@@ -33,7 +33,7 @@ impl State {
 
     /// A claim that has been waited for in vain is not waited for again.
     #[cold]
-    fn is_out_of_patience(&mut self, since: u64) -> bool {
+    fn has_timed_out(&mut self, since: u64) -> bool {
         let claims = Some(self.others_claims());
         if now_ns().saturating_sub(since) > COLLISION_TIMEOUT_NS {
             self.stalled_claims = claims;
@@ -84,7 +84,7 @@ impl Member {
                     continue;
                 }
             }
-            if !may_yet_fit || first_failure.is_some_and(|since| state.is_out_of_patience(since)) {
+            if !may_yet_fit || first_failure.is_some_and(|since| state.has_timed_out(since)) {
                 break Err(refusal);
             }
             pause();

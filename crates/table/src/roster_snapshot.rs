@@ -2,7 +2,7 @@
 
 use crate::layout::Slot;
 use crate::live::Live;
-use crate::slot::Occupant;
+use crate::slot::OwnProcess;
 use gpufrac_policy::{Budget, Bytes, Declaration, Grants, Roster, Tenant};
 
 /// The roster as one member sees it, until somebody joins or leaves or the grants change.
@@ -23,7 +23,7 @@ impl RosterSnapshot {
     pub(crate) fn new(
         live: &'static Live,
         slot: usize,
-        member: &Occupant,
+        member: &OwnProcess,
         held: Bytes,
         grants: &Grants,
         epoch: u64,

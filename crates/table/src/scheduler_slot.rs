@@ -40,7 +40,7 @@ fn peer(slot: usize, index: usize, tenant: &Tenant) -> Peer {
 }
 
 /// `None` if a subtenant with these `limits` may use the GPU's time as its tenant may.
-fn nested_terms(tenant: Entitlement, limits: &Limits) -> Option<Entitlement> {
+fn nested_entitlement(tenant: Entitlement, limits: &Limits) -> Option<Entitlement> {
     let share = limits.share().filter(|&share| share < tenant.share);
     let borrows_last = share.is_some() || limits.priority() == Priority::Low;
     let priority = if borrows_last { Priority::Low } else { Priority::Normal };
@@ -53,21 +53,19 @@ impl Member {
     pub fn scheduler_slot(&self, earlier: Option<&SchedulerSlot>) -> SchedulerSlot {
         let snapshot = self.roster_snapshot();
         let (live, roster, key) = (snapshot.live, snapshot.roster(), snapshot.tenant().key);
-        let mut peers = Vec::new();
         let whole = &roster.tenants[snapshot.tenant_index];
         let me = peer(snapshot.slot, snapshot.tenant_index, whole);
+        let is_shared = live.has_our_scheduler();
+        let mut peers = Vec::new();
         for (index, tenant) in roster.tenants.iter().enumerate() {
-            for member in tenant.members.iter().map(|&slot| peer(slot, index, tenant)) {
-                if member.slot != me.slot && tenant.limits.is_metered() {
-                    peers.push(member);
-                }
+            if is_shared && tenant.limits.is_metered() {
+                let others = tenant.members.iter().filter(|&&slot| slot != me.slot);
+                peers.extend(others.map(|&slot| peer(slot, index, tenant)));
             }
         }
-        let is_shared = live.has_our_scheduler();
         let schedule = if is_shared {
             &live.layout().schedule
         } else {
-            peers.clear();
             let earlier = earlier.filter(|slot| !slot.is_shared);
             earlier.map_or_else(private_schedule, |slot| slot.schedule)
         };
@@ -76,9 +74,9 @@ impl Member {
             false => private,
         };
         let account = open(key, 0);
-        let nested = self.occupant.declaration.subtenants.iter().zip(1..);
+        let nested = self.process.declaration.subtenants.iter().zip(1..);
         let subtenants = nested.filter_map(|(subtenant, depth)| {
-            let entitlement = nested_terms(me.entitlement, &subtenant.limits)?;
+            let entitlement = nested_entitlement(me.entitlement, &subtenant.limits)?;
             Some(Peer { slot: MAX_PROCESSES + open(subtenant.key, depth), entitlement, ..me })
         });
         let subtenants: Vec<_> = subtenants.collect();
@@ -87,16 +85,8 @@ impl Member {
         }
         schedule.slots[me.slot].account.store(account as u64, SeqCst);
         self.lock().account = is_shared.then_some((account, key));
-        SchedulerSlot {
-            snapshot,
-            schedule,
-            is_shared,
-            account,
-            me,
-            peers,
-            subtenants,
-            relatives: Vec::new(),
-        }
+        let relatives = Vec::new();
+        SchedulerSlot { snapshot, schedule, is_shared, account, me, peers, subtenants, relatives }
     }
 }
 

@@ -7,44 +7,30 @@
 //! The siblings' files are only read, and are opened for each look. So it doesn't matter when they
 //! are made or deleted, or that a container can't write them.
 
-use crate::fit::{Fit, OverQuota};
+use crate::fit::{Fit, Holdings, OverQuota};
 use crate::folder::Folder;
 use crate::live::Live;
 use crate::member::{Member, State};
 use gpufrac_policy::{Bytes, GpuUuid, Grants, Roster, Shortage, TenantName};
 use std::collections::BTreeMap;
 
-/// Memory that is taken, and how much more will be if the announced claims succeed.
-#[derive(Clone, Copy, Default)]
-struct Taken {
-    now: Bytes,
-    pending: Bytes,
-}
-
-impl Taken {
-    fn add(&mut self, now: Bytes, pending: Bytes) {
-        self.now = self.now.saturating_add(now);
-        self.pending = self.pending.saturating_add(pending);
-    }
-}
-
 /// What the tenants of some devices take of their one memory.
 struct SiblingUsage<'a> {
     grants: &'a Grants,
     usable: Bytes,
     /// The process that is asking, whose slot is left out, and its tenant.
-    asker: Option<((GpuUuid, usize), &'a TenantName)>,
+    claimant: Option<((GpuUuid, usize), &'a TenantName)>,
     /// Set aside by users' own grants.
-    users: Taken,
+    users: Holdings,
     /// Held by tenants with no memory grant.
-    ungranted: Taken,
+    ungranted: Holdings,
     has_lower_rival: bool,
 }
 
 impl<'a> SiblingUsage<'a> {
     fn new(grants: &'a Grants, usable: Bytes) -> Self {
-        let none = Taken::default();
-        Self { grants, usable, asker: None, users: none, ungranted: none, has_lower_rival: false }
+        let (users, ungranted) = Default::default();
+        Self { grants, usable, claimant: None, users, ungranted, has_lower_rival: false }
     }
 
     /// A damaged file has no processes, since none can join it.
@@ -57,13 +43,14 @@ impl<'a> SiblingUsage<'a> {
     }
 
     fn count(&mut self, gpu: GpuUuid, live: &Live) {
-        let (here, life_test) = (self.grants.on(gpu), live.mapping.life_test());
+        let (here, liveness_test) = (self.grants.on(gpu), live.mapping.liveness_test());
         let mut users = BTreeMap::new();
         for (slot, process) in live.declarations() {
             let (held, claimed) = live.layout().slots[slot].held_and_claimed();
             let is_idle = held.0 == 0 && claimed.0 == 0;
-            let is_asker = self.asker.is_some_and(|(place, _)| place == (gpu, slot));
-            if is_idle || is_asker || life_test.as_ref().is_some_and(|is_alive| !is_alive(slot)) {
+            let is_claimant = self.claimant.is_some_and(|(place, _)| place == (gpu, slot));
+            let is_dead = || liveness_test.as_ref().is_some_and(|is_alive| !is_alive(slot));
+            if is_idle || is_claimant || is_dead() {
                 continue;
             }
             let grant = here.holding(&process);
@@ -74,13 +61,13 @@ impl<'a> SiblingUsage<'a> {
                 }
                 None => self.ungranted.add(held, claimed),
             }
-            let is_lower = self.asker.is_some_and(|(place, _)| (gpu, slot) < place);
+            let is_lower = self.claimant.is_some_and(|(place, _)| (gpu, slot) < place);
             self.has_lower_rival |= claimed.0 > 0 && is_lower;
         }
-        users.retain(|name, _| self.asker.is_none_or(|((on, _), own)| (on, own) != (gpu, name)));
+        users.retain(|name, _| self.claimant.is_none_or(|((on, _), own)| (on, own) != (gpu, name)));
         for (quota, is_present) in users.into_values() {
-            let (now, pending) = if is_present { (quota, Bytes(0)) } else { (Bytes(0), quota) };
-            self.users.add(now, pending);
+            let (held, pending) = if is_present { (quota, Bytes(0)) } else { (Bytes(0), quota) };
+            self.users.add(held, pending);
         }
     }
 }
@@ -105,18 +92,16 @@ impl Member {
             return alone;
         }
         let Some((usage, room)) = self.usage(state) else { return alone };
-        let (users, ungranted) = (usage.users, usage.ungranted);
+        let (users, ungranted) = (&usage.users, &usage.ungranted);
         let quota = tenant.grant.and_then(|grant| grant.quota(usage.usable));
         let (wanted, pending, refusal) = match quota.map(|it| it.value.min(usage.usable)) {
             // A user's first claim is for their whole grant, and comes before ungranted use.
             Some(wanted) => {
                 let shortage = Some(Shortage::Memory { wanted, left: room });
-                let refusal =
-                    OverQuota { shortage, ..OverQuota::of(&state.snapshot.budgets[0], Bytes(0)) };
-                (wanted, users.pending, refusal)
+                (wanted, users.pending, state.arrival_refusal(shortage))
             }
             None => {
-                let used = ungranted.now.saturating_add(state.held);
+                let used = ungranted.held.saturating_add(state.held);
                 let pending = users.pending.saturating_add(ungranted.pending);
                 let refusal = OverQuota { used, quota: room, source: None, shortage: None };
                 (used.saturating_add(claim), pending, refusal)
@@ -139,19 +124,19 @@ impl Member {
             return None;
         }
         let (usage, room) = self.usage(state)?;
-        Some(room.saturating_sub(usage.ungranted.now.saturating_add(state.held)))
+        Some(room.saturating_sub(usage.ungranted.held.saturating_add(state.held)))
     }
 
     /// Of everyone else on this GPU and its siblings, with what their grants leave.
     fn usage<'a>(&self, state: &'a State) -> Option<(SiblingUsage<'a>, Bytes)> {
-        let (gpu, snapshot, grants) = (self.occupant.gpu, &state.snapshot, &state.grants);
+        let (gpu, snapshot, grants) = (self.process.gpu, &state.snapshot, &state.grants);
         grants.siblings_of(gpu).next()?;
         let usable = snapshot.roster().usable;
-        let asker = Some(((gpu, snapshot.slot), &snapshot.tenant().name));
-        let mut usage = SiblingUsage { asker, ..SiblingUsage::new(grants, usable) };
+        let claimant = Some(((gpu, snapshot.slot), &snapshot.tenant().name));
+        let mut usage = SiblingUsage { claimant, ..SiblingUsage::new(grants, usable) };
         usage.count(gpu, snapshot.live);
         usage.count_siblings(&self.folder, gpu);
-        let here = grants.on(gpu).named_memory(usable).saturating_add(usage.users.now);
+        let here = grants.on(gpu).named_memory(usable).saturating_add(usage.users.held);
         Some((usage, grants.left_by_siblings(gpu, usable).saturating_sub(here)))
     }
 }
@@ -166,7 +151,7 @@ impl Folder {
     ) -> Option<Bytes> {
         let mut usage = SiblingUsage::new(grants, roster.usable);
         usage.count_siblings(self, gpu);
-        match usage.users.now.saturating_add(usage.ungranted.now) {
+        match usage.users.held.saturating_add(usage.ungranted.held) {
             Bytes(0) => roster.ungranted_memory,
             taken => Some(roster.ungranted_memory.unwrap_or(roster.usable).saturating_sub(taken)),
         }

@@ -7,7 +7,7 @@ use gpufrac_policy::{Bytes, Declaration, GpuUuid, Limits, Subtenant, TenantKey};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 /// All that a process knows of itself on one GPU, so that it never has to read its slot back.
-pub(crate) struct Occupant {
+pub(crate) struct OwnProcess {
     pub gpu: GpuUuid,
     pub card: Bytes,
     pub declaration: Declaration,
@@ -61,39 +61,39 @@ impl Slot {
     }
 
     /// The caller holds the slot's lock. Readers pass the slot over until the last store.
-    pub(crate) fn occupy(&self, occupant: &Occupant, held: Bytes) {
+    pub(crate) fn occupy(&self, process: &OwnProcess, held: Bytes) {
         let vacant = (self.state.load(SeqCst) | 1).wrapping_add(1);
         self.state.store(vacant, SeqCst);
-        self.hand_over_peak(occupant.declaration.key);
+        self.hand_over_peak(process.declaration.key);
         for word in self.spare.iter().chain([&self.refusals]) {
             restore(word, 0);
         }
-        self.describe(occupant, held);
+        self.describe(process, held);
         self.state.store(vacant + 1, SeqCst);
     }
 
     /// For its owner, between claims. Returns whether anything had been overwritten.
-    pub(crate) fn repair(&self, occupant: &Occupant, held: Bytes) -> bool {
-        self.describe(occupant, held) | restore(&self.state, self.state.load(SeqCst) | 1)
+    pub(crate) fn repair(&self, process: &OwnProcess, held: Bytes) -> bool {
+        self.describe(process, held) | restore(&self.state, self.state.load(SeqCst) | 1)
     }
 
     /// Returns whether the slot said anything else.
-    fn describe(&self, occupant: &Occupant, held: Bytes) -> bool {
-        let process = &occupant.declaration;
+    fn describe(&self, process: &OwnProcess, held: Bytes) -> bool {
+        let OwnProcess { declaration, pid_namespace, .. } = process;
         let fields = [
             (&self.held_bytes, held.0),
             (&self.goal_bytes, 0),
-            (&self.key, process.key.0),
-            (&self.is_named, process.is_named.into()),
-            (&self.owner_uid, process.owner_uid.into()),
-            (&self.pid, process.pid.into()),
-            (&self.is_under_mps, process.is_under_mps.into()),
-            (&self.pid_namespace, occupant.pid_namespace),
+            (&self.key, declaration.key.0),
+            (&self.is_named, declaration.is_named.into()),
+            (&self.owner_uid, declaration.owner_uid.into()),
+            (&self.pid, declaration.pid.into()),
+            (&self.is_under_mps, declaration.is_under_mps.into()),
+            (&self.pid_namespace, *pid_namespace),
         ];
-        let limits = self.limits.iter().zip(encode_limits(&process.limits));
-        let name = self.name.iter().zip(encode_name(&process.name));
-        let fallback = self.fallback.iter().zip(encode_limits(&process.fallback));
-        let keys = process.subtenants.iter().map(|it| it.key.0).chain(std::iter::repeat(0));
+        let limits = self.limits.iter().zip(encode_limits(&declaration.limits));
+        let name = self.name.iter().zip(encode_name(&declaration.name));
+        let fallback = self.fallback.iter().zip(encode_limits(&declaration.fallback));
+        let keys = declaration.subtenants.iter().map(|it| it.key.0).chain(std::iter::repeat(0));
         let nesting = fallback.chain(self.subtenants.iter().zip(keys));
         let mut was_wrong = false;
         for (word, value) in fields.into_iter().chain(limits).chain(name).chain(nesting) {

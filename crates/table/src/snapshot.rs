@@ -18,7 +18,7 @@ pub struct GpuSnapshot {
     pub ungranted_memory: Option<Bytes>,
     pub shares_are_weights: bool,
     pub tenants: Vec<TenantSnapshot>,
-    /// The most that the onlooker could take.
+    /// The most that the candidate could take.
     pub free: Option<Bytes>,
     /// Every account, those of tenants that have left too, until a newcomer takes them.
     pub accounts: BTreeMap<TenantKey, Totals>,
@@ -49,7 +49,7 @@ pub struct ProcessSnapshot {
 impl Folder {
     /// The living tenants of `gpu`, and its grants.
     ///
-    /// `card` is its memory as CUDA reports it, if the caller knows. With an `onlooker`, the roster
+    /// `card` is its memory as CUDA reports it, if the caller knows. With a `candidate`, the roster
     /// is what it would be if that process joined, and its tenant comes first, as that process
     /// would see it.
     pub fn snapshot(
@@ -57,28 +57,26 @@ impl Folder {
         gpu: GpuUuid,
         card: Option<Bytes>,
         grants: &Grants,
-        onlooker: Option<&Declaration>,
+        candidate: Option<&Declaration>,
     ) -> Result<GpuSnapshot, Error> {
-        const ONLOOKER: usize = usize::MAX;
+        const CANDIDATE: usize = usize::MAX;
         self.check()?;
         let live = Live::open(self, gpu, false)?;
         let live = live.as_ref();
-        let mut living = live.map(Live::declarations).unwrap_or_default();
-        if let Some(is_alive) = live.and_then(|live| live.mapping.life_test()) {
-            living.retain(|(slot, _)| is_alive(*slot));
+        let mut living = BTreeMap::from_iter(live.map(Live::declarations).unwrap_or_default());
+        if let Some(is_alive) = live.and_then(|live| live.mapping.liveness_test()) {
+            living.retain(|slot, _| is_alive(*slot));
         }
         let recorded = live.map(|live| Bytes(live.layout().header.card_bytes.load(Relaxed)));
         let card = card.or(recorded).unwrap_or_default();
         let processes = living.iter().map(|(slot, process)| (*slot, process));
-        let processes = processes.chain(onlooker.map(|process| (ONLOOKER, process)));
+        let processes = processes.chain(candidate.map(|process| (CANDIDATE, process)));
         let mut roster = Roster::new(gpu, card, grants, processes);
-        roster.tenants.sort_by_key(|tenant| !tenant.members.contains(&ONLOOKER));
+        roster.tenants.sort_by_key(|tenant| !tenant.members.contains(&CANDIDATE));
         roster.ungranted_memory = self.ungranted_beside_siblings(gpu, &roster, grants);
         let namespace = pid_namespace();
         let process = |&slot: &usize| {
-            let (_, process) =
-                &living[living.binary_search_by_key(&slot, |(slot, _)| *slot).ok()?];
-            let slot = &live?.layout().slots[slot];
+            let (process, slot) = (living.get(&slot)?, &live?.layout().slots[slot]);
             Some(ProcessSnapshot {
                 pid: process.pid,
                 shares_pid_namespace: slot.pid_namespace.load(Relaxed) == namespace,
@@ -89,21 +87,19 @@ impl Folder {
         };
         let accounts = live.map(Live::totals).unwrap_or_default();
         let held = |members: &[usize]| members.iter().filter_map(process).map(|it| it.held).sum();
-        let budgets = onlooker.map(|it| roster.budgets(&roster.tenants[0], it)).unwrap_or_default();
+        let budgets =
+            candidate.map(|it| roster.budgets(&roster.tenants[0], it)).unwrap_or_default();
         let tenant = |(index, tenant): (usize, Tenant)| {
-            let (used, tenant) = match onlooker.zip(budgets.first()).filter(|_| index == 0) {
-                Some((onlooker, seen)) => (held(&seen.members), tenant.as_seen_by(onlooker, seen)),
+            let (used, tenant) = match candidate.zip(budgets.first()).filter(|_| index == 0) {
+                Some((candidate, seen)) => {
+                    (held(&seen.members), tenant.as_seen_by(candidate, seen))
+                }
                 None => (held(&tenant.members), tenant),
             };
             let processes: Vec<_> = tenant.members.iter().filter_map(process).collect();
             let totals = accounts.get(&tenant.key).copied().unwrap_or_default();
-            TenantSnapshot {
-                used,
-                gpu_time_ns: totals.gpu_time_ns,
-                throttled_ns: totals.throttled_ns,
-                tenant,
-                processes,
-            }
+            let Totals { gpu_time_ns, throttled_ns, .. } = totals;
+            TenantSnapshot { tenant, used, gpu_time_ns, throttled_ns, processes }
         };
         Ok(GpuSnapshot {
             card,

@@ -32,7 +32,7 @@ pub fn replace_file(path: &Path, contents: &[u8]) -> io::Result<()> {
 }
 
 impl Folder {
-    /// Writes `contents` under a passing name, for `publish` to give it its real one whole.
+    /// Writes `contents` under a temporary name, for `publish` to give it its real one whole.
     ///
     /// Whoever may read or write the folder may do so to the file, within `max_mode`. Writing
     /// every byte makes a full file system an error now instead of a SIGBUS later.

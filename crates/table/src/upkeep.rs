@@ -14,32 +14,32 @@ impl Member {
         let (live, slot) = (state.snapshot.live, state.snapshot.slot);
         let repaired = live.mapping.repair();
         // Even in a deleted table: until they have moved, the others still read it.
-        let was_wrong = live.repair_header(&self.occupant, slot)
-            | state.snapshot.own_slot().repair(&self.occupant, state.held)
+        let was_wrong = live.repair_header(&self.process, slot)
+            | state.snapshot.own_slot().repair(&self.process, state.held)
             | state.has_lost_account();
         if was_wrong || state.has_missed_a_departure() || self.has_unread_grants(&state) {
             live.announce_change();
         }
         if !live.mapping.is_current() {
-            let fresh = Live::open_or_create(&self.folder, self.occupant.gpu)?;
+            let fresh = Live::open_or_create(&self.folder, self.process.gpu)?;
             // An export's link may have come back meanwhile, to the file that we have a slot in.
             if live.mapping.is_current() {
                 return repaired;
             }
-            let fresh_slot = fresh.claim(&self.occupant, state.held)?;
+            let fresh_slot = fresh.claim(&self.process, state.held)?;
             self.rebuild(&mut state, Box::leak(fresh.into()), fresh_slot);
             state.account = None;
             live.announce_change();
             return Ok(());
         }
         state.stalled_claims = state.stalled_claims.filter(|&old| old == state.others_claims());
-        let patrolled = state.patrolled;
+        let scan_cursor = state.scan_cursor;
         drop(state);
-        // If each checks the next, every death is found at once. The round is for those who come
+        // If each checks the next, every death is found at once. The scan is for those who come
         // after a stopped process.
         live.next_living(slot, slot);
-        let patrolled = live.next_living(patrolled, slot);
-        self.lock().patrolled = patrolled;
+        let scan_cursor = live.next_living(scan_cursor, slot);
+        self.lock().scan_cursor = scan_cursor;
         repaired
     }
 }

@@ -6,8 +6,9 @@ fn mode(path: &Path) -> u32 {
 }
 
 fn private_table() -> Table {
-    let table = Table::new();
-    Table { folder: Folder::private(table.folder.path().into()), ..table }
+    let mut table = Table::new();
+    table.folder.is_private = true;
+    table
 }
 
 #[track_caller]

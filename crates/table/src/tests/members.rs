@@ -211,8 +211,8 @@ fn a_newer_table_or_a_link_to_a_private_file_is_refused_and_left_alone() {
 #[test]
 fn an_onlooker_learns_its_part_and_creates_nothing() {
     let table = Table::new();
-    let onlooker = process("a", "FRACTION=0.25");
-    let seen = table.folder.snapshot(GPU, Some(CARD), &Grants::default(), Some(&onlooker)).unwrap();
+    let observer = process("a", "FRACTION=0.25");
+    let seen = table.folder.snapshot(GPU, Some(CARD), &Grants::default(), Some(&observer)).unwrap();
     assert_eq!(seen.tenants[0].tenant.quota, Bytes::mib(2500));
     assert!(!table.folder.path().exists());
 }

@@ -10,7 +10,7 @@ mod members;
 mod siblings;
 
 use crate::live::Live;
-use crate::slot::Occupant;
+use crate::slot::OwnProcess;
 use crate::{Folder, GpuSnapshot, Member};
 use gpufrac_policy::*;
 use gpufrac_settings::Layer;
@@ -85,9 +85,9 @@ fn grant(name: &str, settings: &str) -> Grant {
 fn leave_corpse(table: &Table, index: usize, name: &str, held: Bytes) {
     let live = table.live();
     live.layout().header.slots_used.fetch_max(index as u64 + 1, SeqCst);
-    let occupant =
-        Occupant { gpu: GPU, card: CARD, declaration: process(name, ""), pid_namespace: 0 };
-    live.layout().slots[index].occupy(&occupant, held);
+    let process =
+        OwnProcess { gpu: GPU, card: CARD, declaration: process(name, ""), pid_namespace: 0 };
+    live.layout().slots[index].occupy(&process, held);
     live.announce_change();
 }
 

@@ -83,7 +83,7 @@ pub mod mapping {
         }
 
         /// It writes, because the kernel's answer is never stale.
-        pub fn life_test(&self) -> Option<impl Fn(usize) -> bool> {
+        pub fn liveness_test(&self) -> Option<impl Fn(usize) -> bool> {
             Some(|slot: usize| memory().locks[slot].fetch_or(false, AcqRel))
         }
     }

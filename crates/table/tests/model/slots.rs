@@ -4,7 +4,7 @@ use crate::*;
 
 /// Exactly `living` are in the table, each in its own slot, and each knows of all the others.
 fn assert_members(living: &[&Member]) {
-    let place = |it: &&Member| (it.roster_snapshot().slot, it.occupant.declaration.clone());
+    let place = |it: &&Member| (it.roster_snapshot().slot, it.process.declaration.clone());
     let mut expected: Vec<_> = living.iter().map(place).collect();
     expected.sort_by_key(|(slot, _)| *slot);
     assert_eq!(living[0].roster_snapshot().live.declarations(), expected);
