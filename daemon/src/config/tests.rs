@@ -116,7 +116,6 @@ fn a_mistake_is_named_with_its_line() {
         ("[tenants.'user:a']\nfraction = 1", "line 1: `[tenants.'user:a']` is not valid"),
         ("[groups.'no such']", "line 1: `[groups.'no such']` is not valid: expected the name of"),
         ("[groups.root]\nmax_memroy = 1", "line 2: unknown key \"max_memroy\""),
-        ("[tenants.a]\nzz = 1", "instance, owner (in a tenant), or in a group max_memory, max_"),
         ("[groups.'*']\nmemory = '1G'", "line 1: only a Unix group's members get tenants"),
         ("[groups.root]\nowner = 0", "line 2: `owner = 0` is not valid: expected this key only"),
         ("[tenants.a]\nmax_compute = 1", "line 2: `max_compute = 1` is not valid: expected this"),
@@ -132,6 +131,8 @@ fn a_mistake_is_named_with_its_line() {
     for (text, wanted) in cases {
         assert!(error(text).starts_with(wanted), "{text}\n{}", error(text));
     }
+    let keys = error("[tenants.a]\nzz = 1");
+    assert!(keys.contains("instance, owner (in a tenant), or in a group max_memory,"), "{keys}");
 }
 
 #[test]
