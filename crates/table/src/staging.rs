@@ -24,7 +24,8 @@ pub(crate) fn staged_name() -> String {
 pub fn replace_file(path: &Path, contents: &[u8]) -> io::Result<()> {
     check_size_limit(contents.len() as u64)?;
     let staged = path.with_file_name(staged_name());
-    let mut file = OpenOptions::new().write(true).create_new(true).open(&staged)?;
+    // Whatever the umask, nobody else may open it for writing before it has its mode.
+    let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&staged)?;
     (file.write_all(contents))
         .and_then(|()| file.set_permissions(Permissions::from_mode(0o644)))
         .and_then(|()| fs::rename(&staged, path))
