@@ -39,8 +39,10 @@ impl Roster {
             }));
         }
         budgets.sort_by_key(|budget| budget.quota);
-        if let Some(quota) = self.ungranted_memory.filter(|_| !tenant.has_granted_memory()) {
-            let ungranted = self.tenants.iter().filter(|tenant| !tenant.has_granted_memory());
+        // What swappable tenants hold need not be on the card, so `swap::Card` counts them instead.
+        let is_ungranted = |it: &Tenant| !it.has_granted_memory() && !it.limits.is_swappable();
+        if let Some(quota) = self.ungranted_memory.filter(|_| is_ungranted(tenant)) {
+            let ungranted = self.tenants.iter().filter(|tenant| is_ungranted(tenant));
             let members = ungranted.flat_map(|tenant| &tenant.members).copied().collect();
             budgets.push(Budget { members, quota, source: None });
         }

@@ -99,10 +99,10 @@ impl<'a> GpuGrants<'a> {
         self.here.iter().copied()
     }
 
-    /// What is set aside whoever is there, which is all but users' own grants.
+    /// What is set aside whoever is there, which is all but users' own grants and swappable ones.
     pub fn named_memory(&self, usable: Bytes) -> Bytes {
         let named = self.iter().filter(|grant| grant.user().is_none());
-        named.filter_map(|grant| Some(grant.limits.quota(usable)?.value)).sum()
+        named.filter_map(|grant| grant.limits.fixed_quota(usable)).sum()
     }
 
     /// The one of [`Grants::covering`] that is on this GPU.

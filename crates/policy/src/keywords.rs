@@ -47,6 +47,11 @@ keywords! {
 }
 
 keywords! {
+    /// Whether a tenant's memory may be moved to the host while others need the room.
+    Swap, "on or off" { #[default] Off = "off", On = "on" }
+}
+
+keywords! {
     /// What makes a tenant where none is named: a program with its descendants, or each process.
     Scope, "tree or process" { #[default] Tree = "tree", Process = "process" }
 }

@@ -1,4 +1,4 @@
-//! The rules of gpufrac: units, what each tenant is due, placement and MIG planning.
+//! The rules of gpufrac: units, what each tenant is due, swapping, placement and MIG planning.
 //!
 //! Everything here is pure. Time is an argument, and nothing does I/O.
 
@@ -14,12 +14,13 @@ mod name;
 pub mod placement;
 mod roster;
 mod shortage;
+pub mod swap;
 mod units;
 
 pub use budget::{Budget, MAX_SUBTENANTS, Subtenant};
 pub use gpu::{Gpu, GpuSelector, GpuUuid, MAX_GPUS, PerGpu};
 pub use grant::{GpuGrants, Grant, Grants, is_system_user};
-pub use keywords::{LogLevel, Mode, Priority, Scope};
+pub use keywords::{LogLevel, Mode, Priority, Scope, Swap};
 pub use limits::{Limits, SETTINGS_FILE, Source, Sourced};
 pub use name::{TenantKey, TenantName, printable};
 pub use roster::{Declaration, Roster, Tenant};

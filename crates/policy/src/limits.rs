@@ -1,6 +1,6 @@
 //! What one tenant may use of one GPU, and how sources of authority combine.
 
-use crate::{Bytes, Compute, Mode, Priority, Share};
+use crate::{Bytes, Compute, Mode, Priority, Share, Swap};
 use std::fmt;
 
 /// Settings that a process can't shed by clearing its environment.
@@ -51,6 +51,7 @@ pub struct Limits {
     pub compute_limit: Option<Sourced<Share>>,
     pub priority: Option<Sourced<Priority>>,
     pub mode: Option<Sourced<Mode>>,
+    pub swap: Option<Sourced<Swap>>,
 }
 
 /// The smaller of those that are set.
@@ -76,6 +77,7 @@ impl Limits {
             compute_limit: min_set(self.compute_limit, other.compute_limit),
             priority,
             mode,
+            swap: min_set(self.swap, other.swap),
         }
     }
 
@@ -95,6 +97,8 @@ impl Limits {
             },
             // `observe` from below would lift every limit set above.
             mode: self.mode.or(lower.mode.filter(|_| !has_amount)),
+            // Memory that a grant has set aside stays so, whatever its processes ask.
+            swap: self.swap.or(lower.swap.filter(|_| !self.is_memory_granted())),
             ..self.strictest(lower)
         }
     }
@@ -108,7 +112,7 @@ impl Limits {
 
     /// Whether any source set memory, compute or a compute limit.
     pub fn has_amount(&self) -> bool {
-        Self { priority: None, mode: None, ..*self } != Self::default()
+        Self { priority: None, mode: None, swap: None, ..*self } != Self::default()
     }
 
     /// The memory quota, where `card` is what a fraction is a part of.
@@ -116,6 +120,20 @@ impl Limits {
         let part =
             self.memory_part.map(|part| Sourced::new(Bytes(part.value.of(card.0)), part.source));
         min_set(self.memory_bytes, part)
+    }
+
+    fn is_memory_granted(&self) -> bool {
+        let sources = [self.memory_bytes.map(|it| it.source), self.memory_part.map(|it| it.source)];
+        sources.contains(&Some(Source::Grant))
+    }
+
+    pub fn is_swappable(&self) -> bool {
+        self.swap.is_some_and(|swap| swap.value == Swap::On)
+    }
+
+    /// The quota, unless the tenant is swappable: such tenants share what the others leave.
+    pub fn fixed_quota(&self, card: Bytes) -> Option<Bytes> {
+        self.quota(card).filter(|_| !self.is_swappable()).map(|quota| quota.value)
     }
 
     /// The share asked for, lowered to the limit.

@@ -3,6 +3,7 @@
 //! Every process derives the same roster from the same declarations and grants, so none has to
 //! publish it.
 
+use crate::swap;
 use crate::{
     Bytes, GpuUuid, Grant, Grants, Limits, Mode, Share, Source, Sourced, Subtenant, TenantKey,
     TenantName,
@@ -78,7 +79,7 @@ pub struct Tenant {
 impl Tenant {
     /// Whether its memory is set aside by a grant, rather than taken from what grants leave.
     pub fn has_granted_memory(&self) -> bool {
-        self.grant.is_some_and(|grant| grant.memory_bytes.is_some() || grant.memory_part.is_some())
+        self.grant.is_some_and(|grant| grant.fixed_quota(Bytes(0)).is_some())
     }
 
     /// What its grant sets aside now. A user's own does so only while the user is present.
@@ -102,7 +103,8 @@ pub struct Roster {
     pub tenants: Vec<Tenant>,
     /// The card's memory less the daemon's reserve: what a fraction is a part of.
     pub usable: Bytes,
-    /// What the other tenants may hold between them, where grants or a reserve set some aside.
+    pub reserve: Bytes,
+    /// What the other tenants may have on the card between them, where grants or a reserve set some aside.
     pub ungranted_memory: Option<Bytes>,
     /// Self-declared shares add up to more than grants leave, so they act as weights.
     pub shares_are_weights: bool,
@@ -117,13 +119,19 @@ impl Roster {
     ) -> Self {
         let usable = card.saturating_sub(grants.reserve);
         let tenants = group(gpu, grants, processes);
-        let granted = tenants.iter().filter_map(|tenant| tenant.reserved()?.quota(usable));
+        let granted = tenants.iter().filter_map(|tenant| tenant.reserved()?.fixed_quota(usable));
         let left = grants.left_by_siblings(gpu, usable);
-        let left = left.saturating_sub(granted.map(|quota| quota.value).sum());
+        let left = left.saturating_sub(granted.sum());
         let ungranted_memory = (left < card).then_some(left);
-        let mut roster = Self { tenants, usable, ungranted_memory, shares_are_weights: false };
+        let reserve = grants.reserve;
+        let mut roster =
+            Self { tenants, usable, reserve, ungranted_memory, shares_are_weights: false };
         for tenant in &mut roster.tenants {
-            let max = if tenant.has_granted_memory() { usable } else { left };
+            let max = match tenant.has_granted_memory() {
+                true => usable,
+                false if tenant.limits.is_swappable() => left.saturating_sub(swap::MARGIN),
+                false => left,
+            };
             tenant.quota = tenant.limits.quota(usable).map_or(max, |quota| quota.value.min(max));
         }
         roster.divide_time();

@@ -257,6 +257,7 @@ impl Layer {
             compute_limit: compute_limit.map(|value| Sourced::new(value, source)),
             priority: self.priority.map(|value| Sourced::new(value, source)),
             mode: self.mode.map(|value| Sourced::new(value, source)),
+            swap: None,
         })
     }
 }

@@ -99,6 +99,7 @@ impl GpuGrant {
             None => (None, None),
         };
         Limits {
+            swap: None,
             memory_bytes: granted(bytes),
             memory_part: granted(part),
             compute: granted(self.compute),

@@ -13,6 +13,10 @@ pub struct Totals {
     pub gpu_time_ns: u64,
     pub throttled_ns: u64,
     pub refusals: u64,
+    pub swap_outs: u64,
+    pub swap_ins: u64,
+    /// The time that those swaps took, both ways.
+    pub swap_ns: u64,
 }
 
 impl Live {
@@ -33,6 +37,9 @@ impl Live {
                 gpu_time_ns: account.gpu_time_ns.load(Relaxed),
                 throttled_ns: account.throttled_ns.load(Relaxed),
                 refusals: account.refusals.load(Relaxed),
+                swap_outs: account.swap_outs.load(Relaxed),
+                swap_ins: account.swap_ins.load(Relaxed),
+                swap_ns: account.swap_ns.load(Relaxed),
             };
             (TenantKey(account.key.load(Relaxed)), totals)
         });
@@ -88,7 +95,8 @@ impl Account {
         let Self { gpu_time_ns, throttled_ns, refusals, .. } = self;
         let Self { vtime, share_bucket, limit_bucket, rates, .. } = self;
         let words = [gpu_time_ns, throttled_ns, refusals, vtime, share_bucket, limit_bucket, rates];
-        let unused = self.retired.iter().chain(&self.more_retired).chain(&self.spare);
-        words.into_iter().chain(unused).for_each(|word| word.store(0, SeqCst));
+        let swaps = [&self.swap_outs, &self.swap_ins, &self.swap_ns];
+        let unused = self.retired.iter().chain(&self.more_retired);
+        words.into_iter().chain(swaps).chain(unused).for_each(|word| word.store(0, SeqCst));
     }
 }

@@ -21,6 +21,10 @@ pub fn now_ns() -> u64 {
     (time.tv_sec * NANOS_PER_SECOND + time.tv_nsec - offset_ns).cast_unsigned()
 }
 
+pub fn now_ms() -> u64 {
+    now_ns() / 1_000_000
+}
+
 /// Lets another process get on, in a loop that waits for it.
 pub(crate) fn pause() {
     std::thread::sleep(std::time::Duration::from_micros(20));

@@ -1,10 +1,12 @@
 //! Names and limits as fixed runs of 64-bit words, for slots and grants alike.
 
-use gpufrac_policy::{Bytes, Compute, Limits, Mode, Priority, Share, Source, Sourced, TenantName};
+use gpufrac_policy::{
+    Bytes, Compute, Limits, Mode, Priority, Share, Source, Sourced, Swap, TenantName,
+};
 
 pub(crate) const NAME_WORDS: usize = TenantName::MAX_BYTES / 8;
-pub(crate) const LIMITS_WORDS: usize = 8;
-/// How many of those are in use.
+pub(crate) const LIMITS_WORDS: usize = 7;
+/// How many of those a slot keeps of its fallback.
 pub(crate) const SET_WORDS: usize = 6;
 
 /// A limit's top byte is 0 if it is unset, else 1 + its source. The rest is its value.
@@ -31,7 +33,7 @@ fn decode<T>(word: u64, value: impl Fn(u64) -> Option<T>) -> Option<Sourced<T>> 
     Some(Sourced::new(value(word & MAX_VALUE)?, source))
 }
 
-fn nth<T: Copy>(all: &[T], index: u64) -> Option<T> {
+pub(crate) fn nth<T: Copy>(all: &[T], index: u64) -> Option<T> {
     all.get(usize::try_from(index).ok()?).copied()
 }
 
@@ -50,8 +52,7 @@ pub(crate) fn encode_limits(limits: &Limits) -> [u64; LIMITS_WORDS] {
         encode(limits.compute_limit, |limit| limit.billionths().into()),
         encode(limits.priority, |priority| priority as u64),
         encode(limits.mode, |mode| mode as u64),
-        0,
-        0,
+        encode(limits.swap, |swap| swap as u64),
     ]
 }
 
@@ -66,5 +67,6 @@ pub(crate) fn decode_limits(words: [u64; LIMITS_WORDS]) -> Limits {
         compute_limit: decode(words[3], share),
         priority: decode(words[4], |index| nth(Priority::ALL, index)),
         mode: decode(words[5], |index| nth(Mode::ALL, index)),
+        swap: decode(words[6], |index| nth(Swap::ALL, index)),
     }
 }

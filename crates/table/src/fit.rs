@@ -13,6 +13,9 @@ pub struct OverQuota {
     pub source: Option<Source>,
     /// Set if the claim is a user's first here, and the GPU has no room for their grant.
     pub shortage: Option<Shortage>,
+    /// Its quotas have room, but the card has none until a swappable tenant makes way. `used` and
+    /// `quota` are then what this process holds, and the most that it could.
+    pub is_card_full: bool,
 }
 
 /// What a set of slots holds, and what other processes among them are claiming.
@@ -81,7 +84,13 @@ impl State {
         }
         for (holdings, &Budget { quota, source, .. }) in self.budgets() {
             let needed = holdings.held.saturating_add(claim);
-            let refusal = OverQuota { used: holdings.held, quota, source, shortage: None };
+            let refusal = OverQuota {
+                used: holdings.held,
+                quota,
+                source,
+                shortage: None,
+                is_card_full: false,
+            };
             if needed > quota {
                 return Fit::Over(refusal);
             } else if needed.saturating_add(holdings.pending) > quota {
@@ -117,6 +126,6 @@ impl State {
 
     pub(crate) fn arrival_refusal(&self, shortage: Option<Shortage>) -> OverQuota {
         let Budget { quota, source, .. } = self.snapshot.budgets[0];
-        OverQuota { used: Bytes(0), quota, source, shortage }
+        OverQuota { used: Bytes(0), quota, source, shortage, is_card_full: false }
     }
 }

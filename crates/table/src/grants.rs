@@ -37,7 +37,7 @@ const KIND_AT: usize = 3;
 const SET_AT: usize = 4;
 const DEVICE_AT: usize = 5;
 const LIMITS_AT: usize = 8;
-const NAME_AT: usize = LIMITS_AT + LIMITS_WORDS;
+const NAME_AT: usize = 16;
 const ANY_OWNER: u64 = u64::MAX;
 /// The kernel gives no process this ID.
 const NO_OWNER: u64 = u32::MAX as u64;
@@ -115,6 +115,7 @@ impl Folder {
         for live in self.gpus()?.into_iter().filter_map(|gpu| Live::open(self, gpu, true).ok()?) {
             live.announce_change();
             live.wake_all();
+            live.wake_swappers();
         }
         Ok(())
     }

@@ -42,10 +42,20 @@ pub(crate) struct Header {
     pub accounts_used: AtomicU64,
     /// What the last context that was measured on this GPU cost, or 0.
     pub context_bytes: AtomicU64,
-    _spare: [AtomicU64; 24],
+    /// Changes whenever a process's plan for swapping may have.
+    pub swap_futex: AtomicU32,
+    _padding: AtomicU32,
+    /// What processes outside the table held when a process last waited for room.
+    pub unmanaged_bytes: AtomicU64,
+    /// A `swap::Speed`, with the way out in the low half.
+    pub swap_speed: AtomicU64,
+    /// How the trial of a round trip ended, and with which driver. The shim gives it its meaning.
+    pub swap_trial: AtomicU64,
+    _spare: [AtomicU64; 20],
 }
 
-/// One process on this GPU. Only its owner writes it, except that anyone may mark it dead.
+/// One process on this GPU. Only its owner writes it, except that anyone may mark it dead or ask
+/// it to swap.
 #[repr(C, align(64))]
 pub(crate) struct Slot {
     /// Odd while the slot is in use. It only rises, so a late attempt to mark it dead fails.
@@ -60,6 +70,8 @@ pub(crate) struct Slot {
     pub owner_uid: AtomicU64,
     pub pid: AtomicU64,
     pub limits: [AtomicU64; LIMITS_WORDS],
+    /// `swap_slot.rs` describes this and the other two.
+    pub swap_queue: AtomicU64,
     pub name: [AtomicU64; NAME_WORDS],
     /// The inode of the PID namespace that `pid` belongs to.
     pub pid_namespace: AtomicU64,
@@ -70,7 +82,8 @@ pub(crate) struct Slot {
     pub fallback: [AtomicU64; SET_WORDS],
     /// The keys of its subtenants, and then zeros.
     pub subtenants: [AtomicU64; MAX_SUBTENANTS],
-    pub spare: [AtomicU64; 2],
+    pub swap_state: AtomicU64,
+    pub swap_times: AtomicU64,
 }
 
 /// The scheduler's words. `gpufrac_scheduler::Word` says what each means. The retired ones belong
@@ -117,5 +130,7 @@ pub(crate) struct Account {
     pub share_bucket: AtomicU64,
     pub limit_bucket: AtomicU64,
     pub rates: AtomicU64,
-    pub spare: [AtomicU64; 3],
+    pub swap_outs: AtomicU64,
+    pub swap_ins: AtomicU64,
+    pub swap_ns: AtomicU64,
 }

@@ -31,6 +31,8 @@ mod sigbus;
 mod slot;
 mod snapshot;
 mod staging;
+mod swap;
+mod swap_slot;
 #[cfg(test)]
 mod tests;
 mod upkeep;
@@ -38,7 +40,7 @@ mod upkeep;
 use std::sync::atomic;
 
 pub use account::Totals;
-pub use clock::now_ns;
+pub use clock::{now_ms, now_ns};
 pub use counters::{Counters, SlotPeaks};
 pub use cross_gpu::CrossGpuActivity;
 pub use error::Error;
@@ -52,3 +54,4 @@ pub use roster_snapshot::RosterSnapshot;
 pub use scheduler_slot::{Futex, SchedulerSlot};
 pub use snapshot::{GpuSnapshot, ProcessSnapshot, TenantSnapshot};
 pub use staging::replace_file;
+pub use swap_slot::SwapRequest;

@@ -1,11 +1,13 @@
 //! One process's membership of one GPU's table.
 
+use crate::clock::now_ms;
 use crate::error::Error;
 use crate::folder::{Folder, file_id};
 use crate::live::Live;
 use crate::mapping::pid_namespace;
 use crate::roster_snapshot::RosterSnapshot;
 use crate::slot::OwnProcess;
+use gpufrac_policy::swap::Status;
 use gpufrac_policy::{Bytes, Declaration, GpuUuid, Grants, TenantKey};
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -30,6 +32,8 @@ pub(crate) struct State {
     /// The living slot that its scan of the table for dead processes has reached.
     pub scan_cursor: usize,
     pub grants: Grants,
+    /// `None` until it first takes part in swapping. As with `held`, the slot gets a copy.
+    pub swap: Option<Status>,
     grants_stamp: Option<Stamp>,
 }
 
@@ -66,6 +70,7 @@ impl Member {
             account: None,
             scan_cursor: slot,
             grants,
+            swap: None,
             grants_stamp,
         });
         Ok(Self { folder: folder.clone(), process, state })
@@ -128,19 +133,23 @@ impl Member {
         self.lock().snapshot.live.layout().header.context_bytes.store(cost.0, Relaxed);
     }
 
-    /// What every process in the table holds, whatever its tenant.
+    /// What every process in the table has on the card, whatever its tenant.
     pub fn held_by_all(&self) -> Bytes {
         let slots = self.lock().snapshot.live.slots().iter().filter(|slot| slot.is_in_use());
-        slots.map(|slot| Bytes(slot.held_bytes.load(SeqCst))).sum()
+        let now = now_ms();
+        slots.map(|slot| slot.swap_status(now).0.on_card(Bytes(slot.held_bytes.load(SeqCst)))).sum()
     }
 
     /// The PID of every process in the table, or `None` for one in another PID namespace.
     pub fn pids(&self) -> Vec<Option<u32>> {
-        let slots = self.lock().snapshot.live.slots().iter().filter(|slot| slot.is_in_use());
-        let pids = slots.map(|slot| {
-            let pid = slot.pid.load(Relaxed).try_into().ok();
-            pid.filter(|_| slot.pid_namespace.load(Relaxed) == self.process.pid_namespace)
-        });
-        pids.collect()
+        let slots = self.lock().snapshot.live.slots().iter().enumerate();
+        slots.filter(|(_, slot)| slot.is_in_use()).map(|(member, _)| self.pid_of(member)).collect()
+    }
+
+    /// The PID of `member`, if that means the same process here.
+    pub fn pid_of(&self, member: usize) -> Option<u32> {
+        let slot = self.lock().snapshot.live.slots().get(member)?;
+        let is_comparable = slot.pid_namespace.load(Relaxed) == self.process.pid_namespace;
+        slot.pid.load(Relaxed).try_into().ok().filter(|_| is_comparable)
     }
 }

@@ -17,6 +17,8 @@ pub struct RosterSnapshot {
     tenant: Tenant,
     /// Never empty. The first is the size of the GPU that it sees.
     pub(crate) budgets: Vec<Budget>,
+    /// Some process may be swapped out, so what is held need not be on the card.
+    pub(crate) has_swapping: bool,
 }
 
 impl RosterSnapshot {
@@ -44,7 +46,12 @@ impl RosterSnapshot {
         let whole = &roster.tenants[tenant_index];
         let budgets = roster.budgets(whole, &ours);
         let tenant = whole.as_seen_by(&ours, &budgets[0]);
-        Self { live, slot, epoch, roster, tenant_index, tenant, budgets }
+        let has_swapping = roster.tenants.iter().any(|tenant| {
+            let has_status = |&member: &usize| live.layout().slots[member].has_swap_status();
+            let is_swappable = tenant.limits.is_swappable() && !tenant.members.is_empty();
+            is_swappable || tenant.members.iter().any(has_status)
+        });
+        Self { live, slot, epoch, roster, tenant_index, tenant, budgets, has_swapping }
     }
 
     pub fn roster(&self) -> &Roster {

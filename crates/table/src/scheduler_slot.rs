@@ -117,8 +117,7 @@ impl SchedulerSlot {
 
     /// Take it before deciding to wait, so that a wake-up in between isn't missed.
     pub fn futex(&self) -> Futex {
-        let futex = &self.schedule.slots[self.me.slot].futex;
-        Futex { futex, seen: futex.load(SeqCst) }
+        Futex::of(&self.schedule.slots[self.me.slot].futex)
     }
 
     #[inline]
@@ -211,7 +210,11 @@ pub struct Futex {
 }
 
 impl Futex {
-    /// Sleeps until the slot is woken or `timeout` has passed. A signal can end it sooner.
+    pub(crate) fn of(futex: &'static AtomicU32) -> Self {
+        Self { futex, seen: futex.load(SeqCst) }
+    }
+
+    /// Sleeps until the word is woken or `timeout` has passed. A signal can end it sooner.
     pub fn wait(self, timeout: Duration) {
         futex::wait(self.futex, self.seen, timeout);
     }

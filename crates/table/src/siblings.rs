@@ -54,7 +54,7 @@ impl<'a> SiblingUsage<'a> {
                 continue;
             }
             let grant = here.holding(&process);
-            match grant.and_then(|it| Some((it, it.limits.quota(self.usable)?.value))) {
+            match grant.and_then(|it| Some((it, it.limits.fixed_quota(self.usable)?))) {
                 Some((grant, _)) if grant.user().is_none() => continue,
                 Some((grant, quota)) => {
                     users.entry(&grant.name).or_insert((quota, false)).1 |= held.0 > 0;
@@ -73,13 +73,19 @@ impl<'a> SiblingUsage<'a> {
 }
 
 impl Member {
-    /// Whether `claim` fits this GPU's budgets, and the memory that it shares with siblings.
+    /// Whether `claim` fits this GPU's budgets, the memory that it shares with siblings, and the
+    /// room that swappable tenants leave.
     #[inline]
     pub(crate) fn judge(&self, state: &State, claim: Bytes) -> Fit {
-        match state.judge(claim) {
-            fit @ Fit::Over(_) => fit,
+        let fit = match state.judge(claim) {
+            fit @ Fit::Over(_) => return fit,
             fit if state.grants.siblings.is_empty() => fit,
             fit => self.judge_with_siblings(state, claim, fit),
+        };
+        match fit {
+            Fit::Over(_) => fit,
+            _ if state.snapshot.has_swapping => state.judge_beside_swappable(claim, fit),
+            _ => fit,
         }
     }
 
@@ -93,8 +99,8 @@ impl Member {
         }
         let Some((usage, room)) = self.usage(state) else { return alone };
         let (users, ungranted) = (&usage.users, &usage.ungranted);
-        let quota = tenant.grant.and_then(|grant| grant.quota(usage.usable));
-        let (wanted, pending, refusal) = match quota.map(|it| it.value.min(usage.usable)) {
+        let quota = tenant.grant.and_then(|grant| grant.fixed_quota(usage.usable));
+        let (wanted, pending, refusal) = match quota.map(|it| it.min(usage.usable)) {
             // A user's first claim is for their whole grant, and comes before ungranted use.
             Some(wanted) => {
                 let shortage = Some(Shortage::Memory { wanted, left: room });
@@ -103,7 +109,13 @@ impl Member {
             None => {
                 let used = ungranted.held.saturating_add(state.held);
                 let pending = users.pending.saturating_add(ungranted.pending);
-                let refusal = OverQuota { used, quota: room, source: None, shortage: None };
+                let refusal = OverQuota {
+                    used,
+                    quota: room,
+                    source: None,
+                    shortage: None,
+                    is_card_full: false,
+                };
                 (used.saturating_add(claim), pending, refusal)
             }
         };

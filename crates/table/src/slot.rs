@@ -65,7 +65,7 @@ impl Slot {
         let vacant = (self.state.load(SeqCst) | 1).wrapping_add(1);
         self.state.store(vacant, SeqCst);
         self.hand_over_peak(process.declaration.key);
-        for word in self.spare.iter().chain([&self.refusals]) {
+        for word in [&self.refusals, &self.swap_state, &self.swap_times, &self.swap_queue] {
             restore(word, 0);
         }
         self.describe(process, held);

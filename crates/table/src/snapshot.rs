@@ -1,10 +1,13 @@
 //! What the table says about a GPU, for those who only watch. Takes no slot and writes nothing.
 
 use crate::account::Totals;
+use crate::clock::now_ms;
 use crate::error::Error;
 use crate::folder::Folder;
 use crate::live::Live;
 use crate::mapping::pid_namespace;
+use crate::swap_slot::SwapRequest;
+use gpufrac_policy::swap::Status;
 use gpufrac_policy::{Bytes, Declaration, GpuUuid, Grants, Roster, Tenant, TenantKey};
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -27,6 +30,7 @@ pub struct GpuSnapshot {
 #[derive(Clone, Debug)]
 pub struct TenantSnapshot {
     pub tenant: Tenant,
+    /// What counts against its quota, on the card or swapped out.
     pub used: Bytes,
     /// Only rises. Its rate between two snapshots is the share received.
     pub gpu_time_ns: u64,
@@ -44,6 +48,14 @@ pub struct ProcessSnapshot {
     pub owner_uid: u32,
     pub held: Bytes,
     pub refusals: u64,
+    /// Its number on this GPU, for [`Folder::request_swap`].
+    pub member: usize,
+    /// Whether `held` is on the card. The obstacle matters only if its tenant is swappable.
+    pub swap: Status,
+    /// False if it takes part in swapping, and has been stopped for some seconds.
+    pub is_responsive: bool,
+    /// What it has been asked, and has yet to do.
+    pub swap_request: Option<SwapRequest>,
 }
 
 impl Folder {
@@ -75,14 +87,21 @@ impl Folder {
         roster.tenants.sort_by_key(|tenant| !tenant.members.contains(&CANDIDATE));
         roster.ungranted_memory = self.ungranted_beside_siblings(gpu, &roster, grants);
         let namespace = pid_namespace();
-        let process = |&slot: &usize| {
-            let (process, slot) = (living.get(&slot)?, &live?.layout().slots[slot]);
+        let process = |&member: &usize| {
+            let (process, slot) = (living.get(&member)?, &live?.layout().slots[member]);
+            // Read first: a process publishes the outcome before it clears the request.
+            let swap_request = slot.swap_request();
+            let (swap, is_responsive) = slot.swap_status(now_ms());
             Some(ProcessSnapshot {
                 pid: process.pid,
                 shares_pid_namespace: slot.pid_namespace.load(Relaxed) == namespace,
                 owner_uid: process.owner_uid,
                 held: Bytes(slot.held_bytes.load(Relaxed)),
                 refusals: slot.refusals.load(Relaxed),
+                member,
+                swap,
+                is_responsive,
+                swap_request,
             })
         };
         let accounts = live.map(Live::totals).unwrap_or_default();

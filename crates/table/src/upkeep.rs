@@ -17,6 +17,7 @@ impl Member {
         let was_wrong = live.repair_header(&self.process, slot)
             | state.snapshot.own_slot().repair(&self.process, state.held)
             | state.has_lost_account();
+        state.repeat_swap_status();
         if was_wrong || state.has_missed_a_departure() || self.has_unread_grants(&state) {
             live.announce_change();
         }
@@ -29,6 +30,10 @@ impl Member {
             let fresh_slot = fresh.claim(&self.process, state.held)?;
             self.rebuild(&mut state, Box::leak(fresh.into()), fresh_slot);
             state.account = None;
+            if state.swap.is_some() {
+                state.repeat_swap_status();
+                state.snapshot.live.announce_change();
+            }
             live.announce_change();
             return Ok(());
         }

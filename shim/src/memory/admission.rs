@@ -88,7 +88,7 @@ fn refuse(gpu: &GpuMemory, request_bytes: u64, refusal: OverQuota) -> Status {
 fn explain(
     gpu: &GpuMemory,
     request: Bytes,
-    OverQuota { used, quota, source, shortage }: OverQuota,
+    OverQuota { used, quota, source, shortage, .. }: OverQuota,
 ) -> String {
     let id = &gpu.id;
     if let Some(shortage) = shortage {

@@ -38,7 +38,7 @@ impl Counter {
 }
 
 impl Entry {
-    fn read(&mut self, Totals { gpu_time_ns, throttled_ns, refusals }: Totals, now_ns: u64) {
+    fn read(&mut self, Totals { gpu_time_ns, throttled_ns, refusals, .. }: Totals, now_ns: u64) {
         // A newcomer's account can be as old as the clock.
         let elapsed = Duration::from_nanos(now_ns.saturating_sub(self.seen_at_ns));
         let values = [gpu_time_ns, throttled_ns, refusals];

@@ -22,7 +22,7 @@ pub const PROCESSES: usize = 3;
 const SCHEDULE: usize = offset_of!(Layout, schedule);
 /// The offset and size of each part that has words.
 const PARTS: [(usize, usize); 5] = [
-    (offset_of!(Layout, header), offset_of!(Header, context_bytes)),
+    (offset_of!(Layout, header), offset_of!(Header, swap_trial)),
     (offset_of!(Layout, slots), PROCESSES * size_of::<Slot>()),
     (SCHEDULE + offset_of!(Schedule, header), offset_of!(SchedulerHeader, min_vtime) + 8),
     (SCHEDULE + offset_of!(Schedule, slots), PROCESSES * size_of::<SlotWords>()),

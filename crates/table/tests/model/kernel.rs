@@ -6,6 +6,10 @@ pub mod clock {
         crate::busy_process::NOW.cast_unsigned()
     }
 
+    pub fn now_ms() -> u64 {
+        now_ns() / 1_000_000
+    }
+
     /// Every retry multiplies the orders to try, so from its second pause a run goes on to its end
     /// in one order only.
     pub fn pause() {

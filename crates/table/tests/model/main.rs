@@ -39,6 +39,10 @@ mod siblings;
 mod slot;
 #[path = "../../src/staging.rs"]
 mod staging;
+#[path = "../../src/swap.rs"]
+mod swap;
+#[path = "../../src/swap_slot.rs"]
+mod swap_slot;
 #[path = "../../src/upkeep.rs"]
 mod upkeep;
 
