@@ -10,19 +10,19 @@ const EXPORTS: usize = 8192;
 
 /// A set of numbers below `64 * WORDS`.
 #[repr(C)]
-struct Set<const WORDS: usize>([Word; WORDS]);
+pub struct Set<const WORDS: usize>([Word; WORDS]);
 
 impl<const WORDS: usize> Set<WORDS> {
-    fn has(&self, number: usize) -> bool {
+    pub fn has(&self, number: usize) -> bool {
         self.0[number / 64].get() >> (number % 64) & 1 == 1
     }
 
-    fn put(&self, number: usize, is_member: bool) {
+    pub fn put(&self, number: usize, is_member: bool) {
         let (word, bit) = (&self.0[number / 64], 1 << (number % 64));
         word.set(if is_member { word.get() | bit } else { word.get() & !bit });
     }
 
-    fn iter(&self) -> impl Iterator<Item = usize> {
+    pub fn iter(&self) -> impl Iterator<Item = usize> {
         self.0.iter().enumerate().flat_map(|(nth, word)| {
             let without_lowest = |bits: &u64| Some(bits & (bits - 1)).filter(|rest| *rest != 0);
             std::iter::successors(Some(word.get()).filter(|bits| *bits != 0), without_lowest)
@@ -42,6 +42,8 @@ pub struct Account {
     unlisted_bytes: Word,
     pub peak_bytes: Word,
     pub contexts: Word,
+    /// What a checkpoint has moved to the host, in the order of `live`.
+    saved: [Word; 3],
 }
 
 impl Account {
@@ -57,10 +59,18 @@ impl Account {
         self.contexts.get() > 0 || self.bytes() > 0
     }
 
+    /// What a restore needs of the card.
+    pub fn saved_bytes(&self) -> u64 {
+        self.saved[0].get()
+    }
+
+    fn live(&self) -> [&Word; 3] {
+        [&self.private_bytes, &self.unlisted_bytes, &self.contexts]
+    }
+
     fn empty(&self) {
-        [&self.private_bytes, &self.exported_bytes, &self.unlisted_bytes, &self.contexts]
-            .iter()
-            .for_each(|word| word.set(0));
+        self.exported_bytes.set(0);
+        self.live().into_iter().chain(&self.saved).for_each(|word| word.set(0));
     }
 }
 
@@ -82,6 +92,10 @@ impl Process {
 
     pub fn devices(&self) -> impl Iterator<Item = usize> {
         self.devices.iter()
+    }
+
+    pub fn private_bytes(&self) -> u64 {
+        self.devices().map(|device| self.accounts[device].private_bytes.get()).sum()
     }
 }
 
@@ -188,6 +202,29 @@ impl Accounting {
         account.unlisted_bytes.sub(if listed { 0 } else { bytes });
         account.private_bytes.sub(bytes);
         self.used_bytes[gpu].sub(bytes);
+    }
+
+    /// Gives the cards all that a process holds, and remembers it.
+    pub fn save(&self, slot: usize) {
+        for device in self.processes[slot].devices() {
+            let account = &self.processes[slot].accounts[device];
+            self.used_bytes[device].sub(account.private_bytes.get());
+            for (live, saved) in account.live().into_iter().zip(&account.saved) {
+                saved.set(live.get());
+                live.set(0);
+            }
+        }
+    }
+
+    pub fn restore(&self, slot: usize) {
+        for device in self.processes[slot].devices() {
+            let account = &self.processes[slot].accounts[device];
+            self.used_bytes[device].add(account.saved_bytes());
+            for (live, saved) in account.live().into_iter().zip(&account.saved) {
+                live.set(saved.get());
+                saved.set(0);
+            }
+        }
     }
 
     pub fn live_exports(&self) -> impl Iterator<Item = usize> {

@@ -91,7 +91,8 @@ pub fn at_pci_address(spec: &Spec, address: &str) -> Option<usize> {
 pub fn driver_release(spec: &Spec) -> &'static str {
     match spec.driver_version {
         ..=12020 => "535.104.05",
-        12021..13000 => "575.57.08",
+        12021..12080 => "565.57.01",
+        12080..13000 => "575.57.08",
         13000..13010 => "580.178.04",
         13010..13020 => "590.48.01",
         13020.. => "595.45.04",

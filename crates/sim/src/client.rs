@@ -1,5 +1,6 @@
 //! One process's use of the machine: what the kernel driver is to a real `libcuda`.
 
+pub use crate::checkpoint::{Checkpointer, Failure};
 pub use crate::engine::{Command, CopyEngine, Fence};
 pub use crate::liveness::Hold;
 
@@ -51,6 +52,7 @@ impl Client {
         liveness::lock(&file, slot)?;
         let meters = &shared.engine.meters[slot];
         shared.accounting.processes[slot].devices().for_each(|device| meters[device].clear());
+        shared.checkpoints.join(slot);
         shared.accounting.join(slot, std::process::id());
         let names = AtomicU64::new(shared.accounting.processes[slot].serial.get() << 32);
         drop(guard);
@@ -59,6 +61,10 @@ impl Client {
 
     pub fn machine(&self) -> &Machine {
         &self.machine
+    }
+
+    pub fn checkpointer(&self) -> Checkpointer<'_> {
+        Checkpointer { machine: &self.machine, slot: self.slot }
     }
 
     pub fn timing(&self) -> &Timing {

@@ -7,11 +7,13 @@
 
 mod accounting;
 pub mod card;
+mod checkpoint;
 pub mod client;
 pub mod clock;
 mod engine;
 mod fault;
 pub mod ffi;
+mod host_memory;
 mod liveness;
 mod machine;
 pub mod mig;
@@ -23,8 +25,9 @@ mod spec;
 mod sweep;
 mod sync;
 
+pub use checkpoint::{CheckpointRecord, ProcessState};
 pub use fault::Fault;
-pub use machine::{CUDA_LIBRARY, DIR_VARIABLE, Machine, NVML_LIBRARY};
+pub use machine::{CUDA_LIBRARY, DIR_VARIABLE, Machine, NVML_LIBRARY, SYSROOT_VARIABLE};
 pub use model::{Model, Profile};
 pub use record::{GpuRecord, InstanceRecord, ProcessRecord, Record, Usage};
 pub use spec::{Spec, Timing, Utilisation};

@@ -1,6 +1,7 @@
 //! The machine's file, and the lock that brings it up to the present.
 
 use crate::accounting::Accounting;
+use crate::checkpoint::Checkpoints;
 use crate::engine::Engine;
 use crate::fault::Faults;
 use crate::mig::StoredMig;
@@ -18,13 +19,15 @@ use std::{env, fmt};
 
 /// Tells the simulated libraries where their machine is.
 pub const DIR_VARIABLE: &str = "GPUFRAC_SIM_DIR";
+/// Tells the shim where to find the simulated host's `proc/meminfo`.
+pub const SYSROOT_VARIABLE: &str = "GPUFRAC_SYSROOT";
 /// The file that Cargo builds for `libcuda.so.1`.
 pub const CUDA_LIBRARY: &str = "libgpufrac_sim_cuda.so";
 /// The file that Cargo builds for `libnvidia-ml.so.1`.
 pub const NVML_LIBRARY: &str = "libgpufrac_sim_nvml.so";
 
 const FILE_NAME: &str = "machine";
-const MAGIC: u64 = u64::from_le_bytes(*b"gpusim04");
+const MAGIC: u64 = u64::from_le_bytes(*b"gpusim05");
 
 #[repr(C)]
 pub(crate) struct Shared {
@@ -42,6 +45,7 @@ pub(crate) struct Shared {
     /// Zero for the default.
     pub power_limits_mw: [Word; MAX_GPUS],
     pub mig: StoredMig,
+    pub checkpoints: Checkpoints,
     pub accounting: Accounting,
     pub engine: Engine,
 }
@@ -66,7 +70,9 @@ impl Machine {
             Self::write(&draft, spec).and_then(|()| fs::hard_link(&draft, dir.join(FILE_NAME)));
         let removed = fs::remove_file(&draft);
         published.and(removed)?;
-        Self::open(dir)
+        let machine = Self::open(dir)?;
+        machine.frozen(|| machine.publish_host_memory())?;
+        Ok(machine)
     }
 
     fn write(path: &Path, spec: &Spec) -> io::Result<()> {
@@ -137,6 +143,7 @@ impl Machine {
         }
         vec![
             (DIR_VARIABLE.into(), self.dir.clone().into()),
+            (SYSROOT_VARIABLE.into(), self.dir.clone().into()),
             ("LD_LIBRARY_PATH".into(), search_path),
         ]
     }
@@ -220,6 +227,7 @@ impl Machine {
         if guard.inherited {
             shared.accounting.rebuild();
             shared.engine.rebuild(&self.spec.timing);
+            self.publish_host_memory().ok();
             shared.futex.wake_all();
         }
         shared.engine.advance(clock::now_ns(), &self.spec.timing);

@@ -15,6 +15,7 @@ pub struct Model {
     pub idle_watts: u32,
     /// It boots with the highest.
     pub limit_watts: RangeInclusive<u32>,
+    /// Empty for a card with no MIG.
     pub profiles: &'static [Profile],
 }
 
@@ -209,5 +210,16 @@ const MODELS: &[Model] = &[
             row("4g.90gb", [3, 5, 4, 4, 91648, 72, 1], &[0]),
             row("7g.180gb", [4, 0, 7, 8, 182784, 148, 1], &[0]),
         ],
+    },
+    Model {
+        name: "RTX4090",
+        product: "NVIDIA GeForce RTX 4090 (simulated)",
+        pci_id: 0x2684_10de,
+        total_mib: 24_564,
+        compute_capability: (8, 9),
+        multiprocessors: 128,
+        idle_watts: 20,
+        limit_watts: 150..=450,
+        profiles: &[],
     },
 ];

@@ -28,7 +28,7 @@ impl Machine {
     pub fn power_draw_mw(&self, gpu: usize) -> u32 {
         let (engine, spec) = (&self.shared().engine, self.spec());
         let _guard = self.lock();
-        let (period_ns, slices) = (spec.timing.nvml_sample_ns, spec.model.compute_slices());
+        let (period_ns, slices) = (spec.timing.nvml_sample_ns, spec.model.compute_slices().max(1));
         let period = (engine.now_ns() / period_ns).saturating_sub(1);
         let slice_ns = |card: Card| {
             let width = card.part.map_or(slices, |part| part.width);

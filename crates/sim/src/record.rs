@@ -1,7 +1,7 @@
 //! The machine's own account of what ran and who holds what.
 
-use crate::Machine;
 use crate::card::Card;
+use crate::{CheckpointRecord, Machine};
 
 /// The machine at one instant.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -45,6 +45,7 @@ pub struct ProcessRecord {
     pub alive: bool,
     /// Calls that named a stream, event or context after it was destroyed.
     pub misuses: u64,
+    pub checkpoint: CheckpointRecord,
     pub gpus: Vec<Usage>,
 }
 
@@ -78,6 +79,11 @@ impl Record {
         self.find(pid).map_or(0, |process| process.misuses)
     }
 
+    /// The checkpoints of the latest process with this PID. All zero if there was none.
+    pub fn checkpoint(&self, pid: u32) -> CheckpointRecord {
+        self.find(pid).map(|process| process.checkpoint).unwrap_or_default()
+    }
+
     fn find(&self, pid: u32) -> Option<&ProcessRecord> {
         self.processes.iter().rfind(|process| process.pid == pid)
     }
@@ -107,6 +113,7 @@ impl Machine {
             pid: self.pid(slot),
             alive: accounting.is_alive(slot),
             misuses: accounting.processes[slot].misuses.get(),
+            checkpoint: self.shared().checkpoints.record(slot),
             gpus: (0..devices).map(|gpu| self.usage(slot, gpu)).collect(),
         });
         Record {

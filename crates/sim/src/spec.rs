@@ -6,6 +6,7 @@ use crate::{MAX_GPUS, Model, PROCESS_SLOTS, SPARE_SLOTS};
 use std::str::FromStr;
 
 const MIB: u64 = 1 << 20;
+const GIB: u64 = 1 << 30;
 
 /// A machine's hardware and driver.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,6 +25,8 @@ pub struct Spec {
     pub context_unlisted_bytes: u64,
     /// Longer copies and memsets take their time but move no data, to spare the host.
     pub max_moved_bytes: u64,
+    /// All of it is free until a checkpoint takes some.
+    pub host_memory_bytes: u64,
     pub timing: Timing,
     /// What `cuDriverGetVersion` reports: 13000 is CUDA 13.0.
     pub driver_version: i32,
@@ -38,6 +41,10 @@ pub struct Spec {
     pub mig_needs_reset: bool,
     /// The cards have neither MIG nor power management.
     pub unmanaged: bool,
+    /// A locked process can't even ask for its current context or a device's properties.
+    pub lock_blocks_every_call: bool,
+    /// The checkpoint API is there, but every restore fails for good.
+    pub checkpoint_broken: bool,
 }
 
 /// What NVML's utilisation queries give.
@@ -78,6 +85,11 @@ pub struct Timing {
     pub copy_bytes_per_second: u64,
     /// Within a GPU or between two, and for memsets.
     pub device_copy_bytes_per_second: u64,
+    /// A checkpoint takes this long, and then copies what the process holds.
+    pub checkpoint_ns: u64,
+    pub checkpoint_bytes_per_second: u64,
+    pub restore_ns: u64,
+    pub restore_bytes_per_second: u64,
 }
 
 impl Timing {
@@ -96,6 +108,10 @@ impl Timing {
         nvml_sample_ns: 200_000_000,
         copy_bytes_per_second: 50_000_000_000,
         device_copy_bytes_per_second: 1_300_000_000_000,
+        checkpoint_ns: 130_000_000,
+        checkpoint_bytes_per_second: 3_000_000_000,
+        restore_ns: 150_000_000,
+        restore_bytes_per_second: 5_300_000_000,
     };
 
     /// No cost for calls and no overhead on the GPU, for measuring what a shim adds.
@@ -110,6 +126,17 @@ impl Timing {
         allocation_cpu_ns: 0,
         ..Self::H100
     };
+
+    /// The same, with checkpoints and restores `times` as fast.
+    pub const fn with_faster_swaps(self, times: u64) -> Self {
+        Self {
+            checkpoint_ns: self.checkpoint_ns / times,
+            checkpoint_bytes_per_second: self.checkpoint_bytes_per_second * times,
+            restore_ns: self.restore_ns / times,
+            restore_bytes_per_second: self.restore_bytes_per_second * times,
+            ..self
+        }
+    }
 }
 
 impl Default for Timing {
@@ -128,6 +155,7 @@ impl Default for Spec {
             context_bytes: 526 * MIB + 13 * MIB / 16,
             context_unlisted_bytes: 8 * MIB + 13 * MIB / 16,
             max_moved_bytes: 16 * MIB,
+            host_memory_bytes: 128 * GIB,
             timing: Timing::H100,
             driver_version: 13000,
             nvml_foreign_pids: false,
@@ -136,24 +164,30 @@ impl Default for Spec {
             mig_uuid: false,
             mig_needs_reset: false,
             unmanaged: false,
+            lock_blocks_every_call: false,
+            checkpoint_broken: false,
         }
     }
 }
 
-/// Reads `H200` or `8xA100-40`.
+/// Reads `H200` or `8xA100-40`. The host gets at least one and a half times the cards' memory.
 impl FromStr for Spec {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim().to_ascii_uppercase();
-        let (gpus, name) = text.split_once('X').unwrap_or(("1", &text));
+        let (gpus, name) = text
+            .split_once('X')
+            .filter(|(count, _)| count.starts_with(|first: char| !first.is_alphabetic()))
+            .unwrap_or(("1", &text));
         let is_named =
             |model: &&Model| model.name == name || model.name.split('-').next() == Some(name);
         let models: Vec<_> = Model::ALL.iter().filter(is_named).collect();
         let spec = match (&models[..], gpus.parse()) {
-            ([model], Ok(gpus @ 1..=MAX_GPUS)) => {
-                Self::of_model(model.name).map(|it| Self { gpus, ..it })
-            }
+            ([model], Ok(gpus @ 1..=MAX_GPUS)) => Self::of_model(model.name).map(|it| {
+                let fitting_bytes = (it.memory_bytes * gpus as u64 * 3 / 2).next_multiple_of(GIB);
+                Self { gpus, host_memory_bytes: it.host_memory_bytes.max(fitting_bytes), ..it }
+            }),
             _ => None,
         };
         spec.ok_or_else(|| {
@@ -172,7 +206,7 @@ impl Spec {
     }
 
     pub fn has_mig(&self) -> bool {
-        !self.unmanaged && !self.mig_uuid
+        !self.unmanaged && !self.mig_uuid && !self.model.profiles.is_empty()
     }
 
     /// How many can use the machine at once. It grows with the GPUs, so a small machine stays cheap.
@@ -197,6 +231,8 @@ impl Spec {
             timing.nvml_sample_ns,
             timing.copy_bytes_per_second,
             timing.device_copy_bytes_per_second,
+            timing.checkpoint_bytes_per_second,
+            timing.restore_bytes_per_second,
         ];
         if divisors.contains(&0) {
             return Err("the time slice, sample period and copy speeds must be above 0".into());
@@ -220,6 +256,9 @@ impl Spec {
             &mut self.mig_uuid,
             &mut self.mig_needs_reset,
             &mut self.unmanaged,
+            &mut self.lock_blocks_every_call,
+            &mut self.checkpoint_broken,
+            &mut self.host_memory_bytes,
             &mut self.model,
             &mut timing.time_slice_ns,
             &mut timing.context_switch_ns,
@@ -235,11 +274,15 @@ impl Spec {
             &mut timing.nvml_sample_ns,
             &mut timing.copy_bytes_per_second,
             &mut timing.device_copy_bytes_per_second,
+            &mut timing.checkpoint_ns,
+            &mut timing.checkpoint_bytes_per_second,
+            &mut timing.restore_ns,
+            &mut timing.restore_bytes_per_second,
         ]
     }
 }
 
-const FIELDS: usize = 28;
+const FIELDS: usize = 35;
 
 /// A [`Spec`] in the machine's file.
 #[repr(C)]

@@ -66,12 +66,14 @@ impl Machine {
         }
         let living = (is_due || accounting.living().nth(CROWD).is_none())
             .then(|| accounting.living_on(device));
-        let holds_any =
-            move |&slot: &usize| accounting.processes[slot].accounts[device].holds_any();
+        let holds_any = move |&slot: &usize| {
+            let account = &accounting.processes[slot].accounts[device];
+            account.holds_any() || account.saved_bytes() > 0
+        };
         living.into_iter().flatten().filter(holds_any)
     }
 
-    fn sweep_among(&self, suspects: impl Iterator<Item = usize>) {
+    pub(crate) fn sweep_among(&self, suspects: impl Iterator<Item = usize>) {
         let accounting = &self.shared().accounting;
         self.bury_dead(suspects);
         let mut exports = accounting.live_exports().peekable();
@@ -111,6 +113,9 @@ impl Machine {
         for slot in suspects.filter(is_dead) {
             let had_work = shared.engine.active_count() > 0;
             shared.engine.close_process(slot, &self.spec().timing);
+            if shared.checkpoints.leave(slot) {
+                self.publish_host_memory().ok();
+            }
             shared.accounting.leave(slot);
             if had_work {
                 shared.futex.wake_all();

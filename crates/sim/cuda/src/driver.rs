@@ -10,6 +10,7 @@ use crate::green::Greens;
 use crate::memory::Memory;
 use crate::prelude::*;
 use crate::stream::Stream;
+use crate::{checkpoint, thread};
 use gpufrac_sim::card::Card;
 use gpufrac_sim::client::Client;
 use gpufrac_sim::{Machine, Spec};
@@ -43,6 +44,8 @@ pub struct Driver {
     pub graphs: Graphs,
     pub code: Code,
     pub memory: Memory,
+    /// Calls that are inside [`Locked::unlocked`].
+    pub waiting_calls: usize,
 }
 
 pub fn opened_machine() -> Option<&'static Machine> {
@@ -115,6 +118,7 @@ fn start() -> Result<Mutex<Driver>> {
         graphs: Graphs::new(),
         code: Code::new(),
         memory: Memory::new(),
+        waiting_calls: 0,
     }))
 }
 
@@ -125,7 +129,15 @@ pub fn initialised() -> Result<&'static Mutex<Driver>> {
 
 pub fn lock() -> Result<Locked> {
     let mutex = initialised()?;
-    Ok(Locked { mutex, guard: Some(mutex.lock().unwrap_or_else(PoisonError::into_inner)) })
+    loop {
+        let guard = mutex.lock().unwrap_or_else(PoisonError::into_inner);
+        // The process may have been locked since the call entered.
+        if !(checkpoint::is_blocking() && thread::call().blocks) {
+            return Ok(Locked { mutex, guard: Some(guard) });
+        }
+        drop(guard);
+        checkpoint::block();
+    }
 }
 
 /// The driver's state, which a blocking call lets go of while it waits.
@@ -136,9 +148,11 @@ pub struct Locked {
 
 impl Locked {
     pub fn unlocked<T>(&mut self, wait: impl FnOnce() -> T) -> T {
+        self.waiting_calls += 1;
         self.guard = None;
         let outcome = wait();
         self.guard = Some(self.mutex.lock().unwrap_or_else(PoisonError::into_inner));
+        self.waiting_calls -= 1;
         outcome
     }
 

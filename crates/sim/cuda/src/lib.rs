@@ -5,6 +5,7 @@
 //! list of its exports.
 
 mod capture;
+mod checkpoint;
 mod code;
 mod context;
 mod device;
@@ -47,7 +48,6 @@ fn enter(export: &'static str, body: impl FnOnce() -> error::Result) -> CUresult
     if let Some(code) = driver::opened_machine().and_then(|open| open.injected_failure(export)) {
         return code;
     }
-    thread::set_per_thread_call(export.ends_with("_ptsz") || export.ends_with("_ptds"));
     let needs_init = !matches!(
         export,
         "cuInit"
@@ -58,11 +58,20 @@ fn enter(export: &'static str, body: impl FnOnce() -> error::Result) -> CUresult
             | "cuGetProcAddress"
             | "cuGetProcAddress_v2"
     );
+    let may_block = needs_init && !export.starts_with("cuCheckpoint");
+    let blocks = may_block && !checkpoint::is_local_query(export);
+    let is_per_thread = export.ends_with("_ptsz") || export.ends_with("_ptds");
+    thread::set_call(thread::Call { is_per_thread, blocks });
+    if may_block && checkpoint::is_blocking() && (blocks || driver::spec().lock_blocks_every_call) {
+        checkpoint::block();
+    }
     if needs_init && driver::initialised().is_err() {
         return CUDA_ERROR_NOT_INITIALIZED;
     }
     if thread::is_in_callback() {
         return CUDA_ERROR_NOT_PERMITTED;
     }
-    body().map_or_else(|error| error.0, |()| CUDA_SUCCESS)
+    body()
+        .inspect(|()| checkpoint::note_success(export))
+        .map_or_else(|error| error.0, |()| CUDA_SUCCESS)
 }

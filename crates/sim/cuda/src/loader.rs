@@ -11,6 +11,7 @@ type Finder = fn(&str) -> Option<*mut c_void>;
 const MODULES: &[Finder] = &[
     export,
     crate::capture::export,
+    crate::checkpoint::export,
     crate::code::function::export,
     crate::code::library::export,
     crate::code::module::export,

@@ -31,6 +31,9 @@ include!(concat!(env!("OUT_DIR"), "/missing.rs"));
 
 #[inline(never)]
 fn explain(once: &Once, name: &str) -> CUresult {
+    if crate::checkpoint::is_blocking() {
+        crate::checkpoint::block();
+    }
     once.call_once(|| complain(&format!("{name} isn't simulated")));
     CUDA_ERROR_NOT_SUPPORTED
 }

@@ -86,7 +86,7 @@ impl Driver {
         let per_thread = match handle.raw() {
             CU_STREAM_LEGACY => false,
             CU_STREAM_PER_THREAD => true,
-            _ if handle.is_null() => thread::is_per_thread_call(),
+            _ if handle.is_null() => thread::call().is_per_thread,
             _ => {
                 let green = self.streams.get(handle)?.green;
                 let is_attached = green.is_none_or(|id| self.greens.contexts.find(id).is_some());

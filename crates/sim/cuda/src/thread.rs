@@ -4,13 +4,27 @@ use crate::prelude::*;
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+/// What is known of the export now running.
+#[derive(Clone, Copy)]
+pub struct Call {
+    /// It takes stream 0 to mean the thread's own stream.
+    pub is_per_thread: bool,
+    /// It waits while the process is locked for a checkpoint.
+    pub blocks: bool,
+}
+
+impl Call {
+    /// The driver's own work, outside any export.
+    const INTERNAL: Self = Self { is_per_thread: false, blocks: false };
+}
+
 thread_local! {
     // Plain cells, so that they still work in exit handlers.
     static ID: Cell<u64> = const { Cell::new(0) };
     static CONTEXT: Cell<ContextId> = const { Cell::new(Ptr::NULL) };
     static CAPTURE_MODE: Cell<CUstreamCaptureMode> =
         const { Cell::new(CU_STREAM_CAPTURE_MODE_GLOBAL) };
-    static PER_THREAD_CALL: Cell<bool> = const { Cell::new(false) };
+    static CALL: Cell<Call> = const { Cell::new(Call::INTERNAL) };
     static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
     static FAREWELL: Farewell = const { Farewell };
 }
@@ -39,13 +53,12 @@ pub fn replace_capture_mode(mode: CUstreamCaptureMode) -> CUstreamCaptureMode {
     CAPTURE_MODE.replace(mode)
 }
 
-/// Whether the export now running takes stream 0 to mean the thread's own stream.
-pub fn is_per_thread_call() -> bool {
-    PER_THREAD_CALL.get()
+pub fn call() -> Call {
+    CALL.get()
 }
 
-pub fn set_per_thread_call(per_thread: bool) {
-    PER_THREAD_CALL.set(per_thread);
+pub fn set_call(call: Call) {
+    CALL.set(call);
 }
 
 /// Runs a function of the program's on behalf of a stream. It may make no call.
@@ -53,6 +66,7 @@ pub fn call_back(function: impl FnOnce()) {
     IN_CALLBACK.set(true);
     function();
     IN_CALLBACK.set(false);
+    set_call(Call::INTERNAL);
 }
 
 pub fn is_in_callback() -> bool {
@@ -68,6 +82,7 @@ struct Farewell;
 
 impl Drop for Farewell {
     fn drop(&mut self) {
+        set_call(Call::INTERNAL);
         if let Ok(mut driver) = lock() {
             driver.close_thread_streams(id());
         }

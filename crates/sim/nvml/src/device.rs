@@ -91,6 +91,7 @@ fn index(device: Device) -> Result<u32> {
 
 fn architecture() -> Result<nvmlDeviceArchitecture_t> {
     Ok(match machine()?.spec().model.compute_capability {
+        (8, 9) => NVML_DEVICE_ARCH_ADA,
         (8, _) => NVML_DEVICE_ARCH_AMPERE,
         (9, _) => NVML_DEVICE_ARCH_HOPPER,
         _ => NVML_DEVICE_ARCH_BLACKWELL,

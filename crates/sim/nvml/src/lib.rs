@@ -82,8 +82,9 @@ mod prelude {
     }
 }
 
-/// Runs the body of an export, unless a test has asked for the call to fail.
+/// Runs the body of an export once the process is unlocked, unless a test has asked for the call to fail.
 fn enter(export: &'static str, body: impl FnOnce() -> prelude::Result) -> nvmlReturn_t {
-    let injected = system::open().and_then(|machine| machine.injected_failure(export));
+    let machine = system::open().inspect(|machine| machine.block_nvml_call());
+    let injected = machine.and_then(|machine| machine.injected_failure(export));
     injected.unwrap_or_else(|| body().map_or_else(|error| error.0, |()| NVML_SUCCESS))
 }

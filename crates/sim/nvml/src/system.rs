@@ -117,6 +117,7 @@ fn get_process_name(pid: u32, out: Ptr<c_char>, capacity: u32) -> Result {
 #[unsafe(no_mangle)]
 extern "C" fn nvmlErrorString(result: nvmlReturn_t) -> *const c_char {
     const _: functions::nvmlErrorString = nvmlErrorString;
+    open().inspect(|machine| machine.block_nvml_call());
     let text = match result {
         NVML_SUCCESS => c"Success",
         NVML_ERROR_UNINITIALIZED => c"Uninitialized",
