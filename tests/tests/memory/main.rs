@@ -4,6 +4,7 @@ mod arguments;
 mod arrival;
 mod blocks;
 mod card;
+mod checkpoint;
 mod contexts;
 mod failures;
 mod fill;
