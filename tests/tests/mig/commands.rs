@@ -113,7 +113,7 @@ fn a_mode_that_needs_a_reset_stays_pending_on_every_gpu() {
 /// The product's table and the simulator's are written apart, and names come from sizes.
 #[test]
 fn every_models_profiles_are_the_same_from_the_driver_and_offline() {
-    for Model { name, profiles, .. } in Model::ALL {
+    for Model { name, profiles, .. } in Model::ALL.iter().filter(|it| !it.profiles.is_empty()) {
         let host = Host::new(name);
         let asked = host.json("mig profiles")["gpus"][0]["profiles"].clone();
         assert_eq!(
@@ -152,7 +152,7 @@ fn an_ordinary_user_can_look_but_not_change() {
 
 #[test]
 fn a_card_without_mig_says_so() {
-    let host = Host { rig: Rig::new(&Spec { unmanaged: true, ..Spec::default() }) };
+    let host = Host::new("RTX4090");
     assert!(host.ok("mig list").contains("has no MIG"));
     assert_eq!(host.json("mig profiles")["gpus"][0]["profiles"], json!([]));
     host.write("now", &host.ok("mig export"));
