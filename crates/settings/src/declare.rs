@@ -1,8 +1,10 @@
 //! Which of a process's amounts are its tenant's, and which hold only for part of that tenant.
 
-use crate::{Layer, LeftOut, Level, Settings};
+use crate::{Layer, LeftOut, Level, Settings, TenantSetting};
 use gpufrac_policy::mig::Model;
-use gpufrac_policy::{Declaration, Gpu, Grants, Limits, MAX_SUBTENANTS, Source, Subtenant};
+use gpufrac_policy::{
+    Declaration, Gpu, Grants, Limits, MAX_SUBTENANTS, Source, Sourced, Subtenant, Swap,
+};
 
 impl Settings {
     /// The outermost level with a limit, if that lies inside a tenant that has none. Its amounts
@@ -17,6 +19,15 @@ impl Settings {
     /// Whether the file put the process in a tenant that was there before its first level.
     fn is_in_files_tenant(&self) -> bool {
         self.file.tenant.is_some() && !self.is_contained
+    }
+
+    /// Swapping is the whole tenant's, so only the file or a level that begins a tenant sets it.
+    pub(super) fn swap(&self) -> Option<Sourced<Swap>> {
+        // In a container that has no limits, a program that has some is a tenant of its own.
+        let apart = self.limited_part().filter(|_| self.tenant() == Some(&TenantSetting::Auto));
+        let own = self.environment.swap.or(apart.and_then(|(_, layer)| layer.swap));
+        let file = self.file.swap.map(|swap| Sourced::new(swap, Source::File));
+        file.or(own.map(|swap| Sourced::new(swap, Source::Environment)))
     }
 
     /// What `process` declares on `gpu`: `process` with its tenant's limits and its subtenants.
@@ -38,7 +49,7 @@ impl Settings {
         // A tenant that the program didn't choose has other programs too.
         let is_imposed = is_users || self.is_in_files_tenant();
         for (index, (level, layer)) in self.levels.iter().enumerate() {
-            let limits = on(layer, Source::Environment)?;
+            let limits = Limits { swap: None, ..on(layer, Source::Environment)? };
             let is_limited =
                 grant.is_some() || process.limits.has_amount() || process.fallback.has_amount();
             let is_inside = index > 0 || is_imposed;
@@ -50,6 +61,7 @@ impl Settings {
                 process.subtenants.push(Subtenant { key: level.key, limits });
             }
         }
+        process.limits.swap = self.swap();
         Ok(process)
     }
 }

@@ -25,7 +25,7 @@ impl Layer {
         let (name, value) = line.split_once('=').ok_or(Expected("NAME=value"))?;
         self.set(&name.trim().to_ascii_uppercase(), unquote(value)?)?;
         // Otherwise each working directory would have a table, and a quota, of its own.
-        if self.dir.as_ref().is_some_and(|dir| dir.is_relative()) {
+        if self.dir.iter().chain(&self.sysroot).any(|path| path.is_relative()) {
             return Err(Expected("a path that starts with /"));
         }
         Ok(())

@@ -1,19 +1,19 @@
 //! The settings of one source.
 
 use crate::misspelt::meant_for;
-use crate::variables::{AMOUNTS, FALLBACK};
+use crate::variables::{AMOUNTS, FALLBACK, SWAP};
 use crate::{LeftOut, TREE, Variables};
 use gpufrac_policy::mig::{Model, Profile};
 use gpufrac_policy::{
     Compute, Expected, Gpu, GpuSelector, Grant, Limits, LogLevel, Memory, Mode, PerGpu, Priority,
-    Scope, Share, Source, Sourced, TenantName,
+    Scope, Share, Source, Sourced, Swap, TenantName,
 };
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 /// The [`AMOUNTS`] come first.
-pub const VARIABLES: [&str; 13] = [
+pub const VARIABLES: [&str; 15] = [
     "GPUFRAC_FRACTION",
     "GPUFRAC_MEMORY",
     "GPUFRAC_COMPUTE",
@@ -23,8 +23,10 @@ pub const VARIABLES: [&str; 13] = [
     "GPUFRAC_TENANT",
     "GPUFRAC_SCOPE",
     "GPUFRAC_MODE",
+    SWAP,
     "GPUFRAC_DIR",
     "GPUFRAC_LOG",
+    "GPUFRAC_SYSROOT",
     FALLBACK,
     TREE,
 ];
@@ -99,8 +101,10 @@ pub struct Layer {
     pub tenant: Option<TenantSetting>,
     pub scope: Option<Scope>,
     pub mode: Option<Mode>,
+    pub swap: Option<Swap>,
     pub dir: Option<PathBuf>,
     pub log: Option<LogLevel>,
+    pub sysroot: Option<PathBuf>,
     /// Amounts that hold while no grant does.
     pub fallback: Option<Box<Layer>>,
 }
@@ -127,6 +131,8 @@ impl Layer {
             "GPUFRAC_PRIORITY" => self.priority = value.map(str::parse).transpose()?,
             "GPUFRAC_TENANT" => self.tenant = value.map(str::parse).transpose()?,
             "GPUFRAC_MODE" => self.mode = value.map(str::parse).transpose()?,
+            SWAP => self.swap = value.map(str::parse).transpose()?,
+            "GPUFRAC_SYSROOT" => self.sysroot = value.map(PathBuf::from),
             "GPUFRAC_DIR" => self.dir = value.map(PathBuf::from),
             "GPUFRAC_LOG" => self.log = value.map(str::parse).transpose()?,
             "GPUFRAC_PROFILE" => self.profile = value.map(str::parse).transpose()?,
@@ -167,8 +173,9 @@ impl Layer {
     /// These amounts as the value of [`FALLBACK`].
     pub fn to_fallback(&self) -> String {
         let mode = ("GPUFRAC_MODE", self.mode.map(|mode| mode.to_string()));
-        let set = self.amounts().chain([mode]).filter_map(|(name, value)| Some((name, value?)));
-        Variables::from_iter(set).to_string()
+        let swap = (SWAP, self.swap.map(|swap| swap.to_string()));
+        let all = self.amounts().chain([mode, swap]);
+        Variables::from_iter(all.filter_map(|(name, value)| Some((name, value?)))).to_string()
     }
 
     /// The amounts of one tenant's grants, in a form that holds on any machine's GPUs.
@@ -190,12 +197,21 @@ impl Layer {
             compute_limit: list(grants, Limits::limit),
             priority: first.priority.map(|priority| priority.value),
             mode: first.mode.map(|mode| mode.value),
+            swap: first.swap.map(|swap| swap.value),
             ..Self::default()
         }
     }
 
     pub fn is_active(&self) -> bool {
-        *self != Self { dir: self.dir.clone(), log: self.log, scope: self.scope, ..Self::default() }
+        let inert = Self {
+            dir: self.dir.clone(),
+            log: self.log,
+            sysroot: self.sysroot.clone(),
+            scope: self.scope,
+            swap: self.swap.filter(|&swap| swap == Swap::Off),
+            ..Self::default()
+        };
+        *self != inert
     }
 
     /// The same as [`Self::has_limit`], counting amounts that hold only while no grant does.
@@ -257,7 +273,7 @@ impl Layer {
             compute_limit: compute_limit.map(|value| Sourced::new(value, source)),
             priority: self.priority.map(|value| Sourced::new(value, source)),
             mode: self.mode.map(|value| Sourced::new(value, source)),
-            swap: None,
+            swap: self.swap.map(|value| Sourced::new(value, source)),
         })
     }
 }

@@ -18,9 +18,11 @@ pub use gpufrac_policy::SETTINGS_FILE as FILE;
 pub use layer::{BadSetting, Layer, TenantSetting, VARIABLES};
 pub use process::*;
 pub use tree::{Level, TREE, Tree};
-pub use variables::{AMOUNTS, FALLBACK, Variables};
+pub use variables::{AMOUNTS, FALLBACK, SWAP, Variables};
 
-use gpufrac_policy::{Gpu, GpuSelector, Limits, LogLevel, Scope, Source, TenantKey, TenantName};
+use gpufrac_policy::{
+    Gpu, GpuSelector, Limits, LogLevel, Scope, Source, Swap, TenantKey, TenantName,
+};
 use std::iter::once;
 use std::path::{Path, PathBuf};
 
@@ -111,6 +113,8 @@ impl Settings {
             scope,
             dir: own.dir.or(root.dir),
             log: own.log,
+            sysroot: own.sysroot,
+            swap: root.swap,
             fallback: root.fallback,
             ..innermost
         };
@@ -176,6 +180,17 @@ impl Settings {
         self.environment.log.or(self.file.log).unwrap_or_default()
     }
 
+    /// The folder that stands for `/` when the host's memory is read.
+    pub fn sysroot(&self) -> &Path {
+        let chosen = self.file.sysroot.as_deref().or(self.environment.sysroot.as_deref());
+        chosen.unwrap_or(Path::new("/"))
+    }
+
+    /// Whether any source asks for swapping, even one that another overrules.
+    pub fn may_swap(&self) -> bool {
+        self.layers().chain(self.fallback()).any(|(layer, _)| layer.swap == Some(Swap::On))
+    }
+
     /// Every GPU that a list names.
     pub fn selectors(&self) -> impl Iterator<Item = GpuSelector> {
         self.layers().chain(self.fallback()).flat_map(|(layer, _)| layer.selectors())
@@ -193,8 +208,9 @@ impl Settings {
     /// All that holds for the process whatever its grant, on a GPU of no known model, where a bare
     /// profile stands for its nominal size.
     pub fn limits_on(&self, gpu: Gpu) -> Result<Limits, LeftOut> {
-        self.layers().try_fold(Limits::default(), |limits, (layer, source)| {
+        let limits = self.layers().try_fold(Limits::default(), |limits, (layer, source)| {
             Ok(limits.reduced_by(layer.limits_on(gpu, source)?))
-        })
+        })?;
+        Ok(Limits { swap: self.swap(), ..limits })
     }
 }

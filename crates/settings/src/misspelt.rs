@@ -6,7 +6,7 @@ use crate::{Layer, VARIABLES};
 const PREFIX: &str = "GPUFRAC_";
 
 /// What people write for a name, that no slip of the fingers explains.
-const SYNONYMS: [(&str, &str); 12] = [
+const SYNONYMS: [(&str, &str); 15] = [
     ("VRAM", "MEMORY"),
     ("QUOTA", "MEMORY"),
     ("MEM_FRACTION", "MEMORY"),
@@ -19,6 +19,9 @@ const SYNONYMS: [(&str, &str); 12] = [
     ("MAX_COMPUTE", "COMPUTE_LIMIT"),
     ("TENANT_NAME", "TENANT"),
     ("LOG_LEVEL", "LOG"),
+    ("SWAPPABLE", "SWAP"),
+    ("SWAPPING", "SWAP"),
+    ("ENABLE_SWAP", "SWAP"),
 ];
 /// Words that people add to `MEMORY` or `MEM`.
 const MEMORY_WORDS: [&str; 9] = ["GPU", "LIMIT", "MAX", "QUOTA", "SIZE", "GB", "GIB", "MB", "MIB"];
@@ -114,6 +117,8 @@ mod tests {
             ("GPUFRAC_COMP=0.3", "COMPUTE"),
             ("GPUFRAC_TENNANT=a", "TENANT"),
             ("GPUFRAC_MODES=observe", "MODE"),
+            ("GPUFRAC_SWPA=on", "SWAP"),
+            ("GPUFRAC_SWAPPABLE=on", "SWAP"),
         ] {
             assert_eq!(meant(assignment), Some(&*format!("{PREFIX}{wanted}")), "{assignment}");
         }

@@ -1,5 +1,5 @@
 use super::*;
-use gpufrac_policy::{Bytes, GpuUuid, Mode, Priority, Sourced};
+use gpufrac_policy::{Bytes, Declaration, GpuUuid, Grants, Mode, Priority, Sourced};
 
 const GPU: Gpu = Gpu { uuid: GpuUuid([1; 16]), index: Some(0) };
 const CARD: Bytes = Bytes(10 << 30);
@@ -107,4 +107,62 @@ fn a_slip_in_one_of_hamis_variables_lifts_no_limit() {
     {
         assert_eq!(fill("CUDA_DEVICE_MEMORY_LIMIT", value).is_ok(), is_read, "{value}");
     }
+}
+
+/// What the last of a line of processes has, each with its own words.
+fn descendant(file: &str, processes: &[&str]) -> Settings {
+    let variables = |words: &str| -> Variables {
+        let pairs = words.split_whitespace().filter_map(|word| word.split_once('='));
+        pairs.map(|(name, value)| (format!("GPUFRAC_{name}"), value)).collect()
+    };
+    let mut tree = Tree::default();
+    for (pid, words) in (1..).zip(processes) {
+        tree.descend(variables(words), pid, || 7);
+    }
+    let own = variables(processes.last().unwrap());
+    Settings::new(settings(file, "").file, tree, |name| own.get(name).map(Into::into)).unwrap()
+}
+
+fn declared(file: &str, processes: &[&str]) -> Declaration {
+    let process = Declaration::new(TenantKey(1), TenantName::lossy("a"), 1000, 1);
+    descendant(file, processes).declare(process, (GPU, None), &Grants::default()).unwrap()
+}
+
+#[test]
+fn swap_is_set_where_a_tenant_begins() {
+    for (file, processes, is_swappable, subtenants) in [
+        ("", &["SWAP=on"][..], true, 0),
+        ("", &["MEMORY=8G SWAP=on", ""], true, 0),
+        ("", &["MEMORY=8G SWAP=on", "MEMORY=2G SWAP=off"], true, 1),
+        ("", &["MEMORY=8G", "MEMORY=8G SWAP=on"], false, 0),
+        ("", &["MEMORY=8G", "MEMORY=2G SWAP=on"], false, 1),
+        ("", &["TENANT=a", "TENANT=a MEMORY=2G SWAP=on"], false, 0),
+        ("", &["MEMORY=8G", "TENANT=b SWAP=on"], true, 0),
+        ("", &["TENANT=auto", "TENANT=auto MEMORY=2G SWAP=on"], true, 0),
+        ("MEMORY=8G", &["SWAP=on"], true, 0),
+        ("MEMORY=8G TENANT=all", &["SWAP=on"], true, 0),
+        ("MEMORY=8G SWAP=off", &["SWAP=on"], false, 0),
+        ("SWAP=on", &["MEMORY=2G SWAP=off"], true, 0),
+    ] {
+        let process = declared(file, processes);
+        let found = (process.limits.is_swappable(), process.subtenants.len());
+        assert_eq!(found, (is_swappable, subtenants), "{file} {processes:?}");
+        assert!(process.subtenants.iter().all(|subtenant| subtenant.limits.swap.is_none()));
+        assert!(!is_swappable || descendant(file, processes).may_swap());
+    }
+}
+
+#[test]
+fn only_turning_swap_on_wakes_the_shim() {
+    assert!(descendant("", &["SWAP=on"]).is_active());
+    let inert = settings("SWAP=off", "SWAP=off SYSROOT=/a");
+    assert_eq!((inert.is_active(), inert.may_swap()), (false, false));
+    assert_eq!((inert.sysroot(), settings("", "").sysroot()), (Path::new("/a"), Path::new("/")));
+}
+
+#[test]
+fn a_fallback_keeps_swap() {
+    let mut layer = Layer::default();
+    layer.set(FALLBACK, &settings("", "MEMORY=2G SWAP=on").environment.to_fallback()).unwrap();
+    assert!(Settings { file: layer, ..Settings::default() }.may_swap());
 }

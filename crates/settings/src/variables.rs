@@ -1,13 +1,14 @@
 //! The variables that place and limit a program, as text that can be handed down and compared.
 
 use crate::{VARIABLES, foreign};
-use gpufrac_policy::Scope;
+use gpufrac_policy::{Scope, Swap};
 use std::collections::BTreeMap;
 use std::fmt;
 
 /// Ours that a child may set to less than its parent has.
 pub const AMOUNTS: [&str; 6] = *VARIABLES.first_chunk().unwrap();
 pub const FALLBACK: &str = "GPUFRAC_FALLBACK";
+pub const SWAP: &str = "GPUFRAC_SWAP";
 const TENANT: &str = "GPUFRAC_TENANT";
 const SCOPE: &str = "GPUFRAC_SCOPE";
 const MODE: &str = "GPUFRAC_MODE";
@@ -33,7 +34,7 @@ fn is_ours(name: &str) -> bool {
     is_amount(name)
         || PLACES.contains(&name)
         || BATCH_JOBS.iter().any(|(_, variable)| *variable == name)
-        || [FALLBACK, MODE, SCOPE].contains(&name)
+        || [FALLBACK, MODE, SCOPE, SWAP].contains(&name)
         || foreign::MODIFIERS.contains(&name)
 }
 
@@ -72,7 +73,10 @@ impl Variables {
     /// Whether they ask for a tenant or a limit.
     pub fn is_active(&self) -> bool {
         let asks = [TENANT, SCOPE, FALLBACK, MODE, foreign::CACHE];
-        self.amounts().next().is_some() || asks.iter().any(|name| self.0.contains_key(*name))
+        let swaps = self.get(SWAP).is_some_and(|swap| swap.parse() != Ok(Swap::Off));
+        swaps
+            || self.amounts().next().is_some()
+            || asks.iter().any(|name| self.0.contains_key(*name))
     }
 
     pub(super) fn amounts(&self) -> impl Iterator<Item = (&String, &String)> {

@@ -50,8 +50,8 @@ fn with_grants(mut settings: Settings) -> Result<Settings, Error> {
     // Where people have tenants, the file is for them. One that names a tenant is a container's.
     let is_for_people = settings.file.is_active() && settings.file.tenant.is_none();
     if is_system_user(uid) && is_for_people && readable_grants(&machines)?.has_users() {
-        let Layer { dir, log, .. } = settings.file;
-        settings.file = Layer { dir, log, ..Layer::default() };
+        let Layer { dir, log, sysroot, .. } = settings.file;
+        settings.file = Layer { dir, log, sysroot, ..Layer::default() };
     }
     let chosen = Folder::locate(settings.dir());
     settings.has_grants = chosen.check_grants().unwrap_or_default();

@@ -2,7 +2,7 @@
 //! Every descendant inherits it, whatever becomes of its parent or its environment.
 
 use super::procfs;
-use crate::{AMOUNTS, FILE};
+use crate::{AMOUNTS, FILE, SWAP};
 use gpufrac_policy::TenantKey;
 use std::ffi::CStr;
 use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
@@ -52,7 +52,7 @@ pub(super) fn setter() -> u32 {
 /// Allocates nothing, so that it is safe in the child of a program with threads.
 fn hash_of_amounts() -> u64 {
     let mut hasher = DefaultHasher::new();
-    for name in AMOUNTS {
+    for name in AMOUNTS.into_iter().chain([SWAP]) {
         let mut text = [0; 32];
         text[..name.len()].copy_from_slice(name.as_bytes());
         // SAFETY: the name is a C string, and so is a value that is found.
