@@ -21,11 +21,14 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     host::drop_own_limits();
-    let host = args.host.open_for_caller()?;
+    let settings = host::read_settings()?;
+    let host = args.host.open(&settings)?;
+    let simulator = host.simulator.as_ref().map(|machine| machine.dir());
     let options = gpufrac_daemon::Options {
         folder: &host.folder,
         config: args.config.as_deref(),
-        simulator: host.simulator.as_ref().map(|machine| machine.dir()),
+        simulator,
+        sysroot: simulator.unwrap_or(settings.sysroot()),
         check: args.check,
     };
     gpufrac_daemon::run(options, || host.nvml())

@@ -38,7 +38,9 @@ pub fn read_settings() -> Result<Settings> {
 /// Stops a shim that the caller's shell preloads from showing this process a slice of the card.
 /// Call it while there is one thread.
 pub fn drop_own_limits() {
-    for name in VARIABLES.into_iter().filter(|name| *name != "GPUFRAC_DIR") {
+    for name in
+        VARIABLES.into_iter().filter(|name| !["GPUFRAC_DIR", "GPUFRAC_SYSROOT"].contains(name))
+    {
         // SAFETY: no other thread has started.
         unsafe { std::env::remove_var(name) };
     }

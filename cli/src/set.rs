@@ -1,12 +1,13 @@
 //! `gpufrac set`.
 
-use crate::host;
+use crate::host::{self, Host};
 use crate::run::limits::LimitFlags;
-use crate::text::print_json;
+use crate::text::{print_json, say};
 use anyhow::{Result, ensure};
 use gpufrac_api::{Request, Text};
 use gpufrac_host::users::parse_user;
-use gpufrac_policy::{GpuSelector, Mode, TenantName};
+use gpufrac_policy::swap::Obstacle;
+use gpufrac_policy::{GpuSelector, Mode, Swap, TenantName};
 use gpufrac_settings::Layer;
 use std::io::Write;
 use std::num::NonZeroUsize;
@@ -57,5 +58,21 @@ pub fn run(args: &Args) -> Result<()> {
     };
     ensure!(request != Request::default(), "nothing to set; give a flag such as --fraction 0.2");
     let grant = host.ask_daemon(|client| client.patch(&args.name, &request))?;
+    if args.limits.swap == Some(Swap::On) && has_fixed_processes(&host, &args.name) {
+        say(format_args!(
+            "the processes that tenant {} is running stay resident until they are restarted",
+            args.name
+        ));
+    }
     if args.json { print_json(&grant) } else { Ok(write!(std::io::stdout(), "{grant}")?) }
+}
+
+/// Whether the tenant is swappable, and has processes that started before it was.
+fn has_fixed_processes(host: &Host, name: &TenantName) -> bool {
+    let grants = host.folder.grants().ok().flatten().unwrap_or_default();
+    let own = grants.entries.iter().filter(|it| it.name == *name && it.limits.is_swappable());
+    let tables = own.filter_map(|grant| host.folder.snapshot(grant.gpu, None, &grants, None).ok());
+    let tenants = tables.flat_map(|table| table.tenants);
+    let ours = tenants.filter(|it| it.tenant.grant.is_some() && it.tenant.name == *name);
+    ours.flat_map(|it| it.processes).any(|it| it.swap.obstacle == Some(Obstacle::StartedFixed))
 }

@@ -21,6 +21,8 @@ pub struct Options<'a> {
     pub config: Option<&'a Path>,
     /// The simulated machine's folder. `None` for the real GPUs.
     pub simulator: Option<&'a Path>,
+    /// Stands for `/` when the host's memory is read.
+    pub sysroot: &'a Path,
     /// Print the grants that the config would make, and publish nothing.
     pub check: bool,
 }
@@ -28,7 +30,7 @@ pub struct Options<'a> {
 /// Serves until SIGTERM or SIGINT. Call it while there is one thread: it blocks those signals, and
 /// only then calls `open_nvml`, since NVML starts threads.
 pub fn run(options: Options, open_nvml: impl FnOnce() -> Result<Nvml>) -> Result<()> {
-    let Options { folder, config, simulator, check } = options;
+    let Options { folder, config, simulator, sysroot, check } = options;
     let path = config.unwrap_or(Path::new(CONFIG_PATH));
     let in_file = || format!("{path:?}");
     // The machine's own file names the real GPUs, the real port and the real grants' folder.
@@ -45,7 +47,8 @@ pub fn run(options: Options, open_nvml: impl FnOnce() -> Result<Nvml>) -> Result
     let config = if has_file { read()? } else { without_config(folder, &why_none)? };
     let signals = Signals::block(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP]);
     let nvml = open_nvml().context(NO_GPUS)?;
-    let grants = || preview(&config, &nvml.cards().context(NO_GPUS)?).with_context(in_file);
+    let grants =
+        || preview(&config, &nvml.cards().context(NO_GPUS)?, sysroot).with_context(in_file);
     let state_dir = choose_state_dir(config.state_dir.as_deref(), folder);
     if check {
         let (steps, changes_layout) =
@@ -65,7 +68,8 @@ pub fn run(options: Options, open_nvml: impl FnOnce() -> Result<Nvml>) -> Result
     grants()?;
     let listen = config.metrics;
     let monitor = Monitor::new(folder.clone(), simulator.map(Path::to_owned));
-    let registry = Registry::open(folder.clone(), nvml, config, &state_dir, monitor.clone())?;
+    let registry =
+        Registry::open(folder.clone(), nvml, config, &state_dir, sysroot, monitor.clone())?;
     let daemon = Daemon::start(lock, registry, state_dir.clone())?;
     metrics::serve(listen, monitor.clone())?;
     let _poller = Poller::start(monitor, Recorder::new(folder.clone(), state_dir))?;

@@ -7,7 +7,7 @@ use crate::allocation::{Allocation, is_metered};
 use crate::device::uuid_of;
 use crate::log::say;
 use crate::messages::{Claim, Device};
-use crate::names::UID_LABEL;
+use crate::names::{QUOTA_LABEL, UID_LABEL};
 use crate::node::Node;
 use anyhow::{Context, Result};
 use gpufrac_api::{GrantView, Request, Text};
@@ -33,13 +33,15 @@ impl Claim {
         TenantName::lossy(&format!("{name:.119}@{:.8}", self.uid))
     }
 
-    fn labels(&self, found: &ResourceClaim) -> Labels {
+    fn labels(&self, found: &ResourceClaim, allocation: &Allocation) -> Result<Labels> {
         let users = found.status.iter().flat_map(|status| status.reserved_for.iter().flatten());
         // Of the pods that share a claim, the one that has had it longest.
         let pod = users.filter(|user| user.resource == "pods").map(|pod| &pod.name).next();
         let own = [("namespace", &self.namespace), ("claim", &self.name), (UID_LABEL, &self.uid)];
         let labels = own.into_iter().chain(pod.map(|pod| ("pod", pod)));
-        labels.map(|(key, value)| (key.into(), value.clone())).collect()
+        let quota = allocation.parameters()?.quota.map(|quota| quota.to_string());
+        let labels = labels.chain(quota.iter().map(|quota| (QUOTA_LABEL, quota)));
+        Ok(labels.map(|(key, value)| (key.into(), value.clone())).collect())
     }
 
     fn of_grant(grant: &GrantView) -> Option<Self> {
@@ -71,7 +73,7 @@ impl Claims {
         let mut ours = None;
         if !settings.is_empty() {
             let amounts = Request::for_variables(&settings)?;
-            let request = Request { labels: Some(claim.labels(&found)), ..amounts };
+            let request = Request { labels: Some(claim.labels(&found, &allocation)?), ..amounts };
             let tenant = claim.tenant();
             // The container's settings file repeats the amounts, so that they still hold a pod
             // whose grant is gone, as after a forced deletion.
@@ -124,11 +126,12 @@ impl Claims {
     async fn review(&self, claim: &Claim, grant: &GrantView) -> Result<()> {
         let _guard = self.lock.lock().await;
         let found = self.fetch(claim).await?;
-        let Some(found) = found.filter(|it| Allocation::on(&self.node.name, it).is_some()) else {
+        let allocation = found.as_ref().and_then(|it| Allocation::on(&self.node.name, it));
+        let Some((found, allocation)) = found.as_ref().zip(allocation) else {
             return self.remove(claim, "its claim is gone from this node").await;
         };
         // The kubelet prepares a shared claim once, and its pods come and go.
-        let (tenant, current) = (claim.tenant(), claim.labels(&found));
+        let (tenant, current) = (claim.tenant(), claim.labels(found, &allocation)?);
         if current != grant.labels {
             // Named, or the daemon would move a grant whose GPU has failed.
             let gpu = grant.gpus.iter().filter_map(|it| it.uuid.parse().ok().map(Text)).collect();

@@ -1,14 +1,17 @@
 //! A GPU or a MIG instance, as the scheduler is to see it.
 
-use crate::names::UID_LABEL;
+use crate::names::{QUOTA_LABEL, UID_LABEL};
 use gpufrac_api::{GpuView, GrantView, Kind};
 use gpufrac_policy::mig::ProfileName;
 use gpufrac_policy::placement::Amount;
-use gpufrac_policy::{Bytes, Share};
+use gpufrac_policy::{Bytes, Share, swap};
 use serde_json::{Value, json};
 
 pub const MEMORY: &str = "memory";
 pub const COMPUTE: &str = "compute";
+
+/// Always offered beside swappable grants, so that more such claims can ask for their 1 MiB.
+const KEPT_FOR_SWAPPABLE: Bytes = Bytes::mib(64);
 
 /// What claims may have of one device.
 pub struct Offer {
@@ -35,7 +38,8 @@ fn own_memory(gpu: &GpuView, usable: Bytes) -> Bytes {
 }
 
 impl Offer {
-    /// All of `gpu`, less the grants that Kubernetes doesn't know of.
+    /// All of `gpu`, less the grants that Kubernetes doesn't know of, and less room for the largest
+    /// swappable quota that it doesn't count.
     pub fn new(gpu: GpuView, grants: &[GrantView]) -> Self {
         let is_foreign =
             |it: &&GrantView| it.kind != Kind::User && !it.labels.contains_key(UID_LABEL);
@@ -44,10 +48,20 @@ impl Offer {
         let share = |part: Option<f64>| part.and_then(|it| it.to_string().parse::<Share>().ok());
         let taken = foreign.filter(|grant| grant.uuid == gpu.uuid).map(|grant| {
             let part = share(grant.memory_part).map(|part| part.of(usable.0));
-            let memory = Bytes(grant.memory_bytes.or(part).unwrap_or_default());
+            let memory =
+                Bytes(grant.memory_bytes.or(part).filter(|_| !grant.swap).unwrap_or_default());
             Amount { memory, compute: share(grant.compute).unwrap_or_default() }
         });
-        Self { amount: taken.fold(Amount::whole(own_memory(&gpu, usable)), Amount::less), gpu }
+        let mut amount = taken.fold(Amount::whole(own_memory(&gpu, usable)), Amount::less);
+        let uncounted =
+            grants.iter().filter(|it| is_foreign(it) || it.labels.contains_key(QUOTA_LABEL));
+        let swappable =
+            uncounted.flat_map(|it| &it.gpus).filter(|it| it.swap && it.uuid == gpu.uuid);
+        if let Some(largest) = swappable.filter_map(|grant| grant.memory_bytes).max() {
+            let beside = amount.memory.saturating_sub(Bytes(largest)).saturating_sub(swap::MARGIN);
+            amount.memory = beside.max(KEPT_FOR_SWAPPABLE).min(amount.memory);
+        }
+        Self { amount, gpu }
     }
 
     pub fn name(&self) -> String {
@@ -134,6 +148,20 @@ mod tests {
         assert_eq!(capacity[MEMORY]["requestPolicy"]["default"], "3000Mi");
         assert_eq!(capacity[COMPUTE]["value"], "700000000n");
         assert_eq!(device(Some(3000), &grants), None);
+    }
+
+    #[test]
+    fn fixed_claims_are_kept_out_of_the_largest_swappable_quota() {
+        let offered = |grants: &[(&Value, u64)]| {
+            let mut grants = Vec::from_iter(grants.iter().map(|it| grant(it.0.clone(), it.1, 0.1)));
+            grants.iter_mut().for_each(|grant| grant.gpus[0].swap = true);
+            device(Some(6256), &grants).unwrap()["capacity"][MEMORY]["value"].clone()
+        };
+        let (foreign, counted) = (json!({}), json!({ UID_LABEL: "x" }));
+        let uncounted = json!({ UID_LABEL: "x", QUOTA_LABEL: "1" });
+        assert_eq!(offered(&[(&foreign, 3000), (&uncounted, 4000)]), "2000Mi");
+        assert_eq!(offered(&[(&foreign, 3000), (&counted, 4000)]), "3000Mi");
+        assert_eq!(offered(&[(&uncounted, 6000)]), "64Mi");
     }
 
     #[test]

@@ -1,18 +1,21 @@
 //! What a claim or its class may set besides the amounts.
 
 use crate::names::DRIVER;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use gpufrac_api::Text;
-use gpufrac_policy::{Priority, Share, printable};
+use gpufrac_policy::{Memory, Priority, Share, printable};
 use k8s_openapi::api::resource::v1::DeviceAllocationConfiguration;
 use serde::Deserialize;
 
-const KEYS: &str = "computeLimit and priority";
+const KEYS: &str = "computeLimit, priority, swap and quota";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Parameters {
     pub compute_limit: Option<Share>,
     pub priority: Option<Priority>,
+    pub swap: Option<bool>,
+    /// A swappable claim's memory on each GPU, in place of the capacity that it consumes.
+    pub quota: Option<Memory>,
 }
 
 impl Parameters {
@@ -32,6 +35,11 @@ impl Parameters {
                     .with_context(|| format!("bad parameters in the {owner}"))?;
             }
         }
+        ensure!(
+            parameters.quota.is_none() || parameters.swap == Some(true),
+            "bad parameters in the claim: quota needs swap: true; a fixed claim's memory goes under \
+             capacity.requests"
+        );
         Ok(parameters)
     }
 
@@ -45,6 +53,11 @@ impl Parameters {
                 "priority" => {
                     self.priority = Some(Text::deserialize(value).with_context(culprit)?.0);
                 }
+                "swap" => {
+                    let swap = value.as_bool().context("expected true or false");
+                    self.swap = Some(swap.with_context(culprit)?);
+                }
+                "quota" => self.quota = Some(Text::deserialize(value).with_context(culprit)?.0),
                 _ => bail!(
                     "unknown key {:.40}; there are {KEYS}, and memory and compute go under \
                      capacity.requests",
@@ -64,7 +77,7 @@ mod tests {
     proptest::proptest! {
         #[test]
         fn a_parameter_is_in_force_or_refused_in_one_short_line(
-            key in proptest::string::string_regex("computeLimit|priority|(?s).{0,300}").unwrap(),
+            key in proptest::string::string_regex("computeLimit|priority|swap|quota|(?s).{0,300}").unwrap(),
             value in proptest::string::string_regex("[0-9.%/]{0,4}|high|(?s).{0,300}").unwrap(),
         ) {
             let mut parameters = Parameters::default();

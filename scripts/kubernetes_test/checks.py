@@ -204,6 +204,26 @@ def parameters() -> None:
     assert sorted(driver.grants()) == ["capped", "plain"]
 
 
+def swappable() -> None:
+    """Two swappable claims are granted one GPU, though their quotas don't fit it together."""
+    first = f"{attribute('index')} == 0"
+    template("lender", claim_spec({"memory": "1Mi"}, {"swap": True, "quota": "40Gi"}, first))
+    names = ["lender-1", "lender-2"]
+    for name in names:
+        Pod.create(name, "lender")
+    until("both grants", lambda: set(driver.grants()) == set(names))
+    for grant in driver.grants().values():
+        granted = [(each["index"], each["memory_bytes"], each["swap"]) for each in grant["gpus"]]
+        assert granted == [(0, 40 << 30, True)], grant
+
+    def offered() -> set[str]:
+        return {device["capacity"]["memory"]["value"] for device in driver.devices().values()}
+
+    until("room to be kept for the quota", lambda: offered() == {"39863Mi", "81079Mi"})
+    pods.delete_all()
+    until("that room to be offered again", lambda: offered() == {"81079Mi"})
+
+
 def several() -> None:
     """A claim with requests on two GPUs is one tenant, with its own amounts on each."""
     requests = []
@@ -314,6 +334,7 @@ CHECKS = [
     escapes,
     root,
     parameters,
+    swappable,
     several,
     overbooking,
     orphans,

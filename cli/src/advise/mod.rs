@@ -55,14 +55,17 @@ pub fn run(args: &Args) -> Result<u8> {
 
     libraries::warn_if_out_of_reach(&args.command[0]);
     let mut command = Command::new(&args.command[0]);
-    for variable in VARIABLES.into_iter().filter(|variable| *variable != "GPUFRAC_LOG") {
+    let kept = ["GPUFRAC_LOG", "GPUFRAC_SYSROOT"];
+    for variable in VARIABLES.into_iter().filter(|variable| !kept.contains(variable)) {
         command.env_remove(variable);
     }
     command.args(&args.command[1..]).env("LD_PRELOAD", preload);
     // A tenant with no limit is only sampled. The whole card as its limit has all its work timed.
     command.env("GPUFRAC_TENANT", name.as_str()).env("GPUFRAC_COMPUTE_LIMIT", "1");
-    // This outranks other tools' variables.
-    command.env("GPUFRAC_MEMORY", "100%");
+    // This outranks other tools' variables. It also keeps swappable tenants off the card.
+    if settings.has_foreign_variables {
+        command.env("GPUFRAC_MEMORY", "100%");
+    }
     host.enter(&mut command);
     gpus::keep_on_cuda(&mut command);
     if args.json {

@@ -1,8 +1,8 @@
 //! The flags that set a tenant's limits.
 
 use gpufrac_policy::mig::Profile;
-use gpufrac_policy::{Compute, Memory, PerGpu, Priority, Share};
-use gpufrac_settings::{FALLBACK, Layer};
+use gpufrac_policy::{Compute, Memory, PerGpu, Priority, Share, Swap};
+use gpufrac_settings::{FALLBACK, Layer, SWAP};
 use std::process::Command;
 
 #[derive(Clone, clap::Args)]
@@ -26,6 +26,9 @@ pub struct LimitFlags {
     /// high, normal or low
     #[arg(long, value_name = "P")]
     priority: Option<Priority>,
+    /// Move its memory to the host while others need the room (experimental); --swap=off doesn't
+    #[arg(long, value_name = "on|off", num_args = 0..=1, require_equals = true, default_missing_value = "on")]
+    pub swap: Option<Swap>,
 }
 
 impl LimitFlags {
@@ -40,12 +43,14 @@ impl LimitFlags {
         environment.compute = self.compute.or(environment.compute.take());
         environment.compute_limit = self.compute_limit.or(environment.compute_limit.take());
         environment.priority = self.priority.or(environment.priority);
+        environment.swap = self.swap.or(environment.swap);
     }
 }
 
 /// Sets the job's `own` amounts, and those that hold while no grant does.
 pub fn export(own: &Layer, fallback: Option<&Layer>, command: &mut Command) {
-    for (name, value) in own.amounts().chain([(FALLBACK, fallback.map(Layer::to_fallback))]) {
+    let swap = (SWAP, own.swap.map(|swap| swap.to_string()));
+    for (name, value) in own.amounts().chain([swap, (FALLBACK, fallback.map(Layer::to_fallback))]) {
         match value {
             Some(value) => command.env(name, value),
             None => command.env_remove(name),

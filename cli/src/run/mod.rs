@@ -6,6 +6,7 @@ pub mod gpus;
 pub mod limits;
 pub mod nesting;
 pub mod numbering;
+mod swap;
 pub mod tenant;
 
 use crate::mig::hard;
@@ -55,11 +56,13 @@ pub fn cannot_run(command: &Command, error: &io::Error) -> u8 {
 fn prepare(mut args: Args) -> Result<Command> {
     let (program, arguments) = args.command.split_first().context("there is no command")?;
     let mut settings = host::read_settings()?;
+    let (callers, swap_flag) = (settings.environment.swap, args.limits.swap);
     args.limits.apply(&mut settings.environment);
     let preload = libraries::preload_for_job()?;
     let host = args.host.open(&settings)?;
     let is_nested =
         nesting::choose_tenant(&mut settings, args.tenant, &host) && !args.place.is_hard();
+    settings.environment.swap = swap::choose(swap_flag, callers, &settings.file, is_nested);
     host.folder.create()?;
     host.folder.check_room()?;
     args.place.isolate(&host, &mut settings)?;
@@ -72,7 +75,10 @@ fn prepare(mut args: Args) -> Result<Command> {
     let mut own = settings.environment.clone();
     let inherited = own.fallback.take().map(|fallback| *fallback);
     let asked = admitted.holds_amounts.then(|| std::mem::take(&mut own));
-    let fallback = tenant.granted_amounts(&host.folder).or(asked).or(inherited);
+    own.swap = settings.environment.swap;
+    let granted = tenant.granted_amounts(&host.folder);
+    swap::say_if_overruled(swap_flag, own.swap, granted.as_ref(), &tenant);
+    let fallback = granted.or(asked).or(inherited);
     limits::export(&own, fallback.as_ref(), &mut command);
     gpufrac_settings::record_job(&host.folder, &nesting::hand_down(is_nested, &mut command));
     let visible = match admitted.visible {

@@ -2,7 +2,7 @@
 
 use crate::Text;
 use gpufrac_policy::mig::Profile;
-use gpufrac_policy::{Compute, GpuSelector, Memory, Mode, PerGpu, Priority, Share};
+use gpufrac_policy::{Compute, GpuSelector, Memory, Mode, PerGpu, Priority, Share, Swap};
 use gpufrac_settings::Layer;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -19,6 +19,8 @@ pub struct Request {
     pub compute_limit: Option<Text<PerGpu<Share>>>,
     pub priority: Option<Text<Priority>>,
     pub mode: Option<Text<Mode>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub swap: Option<bool>,
     /// Exactly these GPUs, in this order.
     pub gpu: Vec<Text<GpuSelector>>,
     /// How many GPUs the daemon is to choose.
@@ -41,6 +43,7 @@ impl Request {
             compute_limit: layer.compute_limit.clone().map(Text),
             priority: layer.priority.map(Text),
             mode: layer.mode.map(Text),
+            swap: layer.swap.map(|swap| swap == Swap::On),
             ..Self::default()
         }
     }
@@ -60,6 +63,7 @@ impl Request {
             compute_limit: self.compute_limit.clone().map(|text| text.0),
             priority: self.priority.map(|text| text.0),
             mode: self.mode.map(|text| text.0),
+            swap: self.swap.map(|is_on| if is_on { Swap::On } else { Swap::Off }),
             ..Layer::default()
         }
     }
@@ -106,6 +110,9 @@ pub struct GpuGrantView {
     pub compute_limit: Option<f64>,
     pub priority: Text<Priority>,
     pub mode: Text<Mode>,
+    /// The tenant is swappable, so its memory isn't set aside.
+    #[serde(default)]
+    pub swap: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -119,8 +126,11 @@ pub struct GpuView {
     pub usable_bytes: Option<u64>,
     /// What no grant sets aside.
     pub ungranted_bytes: Option<u64>,
-    /// That, less what processes hold beyond their grants or without one.
+    /// That, less what processes hold beyond their grants or without one, and can't swap out.
     pub free_bytes: Option<u64>,
+    /// What swappable tenants may want of the memory that is free. It can exceed that.
+    #[serde(default)]
+    pub swappable_bytes: u64,
     pub free_compute: f64,
     /// A waiting job keeps later ones off it.
     pub is_awaited: bool,
@@ -168,6 +178,7 @@ impl fmt::Display for GrantView {
             let (priority, mode) = (grant.priority.0, grant.mode.0);
             let parts = [
                 size.or(grant.memory_part.map(percent)).map(|memory| format!("memory {memory}")),
+                grant.swap.then(|| "swappable".into()),
                 grant.compute.map(|share| format!("share {}", percent(share))),
                 (!grant.is_metered).then(|| "compute off".into()),
                 grant.compute_limit.map(|limit| format!("limit {}", percent(limit))),

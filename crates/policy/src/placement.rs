@@ -2,7 +2,9 @@
 //!
 //! A tenant with a memory quota takes the GPU that it fills best, which keeps large gaps open for
 //! large jobs. One without lives on what grants leave, so it takes the GPU where they leave most.
+//! Before either, it takes the GPU where the least has to be swapped out.
 
+use crate::swap::MARGIN;
 use crate::{Bytes, Limits, Share};
 use std::cmp::Reverse;
 
@@ -23,8 +25,14 @@ impl Amount {
 
     /// What `limits` set aside on a card that has `usable` to give.
     pub fn of(limits: &Limits, usable: Bytes) -> Self {
-        let memory = limits.quota(usable).map(|quota| quota.value).unwrap_or_default();
+        let memory = limits.fixed_quota(usable).unwrap_or_default();
         Self { memory, compute: limits.share().unwrap_or_default() }
+    }
+
+    /// What has to be there for `limits`, whether or not they set it aside.
+    pub fn needed(limits: &Limits, usable: Bytes) -> Self {
+        let quota = limits.quota(usable).filter(|_| !takes_what_is_left(limits));
+        Self { memory: quota.map(|it| it.value).unwrap_or_default(), ..Self::of(limits, usable) }
     }
 
     #[must_use]
@@ -48,35 +56,81 @@ impl Amount {
     }
 }
 
+/// A swappable quota of 100% means the most that is possible.
+pub fn takes_what_is_left(limits: &Limits) -> bool {
+    let is_whole = limits.memory_part.is_some_and(|part| part.value == Share::WHOLE);
+    limits.is_swappable() && is_whole && limits.memory_bytes.is_none()
+}
+
+/// The quota, if the tenant is swappable, on a card of which fixed grants leave `left`.
+pub fn swappable_quota(limits: &Limits, usable: Bytes, left: Bytes) -> Option<Bytes> {
+    let quota = limits.quota(usable).filter(|_| limits.is_swappable())?.value;
+    let most = left.saturating_sub(MARGIN).max(MIN_USEFUL);
+    Some(if takes_what_is_left(limits) { most } else { quota })
+}
+
+/// How much of `left` a newcomer with `limits` may have, so that it and each swappable one of
+/// `others` still fits alone.
+pub fn room_beside<'a>(
+    limits: &Limits,
+    others: impl IntoIterator<Item = &'a Limits>,
+    usable: Bytes,
+    left: Bytes,
+) -> Bytes {
+    let largest = match limits.fixed_quota(usable) {
+        Some(_) => others.into_iter().filter_map(|it| swappable_quota(it, usable, left)).max(),
+        None => limits.is_swappable().then_some(Bytes(0)),
+    };
+    largest.map_or(left, |quota| left.saturating_sub(quota).saturating_sub(MARGIN))
+}
+
 /// A GPU that a tenant could go on.
 #[derive(Clone, Copy, Debug)]
 pub struct Offer {
-    /// What the tenant would set aside there.
+    /// What the tenant needs there.
     pub need: Amount,
     pub free: Amount,
+    /// How much of `free` swappable tenants want. It may be more than there is.
+    pub shared: Bytes,
+}
+
+impl Offer {
+    pub fn fits(&self) -> bool {
+        self.need.fits(self.free)
+    }
+
+    /// What would have to be swapped out, with the tenant there.
+    fn overflow(&self) -> Bytes {
+        self.shared.saturating_add(self.need.memory).saturating_sub(self.free.memory)
+    }
+
+    fn unshared(&self) -> Amount {
+        self.free.less(Amount { memory: self.shared, ..Amount::default() })
+    }
 }
 
 /// The positions of the `count` offers that fit best, in rising order. `None` if too few fit.
 pub fn best_fit(offers: &[Offer], count: usize) -> Option<Vec<usize>> {
-    let chosen = first(offers, count, |Offer { need, free }| {
-        let left = free.less(*need);
+    let chosen = first(offers, count, |offer @ Offer { need, .. }| {
+        let left = offer.unshared().less(*need);
         let memory = if need.memory == Bytes(0) { !left.memory.0 } else { left.memory.0 };
-        need.fits(*free).then_some((memory, left.compute))
+        offer.fits().then_some((offer.overflow(), memory, left.compute))
     });
     (chosen.len() == count).then_some(chosen)
 }
 
 /// The offer that fits with the most to spare.
 pub fn roomiest(offers: &[Offer]) -> Option<usize> {
-    let spare = |Offer { need, free }: &Offer| {
-        need.fits(*free).then_some(Reverse((free.memory, free.compute)))
+    let spare = |offer: &Offer| {
+        let Amount { memory, compute } = offer.unshared();
+        offer.fits().then_some((offer.overflow(), Reverse((memory, compute))))
     };
     first(offers, 1, spare).pop()
 }
 
 /// The `count` offers that lack least, which a waiting job keeps later arrivals off.
 pub fn nearest(offers: &[Offer], count: usize) -> Vec<usize> {
-    first(offers, count, |Offer { need, free }| {
+    first(offers, count, |Offer { need, free, .. }| {
         let lack = need.less(*free);
         let memory = Share::ratio(lack.memory.0, need.memory.0);
         let (lacking, needed) = (lack.compute.billionths(), need.compute.billionths());
@@ -104,7 +158,8 @@ mod tests {
     }
 
     fn offers(need: (u64, u32), free: &[(u64, u32)]) -> Vec<Offer> {
-        free.iter().map(|free| Offer { need: amount(need), free: amount(*free) }).collect()
+        let offer = |free| Offer { need: amount(need), free: amount(free), shared: Bytes(0) };
+        free.iter().copied().map(offer).collect()
     }
 
     const FREE: [(u64, u32); 4] = [(40, 100), (7, 10), (5, 100), (9, 50)];
@@ -122,6 +177,18 @@ mod tests {
         assert_eq!(best_fit(&offers((0, 10), &FREE), 1), Some(vec![0]));
         assert_eq!(best_fit(&offers((0, 10), &[(0, 100)]), 1), None);
         assert_eq!(roomiest(&offers((6, 0), &FREE[1..])), Some(2));
+    }
+
+    #[test]
+    fn the_gpu_where_least_is_swapped_out_comes_first() {
+        let mut offers = offers((6, 0), &[(10, 100), (20, 100), (40, 100)]);
+        let mut choose = |shared: [u64; 3]| {
+            offers.iter_mut().zip(shared).for_each(|(it, gib)| it.shared = Bytes(gib << 30));
+            (best_fit(&offers, 1).unwrap()[0], roomiest(&offers).unwrap())
+        };
+        assert_eq!(choose([4, 0, 0]), (0, 2));
+        assert_eq!(choose([5, 0, 30]), (2, 1));
+        assert_eq!(choose([9, 15, 50]), (1, 1));
     }
 
     #[test]

@@ -5,7 +5,7 @@ use gpufrac_host::Card;
 use gpufrac_host::process_tree::ProcessTree;
 use gpufrac_policy::mig::ProfileName;
 use gpufrac_policy::{
-    Bytes, Compute, GpuUuid, Grant, Limits, Memory, Mode, Priority, Share, Source, Sourced,
+    Bytes, Compute, GpuUuid, Grant, Limits, Memory, Mode, Priority, Share, Source, Sourced, Swap,
     TenantName,
 };
 use serde::{Deserialize, Serialize};
@@ -44,7 +44,7 @@ pub struct MigDevice {
     pub profile: Text<ProfileName>,
 }
 
-/// Every key has to be there, if only as null, or a misspelt one would lift its limit.
+/// Every key but `swap` has to be there, if only as null, or a misspelt one would lift its limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GpuGrant {
     pub gpu: Text<GpuUuid>,
@@ -58,6 +58,8 @@ pub struct GpuGrant {
     pub priority: Option<Text<Priority>>,
     #[serde(deserialize_with = "Option::deserialize")]
     pub mode: Option<Text<Mode>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub swap: Option<bool>,
 }
 
 impl GpuGrant {
@@ -73,6 +75,7 @@ impl GpuGrant {
             compute_limit: text(limits.compute_limit),
             priority: text(limits.priority),
             mode: text(limits.mode),
+            swap: limits.swap.map(|set| set.value == Swap::On),
         }
     }
 
@@ -86,6 +89,7 @@ impl GpuGrant {
             compute_limit: self.compute_limit.or(older.compute_limit),
             priority: self.priority.or(older.priority),
             mode: self.mode.or(older.mode),
+            swap: self.swap.or(older.swap),
         }
     }
 
@@ -99,13 +103,13 @@ impl GpuGrant {
             None => (None, None),
         };
         Limits {
-            swap: None,
             memory_bytes: granted(bytes),
             memory_part: granted(part),
             compute: granted(self.compute),
             compute_limit: granted(self.compute_limit),
             priority: granted(self.priority),
             mode: granted(self.mode),
+            swap: granted(self.swap.map(|is_on| Text(if is_on { Swap::On } else { Swap::Off }))),
         }
     }
 
@@ -123,6 +127,7 @@ impl GpuGrant {
             compute_limit: limits.limit().map(Share::as_f64),
             priority: Text(limits.priority()),
             mode: Text(limits.mode()),
+            swap: limits.is_swappable(),
         }
     }
 }

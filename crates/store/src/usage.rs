@@ -40,8 +40,9 @@ pub struct Interval {
     /// The largest that was set for it.
     pub quota_bytes: Option<u64>,
     pub peak_bytes: u64,
-    /// Its quota, or its use where it had none, times how long it had that.
+    /// Its quota, or its use where it had none or was swappable, times how long it had that.
     pub held_byte_seconds: f64,
+    /// Memory that was swapped out doesn't count.
     pub used_byte_seconds: f64,
 }
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use gpufrac_host::Card;
-use gpufrac_policy::placement::Amount;
+use gpufrac_policy::placement::{Amount, room_beside};
 use gpufrac_policy::{Bytes, Limits, Share, TenantName};
 
 /// What one tenant asks of one card.
@@ -73,7 +73,7 @@ fn check_memory(card: &Card, memory: Bytes, reserve: Bytes, requests: &[Request]
     let index = card.index;
     ensure!(reserve < memory, "a reserve of {reserve} leaves nothing of GPU {index}'s {memory}");
     let usable = memory.saturating_sub(reserve);
-    let quota = |limits: &Limits| Some(limits.quota(usable)?.value);
+    let quota = |limits: &Limits| limits.fixed_quota(usable);
     let total: Bytes = requests.iter().filter_map(|request| quota(&request.limits)).sum();
     ensure!(
         total <= usable,
@@ -82,6 +82,18 @@ fn check_memory(card: &Card, memory: Bytes, reserve: Bytes, requests: &[Request]
         if reserve.0 > 0 { " after the reserve" } else { "" },
         itemise(requests, |limits| quota(limits).map(|quota| quota.to_string()))
     );
+    for request in requests.iter().filter(|request| request.limits.is_swappable()) {
+        let memory = room_beside(&request.limits, [], usable, usable.saturating_sub(total));
+        let fixed = || itemise(requests, |limits| quota(limits).map(|quota| quota.to_string()));
+        ensure!(
+            request.limits.quota(usable).is_none()
+                || Amount::needed(&request.limits, usable).fits(Amount::whole(memory)),
+            "{}: swappable tenant {} has to fit GPU {index} alone, and may have {memory} there{}",
+            request.origin(),
+            request.name,
+            if total.0 > 0 { format!(" beside {}", fixed()) } else { String::new() }
+        );
+    }
     Ok(())
 }
 

@@ -1,17 +1,19 @@
 //! Turning a config into grants that the machine can keep.
 
 mod capacity;
+mod host_memory;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use capacity::{Request, check_card};
+pub(crate) use host_memory::{check_host, overflow};
 
 use crate::config::{Config, GroupConfig, TenantConfig};
 use anyhow::{Result, ensure};
 use capacity::check_all_have_memory;
 use gpufrac_host::Card;
 use gpufrac_policy::mig::Model;
-use gpufrac_policy::{GpuSelector, Grant, Grants, Limits, MAX_GPUS, Source, is_system_user};
+use gpufrac_policy::{Bytes, GpuSelector, Grant, Grants, Limits, MAX_GPUS, Source, is_system_user};
 use gpufrac_settings::Layer;
 use gpufrac_table::MAX_GRANTS;
 
@@ -49,6 +51,12 @@ pub fn admit(config: &Config, cards: &[Card]) -> Result<Grants> {
         check_count(entries.len())?;
     }
     Ok(Grants { reserve: config.reserve, entries, ..Grants::default() })
+}
+
+/// [`overflow`] of the config's tenants alone.
+pub(crate) fn overflow_of(config: &Config, cards: &[Card]) -> Bytes {
+    let on = |card: &Card| config.tenants.iter().filter_map(|it| Request::of(it, card)).collect();
+    overflow(cards, config.reserve, on)
 }
 
 /// The shims' file holds no more.
@@ -89,7 +97,14 @@ pub(crate) fn limits_on(tenant: &TenantConfig, card: &Card) -> Option<Limits> {
 pub(crate) fn amounts_on(amounts: &Layer, card: &Card) -> Option<Limits> {
     let size = card.memory.filter(|_| card.mig_profile().is_none());
     let model = size.and_then(|size| Model::of_card(&card.name, size));
-    amounts.limits_on_model(card.gpu(), model, Source::Grant).ok()
+    let limits = amounts.limits_on_model(card.gpu(), model, Source::Grant).ok()?;
+    Some(Limits { swap: limits.swap.filter(|_| can_swap(card)), ..limits })
+}
+
+/// Elsewhere a grant is fixed: nothing on a MIG device is swapped, and parts of a card of unknown
+/// size can't be weighed against the host's memory.
+pub(crate) fn can_swap(card: &Card) -> bool {
+    card.mig_number.is_none() && card.memory.is_some()
 }
 
 /// A GPU that a tenant names is granted, or the config is refused: nothing is dropped in silence.

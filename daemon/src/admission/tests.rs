@@ -89,3 +89,20 @@ fn more_grants_than_the_shims_file_holds_are_refused() {
     assert_eq!(tenants(MAX_GRANTS / 2).unwrap().len(), MAX_GRANTS);
     assert!(tenants(MAX_GRANTS / 2 + 1).unwrap_err().contains("16384 grants at most"));
 }
+
+#[test]
+fn swappable_tenants_each_have_to_fit_beside_the_fixed_ones() {
+    let config = |memory: &str| {
+        let swappable = format!("{{ memory = '{memory}', swap = true }}");
+        format!("[tenants]\nfixed.memory = '4G'\na = {swappable}\nb = {swappable}")
+    };
+    assert_eq!(on_10_gib(&config("5888m")).unwrap().len(), 6);
+    assert_eq!(on_10_gib(&config("100%")).unwrap().len(), 6);
+    assert_eq!(
+        on_10_gib(&config("5889m")).unwrap_err(),
+        "line 3: swappable tenant a has to fit GPU 0 alone, and may have 5.75 GiB there beside \
+         fixed 4 GiB (line 2)"
+    );
+    assert!(on_10_gib(&config("100%").replace("4G", "9984m")).unwrap_err().contains("have 0 B"));
+    assert!(admitted(None, &config("60%").replace("4G", "1%")).unwrap_err().contains("121%"));
+}

@@ -46,6 +46,7 @@ struct Table {
     profile: Option<Spanned<Parsed<Profile>>>,
     priority: Option<Parsed<Priority>>,
     mode: Option<Parsed<Mode>>,
+    swap: Unparsed,
     gpu: Option<Parsed<parsers::Gpus, GpuSelector>>,
     instance: Option<Parsed<InstanceSelector>>,
     owner: Unparsed,
@@ -140,8 +141,8 @@ impl Table {
         };
         ensure!(
             group.members.is_some() || !group.tenant.has_amount(),
-            "line {line}: only a Unix group's members get tenants, so [groups.\"*\"] takes gpu and \
-             the max_ keys alone"
+            "line {line}: only a Unix group's members get tenants, so [groups.\"*\"] takes gpu, \
+             swap and the max_ keys alone"
         );
         Ok(group)
     }
@@ -164,6 +165,7 @@ impl Table {
                 compute_limit: self.compute_limit.map(|it| it.0),
                 priority: self.priority.map(|it| it.0),
                 mode: self.mode.map(|it| it.0),
+                swap: source.parse(self.swap, parsers::swap)?,
                 ..Layer::default()
             },
         })

@@ -1,7 +1,7 @@
 //! Values that only the config has.
 
 use gpufrac_host::mig::LayoutFile;
-use gpufrac_policy::{Bytes, Expected, GpuSelector, Memory, PerGpu, Share, TenantName};
+use gpufrac_policy::{Bytes, Expected, GpuSelector, Memory, PerGpu, Share, Swap, TenantName};
 use gpufrac_settings::TenantSetting;
 use std::path::PathBuf;
 
@@ -33,6 +33,14 @@ pub fn size_or_nothing(text: &str) -> Result<Bytes, Expected> {
         Ok(Memory::Bytes(bytes)) => Ok(bytes),
         _ if is_zero(text.trim().trim_end_matches(char::is_alphabetic)) => Ok(Bytes(0)),
         _ => Err(Expected("a size such as \"1GiB\" or \"512m\", or 0")),
+    }
+}
+
+pub fn swap(text: &str) -> Result<Swap, Expected> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "true" => Ok(Swap::On),
+        "false" => Ok(Swap::Off),
+        word => word.parse().map_err(|_| Expected("true or false")),
     }
 }
 

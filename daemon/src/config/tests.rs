@@ -15,7 +15,7 @@ fn error(text: &str) -> String {
 fn every_key_is_read() {
     let read = tenant(
         "fraction = 0.5\nmemory = '4GiB'\ncompute = 'off'\ncompute_limit = '30%'\n\
-         priority = 'High'\nmode = 'observe'\ngpu = [1, '2']\nowner = 'root'",
+         priority = 'High'\nmode = 'observe'\nswap = true\ngpu = [1, '2']\nowner = 'root'",
     );
     let amounts = Layer {
         fraction: "0.5".parse().ok(),
@@ -24,6 +24,7 @@ fn every_key_is_read() {
         compute_limit: "0.3".parse().ok(),
         priority: Some(Priority::High),
         mode: Some(Mode::Observe),
+        swap: "on".parse().ok(),
         ..Layer::default()
     };
     assert_eq!(read.amounts, amounts);
@@ -99,6 +100,7 @@ fn a_mistake_is_named_with_its_line() {
         ("[tenants.a]\nfraction = nan", "line 2: `fraction = nan` is not valid"),
         ("[tenants.a]\nfraction = {}", "line 2: `fraction = {}` is not valid"),
         ("[tenants.a]\nmemory = 4096", "line 2: `memory = 4096` is not valid: expected a size"),
+        ("[tenants.a]\nswap = 1", "line 2: `swap = 1` is not valid: expected true or false"),
         ("[tenants.a]\nmemory = true", "line 2: `memory = true` is not valid"),
         ("[tenants.a.memory]\n0 = '1G'\n1 = '1G,2=1G'", "line 3: `1 = '1G,2=1G'` is not valid"),
         ("[tenants.a]\nfraction = 1\ngpu = [\n0,\n-1]", "line 5: `-1]` is not valid"),

@@ -23,6 +23,7 @@ pub fn to_text(key: &str, value: &mut DeValue) {
             i128::from_str_radix(number.as_str(), number.radix()).ok().map(|n| n.to_string())
         }
         DeValue::Float(number) => number.as_str().parse::<f64>().ok().map(|n| n.to_string()),
+        DeValue::Boolean(value) if key == "swap" => Some(value.to_string()),
         _ => None,
     };
     *value = DeValue::String(text.unwrap_or_default().into());

@@ -6,8 +6,7 @@ use crate::admission::limits_on;
 use crate::config::GroupConfig;
 use gpufrac_api::{Code, Text};
 use gpufrac_host::Card;
-use gpufrac_policy::placement::Amount;
-use gpufrac_policy::{Bytes, Compute, Mode, Share};
+use gpufrac_policy::{Bytes, Compute, Mode, Share, Swap};
 use gpufrac_store::GpuGrant;
 
 /// Over several GPUs, so compute may pass one.
@@ -20,6 +19,11 @@ struct Total {
 impl Registry {
     fn group_that_limits(&self, uid: u32) -> Option<&GroupConfig> {
         self.config.group_of(uid).filter(|_| !self.config.is_admin(uid))
+    }
+
+    /// For the grants of `uid` that don't say.
+    pub(super) fn default_swap(&self, uid: u32) -> Option<bool> {
+        Some(self.group_that_limits(uid)?.tenant.amounts.swap? == Swap::On)
     }
 
     /// `grant`, under the group's compute limit, unless it would be a way around the group's terms.
@@ -73,10 +77,13 @@ impl Registry {
     fn total<'a>(&self, grants: impl IntoIterator<Item = &'a GpuGrant>) -> Total {
         grants.into_iter().fold(Total::default(), |total, grant| {
             let usable = self.card(grant.gpu.0).map(|card| self.usable(card));
-            let amount = Amount::of(&grant.limits(), usable.unwrap_or_default());
+            // A swappable quota counts in full, since it takes the card or the host's memory.
+            let limits = grant.limits();
+            let quota = limits.quota(usable.unwrap_or_default()).map(|quota| quota.value);
             Total {
-                memory: total.memory.saturating_add(amount.memory),
-                billionths: total.billionths + u64::from(amount.compute.billionths()),
+                memory: total.memory.saturating_add(quota.unwrap_or_default()),
+                billionths: total.billionths
+                    + u64::from(limits.share().unwrap_or_default().billionths()),
             }
         })
     }

@@ -3,9 +3,9 @@
 use super::Registry;
 use gpufrac_api::{GpuView, Kind};
 use gpufrac_host::Card;
-use gpufrac_policy::placement::Amount;
-use gpufrac_policy::{Bytes, Limits, TenantName};
-use gpufrac_store::GpuGrant;
+use gpufrac_policy::placement::{Amount, Offer, room_beside, swappable_quota};
+use gpufrac_policy::{Bytes, Limits, TenantName, swap};
+use gpufrac_store::{GpuGrant, GrantRecord};
 use gpufrac_table::TenantSnapshot;
 use std::collections::{HashMap, HashSet};
 
@@ -21,17 +21,78 @@ pub struct Bin<'a> {
     pub reclaimable: Amount,
     /// What no grant sets aside.
     pub ungranted: Amount,
-    /// Less the memory that processes hold beyond their grants or without one.
+    /// Less the memory that processes hold beyond their grants or without one, and can't swap out.
     pub free: Amount,
     /// The tenant that was left out of these figures has a process here.
     pub is_in_use: bool,
     /// Those whose own tenants are set aside here.
     pub users: Vec<u32>,
+    /// Each of these has to fit alone in what fixed grants leave.
+    swappable: Vec<SwappableGrant>,
+    /// What all swappable tenants would hold, with a grant or without, if none were swapped out.
+    shared: Bytes,
+}
+
+#[derive(Clone)]
+struct SwappableGrant {
+    name: TenantName,
+    limits: Limits,
+    /// It is neither a job's nor a user's.
+    is_lasting: bool,
+}
+
+/// One of a [`Bin`]'s amounts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Level {
+    Whole,
+    Reclaimable,
+    Ungranted,
+    Free,
 }
 
 impl Bin<'_> {
     pub fn need(&self, limits: &Limits) -> Amount {
-        Amount::of(limits, self.whole.memory)
+        Amount::needed(limits, self.whole.memory)
+    }
+
+    /// What a tenant with `limits` may have of the amount at `level`.
+    pub fn offer(&self, limits: &Limits, level: Level) -> Offer {
+        let stays = |grant: &&SwappableGrant| match level {
+            Level::Whole => false,
+            Level::Reclaimable => grant.is_lasting,
+            Level::Ungranted | Level::Free => true,
+        };
+        let amount = match level {
+            Level::Whole => self.whole,
+            Level::Reclaimable => self.reclaimable,
+            Level::Ungranted => self.ungranted,
+            Level::Free => self.free,
+        };
+        // Swappable grants are promised what other grants leave, whoever holds that now.
+        let is_fixed_now = level == Level::Free && !limits.is_swappable();
+        let left = if is_fixed_now { self.ungranted.memory } else { amount.memory };
+        let others = self.swappable.iter().filter(stays).map(|grant| &grant.limits);
+        let memory = room_beside(limits, others, self.whole.memory, left).min(amount.memory);
+        let shared = match self.shared {
+            Bytes(0) => Bytes(0),
+            shared => shared.saturating_add(swap::MARGIN),
+        };
+        let shared = shared.saturating_sub(amount.memory.saturating_sub(memory));
+        Offer { need: self.need(limits), free: Amount { memory, ..amount }, shared }
+    }
+
+    /// Why swapping leaves a tenant with `limits` less than the bin has, to end a sentence.
+    pub fn swap_note(&self, limits: &Limits) -> String {
+        let (usable, left) = (self.whole.memory, self.ungranted.memory);
+        let quotas = (self.swappable.iter())
+            .filter_map(|it| Some((swappable_quota(&it.limits, usable, left)?, &it.name)));
+        match quotas.max().filter(|_| limits.fixed_quota(usable).is_some()) {
+            Some((quota, name)) => {
+                format!(", beside the {quota} that swappable tenant {name} needs")
+            }
+            None if limits.is_swappable() => " for a swappable tenant".into(),
+            None => String::new(),
+        }
     }
 
     pub fn describe(&self, amount: Amount) -> String {
@@ -71,7 +132,7 @@ impl Registry {
         let others = self.records().filter(|it| Some(&it.name.0) != except);
         for record in others.filter(|record| !record.is_a_users_own()) {
             for grant in &record.gpus {
-                grants.entry(grant.gpu.0).or_default().push((record.kind, grant));
+                grants.entry(grant.gpu.0).or_default().push((record, grant));
             }
         }
         let is_needed = |card: &&Card| {
@@ -97,22 +158,27 @@ impl Registry {
     fn bin_alone<'a>(
         &self,
         card: &'a Card,
-        grants: Vec<(Kind, &GpuGrant)>,
+        grants: Vec<(&GrantRecord, &GpuGrant)>,
         except: Option<&TenantName>,
     ) -> Bin<'a> {
         let usable = self.usable(card);
         let whole = Amount::whole(usable);
         let (mut reclaimable, mut ungranted) = (whole, whole);
-        for (kind, grant) in grants {
-            let taken = Amount::of(&grant.limits(), usable);
+        let mut swappable = Vec::new();
+        for (record, grant) in grants {
+            let (limits, is_lasting) = (grant.limits(), record.kind != Kind::Job);
+            let taken = Amount::of(&limits, usable);
             ungranted = ungranted.less(taken);
-            if kind != Kind::Job {
+            if is_lasting {
                 reclaimable = reclaimable.less(taken);
+            }
+            if limits.is_swappable() {
+                swappable.push(SwappableGrant { name: record.name.0.clone(), limits, is_lasting });
             }
         }
         let tenants = self.tenants_on(card);
         let (mut beyond_grants, mut is_in_use) = (self.unmanaged(card, &tenants), false);
-        let mut users = Vec::new();
+        let (mut users, mut shared) = (Vec::new(), Bytes(0));
         for TenantSnapshot { tenant, used, processes, .. } in &tenants {
             if Some(&tenant.name) == except {
                 is_in_use |= !processes.is_empty();
@@ -122,11 +188,22 @@ impl Registry {
             if let Some(user) = tenant.user.filter(|_| tenant.is_present) {
                 users.push(user);
                 ungranted = ungranted.less(taken);
+                if let Some(limits) = tenant.grant.filter(Limits::is_swappable) {
+                    let name = tenant.name.clone();
+                    swappable.push(SwappableGrant { name, limits, is_lasting: false });
+                }
             }
-            beyond_grants = beyond_grants.saturating_add(used.saturating_sub(taken.memory));
+            let mut resident = *used;
+            if tenant.limits.is_swappable() && !tenant.is_away() {
+                let stuck = processes.iter().filter(|process| process.swap.obstacle.is_some());
+                resident = stuck.map(|process| process.swap.on_card(process.held)).sum();
+                let wanted = tenant.limits.quota(usable).map_or(*used, |_| tenant.quota.max(*used));
+                shared = shared.saturating_add(wanted.saturating_sub(resident));
+            }
+            beyond_grants = beyond_grants.saturating_add(resident.saturating_sub(taken.memory));
         }
         let free = ungranted.less(Amount { memory: beyond_grants, ..Amount::default() });
-        Bin { card, whole, reclaimable, ungranted, free, is_in_use, users }
+        Bin { card, whole, reclaimable, ungranted, free, is_in_use, users, swappable, shared }
     }
 
     /// What processes outside the table hold, beyond the reserve, which is there for such as them.
@@ -139,7 +216,7 @@ impl Registry {
             listed.iter().filter(|it| !pids.contains(&it.pid)).filter_map(|it| it.used).sum();
         // NVML knows a tenant in a container by another PID.
         let all: Bytes = listed.iter().filter_map(|process| process.used).sum();
-        let unexplained = all.saturating_sub(ours.iter().map(|process| process.held).sum());
+        let unexplained = all.saturating_sub(ours.iter().map(|it| it.swap.on_card(it.held)).sum());
         unmanaged.min(unexplained).saturating_sub(self.config.reserve)
     }
 
@@ -158,6 +235,7 @@ impl Registry {
             usable_bytes: bytes(bin.whole),
             ungranted_bytes: bytes(bin.ungranted),
             free_bytes: bytes(bin.free),
+            swappable_bytes: bin.shared.0,
             free_compute: bin.free.compute.as_f64(),
             is_awaited: self.queue.awaited.contains(&card.uuid),
         }

@@ -69,6 +69,7 @@ fn raised(limits: &Limits, max: &Limits, usable: Bytes) -> Option<&'static str> 
         max.limit().is_some_and(|max| limits.limit().is_none_or(|limit| limit > max));
     let values = [
         (has_more_memory, "memory"),
+        (max.is_swappable() && !limits.is_swappable(), "memory from swappable to fixed"),
         (has_more_compute, "share"),
         (has_higher_limit, "compute limit"),
         (limits.priority() > max.priority(), "priority"),

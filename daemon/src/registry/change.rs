@@ -1,6 +1,7 @@
 //! Making, resizing and dropping grants, and who may.
 
-use super::place::{GrantSpec, Placement};
+use super::bins::Level;
+use super::place::{GrantSpec, Placement, available};
 use super::{Caller, MAX_GRANTS_PER_USER, MAX_RECORDS, Registry, Result, labels};
 use crate::admission::check_count;
 use gpufrac_api::{Code, GrantView, Kind, Request};
@@ -169,7 +170,7 @@ impl Registry {
         }
         let bins = self.bins_of(|card| record.on(card.uuid).is_some(), Some(&record.name.0));
         for (bin, grant) in bins.iter().filter_map(|it| Some((it, record.on(it.card.uuid)?))) {
-            if !bin.need(&grant.limits()).fits(self.available(spec, bin, bin.ungranted)) {
+            if !available(spec, bin, &grant.limits(), Level::Ungranted).fits() {
                 let error = format!("a user has just taken the room on GPU {}", bin.card.index);
                 return Err(Code::NoRoom.because(error));
             }

@@ -5,8 +5,8 @@ use crate::admission::{self, admit};
 use crate::{Config, log};
 use gpufrac_api::{Kind, Request};
 use gpufrac_host::{Card, list_cards};
-use gpufrac_policy::{GpuSelector, TenantName};
-use gpufrac_store::GrantRecord;
+use gpufrac_policy::{GpuSelector, GpuUuid, TenantName};
+use gpufrac_store::{GpuGrant, GrantRecord};
 use std::collections::{HashMap, HashSet};
 
 impl Registry {
@@ -73,8 +73,38 @@ impl Registry {
         if config == self.config { Ok(()) } else { self.configure(config) }
     }
 
-    /// Fails if the grants that are always set aside come to more than a card has.
+    /// Fails if the named grants come to more than a card has, or than the host can swap.
     pub(super) fn check_capacity(&self) -> anyhow::Result<()> {
+        let (requests, reserve) = (self.requests(), self.config.reserve);
+        let requests_on = |card: &Card| requests.get(&card.uuid).cloned().unwrap_or_default();
+        let check = |card| admission::check_card(card, &self.cards, reserve, requests_on);
+        self.cards.iter().try_for_each(check)?;
+        admission::check_host(admission::overflow(&self.cards, reserve, requests_on), &self.sysroot)
+    }
+
+    /// Fails if giving `record` these grants would leave more to swap out than the host can hold.
+    pub(super) fn check_host_for(
+        &self,
+        record: &GrantRecord,
+        gpus: &[GpuGrant],
+    ) -> anyhow::Result<()> {
+        let mut all = self.records().flat_map(|record| &record.gpus).chain(gpus);
+        if record.is_a_users_own() || !all.any(|grant| grant.swap == Some(true)) {
+            return Ok(());
+        }
+        let (name, mut requests) = (&record.name.0, self.requests());
+        requests.values_mut().for_each(|on_gpu| on_gpu.retain(|request| request.name != name));
+        for grant in gpus {
+            let request = admission::Request { name, line: None, limits: grant.limits() };
+            requests.entry(grant.gpu.0).or_default().push(request);
+        }
+        let requests_on = |card: &Card| requests.get(&card.uuid).cloned().unwrap_or_default();
+        let overflow = admission::overflow(&self.cards, self.config.reserve, requests_on);
+        admission::check_host(overflow, &self.sysroot)
+    }
+
+    /// The named grants on each GPU.
+    fn requests(&self) -> HashMap<GpuUuid, Vec<admission::Request<'_>>> {
         let lines: HashMap<_, _> =
             self.config.tenants.iter().map(|it| (&it.name, it.line)).collect();
         let mut requests = HashMap::<_, Vec<_>>::new();
@@ -86,10 +116,7 @@ impl Registry {
                 requests.entry(grant.gpu.0).or_default().push(request);
             }
         }
-        let requests_on = |card: &Card| requests.get(&card.uuid).cloned().unwrap_or_default();
-        let check =
-            |card| admission::check_card(card, &self.cards, self.config.reserve, requests_on);
-        self.cards.iter().try_for_each(check)
+        requests
     }
 
     /// The config's tenants whose amounts there are not the ones in force.

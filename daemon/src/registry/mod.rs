@@ -28,7 +28,7 @@ use gpufrac_policy::{GpuUuid, Grants, TenantName};
 use gpufrac_store::{GrantRecord, Store};
 use gpufrac_table::Folder;
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tokio::sync::watch;
 
@@ -61,6 +61,8 @@ pub struct Registry {
     folder: Folder,
     nvml: Nvml,
     cards: Vec<Card>,
+    /// Stands for `/` when the host's memory is read.
+    sysroot: PathBuf,
     config: Config,
     /// The config's tenants and users.
     configured: Vec<GrantRecord>,
@@ -102,6 +104,7 @@ impl Registry {
         nvml: Nvml,
         config: Config,
         state_dir: &Path,
+        sysroot: &Path,
         monitor: Monitor,
     ) -> anyhow::Result<Shared> {
         gpufrac_store::prepare(state_dir, &folder)?;
@@ -112,6 +115,7 @@ impl Registry {
             folder,
             cards: nvml.cards()?,
             nvml,
+            sysroot: sysroot.into(),
             config: Config::default(),
             configured: Vec::new(),
             dynamic: store.load(|line| log(line))?,

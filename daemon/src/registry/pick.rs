@@ -1,19 +1,19 @@
 //! Telling a user which GPU has room for their own tenant.
 
-use super::bins::Bin;
+use super::bins::{Bin, Level};
 use super::{Registry, Result};
 use gpufrac_api::{Code, GpuView, Pick};
 use gpufrac_host::is_among;
-use gpufrac_policy::GpuUuid;
-use gpufrac_policy::placement::{self, Amount, Offer};
+use gpufrac_policy::placement::{self, Amount};
+use gpufrac_policy::{GpuUuid, Limits};
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 /// Time to import a framework and make a context. A class that logs in together is spread out.
 const PICK_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Each user's latest pick, with what they will need there.
-pub type Picks = HashMap<u32, (GpuUuid, Amount, Instant)>;
+/// Each user's latest pick, with their grant there.
+pub type Picks = HashMap<u32, (GpuUuid, Limits, Instant)>;
 
 impl Registry {
     /// Sets nothing aside.
@@ -28,17 +28,20 @@ impl Registry {
         if bins.is_empty() {
             return Err(Code::Invalid.because("CUDA_VISIBLE_DEVICES names no GPU that you may use"));
         }
-        let offer = |bin: &Bin| Offer {
-            need: (own.and_then(|own| own.on(bin.card.uuid)))
-                .map_or_else(Amount::default, |grant| bin.need(&grant.limits())),
-            free: bin.free,
+        let limits = |bin: &Bin| {
+            own.and_then(|own| own.on(bin.card.uuid)).map(|it| it.limits()).unwrap_or_default()
         };
-        let offers: Vec<_> = bins.iter().map(offer).collect();
+        let offers: Vec<_> = bins.iter().map(|bin| bin.offer(&limits(bin), Level::Free)).collect();
         let mut after_picks = offers.clone();
         for (offer, bin) in after_picks.iter_mut().zip(&bins) {
             let here = self.picks.iter().filter(|(_, (gpu, ..))| *gpu == bin.card.uuid);
             let coming = here.filter(|(picker, _)| !bin.users.contains(picker));
-            offer.free = coming.fold(offer.free, |free, (_, (_, need, _))| free.less(*need));
+            for (_, (_, theirs, _)) in coming {
+                let (usable, left) = (bin.whole.memory, bin.ungranted.memory);
+                let shared = placement::swappable_quota(theirs, usable, left).unwrap_or_default();
+                offer.shared = offer.shared.saturating_add(shared);
+                offer.free = offer.free.less(Amount::of(theirs, usable));
+            }
             if self.queue.awaited.contains(&bin.card.uuid) {
                 offer.free = Amount::default();
             }
@@ -48,13 +51,15 @@ impl Registry {
             .or_else(|| placement::roomiest(&after_picks))
             .or_else(|| placement::roomiest(&offers));
         let Some(at) = chosen else {
-            let item =
-                |bin: &Bin| format!("GPU {} has {} free", bin.card.index, bin.describe(bin.free));
+            let item = |bin: &Bin| {
+                let free = bin.describe(bin.offer(&limits(bin), Level::Free).free);
+                format!("GPU {} has {free} free{}", bin.card.index, bin.swap_note(&limits(bin)))
+            };
             let free: Vec<_> = bins.iter().map(item).collect();
             return Err(Code::NoRoom.because(format!("no room for you: {}", free.join("; "))));
         };
-        let (view, gpu) = (self.gpu_view(&bins[at]), bins[at].card.uuid);
-        self.picks.insert(uid, (gpu, offers[at].need, Instant::now()));
+        let (view, gpu, limits) = (self.gpu_view(&bins[at]), bins[at].card.uuid, limits(&bins[at]));
+        self.picks.insert(uid, (gpu, limits, Instant::now()));
         Ok(view)
     }
 }

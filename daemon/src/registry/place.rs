@@ -1,12 +1,12 @@
 //! From a request to the grants that answer it, or to the reason why there are none.
 
-use super::bins::Bin;
+use super::bins::{Bin, Level};
 use super::{Registry, Result};
-use crate::admission::amounts_on;
+use crate::admission::{amounts_on, can_swap};
 use gpufrac_api::{Code, Kind, Request};
 use gpufrac_host::{Card, is_among, list_cards};
 use gpufrac_policy::placement::{self, Amount, Offer};
-use gpufrac_policy::{Bytes, GpuSelector, GpuUuid};
+use gpufrac_policy::{Bytes, GpuSelector, GpuUuid, Limits};
 use gpufrac_settings::Layer;
 use gpufrac_store::{GpuGrant, GrantRecord};
 
@@ -32,7 +32,7 @@ pub enum Placement {
 struct Candidate<'a> {
     bin: &'a Bin<'a>,
     grant: GpuGrant,
-    need: Amount,
+    limits: Limits,
 }
 
 impl Registry {
@@ -43,51 +43,54 @@ impl Registry {
         }
         let (bins, count) = self.choices(spec, &amounts, bins)?;
         let candidates = self.candidates(spec, &amounts, &bins, count)?;
-        let fit = |free: &dyn Fn(&Bin) -> Amount| {
-            let offers: Vec<_> =
-                candidates.iter().map(|it| Offer { need: it.need, free: free(it.bin) }).collect();
+        let fit = |offer: &dyn Fn(&Bin, &Limits) -> Offer| {
+            let offers: Vec<_> = candidates.iter().map(|it| offer(it.bin, &it.limits)).collect();
             // A user's own grant covers every device, and takes room only where it is in use.
             placement::best_fit(&offers, count).filter(|chosen| {
                 spec.record.is_a_users_own() || fit_together(&candidates, &offers, chosen)
             })
         };
         let grants = |chosen: &[usize]| chosen.iter().map(|at| candidates[*at].grant).collect();
-        let Some(if_empty) = fit(&|bin| bin.whole) else {
-            let sizes = itemise(&candidates, |bin| bin.describe(bin.whole));
+        let Some(if_empty) = fit(&|bin, limits| bin.offer(limits, Level::Whole)) else {
+            let sizes = itemise(&candidates, |bin, limits| {
+                let note = limits.is_swappable().then(|| bin.swap_note(limits));
+                bin.describe(bin.offer(limits, Level::Whole).free) + &note.unwrap_or_default()
+            });
             let error = format!("tenant {} could never fit: {sizes}", spec.record.name.0);
             return Err(Code::Invalid.because(error));
         };
         // A grant is a promise, and is served before those who have none. A job starts now, so
         // the memory has to be there.
         let is_job = spec.record.kind == Kind::Job && spec.old.is_none();
-        let chosen = fit(&|it| self.available(spec, it, it.free));
-        let promised = || fit(&|it| self.available(spec, it, it.ungranted));
+        let chosen = fit(&|bin, limits| available(spec, bin, limits, Level::Free));
+        let promised = || fit(&|bin, limits| available(spec, bin, limits, Level::Ungranted));
         let chosen = chosen.or_else(|| promised().filter(|_| !is_job));
         let wanted: Vec<_> = grants(chosen.as_ref().unwrap_or(&if_empty));
         if let Some(why) = self.check_allowance(spec, &wanted)? {
             return Ok(Placement::Later { why, awaits: Vec::new() });
         }
         if chosen.is_some() {
-            return Ok(Placement::Fits(wanted));
+            return Ok(match self.check_host_for(spec.record, &wanted) {
+                Ok(()) => Placement::Fits(wanted),
+                Err(error) => {
+                    let why = format!("no room for tenant {}: {error:#}", spec.record.name.0);
+                    Placement::Later { why, awaits: Vec::new() }
+                }
+            });
         }
-        let free = itemise(&candidates, |bin| {
+        let free = itemise(&candidates, |bin, limits| {
             let note = spec.awaited.contains(&bin.card.uuid).then_some(", kept for a waiting job");
-            let free = if is_job { bin.free } else { bin.ungranted };
-            format!("{} free{}", bin.describe(free), note.unwrap_or_default())
+            let free = bin.offer(limits, if is_job { Level::Free } else { Level::Ungranted }).free;
+            format!(
+                "{} free{}{}",
+                bin.describe(free),
+                bin.swap_note(limits),
+                note.unwrap_or_default()
+            )
         });
         let on = if count > 1 { format!(" on {count} GPUs") } else { String::new() };
         let why = format!("no room for tenant {}{on}: {free}", spec.record.name.0);
         Ok(Placement::Later { why, awaits: awaits(&candidates, count) })
-    }
-
-    /// How much of `free` this tenant may take. It can always keep what it has.
-    pub(super) fn available(&self, spec: &GrantSpec, bin: &Bin, free: Amount) -> Amount {
-        if spec.record.is_a_users_own() && !bin.is_in_use {
-            return bin.whole;
-        }
-        let has = spec.old.and_then(|old| old.on(bin.card.uuid)).map(|it| bin.need(&it.limits()));
-        let free = if spec.awaited.contains(&bin.card.uuid) { Amount::default() } else { free };
-        free.at_least(has.unwrap_or_default())
     }
 
     /// The GPUs to choose from, and how many of them.
@@ -153,7 +156,7 @@ impl Registry {
         for bin in bins {
             match self.grant_on(spec, amounts, bin.card) {
                 Ok(grant) => {
-                    candidates.push(Candidate { bin, grant, need: bin.need(&grant.limits()) });
+                    candidates.push(Candidate { bin, grant, limits: grant.limits() });
                 }
                 Err(error) => obstacle = obstacle.or(Some(error)),
             }
@@ -181,7 +184,9 @@ impl Registry {
         let older = spec.old.filter(|_| spec.amends);
         let older = older.and_then(|old| old.on(card.uuid).or(old.gpus.first()));
         let grant = GpuGrant::new(card.uuid, &limits);
-        let grant = older.map_or(grant, |older| grant.over(older));
+        let mut grant = older.map_or(grant, |older| grant.over(older));
+        let by_default = || self.default_swap(spec.uid).filter(|_| older.is_none());
+        grant.swap = grant.swap.or_else(by_default).filter(|_| can_swap(card));
         if !grant.limits().has_amount() {
             let keys = "a fraction, memory, compute or a compute limit";
             return Err(invalid(format!("tenant {name} has no amount; give it {keys}")));
@@ -193,6 +198,22 @@ impl Registry {
         }
         self.restrict(spec.uid, card, grant)
     }
+}
+
+/// How much this tenant may take with `limits`. It can always keep what it has.
+pub(super) fn available(spec: &GrantSpec, bin: &Bin, limits: &Limits, level: Level) -> Offer {
+    if spec.record.is_a_users_own() && !bin.is_in_use {
+        return bin.offer(limits, Level::Whole);
+    }
+    let old = spec.old.and_then(|old| old.on(bin.card.uuid)).map(GpuGrant::limits);
+    let mut has = old.map(|old| bin.need(&old)).unwrap_or_default();
+    // Fixed and swappable memory are promised on different terms.
+    if old.is_some_and(|old| old.is_swappable() != limits.is_swappable()) {
+        has.memory = Bytes(0);
+    }
+    let offer = bin.offer(limits, level);
+    let free = if spec.awaited.contains(&bin.card.uuid) { Amount::default() } else { offer.free };
+    Offer { free: free.at_least(has), ..offer }
 }
 
 /// Grants on the compute instances of one GPU instance come out of the same memory.
@@ -208,19 +229,18 @@ fn fit_together(candidates: &[Candidate], offers: &[Offer], chosen: &[usize]) ->
 
 /// Waiting where lasting grants are in the way would keep others off that GPU for nothing.
 fn awaits(candidates: &[Candidate], count: usize) -> Vec<GpuUuid> {
-    let feasible: Vec<_> =
-        candidates.iter().filter(|it| it.need.fits(it.bin.reclaimable)).collect();
-    let offers: Vec<_> =
-        feasible.iter().map(|it| Offer { need: it.need, free: it.bin.free }).collect();
+    let is_feasible = |it: &&Candidate| it.bin.offer(&it.limits, Level::Reclaimable).fits();
+    let feasible: Vec<_> = candidates.iter().filter(is_feasible).collect();
+    let offers: Vec<_> = feasible.iter().map(|it| it.bin.offer(&it.limits, Level::Free)).collect();
     let nearest = placement::nearest(&offers, if offers.len() < count { 0 } else { count });
     nearest.into_iter().map(|at| feasible[at].bin.card.uuid).collect()
 }
 
-fn itemise(candidates: &[Candidate], has: impl Fn(&Bin) -> String) -> String {
-    let item = |Candidate { bin, .. }: &Candidate| {
+fn itemise(candidates: &[Candidate], has: impl Fn(&Bin, &Limits) -> String) -> String {
+    let item = |Candidate { bin, limits, .. }: &Candidate| {
         let part = bin.card.mig_profile().filter(|name| !name.is_whole());
         let note = part.map(|name| format!(" ({name}, whose siblings share the memory)"));
-        format!("GPU {}{} has {}", bin.card.index, note.unwrap_or_default(), has(bin))
+        format!("GPU {}{} has {}", bin.card.index, note.unwrap_or_default(), has(bin, limits))
     };
     candidates.iter().map(item).collect::<Vec<_>>().join("; ")
 }

@@ -1,6 +1,7 @@
 //! Following one GPU's tenants from each sample of the table to the next.
 
 use gpufrac_host::snapshot::counter_increase;
+use gpufrac_policy::swap::Residence;
 use gpufrac_policy::{Bytes, GpuUuid, Share, TenantKey};
 use gpufrac_store::usage::{Interval, VERSION};
 use gpufrac_table::{Counters, GpuSnapshot, TenantSnapshot, Totals};
@@ -113,6 +114,9 @@ fn extend(interval: &mut Interval, entry: &TenantSnapshot, usable: Bytes, now: S
     interval.quota_bytes = interval.quota_bytes.max(quota);
     // Older shims note no peaks.
     interval.peak_bytes = interval.peak_bytes.max(entry.used.0);
-    interval.held_byte_seconds += quota.unwrap_or(entry.used.0) as f64 * seconds;
-    interval.used_byte_seconds += entry.used.0 as f64 * seconds;
+    let on_host = entry.processes.iter().filter(|it| it.swap.residence == Residence::SwappedOut);
+    let used = entry.used.saturating_sub(on_host.map(|process| process.held).sum()).0;
+    let set_aside = quota.filter(|_| !tenant.limits.is_swappable());
+    interval.held_byte_seconds += set_aside.unwrap_or(used) as f64 * seconds;
+    interval.used_byte_seconds += used as f64 * seconds;
 }

@@ -38,10 +38,21 @@ impl<'a> Allocation<'a> {
         (!results.is_empty()).then_some(Self { results, whole })
     }
 
+    pub fn parameters(&self) -> Result<Parameters> {
+        let (configs, mut parameters) = (self.whole.config.as_deref().unwrap_or_default(), None);
+        for result in self.results.iter().filter(|result| is_metered(result)) {
+            let own = Parameters::of_request(configs, &result.request)?;
+            ensure!(
+                *parameters.get_or_insert(own) == own,
+                "a claim is one tenant, so give all its requests the same parameters"
+            );
+        }
+        Ok(parameters.unwrap_or_default())
+    }
+
     /// The claim is one tenant, so results on one GPU add up. Empty if it has no limits.
     pub fn settings(&self) -> Result<Settings> {
         let mut amounts = BTreeMap::<String, (Bytes, Share)>::new();
-        let mut parameters = None;
         for result in self.results.iter().filter(|result| is_metered(result)) {
             let consumed = result.consumed_capacity.as_ref().with_context(|| {
                 format!(
@@ -54,16 +65,13 @@ impl<'a> Allocation<'a> {
             *memory = memory.saturating_add(more.unwrap_or_default());
             let more = consumed.get(COMPUTE).map(quantity::share).transpose()?.unwrap_or_default();
             *compute = Share::from_billionths(compute.billionths() + more.billionths());
-
-            let configs = self.whole.config.as_deref().unwrap_or_default();
-            let own = Parameters::of_request(configs, &result.request)?;
-            ensure!(
-                *parameters.get_or_insert(own) == own,
-                "a claim is one tenant, so give all its requests the same parameters"
-            );
         }
-        let Parameters { compute_limit, priority } = parameters.unwrap_or_default();
-        let list = |capacity, amount: fn(Bytes, Share) -> Option<String>| {
+        let Parameters { compute_limit, priority, swap, quota } = self.parameters()?;
+        ensure!(
+            swap != Some(true) || !amounts.keys().any(|uuid| uuid.starts_with("MIG-")),
+            "nothing on a MIG device can be swapped, so select a device whose type is gpu"
+        );
+        let list = |capacity, amount: &dyn Fn(Bytes, Share) -> Option<String>| {
             let entry = |(uuid, it): (_, &(_, _))| Some(format!("{uuid}={}", amount(it.0, it.1)?));
             let entries: Vec<_> = amounts.iter().filter_map(entry).collect();
             // A list shuts its tenant out of the GPUs that it doesn't name.
@@ -73,8 +81,10 @@ impl<'a> Allocation<'a> {
             );
             Ok((!entries.is_empty()).then(|| entries.join(",")))
         };
-        let memory = list(MEMORY, |it, _| (it.0 > 0).then(|| Memory::Bytes(it).to_string()))?;
-        let compute = list(COMPUTE, |_, it| (it > Share::NONE).then(|| it.to_string()))?;
+        let memory = list(MEMORY, &|it, _| {
+            (it.0 > 0).then(|| quota.unwrap_or(Memory::Bytes(it)).to_string())
+        })?;
+        let compute = list(COMPUTE, &|_, it| (it > Share::NONE).then(|| it.to_string()))?;
         ensure!(
             amounts.is_empty() || memory.is_some() || compute.is_some(),
             "this GPU offers no memory, since NVML can't report its size, so ask for {COMPUTE}"
@@ -84,6 +94,7 @@ impl<'a> Allocation<'a> {
             ("GPUFRAC_COMPUTE", compute),
             ("GPUFRAC_COMPUTE_LIMIT", compute_limit.map(|limit| limit.to_string())),
             ("GPUFRAC_PRIORITY", priority.map(|priority| priority.to_string())),
+            ("GPUFRAC_SWAP", swap.map(|is_on| if is_on { "on" } else { "off" }.into())),
         ];
         Ok(settings.into_iter().filter_map(|(name, value)| Some((name, value?))).collect())
     }

@@ -88,12 +88,26 @@ fn a_claim_overrides_its_class_key_by_key() {
 }
 
 #[test]
+fn a_swappable_claims_quota_need_not_be_what_it_consumes() {
+    let swap = config("FromClass", &[], json!({ "swap": true }));
+    let configs = [swap, config("FromClaim", &[], json!({ "quota": "16Gi" }))];
+    for (configs, bytes) in [(&configs[..], 16u64 << 30), (&configs[..1], 1 << 20)] {
+        let wanted = format!("GPUFRAC_MEMORY:GPU-a={bytes} GPUFRAC_SWAP:on");
+        assert_eq!(outcome(&[small("r")], configs), wanted);
+    }
+    let mig = result("r", "mig-b", json!({ "memory": "1Mi" }));
+    assert!(outcome(&[mig], &configs).starts_with("nothing on a MIG device"));
+}
+
+#[test]
 fn bad_parameters_are_named() {
     for (parameters, reason) in [
         (json!({ "computeLimit": 50 }), "computeLimit is 50: expected a fraction"),
         (json!({ "computeLimit": null }), "computeLimit is null: expected a fraction"),
         (json!({ "priority": "a\nb" }), r#"priority is "a\nb": expected high"#),
         (json!({ "memory": "4Gi" }), r#"unknown key "memory"; there are computeLimit"#),
+        (json!({ "swap": "yes" }), r#"swap is "yes": expected true or false"#),
+        (json!({ "quota": "4Gi" }), "quota needs swap: true"),
         (json!([]), "expected a map"),
     ] {
         let found = outcome(&[small("r")], &[config("FromClaim", &[], parameters)]);

@@ -3,8 +3,8 @@
 use crate::check;
 use gpufrac_daemon::{Config, admit};
 use gpufrac_host::Card;
-use gpufrac_policy::placement::Amount;
-use gpufrac_policy::{Bytes, GpuUuid, Share};
+use gpufrac_policy::placement::{Amount, swappable_quota};
+use gpufrac_policy::{Bytes, GpuUuid, Share, swap};
 
 const CARD: Bytes = Bytes(10 << 30);
 
@@ -26,10 +26,15 @@ pub fn run(input: &[u8]) {
     let usable = CARD.saturating_sub(grants.reserve);
     for card in cards {
         let here = grants.entries.iter().filter(|it| it.gpu == card.uuid && it.user().is_none());
-        let amounts = here.map(|grant| Amount::of(&grant.limits, usable));
+        let amounts = here.clone().map(|grant| Amount::of(&grant.limits, usable));
         let time: u64 = amounts.clone().map(|amount| u64::from(amount.compute.billionths())).sum();
         assert!(time <= Share::WHOLE.billionths().into());
-        assert!(amounts.map(|amount| amount.memory).sum::<Bytes>() <= usable);
+        let fixed: Bytes = amounts.map(|amount| amount.memory).sum();
+        assert!(fixed <= usable);
+        let left = usable.saturating_sub(fixed);
+        for quota in here.filter_map(|grant| swappable_quota(&grant.limits, usable, left)) {
+            assert!(quota.saturating_add(swap::MARGIN) <= left);
+        }
     }
 }
 

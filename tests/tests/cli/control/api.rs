@@ -13,7 +13,7 @@ fn a_program_makes_and_drops_labelled_grants_idempotently() {
         "gpus": [{
             "uuid": rig.machine.record().gpus[1].uuid, "index": 1, "memory_bytes": 32 * GIB,
             "memory_part": null, "compute": 0.2, "is_metered": true, "compute_limit": null,
-            "priority": "normal", "mode": "enforce",
+            "priority": "normal", "mode": "enforce", "swap": false,
         }],
     });
     for _ in 0..2 {

@@ -231,6 +231,30 @@ fn a_user_cannot_undo_an_administrators_cut() {
 
 #[test]
 #[ignore = "needs root, to be several users"]
+fn a_groups_swap_is_its_members_default_and_lifts_no_bound() {
+    let lab = Lab::open();
+    let config = CONFIG.replace("'8GiB'", "'16GiB'\nswap = true");
+    lab.write("/etc/gpufrac/daemon.toml", &config.replace("= 0", "= '1G'\nswap = true"));
+    let _daemon = lab.daemon();
+    let picks = [2000, 2001].map(|uid| lab.run(uid, "gpufrac pick").succeeded().stdout);
+    assert_ne!(picks[0], picks[1]);
+    let on_gpu_0 = |uid| Job::start(&mut lab.shell(uid, "exec gpufrac run --gpu 0 tenant"));
+    let students = [2000, 2001].map(on_gpu_0);
+    assert!(students.iter().all(|job| job.total_bytes == 16 * GIB));
+    let fixed = lab.run(ADMIN, "gpufrac set fixed --gpu 0 --memory 8G");
+    assert_refused(&fixed, 1, "beside the 16 GiB that swappable tenant user:u200");
+
+    let is_swappable = |uid, words: &str| {
+        lab.run(uid, &format!("gpufrac set {words}")).succeeded().stdout.contains("swappable")
+    };
+    assert!(is_swappable(GUEST, "guest --memory 1G") && is_swappable(2000, "mine --memory 12G"));
+    assert_refused(&lab.run(2000, "gpufrac set more --memory 12G"), 1, "would total 24 GiB");
+    assert!(!is_swappable(2000, "mine --swap=off") && is_swappable(ADMIN, "mine --swap"));
+    assert_refused(&lab.run(2000, "gpufrac set mine --swap=off"), 1, "from swappable to fixed");
+}
+
+#[test]
+#[ignore = "needs root, to be several users"]
 fn users_own_grants_hold_across_sibling_compute_instances() {
     let lab = Lab::on(&"H100".parse().unwrap());
     lab.run(ROOT, "gpufrac mig enable && gpufrac mig create 1c.2g.20gb 1c.2g.20gb").succeeded();

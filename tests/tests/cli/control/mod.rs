@@ -6,6 +6,7 @@ mod jobs;
 mod lab;
 mod limits;
 mod suspended;
+mod swap;
 mod upgrade;
 
 use super::*;
