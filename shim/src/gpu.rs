@@ -1,9 +1,12 @@
-//! A GPU whose table this process has joined: all that memory and compute have in common.
+//! A GPU whose table this process has joined: all that memory, compute and swapping have in common.
 
+use crate::driver::nvml;
+use crate::lock;
 use gpufrac_driver::cuda::*;
+use gpufrac_policy::swap::{Activity, Wait};
 use gpufrac_policy::{Bytes, GpuUuid, MAX_GPUS};
-use gpufrac_table::{Folder, Member};
-use std::sync::OnceLock;
+use gpufrac_table::{Folder, Member, now_ms};
+use std::sync::{Mutex, Once, OnceLock};
 use std::thread::Thread;
 
 /// Set once the helper thread has been started. `None` if it couldn't be.
@@ -23,9 +26,68 @@ pub struct Gpu {
     pub folder: Folder,
     pub member: Member,
     pub helper: &'static HelperThread,
+    pub swap: GpuSwap,
+}
+
+pub struct GpuSwap {
+    /// Every thread waits for it, before it takes any memory here.
+    pub joined: Once,
+    own: Mutex<OwnSwap>,
+    /// Held by the thread whose call is waiting for room.
+    pub one_waiter: Mutex<()>,
+    nvml: OnceLock<Option<nvml::Device>>,
+}
+
+/// What this process's threads know of its part in swapping.
+pub struct OwnSwap {
+    pub activity: Activity,
+    /// The room that a call is waiting for, to take more memory.
+    pub allocation: Option<Wait>,
+    /// The room that it is waiting for, to be swapped in.
+    pub recall: Option<Wait>,
+}
+
+impl Default for GpuSwap {
+    fn default() -> Self {
+        let own = OwnSwap { activity: Activity::new(now_ms()), allocation: None, recall: None };
+        Self {
+            joined: Once::new(),
+            own: own.into(),
+            one_waiter: Mutex::new(()),
+            nvml: OnceLock::new(),
+        }
+    }
 }
 
 impl Gpu {
+    pub fn is_mig(&self) -> bool {
+        self.id.starts_with("MIG")
+    }
+
+    /// Whether any process on it may be swapped out.
+    pub fn has_swapping(&self) -> bool {
+        self.member.roster_snapshot().has_swapping()
+    }
+
+    /// For measuring the card before a swap. The first call has to come while the process is resident.
+    pub fn nvml(&self) -> Option<nvml::Device> {
+        *self.swap.nvml.get_or_init(|| nvml::Device::open(self.uuid))
+    }
+
+    /// Runs `change`, and publishes the outcome.
+    pub fn update_swap<T>(&self, change: impl FnOnce(&mut OwnSwap) -> T) -> T {
+        let mut own = lock(&self.swap.own);
+        let result = change(&mut own);
+        let both =
+            |a: Wait, b: Wait| Wait { goal: a.goal.max(b.goal), since: a.since.min(b.since) };
+        self.member.update_swap_status(|status| {
+            status.wait = own.allocation.into_iter().chain(own.recall).reduce(both);
+            status.idle_at = own.activity.idle_at();
+            status.turn_began_at = own.activity.turn_began_at();
+        });
+        result
+    }
+
     /// Makes the helper thread run its ticks now, and so learn when they next want to run.
     pub fn wake_helper(&self) {
         self.helper.get().into_iter().flatten().for_each(Thread::unpark);

@@ -19,6 +19,14 @@ mod log;
 mod driver;
 
 mod gpu;
+mod threads;
+
+mod gate;
+
+mod companion;
+
+mod swap;
+
 #[macro_use]
 mod loader;
 

@@ -19,5 +19,15 @@ pub fn join(dir: &Path, device: CUdevice, settings: &str) -> &'static Gpu {
     let declaration = Declaration { limits: limits.unwrap(), ..process };
     let member = Member::join(&folder, uuid, card, declaration).unwrap();
     let (id, helper) = (uuid.to_string(), Box::leak(Box::default()));
-    Box::leak(Box::new(Gpu { device, uuid, id, card, is_under_mps: false, folder, member, helper }))
+    Box::leak(Box::new(Gpu {
+        device,
+        uuid,
+        id,
+        card,
+        is_under_mps: false,
+        folder,
+        member,
+        helper,
+        swap: Default::default(),
+    }))
 }

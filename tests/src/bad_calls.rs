@@ -1,6 +1,6 @@
 //! Calls with null, zero and made-up arguments, for every CUDA function that the shim hooks.
 
-use crate::lookups::{exports_of, shim_exports};
+use crate::lookups::{exports_of, shim_hooks};
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::LazyLock;
@@ -39,7 +39,7 @@ pub fn bad_calls(driver_dir: &Path, handle: &'static str) -> Vec<String> {
         let Some((_, parameters)) = signature.split_once('(') else { continue };
         let parameters = parameters.split(')').next().unwrap().split(',');
         let kinds: Vec<_> = parameters.filter_map(|it| Some(it.split_once(": ")?.1)).collect();
-        if !shim_exports(name) || !exports.contains(name) || kinds.len() > MAX_ARGUMENTS {
+        if !shim_hooks(name) || !exports.contains(name) || kinds.len() > MAX_ARGUMENTS {
             continue;
         }
         for is_made_up in [true, false] {

@@ -7,9 +7,10 @@ mod namespace;
 mod process;
 mod product;
 mod rig;
+pub mod shell;
 
 pub use bad_calls::bad_calls;
-pub use lookups::{assert_same_answers, declared_functions, shim_exports};
+pub use lookups::{assert_same_answers, declared_functions, exports_of, shim_hooks};
 pub use namespace::PrivateRoot;
 pub use process::{Finished, Process, eventually};
 pub use product::{gpufrac, product_dir, repository, shim};

@@ -19,17 +19,24 @@ pub fn declared_functions() -> impl Iterator<Item = &'static str> {
     lines.filter_map(|line| line.strip_prefix("pub type ")?.split_whitespace().next())
 }
 
-pub fn exports_of(library: &Path) -> BTreeSet<String> {
+fn exports_where(library: &Path, is_wanted: fn(u64) -> bool) -> BTreeSet<String> {
     let bytes = std::fs::read(library).unwrap();
     let library = ElfBytes::<AnyEndian>::minimal_parse(&bytes).unwrap();
     let (symbols, names) = library.dynamic_symbol_table().unwrap().unwrap();
-    let defined = symbols.iter().filter(|symbol| !symbol.is_undefined());
+    let defined =
+        symbols.iter().filter(|symbol| !symbol.is_undefined() && is_wanted(symbol.st_size));
     defined.map(|symbol| names.get(symbol.st_name as usize).unwrap().into()).collect()
 }
 
-pub fn shim_exports(name: &str) -> bool {
-    static EXPORTS: LazyLock<BTreeSet<String>> = LazyLock::new(|| exports_of(&shim()));
-    EXPORTS.contains(name)
+pub fn exports_of(library: &Path) -> BTreeSet<String> {
+    exports_where(library, |_| true)
+}
+
+/// The shim exports every function of the driver's. One that has no hook is a stub of 16 bytes.
+pub fn shim_hooks(name: &str) -> bool {
+    static HOOKS: LazyLock<BTreeSet<String>> =
+        LazyLock::new(|| exports_where(&shim(), |size| size != 16));
+    HOOKS.contains(name)
 }
 
 /// Runs `programs/loader/sweep.c` over every name, at and just below every version that changed any.
@@ -46,8 +53,8 @@ fn sweep(command: &mut Command) -> String {
     finished.stdout
 }
 
-/// Under the shim every answer must be the bare driver's, except that an export that the shim has
-/// too must be the shim's. Takes two commands that run `programs/loader/sweep.c`.
+/// Under the shim every answer must be the bare driver's, except that an export that the shim
+/// hooks must be the shim's. Takes two commands that run `programs/loader/sweep.c`.
 #[track_caller]
 pub fn assert_same_answers(bare: &mut Command, preloaded: &mut Command) {
     let (bare, preloaded) = (sweep(bare), sweep(preloaded));
@@ -55,7 +62,7 @@ pub fn assert_same_answers(bare: &mut Command, preloaded: &mut Command) {
     for (bare, preloaded) in bare.lines().zip(preloaded.lines()) {
         let (answer, _file) = bare.rsplit_once(' ').unwrap();
         let (_, export) = answer.rsplit_once(' ').unwrap();
-        if export.starts_with("cu") && shim_exports(export) {
+        if export.starts_with("cu") && shim_hooks(export) {
             assert_eq!(preloaded, format!("{answer} /libgpufrac.so"));
             hooked.insert(export);
         } else {

@@ -71,6 +71,11 @@ impl Scheduler {
         self.is_enforcing
     }
 
+    /// Whether any work was unfinished at the last step.
+    pub fn has_work(&self) -> bool {
+        self.tracker.queue.is_busy
+    }
+
     pub fn estimate_cache(&self) -> Arc<EstimateCache> {
         Arc::clone(&self.tracker.estimator.cache)
     }

@@ -90,6 +90,14 @@ fn decode(record: &Record) -> Grant {
     }
 }
 
+fn may_cover(process: &Declaration) -> impl Fn(&Record) -> bool {
+    let (name, owner) = (encode_name(&process.name), u64::from(process.owner_uid));
+    move |record| {
+        words_at(record, NAME_AT) == name
+            || (record[OWNER_AT] == owner && decode(record).user().is_some())
+    }
+}
+
 impl Folder {
     pub(crate) fn grants_path(&self) -> PathBuf {
         self.path().join("grants")
@@ -133,14 +141,19 @@ impl Folder {
         gpu: GpuUuid,
         process: &Declaration,
     ) -> Result<Option<Grants>, Error> {
-        let (name, owner) = (encode_name(&process.name), u64::from(process.owner_uid));
+        let is_its_own = may_cover(process);
         self.grants_where(&|record, siblings| {
             let on = uuid_at(record, GPU_AT);
             on == gpu
                 || siblings.values().any(|set| set.contains(&gpu) && set.contains(&on))
-                || words_at(record, NAME_AT) == name
-                || (record[OWNER_AT] == owner && decode(record).user().is_some())
+                || is_its_own(record)
         })
+    }
+
+    /// Only those that may be `process`'s.
+    pub fn grants_of(&self, process: &Declaration) -> Result<Option<Grants>, Error> {
+        let is_its_own = may_cover(process);
+        self.grants_where(&|record, _| is_its_own(record))
     }
 
     /// Whether a daemon has published here. Fails if reading the grants would.

@@ -18,7 +18,7 @@ pub struct RosterSnapshot {
     /// Never empty. The first is the size of the GPU that it sees.
     pub(crate) budgets: Vec<Budget>,
     /// Some process may be swapped out, so what is held need not be on the card.
-    pub(crate) has_swapping: bool,
+    has_swapping: bool,
 }
 
 impl RosterSnapshot {
@@ -66,6 +66,10 @@ impl RosterSnapshot {
     /// One load. When false, [`Member::roster_snapshot`] has a newer one.
     pub fn is_current(&self) -> bool {
         self.live.epoch() == self.epoch
+    }
+
+    pub fn has_swapping(&self) -> bool {
+        self.has_swapping
     }
 
     /// The slots of everyone else in the roster.

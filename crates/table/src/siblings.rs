@@ -84,7 +84,7 @@ impl Member {
         };
         match fit {
             Fit::Over(_) => fit,
-            _ if state.snapshot.has_swapping => state.judge_beside_swappable(claim, fit),
+            _ if state.snapshot.has_swapping() => state.judge_beside_swappable(claim, fit),
             _ => fit,
         }
     }

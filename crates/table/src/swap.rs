@@ -139,7 +139,7 @@ impl Member {
         let card = state.snapshot.card(state.own_swap(), true);
         let mut others = card.processes.iter().filter(|it| it.member != state.snapshot.slot);
         let may_move =
-            !others.any(Process::is_moving) && card.room_for(state.snapshot.tenant()).is_some();
+            !others.any(Process::is_moving) && card.fits_restore(state.snapshot.tenant());
         drop(state);
         if !may_move {
             self.update_swap_status(|status| status.residence = before);

@@ -172,6 +172,16 @@ impl GpuCompute {
         state
     }
 
+    pub fn has_work(&self) -> bool {
+        let mut state = self.lock();
+        if state.scheduler.next_review().is_none() {
+            return false;
+        }
+        self.step(&mut state, |scheduler, slot, driver, now| scheduler.review(slot, driver, now));
+        self.set_alarm(&mut state);
+        state.scheduler.has_work()
+    }
+
     /// For the helper thread. Returns when to call it next.
     pub fn tick(&self) -> Option<Ns> {
         let mut state = self.lock();

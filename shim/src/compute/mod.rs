@@ -81,6 +81,15 @@ impl Compute {
         })
     }
 
+    /// Asks the driver whether any work that has been launched is unfinished.
+    pub fn has_work(&self) -> bool {
+        self.gpus().any(GpuCompute::has_work)
+    }
+
+    pub fn is_capturing(&self) -> bool {
+        self.captures.are_open()
+    }
+
     /// For the helper thread. Returns when to call it next.
     pub fn tick(&self) -> Option<Instant> {
         let due = self.gpus().filter_map(GpuCompute::tick).min()?;

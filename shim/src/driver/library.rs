@@ -5,6 +5,7 @@
 //! so it holds the place for good only once it has started without doing so.
 
 use super::objects::{self, Object};
+use crate::Status;
 use std::ffi::{CStr, c_void};
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -72,6 +73,13 @@ impl Library {
 
     pub(super) fn stand_in(&self) -> Option<NonNull<c_void>> {
         NonNull::new(self.stand_in.load(Acquire))
+    }
+
+    /// The address of one of its exports, looked up afresh.
+    pub fn symbol(&self, name: &CStr) -> Status<*mut c_void> {
+        let handle = self.handle().or(self.stand_in()).ok_or(self.absent)?;
+        // SAFETY: its handles are never closed.
+        unsafe { objects::symbol(handle, name) }.map(NonNull::as_ptr).ok_or(self.absent)
     }
 
     pub fn is_found(&self) -> bool {

@@ -8,6 +8,7 @@ pub mod cuda;
 pub mod nvml;
 
 mod any_device;
+pub mod checkpoint;
 #[cfg(test)]
 pub mod fake;
 pub mod library;

@@ -3,6 +3,7 @@
 //! A failure of ours is taken out of `dlerror`, where the program would mistake it for its own.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::io;
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
@@ -44,6 +45,12 @@ fn found(answer: *mut c_void) -> Option<NonNull<c_void>> {
 pub unsafe fn symbol(handle: NonNull<c_void>, name: &CStr) -> Option<NonNull<c_void>> {
     // SAFETY: the caller's promise, and the name is a C string.
     found(unsafe { real_dlsym()(handle.as_ptr(), name.as_ptr()) })
+}
+
+/// The first definition of `name` that comes after this library.
+pub fn next_symbol(name: &CStr) -> Option<NonNull<c_void>> {
+    // SAFETY: the name is a C string.
+    found(unsafe { real_dlsym()(libc::RTLD_NEXT, name.as_ptr()) })
 }
 
 impl Object {
@@ -168,6 +175,20 @@ pub fn definition(path: &CStr, name: &CStr) -> Option<(Object, *mut c_void)> {
     let object = Object::loaded(path)?;
     let address = object.symbol(name)?.as_ptr();
     (*AddressInfo::of(address)?.path == *path).then_some((object, address))
+}
+
+/// The whole path of the file that is mapped at `address`. The dynamic linker's may be relative.
+pub fn file_holding(address: *const c_void) -> io::Result<CString> {
+    let maps = std::fs::read("/proc/self/maps")?;
+    let path = maps.split(|&byte| byte == b'\n').find_map(|line| {
+        let range =
+            str::from_utf8(line.split(|&byte| byte == b' ').next()?).ok()?.split_once('-')?;
+        let [start, end] = [range.0, range.1].map(|it| usize::from_str_radix(it, 16).ok());
+        let path = &line[line.iter().position(|&byte| byte == b'/')?..];
+        (start?..end?).contains(&address.addr()).then_some(path)
+    });
+    let path = path.ok_or(io::ErrorKind::NotFound)?;
+    Ok(CString::new(path.strip_suffix(b" (deleted)").unwrap_or(path))?)
 }
 
 /// Some address inside this library.

@@ -81,8 +81,12 @@ macro_rules! real {
             Ok(address) => status(std::mem::transmute::<
                 *mut std::ffi::c_void,
                 gpufrac_driver::$library::functions::$name,
-            >(address)($($argument),*)),
+            >(real!(@route $library, REAL, address))($($argument),*)),
             Err(absent) => Err(absent),
         }
     }};
+    (@route cuda, $real:ident, $address:ident) => { $address };
+    (@route nvml, $real:ident, $address:ident) => {
+        $crate::driver::nvml::detour::route($real.name, $address)
+    };
 }

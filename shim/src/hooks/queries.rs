@@ -1,11 +1,11 @@
 //! The size of the GPU that a tenant sees.
 
 use super::prologue::{limited, with_memory};
-use crate::Status;
 use crate::driver::{AnyDevice, card_bytes, unless_rejected, uuid_of};
 use crate::loader::hook::Call;
 use crate::memory::{self, Memory, OutPtr};
 use crate::session::{Session, TenantView};
+use crate::{Status, gate};
 use gpufrac_driver::cuda::*;
 use gpufrac_policy::Bytes;
 use std::ffi::c_uint;
@@ -28,8 +28,15 @@ fn cap(answer: Option<OutPtr>, max: Bytes) {
 
 fn get_info(memory: &Memory, call: Call, [free, total]: [Option<OutPtr>; 2]) -> Status {
     call.pass()?;
-    if let Some(info) = memory.current_gpu()?.and_then(|gpu| memory::info(memory, gpu)) {
-        cap(free, info.free);
+    // A process that is swapped out has one GPU, and the driver hasn't been asked.
+    let away_from = memory.gpus.iter().next().filter(|_| gate::is_away());
+    if let Some(gpu) = away_from {
+        free.inspect(|free| free.write(gpu.card.saturating_sub(gpu.member.held_by_all()).0));
+        total.inspect(|total| total.write(gpu.card.0));
+    }
+    let gpu = if away_from.is_some() { away_from } else { memory.current_gpu()? };
+    if let Some(info) = gpu.and_then(|gpu| memory::info(memory, gpu)) {
+        free.inspect(|free| free.write(info.free_of(free.read())));
         cap(total, info.total);
     }
     Ok(())

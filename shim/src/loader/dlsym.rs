@@ -2,20 +2,30 @@
 //! ours must reach it by a jump, or `RTLD_NEXT` and `RTLD_DEFAULT` would break for other libraries.
 
 use super::hook::{Hook, HookList};
+use super::unhooked;
 use crate::driver::objects::{self, AddressInfo, Dlsym, Object, in_one_object, real_dlsym};
+use crate::gate;
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::{NonNull, null_mut};
 
 /// # Safety
 /// `name` is null or a C string.
-unsafe fn hook_named<Hooks: HookList>(name: *const c_char) -> Option<&'static Hook> {
+unsafe fn drivers_name<'a>(name: *const c_char) -> Option<&'a CStr> {
     // SAFETY: the caller's promise.
     let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) })?;
-    let is_nvidia = name.to_bytes().starts_with(b"cu") || name.to_bytes().starts_with(b"nvml");
-    is_nvidia.then(|| Hooks::all().find(|hook| hook.target.real.name == name))?
+    matches!(name.to_bytes(), [b'c', b'u', b'A'..=b'Z', ..] | [b'n', b'v', b'm', b'l', ..])
+        .then_some(name)
 }
 
-/// Chooses the function that `dlsym` jumps to. For a name that we don't hook it takes no lock and
+/// # Safety
+/// `name` is null or a C string.
+unsafe fn hook_named<Hooks: HookList>(name: *const c_char) -> Option<&'static Hook> {
+    // SAFETY: the caller's promise.
+    let name = unsafe { drivers_name(name) }?;
+    Hooks::all().find(|hook| hook.target.real.name == name)
+}
+
+/// Chooses the function that `dlsym` jumps to. For a name that isn't the driver's it takes no lock and
 /// allocates nothing, because a replacement `malloc` may be the caller.
 pub unsafe extern "C" fn choose<Hooks: HookList>(
     handle: *mut c_void,
@@ -23,8 +33,13 @@ pub unsafe extern "C" fn choose<Hooks: HookList>(
     caller: *const c_void,
 ) -> Dlsym {
     // SAFETY: `dlsym`'s contract.
+    let Some(text) = (unsafe { drivers_name(name) }) else { return real_dlsym() };
+    // SAFETY: as above.
     match unsafe { hook_named::<Hooks>(name) } {
-        None => real_dlsym(),
+        // It finds our export, or else its caller is a wrapper that calls reach through the gate.
+        None if handle == libc::RTLD_NEXT => real_dlsym(),
+        None if handle == libc::RTLD_DEFAULT && !unhooked::is_exported(text) => real_dlsym(),
+        None => find_unhooked,
         Some(hook) if handle == libc::RTLD_NEXT => choose_next::<Hooks>(hook, caller),
         Some(_) => find_hooked::<Hooks>,
     }
@@ -100,6 +115,35 @@ unsafe extern "C" fn find_hooked<Hooks: HookList>(
             }
             _ => answer,
         }
+    }
+}
+
+unsafe extern "C" fn find_unhooked(handle: *mut c_void, name: *const c_char) -> *mut c_void {
+    // SAFETY: the arguments are those of a call to `dlsym`.
+    unsafe {
+        let (text, mut answer) = (CStr::from_ptr(name), real_dlsym()(handle, name));
+        if answer.is_null() {
+            return answer;
+        }
+        let is_exported = unhooked::is_exported(text);
+        // Finding an address's object is slow, and the first test mostly spares it.
+        if is_exported
+            && answer == real_dlsym()(libc::RTLD_DEFAULT, name)
+            && objects::is_ours(answer)
+        {
+            let Ok(next) = unhooked::next_definition(text) else {
+                return find_past_us(handle, name);
+            };
+            answer = next;
+        }
+        let is_drivers = || is_exported || unhooked::library_of(text).symbol(text) == Ok(answer);
+        let answer = if !gate::is_absent() && is_drivers() {
+            unhooked::behind_gate(text, answer)
+        } else {
+            answer
+        };
+        libc::dlerror();
+        answer
     }
 }
 

@@ -1,12 +1,15 @@
 //! One list of hooks gives the exports, their real functions, and the table that lookups search.
 
 use crate::driver::real::{Real, status};
+use crate::gate::{self, Entry, Kind};
+use crate::swap::shortfall::Attempts;
 use crate::{Pass, Status};
 use gpufrac_driver::cuda::*;
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -32,6 +35,7 @@ pub struct Target {
     /// What `cuGetProcAddress` gave in place of the export, as it does under a profiler.
     wrapper: AtomicPtr<c_void>,
     per_thread: bool,
+    kind: OnceLock<Kind>,
 }
 
 thread_local! {
@@ -42,7 +46,7 @@ thread_local! {
 impl Target {
     pub const fn new(real: Real) -> Self {
         let per_thread = is_per_thread(real.name.to_bytes());
-        Self { real, wrapper: AtomicPtr::new(null_mut()), per_thread }
+        Self { real, wrapper: AtomicPtr::new(null_mut()), per_thread, kind: OnceLock::new() }
     }
 
     pub(super) fn set_wrapper(&self, wrapper: *mut c_void) {
@@ -55,22 +59,29 @@ impl Target {
         self.real.known().filter(|_| self.wrapper.load(Acquire).is_null())
     }
 
-    /// Runs `hook`, and turns its result or its panic into a status code. `forward` calls the
-    /// function at an address with the program's arguments.
+    /// Runs `hook` inside the gate, and turns its result or its panic into a status code. `forward`
+    /// calls the function at an address with the program's arguments. A hook that has found no room on
+    /// the card is run again, once there is some.
     #[inline(always)]
     pub fn dispatch(
         &'static self,
         forward: impl Fn(*mut c_void) -> u32 + Copy,
-        hook: impl FnOnce(Call) -> Status,
+        hook: impl Fn(Call) -> Status,
     ) -> u32 {
-        let run = || {
+        let attempt = |entry: Option<&Entry>| {
+            if let Some(answer) = entry.and_then(Entry::answer) {
+                return status(answer);
+            }
             let (address, route) = match self.direct() {
                 Some(address) => (address, Route::Direct),
                 None => self.find_route()?,
             };
-            let pass = move || match route {
-                Route::ToWrapper => self.pass_to_wrapper(&move || forward(address)),
-                Route::Direct | Route::FromWrapper => status(forward(address)),
+            let pass = move || {
+                let address = entry.map_or(address, |entry| entry.route(self.real.name, address));
+                match route {
+                    Route::ToWrapper => self.pass_to_wrapper(&move || forward(address)),
+                    Route::Direct | Route::FromWrapper => status(forward(address)),
+                }
             };
             if route == Route::FromWrapper {
                 pass()
@@ -78,8 +89,25 @@ impl Target {
                 hook(Call { pass: &pass, target: self })
             }
         };
+        let run = || {
+            let mut attempts = None;
+            loop {
+                let entry = if gate::is_absent() { None } else { self.enter() };
+                let code = attempt(entry.as_ref()).err().unwrap_or(CUDA_SUCCESS);
+                entry.into_iter().for_each(|entry| entry.leave(code));
+                if code != CUDA_ERROR_OUT_OF_MEMORY || !Attempts::wait(&mut attempts) {
+                    return code;
+                }
+            }
+        };
         // CUDA and NVML agree on "unknown".
-        catch_unwind(AssertUnwindSafe(run)).unwrap_or(Err(CUDA_ERROR_UNKNOWN)).err().unwrap_or(0)
+        catch_unwind(AssertUnwindSafe(run)).unwrap_or(CUDA_ERROR_UNKNOWN)
+    }
+
+    #[inline(never)]
+    fn enter(&self) -> Option<Entry> {
+        let kind = || Kind::of(&self.real.name.to_string_lossy());
+        gate::is_present().then(|| gate::enter(*self.kind.get_or_init(kind)))
     }
 
     #[cold]
@@ -199,8 +227,24 @@ macro_rules! hooks {
         #[inline(never)]
         unsafe extern "C" fn hooked($($parameter: $type),*) -> u32 $hook
 
-        let test = std::panic::AssertUnwindSafe(move || $test);
-        let direct = $name::TARGET.direct().filter(|_| std::panic::catch_unwind(test).unwrap_or(false));
-        forward(direct.unwrap_or(hooked as *mut std::ffi::c_void), $($parameter),*)
+        #[inline(always)]
+        #[allow(unused_variables, reason = "a test reads only some of the arguments")]
+        unsafe fn shortcut($($parameter: $type),*) -> Option<*mut std::ffi::c_void> {
+            let test = std::panic::AssertUnwindSafe(move || $test);
+            $name::TARGET.direct().filter(|_| std::panic::catch_unwind(test).unwrap_or(false))
+        }
+
+        // The gate has to see the call return, so this one can't jump.
+        #[inline(never)]
+        unsafe extern "C" fn gated($($parameter: $type),*) -> u32 {
+            let launch = move || Some(forward(shortcut($($parameter),*)?, $($parameter),*));
+            $crate::gate::try_launch(launch).unwrap_or_else(|| hooked($($parameter),*))
+        }
+
+        let address = match $crate::gate::is_absent() {
+            true => shortcut($($parameter),*).unwrap_or(hooked as *mut std::ffi::c_void),
+            false => gated as *mut std::ffi::c_void,
+        };
+        forward(address, $($parameter),*)
     }};
 }

@@ -5,6 +5,9 @@
 
 #[macro_use]
 pub mod hook;
+#[macro_use]
+mod trampoline;
 
 pub mod dlsym;
 pub mod proc_address;
+mod unhooked;

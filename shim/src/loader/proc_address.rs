@@ -1,6 +1,7 @@
 //! `cuGetProcAddress`, through which the CUDA runtime finds every other function.
 
 use super::hook::{Hook, HookList};
+use super::unhooked::behind_gate;
 use crate::Status;
 use crate::driver::objects::AddressInfo;
 use gpufrac_driver::cuda::*;
@@ -21,10 +22,10 @@ pub unsafe fn swap<Hooks: HookList>(
     unsafe {
         if !name.is_null()
             && let Some(found) = found.as_mut().filter(|found| !found.is_null())
-            && let Ok(name) = CStr::from_ptr(name).to_str()
-            && let Some(hook) = hook_for::<Hooks>(name, *found, version, flags)
+            && let Ok(text) = CStr::from_ptr(name).to_str()
         {
-            *found = hook.ours;
+            let hook = hook_for::<Hooks>(text, *found, version, flags);
+            *found = hook.map_or_else(|| behind_gate(CStr::from_ptr(name), *found), |it| it.ours);
         }
     }
     Ok(())

@@ -5,6 +5,8 @@ use super::gpu::{Charge, GpuMemory, GpuRef};
 use super::implicit::{self, Growth};
 use super::records::Memory;
 use crate::Status;
+use crate::swap::report;
+use crate::swap::shortfall::{self, Need};
 use gpufrac_driver::cuda::*;
 use gpufrac_policy::Bytes;
 use gpufrac_table::OverQuota;
@@ -23,6 +25,10 @@ pub fn admit(memory: &Memory, claim: &mut Charge, bytes: u64, request_bytes: u64
 pub fn admit_slow(memory: &Memory, claim: &mut Charge, bytes: u64, request_bytes: u64) -> Status {
     let gpu = claim.gpu();
     if let Err(refusal) = with_reclaim(memory, gpu, bytes, || claim.try_add(bytes)) {
+        let goal = refusal.used.saturating_add(Bytes(bytes));
+        if refusal.is_card_full && shortfall::defer(gpu.gpu, Need::Exactly(goal)) {
+            return Err(CUDA_ERROR_OUT_OF_MEMORY);
+        }
         refuse(gpu, request_bytes, refusal)?;
         // Only observed. No card holds more than its size, and sums must not overflow.
         claim.set(claim.bytes() + bytes.min(gpu.card.0));
@@ -34,7 +40,10 @@ pub fn admit_slow(memory: &Memory, claim: &mut Charge, bytes: u64, request_bytes
 /// means that they passed the quota, and the caller should give them back.
 #[cold]
 pub fn check_after(memory: &Memory, gpu: GpuRef, grown_bytes: u64) -> Status {
-    let check = || gpu.member.reserve(Bytes(0));
+    // The card has found room for them, so only a quota can object.
+    let check = || {
+        gpu.member.reserve(Bytes(0)).or_else(|it| if it.is_card_full { Ok(()) } else { Err(it) })
+    };
     check().or_else(|_| with_reclaim(memory, gpu, 0, check)).or_else(|refusal| {
         let used = refusal.used.saturating_sub(Bytes(grown_bytes));
         refuse(gpu, grown_bytes, OverQuota { used, ..refusal })
@@ -66,7 +75,7 @@ fn with_reclaim(
 /// Counts and reports a refusal. In `observe` mode that is all it does.
 #[cold]
 fn refuse(gpu: &GpuMemory, request_bytes: u64, refusal: OverQuota) -> Status {
-    let is_enforced = gpu.is_enforced();
+    let is_enforced = gpu.is_enforced() || refusal.is_card_full;
     if is_enforced {
         // After a fault, "out of memory" would have a framework free its cache and try again.
         calls::check_health()?;
@@ -88,11 +97,17 @@ fn refuse(gpu: &GpuMemory, request_bytes: u64, refusal: OverQuota) -> Status {
 fn explain(
     gpu: &GpuMemory,
     request: Bytes,
-    OverQuota { used, quota, source, shortage, .. }: OverQuota,
+    OverQuota { used, quota, source, shortage, is_card_full }: OverQuota,
 ) -> String {
     let id = &gpu.id;
     if let Some(shortage) = shortage {
         return format!("a place on {id}: {shortage}; `gpufrac pick` names a GPU with room");
+    }
+    if is_card_full {
+        let (free, holders) = (quota.saturating_sub(used), report::holders(gpu, None));
+        return format!(
+            "{request} on {id}: its quota has room, but the card has only {free} for it; {holders}"
+        );
     }
     let unset = "which is all that the card and its grants leave";
     let source = source.map_or(unset.into(), |source| format!("set by {source}"));

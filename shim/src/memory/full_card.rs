@@ -4,6 +4,7 @@ use super::calls;
 use super::gpu::{Charge, GpuMemory};
 use crate::driver::current_device;
 use crate::driver::nvml::Device;
+use crate::swap::shortfall::{self, Need};
 use gpufrac_driver::cuda::*;
 use gpufrac_policy::{Bytes, TenantName};
 use gpufrac_table::{ProcessSnapshot, TenantSnapshot};
@@ -28,7 +29,11 @@ pub fn report_unsized(gpu: &GpuMemory, claimed_bytes: u64, error: CUresult) {
 }
 
 fn explain_once(gpu: &GpuMemory, error: CUresult, claimed_bytes: u64, request_bytes: Option<u64>) {
-    if error != CUDA_ERROR_OUT_OF_MEMORY || gpu.has_reported_full_card.load(Relaxed) {
+    if error != CUDA_ERROR_OUT_OF_MEMORY {
+        return;
+    }
+    let is_swappable = gpu.member.roster_snapshot().tenant().limits.is_swappable();
+    if gpu.has_reported_full_card.load(Relaxed) && !is_swappable {
         return;
     }
     let used_bytes = (gpu.nvml.device().and_then(Device::used_bytes))
@@ -39,6 +44,9 @@ fn explain_once(gpu: &GpuMemory, error: CUresult, claimed_bytes: u64, request_by
     // The driver has other reasons to say so, such as a pool's own limit or the host's memory.
     let is_full = free_bytes < room_bytes
         && request_bytes.is_none_or(|bytes| free_bytes < bytes.saturating_add(ROUNDING_BYTES));
+    if is_full && is_swappable && shortfall::defer(gpu.gpu, Need::AtLeast(gpu.member.held())) {
+        return;
+    }
     if is_full && !gpu.has_reported_full_card.swap(true, Relaxed) {
         log!(
             Warn,
@@ -62,7 +70,8 @@ fn holders(gpu: &GpuMemory, claimed_bytes: u64, used_bytes: u64) -> Vec<(String,
             process.held = process.held.saturating_sub(Bytes(claimed_bytes));
         }
     }
-    let held = |it: &TenantSnapshot| it.processes.iter().map(|it| it.held).sum::<Bytes>();
+    let held =
+        |it: &TenantSnapshot| it.processes.iter().map(|it| it.swap.on_card(it.held)).sum::<Bytes>();
     let mut holders: Vec<_> =
         tenants.iter().map(|it| (format!("tenant {} holds", it.tenant.name), held(it).0)).collect();
     let members: Vec<_> = tenants.iter().flat_map(|it| &it.processes).collect();
@@ -77,7 +86,7 @@ fn holders(gpu: &GpuMemory, claimed_bytes: u64, used_bytes: u64) -> Vec<(String,
 /// `None` unless NVML's list can be matched with the table's `members`. In a container it can't.
 fn unmanaged(gpu: &GpuMemory, members: &[&ProcessSnapshot]) -> Option<Vec<(String, u64)>> {
     let mut listed = gpu.nvml.device()?.processes()?;
-    for member in members.iter().filter(|member| member.held.0 > 0) {
+    for member in members.iter().filter(|member| member.swap.on_card(member.held).0 > 0) {
         let index =
             listed.iter().position(|it| member.shares_pid_namespace && it.pid == member.pid);
         listed.swap_remove(index?);

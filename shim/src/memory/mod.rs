@@ -33,8 +33,9 @@ pub use gpu::GpuRef;
 pub use out_param::{OutParam, OutPtr};
 pub use records::{Memory, PoolLocation, VmmHandle};
 
-use crate::{Pass, Status};
+use crate::{Pass, Status, gate, lock};
 use gpufrac_policy::Bytes;
+use gpufrac_policy::swap::Obstacle;
 use std::time::{Duration, Instant};
 
 /// A pool shrinks with no call of ours. This is how long siblings may wait to hear of it.
@@ -46,19 +47,41 @@ pub struct MemoryInfo {
     pub total: Bytes,
     pub used: Bytes,
     pub free: Bytes,
+    /// Neighbours are swapped out to make room for it, so what the card has free is no limit.
+    pub is_swappable: bool,
+}
+
+impl MemoryInfo {
+    /// What the tenant can have of a card that has `card_free`.
+    pub fn free_of(&self, card_free: u64) -> u64 {
+        if self.is_swappable { self.free.0 } else { self.free.0.min(card_free) }
+    }
 }
 
 /// Up to date. `None` in `observe` mode, where a program must size itself as it would without us.
 pub fn info(memory: &Memory, gpu: GpuRef) -> Option<MemoryInfo> {
-    implicit::refresh_if_stale(memory, gpu);
-    implicit::refresh_before_query(memory, gpu);
-    memory.reread(gpu);
+    if !gate::is_away() {
+        implicit::refresh_if_stale(memory, gpu);
+        implicit::refresh_before_query(memory, gpu);
+        memory.reread(gpu);
+    }
     if gpu.is_quota_shared() {
         gpu.member.reclaim_dead();
     }
     let (used, free) = gpu.member.used_and_free();
-    let total = gpu.member.roster_snapshot().tenant().quota;
-    gpu.is_enforced().then_some(MemoryInfo { total, used, free })
+    let snapshot = gpu.member.roster_snapshot();
+    let (total, obstacle) = (snapshot.tenant().quota, gpu.member.swap_status().obstacle);
+    let is_swappable =
+        snapshot.tenant().limits.is_swappable() && !obstacle.is_some_and(Obstacle::binds_everyone);
+    gpu.is_enforced().then_some(MemoryInfo { total, used, free, is_swappable })
+}
+
+/// For the swapper, while no call is under way: makes the charge exact. Fails if work has faulted.
+pub fn settle(memory: &Memory, gpu: GpuRef) -> Status {
+    implicit::refresh_after_free(memory, gpu);
+    let contexts: Vec<_> = lock(&memory.records).contexts.iter().map(|it| it.handle).collect();
+    let health = |handle| calls::in_context(handle as _, || Some(calls::check_health()));
+    contexts.into_iter().filter_map(health).collect()
 }
 
 /// `cuMemFree` takes a pool's blocks too.

@@ -8,12 +8,16 @@ use super::records::{Memory, PoolBlock, PoolLocation};
 use super::sizes::round_up;
 use super::{admission, calls, full_card, implicit};
 use crate::driver::{or_if_absent, unless_rejected};
-use crate::{Pass, Status, lock};
+use crate::{Pass, Status, gate, lock};
 use gpufrac_driver::cuda::*;
+use gpufrac_policy::swap::Obstacle;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub fn register(memory: &Memory, out: &OutParam, location: Option<PoolLocation>) -> Status {
+    if location.is_some_and(|it| it.is_managed) {
+        gate::pin(Obstacle::ManagedMemory);
+    }
     out.create().map(|pool| lock(&memory.pools.state).register(pool, location))
 }
 

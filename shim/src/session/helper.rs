@@ -2,6 +2,7 @@
 //! has finished, measuring implicit memory, and keeping this process's place in the table.
 
 use crate::gpu::HelperThread;
+use crate::threads::with_signals_blocked;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
@@ -72,19 +73,5 @@ impl Helper {
         while self.is_working.load(SeqCst) && since.elapsed() < EXIT_TIMEOUT {
             thread::sleep(Duration::from_micros(50));
         }
-    }
-}
-
-/// A new thread inherits the mask, so none of the program's signals is ever delivered to it.
-/// The table unblocks SIGBUS in any thread that touches a file that others could truncate.
-fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
-    // SAFETY: all zeros is a valid `sigset_t`, and each call gets pointers to those two sets.
-    unsafe {
-        let (mut all, mut before) = std::mem::zeroed();
-        libc::sigfillset(&raw mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const all, &raw mut before);
-        let spawned = spawn();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const before, std::ptr::null_mut());
-        spawned
     }
 }

@@ -6,10 +6,10 @@ mod view;
 
 pub use view::TenantView;
 
-use crate::Status;
 use crate::compute::Compute;
 use crate::gpu::Gpu;
 use crate::memory::{self, Memory};
+use crate::{Status, gate, swap};
 use gpufrac_driver::cuda::*;
 use gpufrac_settings::Settings;
 use helper::Helper;
@@ -78,9 +78,18 @@ impl Session {
         let Self { tenancy, memory, compute, helper, .. } =
             Self::running().ok_or(CUDA_ERROR_NOT_INITIALIZED)?;
         let gpu = tenancy.join(device, &helper.thread)?;
-        memory.on(gpu);
         let tick = || memory::tick(memory).into_iter().chain(compute.tick()).min();
-        helper.start(|| tenancy.upkeep(), tick, stop_helper);
+        helper.start(|| tenancy.upkeep(), move || gate::if_open(tick).flatten(), stop_threads);
+        gpu.swap.joined.call_once(|| {
+            let process = swap::Process {
+                has_work: Box::new(|| compute.has_work()),
+                is_capturing: Box::new(|| compute.is_capturing()),
+                settle_memory: Box::new(|| memory::settle(memory, memory.on(gpu))),
+                sysroot: tenancy.settings.sysroot().into(),
+            };
+            swap::join(gpu, process);
+        });
+        memory.on(gpu);
         Ok(gpu)
     }
 }
@@ -110,6 +119,9 @@ fn start() {
     _ = START.compare_exchange(null_mut(), start, AcqRel, Acquire);
 }
 
-extern "C" fn stop_helper() {
-    Session::running().inspect(|session| session.helper.stop());
+extern "C" fn stop_threads() {
+    if let Some(Session { tenancy, helper, .. }) = Session::running() {
+        tenancy.gpus.iter().for_each(swap::before_exit);
+        helper.stop();
+    }
 }

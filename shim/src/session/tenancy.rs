@@ -130,7 +130,8 @@ impl Tenancy {
             tenant.quota,
             tenant.entitled
         );
-        let gpu = Gpu { device, uuid, id, card, is_under_mps, folder, member, helper };
+        let swap = Default::default();
+        let gpu = Gpu { device, uuid, id, card, is_under_mps, folder, member, helper, swap };
         Ok(place.get_or_init(|| Box::leak(Box::new(gpu))))
     }
 

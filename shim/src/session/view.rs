@@ -40,7 +40,7 @@ impl TenantView {
         }
         let card = card.unwrap_or_default();
         let empty = |total, free| {
-            let info = MemoryInfo { total, used: Bytes(0), free };
+            let info = MemoryInfo { total, used: Bytes(0), free, is_swappable: false };
             Self { uuid, info, processes: Vec::new(), gpu_time_ns: 0 }
         };
         // A GPU that the tenant may not use keeps its size, which tools divide by, and has no room.
@@ -55,9 +55,10 @@ impl TenantView {
         let TenantSnapshot { tenant, used, gpu_time_ns, processes, .. } =
             snapshot.tenants.first()?;
         let free = snapshot.free.unwrap_or_default();
+        let is_swappable = tenant.limits.is_swappable();
         (tenant.limits.mode() == Mode::Enforce).then(|| Self {
             uuid,
-            info: MemoryInfo { total: tenant.quota, used: *used, free },
+            info: MemoryInfo { total: tenant.quota, used: *used, free, is_swappable },
             processes: processes.iter().filter(|it| it.shares_pid_namespace).cloned().collect(),
             gpu_time_ns: *gpu_time_ns,
         })

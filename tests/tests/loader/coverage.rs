@@ -1,7 +1,7 @@
 //! Every function that could allocate, free, report memory or launch is hooked, or is excused with
 //! a reason in `shim/unhooked.txt`.
 
-use gpufrac_tests::{declared_functions, shim_exports};
+use gpufrac_tests::{declared_functions, shim_hooks};
 use std::collections::BTreeSet;
 
 const EXCUSES: &str = include_str!("../../../shim/unhooked.txt");
@@ -72,7 +72,7 @@ fn excused() -> BTreeSet<&'static str> {
 #[test]
 fn every_function_of_concern_is_hooked_or_excused() {
     let (hooked, unhooked): (Vec<_>, Vec<_>) =
-        declared_functions().partition(|export| shim_exports(export));
+        declared_functions().partition(|export| shim_hooks(export));
     let hooked_families: BTreeSet<_> = hooked.into_iter().map(family).collect();
     // Once one version of a function is hooked, every other needs its own excuse.
     let needing_excuse: BTreeSet<_> = (unhooked.into_iter().filter(|export| is_of_concern(export)))

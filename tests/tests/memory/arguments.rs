@@ -1,8 +1,8 @@
 //! A call that the driver rejects gets the driver's own answer, whatever the state of the quota.
 
-use crate::shell::{Lab, Shell};
 use crate::{GIB, MIB, OUT_OF_MEMORY};
 use gpufrac_tests::bad_calls;
+use gpufrac_tests::shell::{Lab, Shell};
 
 const ROOMY: &str = "MEMORY=2GiB COMPUTE_LIMIT=0.5";
 /// Less than a context, so that anything which takes memory is over it.

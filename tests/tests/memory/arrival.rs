@@ -1,9 +1,9 @@
 //! A process's first context, whose size is known only once it is there.
 
-use crate::shell::Lab;
 use crate::{CONTEXT, GIB, MIB, OUT_OF_MEMORY};
 use gpufrac_sim::Fault;
 use gpufrac_tests::eventually;
+use gpufrac_tests::shell::Lab;
 
 #[test]
 fn a_context_that_does_not_fit_never_reaches_the_card() {

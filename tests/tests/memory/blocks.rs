@@ -1,8 +1,8 @@
 //! Plain and managed memory, and the line that a refusal prints.
 
-use crate::shell::{Lab, assert_close};
 use crate::{GIB, MIB, OUT_OF_MEMORY};
 use gpufrac_sim::Fault;
+use gpufrac_tests::shell::{Lab, assert_close};
 
 #[test]
 fn a_free_from_another_gpu_credits_the_one_that_allocated() {

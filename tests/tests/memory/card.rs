@@ -1,8 +1,8 @@
 //! What a tenant is told when others on the card are in its way.
 
-use crate::shell::Lab;
 use crate::{GIB, MIB, OUT_OF_MEMORY};
 use gpufrac_sim::{Fault, Spec};
+use gpufrac_tests::shell::Lab;
 use gpufrac_tests::{PrivateRoot, eventually};
 
 #[test]
@@ -71,7 +71,7 @@ fn users_with_private_folders_are_given_the_command_that_makes_their_shares_hold
         shell.open(0);
         shell
     };
-    let warning_of = |shell: &crate::shell::Shell| {
+    let warning_of = |shell: &gpufrac_tests::shell::Shell| {
         eventually("a warning", || Some(shell.process.stderr()).filter(|it| !it.is_empty()))
     };
     let (unmanaged, alone) = (lab.bare(), start(1001));

@@ -1,9 +1,9 @@
 //! The simulated driver's checkpoint API, with no shim.
 
-use crate::shell::{Lab, Shell};
 use crate::{GIB, MIB, OUT_OF_MEMORY};
 use gpufrac_sim::card::Card;
 use gpufrac_sim::{CheckpointRecord, Fault, ProcessState, Spec, Timing};
+use gpufrac_tests::shell::{Lab, Shell};
 use gpufrac_tests::{Process, eventually};
 use std::os::unix::process::ExitStatusExt;
 

@@ -1,8 +1,8 @@
 //! Contexts, and the memory that goes with them.
 
-use crate::shell::{Lab, Shell, assert_close};
 use crate::{CONTEXT, GIB, MIB, OUT_OF_MEMORY};
 use gpufrac_sim::Fault;
+use gpufrac_tests::shell::{Lab, Shell, assert_close};
 
 /// What `other` is charged, as seen by `sibling`, a process of the same tenant.
 #[track_caller]

@@ -1,8 +1,8 @@
 //! The driver fails the shim's own calls. No memory goes uncharged, and no charge is lost or kept.
 
-use crate::shell::Lab;
 use crate::{CONTEXT, GIB, MIB, OUT_OF_MEMORY};
 use gpufrac_sim::Fault;
+use gpufrac_tests::shell::Lab;
 
 const UNKNOWN: u32 = 999;
 const ILLEGAL_ADDRESS: u32 = 700;

@@ -1,8 +1,8 @@
 //! Filling a quota by every path.
 
-use crate::shell::Lab;
 use crate::{GIB, MIB, OUT_OF_MEMORY};
 use gpufrac_sim::Spec;
+use gpufrac_tests::shell::Lab;
 use gpufrac_tests::{Process, Rig};
 use std::path::Path;
 

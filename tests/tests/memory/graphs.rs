@@ -1,7 +1,7 @@
 //! Allocations in graphs, and captures that the quota must leave alone.
 
-use crate::shell::{Lab, Shell};
 use crate::{CONTEXT, GIB, MIB, OUT_OF_MEMORY};
+use gpufrac_tests::shell::{Lab, Shell};
 
 /// Captures `sizes` as allocations, each freed before the next if `are_freed`. Returns the graph.
 fn capture(shell: &mut Shell, stream: u64, sizes: &[u64], are_freed: bool) -> u64 {

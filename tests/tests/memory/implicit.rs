@@ -1,9 +1,9 @@
 //! Memory that passes no allocation hook.
 
-use crate::shell::{Lab, assert_close};
 use crate::{CONTEXT, GIB, MIB, OUT_OF_MEMORY};
 use gpufrac_sim::{Fault, Spec};
 use gpufrac_tests::eventually;
+use gpufrac_tests::shell::{Lab, assert_close};
 
 /// A launch with this much local memory a thread takes 1848 MiB.
 const DEEP: &str = "deep 8192";
@@ -89,7 +89,7 @@ fn new_grids_of_a_known_kernel_cost_allocations_no_reading_of_nvml() {
     assert!(is_left, "the tenant made more than {MAX_NVML_CALLS} calls to NVML");
 }
 
-fn warnings_of(shell: &crate::shell::Shell) -> usize {
+fn warnings_of(shell: &gpufrac_tests::shell::Shell) -> usize {
     shell.process.stderr().matches("can't be guaranteed").count()
 }
 

@@ -1,8 +1,8 @@
 //! Local memory and lazily loaded code, which a launch takes.
 
-use crate::shell::{Lab, Shell};
 use crate::{CONTEXT, GIB, MIB, OUT_OF_MEMORY};
 use gpufrac_sim::Spec;
+use gpufrac_tests::shell::{Lab, Shell};
 
 const INVALID_VALUE: u64 = 1;
 /// Two 32-bit ones, for a grid or a block.

@@ -18,7 +18,6 @@ mod pools;
 mod processes;
 mod queries;
 mod random;
-mod shell;
 mod simulator;
 mod steps;
 mod vmm;

@@ -1,9 +1,9 @@
 //! A neighbour frees memory during a call that is measured by what the card loses.
 
-use crate::shell::{Lab, Shell, assert_close, numbers};
 use crate::{GIB, MIB};
 use gpufrac_sim::Fault;
 use gpufrac_tests::Process;
+use gpufrac_tests::shell::{Lab, Shell, assert_close, numbers};
 use std::io::Write;
 use std::process::Command;
 

@@ -1,10 +1,10 @@
 //! The GPU that a tenant sees through NVML.
 
-use crate::shell::{Lab, Shell};
 use crate::{CONTEXT, GIB};
 use gpufrac_sim::Spec;
 use gpufrac_table::Folder;
 use gpufrac_tests::eventually;
+use gpufrac_tests::shell::{Lab, Shell};
 
 const UNINITIALIZED: u64 = 1;
 const NO_PERMISSION: u64 = 4;

@@ -1,9 +1,9 @@
 //! Null pointers, short buffers and wrong versions get what `nvml.h` says, with or without the shim.
 
-use crate::shell::{Lab, Shell};
 use gpufrac_driver::nvml::*;
 use gpufrac_sim::{Fault, Spec, Utilisation};
-use gpufrac_tests::{declared_functions, shim_exports};
+use gpufrac_tests::shell::{Lab, Shell};
+use gpufrac_tests::{declared_functions, shim_hooks};
 
 const INVALID: u32 = NVML_ERROR_INVALID_ARGUMENT;
 const SHORT: u32 = NVML_ERROR_INSUFFICIENT_SIZE;
@@ -162,7 +162,7 @@ fn cases() -> Vec<(String, u32)> {
 fn each_hooked_function_answers_as_the_header_says_before_and_after_a_shutdown() {
     let cases = cases();
     let counts = |name: &str| name.starts_with("nvmlInit") || name == "nvmlShutdown";
-    for name in declared_functions().filter(|name| name.starts_with("nvml") && shim_exports(name)) {
+    for name in declared_functions().filter(|name| name.starts_with("nvml") && shim_hooks(name)) {
         let is_called = cases.iter().any(|(call, _)| call.split(' ').next() == Some(name));
         assert!(is_called || counts(name), "{name} is hooked, and has no case here");
     }
@@ -177,7 +177,7 @@ fn each_hooked_function_answers_as_the_header_says_before_and_after_a_shutdown()
         }
         caller.shell.ok("nvmlShutdown");
         for (call, _) in
-            cases.iter().filter(|(call, _)| shim_exports(call.split(' ').next().unwrap()))
+            cases.iter().filter(|(call, _)| shim_hooks(call.split(' ').next().unwrap()))
         {
             assert_eq!(caller.ask(call).0, UNINITIALIZED, "{which}: {call}");
         }

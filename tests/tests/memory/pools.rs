@@ -1,9 +1,9 @@
 //! Stream-ordered allocation.
 
-use crate::shell::{Lab, Shell};
 use crate::{CONTEXT, GIB, MIB, OUT_OF_MEMORY};
 use gpufrac_sim::Fault;
 use gpufrac_tests::eventually;
+use gpufrac_tests::shell::{Lab, Shell};
 
 /// Makes the default pool keep what is freed, as frameworks do, and returns it.
 fn hoard(shell: &mut Shell) -> u64 {

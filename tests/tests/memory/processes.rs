@@ -1,10 +1,10 @@
 //! A quota that several processes share, and what their deaths do to it.
 
-use crate::shell::{Lab, Shell, numbers};
 use crate::{CONTEXT, GIB, MIB, OUT_OF_MEMORY};
 use gpufrac_sim::{Spec, Timing};
 use gpufrac_table::MAX_PROCESSES;
 use gpufrac_tests::eventually;
+use gpufrac_tests::shell::{Lab, Shell, numbers};
 
 /// Kills it, and waits until it is dead without reaping it.
 fn kill(shell: &Shell) {
@@ -180,7 +180,7 @@ fn containers_whose_processes_have_one_pid_are_accounted_separately() {
     for (shell, path) in shells.iter_mut().zip(["plain", "module"]) {
         let before = used();
         shell.hold(path, GIB);
-        crate::shell::assert_close(shell.charged(), CONTEXT - MIB / 2 + used() - before);
+        gpufrac_tests::shell::assert_close(shell.charged(), CONTEXT - MIB / 2 + used() - before);
         assert_eq!(shell.refusal(path, GIB), OUT_OF_MEMORY);
     }
 }

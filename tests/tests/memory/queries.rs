@@ -1,9 +1,9 @@
 //! The GPU that a tenant sees through CUDA.
 
-use crate::shell::{Lab, numbers};
 use crate::{CONTEXT, GIB, MIB, OUT_OF_MEMORY};
 use gpufrac_sim::Spec;
 use gpufrac_table::Folder;
+use gpufrac_tests::shell::{Lab, numbers};
 
 #[test]
 fn total_and_free_never_exceed_the_cards() {

@@ -1,8 +1,8 @@
 //! Random calls from several processes, on a driver that fails at random. A seed replays a failure.
 
-use crate::shell::{Lab, Piece, Shell};
 use crate::{GIB, MIB, OUT_OF_MEMORY};
 use gpufrac_sim::Fault;
+use gpufrac_tests::shell::{Lab, Piece, Shell};
 
 const QUOTA: u64 = 4 * GIB;
 const STEPS: usize = 500;

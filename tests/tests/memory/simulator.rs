@@ -1,7 +1,7 @@
 //! The simulated driver keeps to `cuda.h`, so that a shim which doesn't is found out.
 
-use crate::shell::{Lab, Shell};
 use crate::{GIB, MIB};
+use gpufrac_tests::shell::{Lab, Shell};
 
 const INVALID_VALUE: u64 = 1;
 const NOT_INITIALIZED: u64 = 3;

@@ -3,8 +3,8 @@
 //! It is run an instruction at a time. Others can see only those writes, so they are all the steps
 //! that matter.
 
-use crate::shell::{Lab, Shell, numbers};
 use crate::{CONTEXT, GIB, MIB, OUT_OF_MEMORY};
+use gpufrac_tests::shell::{Lab, Shell, numbers};
 use std::fs::{self, File};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;

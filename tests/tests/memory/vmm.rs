@@ -1,7 +1,7 @@
 //! Virtual memory management, and memory shared between processes.
 
-use crate::shell::Lab;
 use crate::{CONTEXT, GIB, MIB, OUT_OF_MEMORY};
+use gpufrac_tests::shell::Lab;
 
 const HALF: u64 = 512 * MIB;
 

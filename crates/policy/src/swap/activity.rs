@@ -33,7 +33,12 @@ impl Activity {
     }
 
     pub fn idle_at(&self) -> Ms {
-        self.last_active_at + self.idle_timeout
+        self.idle_at_after(0)
+    }
+
+    /// What that would be, had it been active at `active_at` too.
+    pub fn idle_at_after(&self, active_at: Ms) -> Ms {
+        self.last_active_at.max(active_at) + self.idle_timeout
     }
 
     pub fn turn_began_at(&self) -> Ms {

@@ -31,6 +31,9 @@ use crate::Bytes;
 
 /// Swappable tenants leave this much of the card free, for what the driver takes unannounced.
 pub const MARGIN: Bytes = Bytes::mib(256);
+/// A restore needs this much free beyond what the process held. It is the smaller margin, so that a
+/// process that has filled the card can still come back.
+pub const RESTORE_MARGIN: Bytes = Bytes::mib(128);
 /// What is set aside for the child that tries a round trip. It makes one context.
 pub const TRIAL_BYTES: Bytes = Bytes::mib(1024);
 

@@ -26,6 +26,13 @@ macro_rules! obstacles {
     };
 }
 
+impl Obstacle {
+    /// Whether it keeps the process's neighbours resident too.
+    pub fn binds_everyone(self) -> bool {
+        matches!(self, Self::Mig | Self::Mps | Self::OldDriver | Self::TrialFailed)
+    }
+}
+
 obstacles! {
     StartedFixed, "started_fixed", "it started before swap was turned on";
     ManagedMemory, "managed_memory", "it has used managed memory";

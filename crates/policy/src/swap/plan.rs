@@ -25,6 +25,8 @@ pub enum Verdict {
 pub struct Plan {
     /// The members that are to swap themselves out now.
     pub out: Vec<usize>,
+    /// Swappable tenants are on their way out of a fixed tenant's quota.
+    pub is_clearing: bool,
     /// By member.
     pub verdicts: BTreeMap<usize, Verdict>,
 }
@@ -108,6 +110,8 @@ impl<'a> Planner<'a> {
         let (excess, candidates) = (-self.left_soon(Standing::Swappable), self.candidates());
         let all = || candidates.iter().map(|it| it.member).collect();
         self.plan.out = choose(&candidates, excess).unwrap_or_else(all);
+        let is_overfull = self.card.left_for(Standing::Swappable, Process::on_card) < 0;
+        self.plan.is_clearing = is_overfull && !self.going().is_empty();
     }
 
     fn serve(&mut self, waiter: &Process) -> Verdict {
@@ -117,8 +121,9 @@ impl<'a> Planner<'a> {
         let is_out = waiter.status.residence == Residence::SwappedOut;
         let goal = waiter.status.wait.map_or(waiter.held, |wait| wait.goal.max(waiter.held));
         let standing = Standing::of(self.card.tenant_of(waiter));
+        let is_restore = waiter.status.residence != Residence::Resident && goal == waiter.held;
         let more = signed(goal.saturating_sub(waiter.on_card()));
-        let needed = more + self.card.headroom(standing, is_out);
+        let needed = more + self.card.headroom(standing, is_restore);
         let is_fixed = standing != Standing::Swappable;
         let promised = if is_fixed { 0 } else { self.promised };
 

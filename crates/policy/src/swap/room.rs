@@ -1,6 +1,6 @@
 //! How much of a card is left for a tenant, when some of its processes are swapped out.
 
-use super::{MARGIN, Residence, Speed, Status};
+use super::{MARGIN, RESTORE_MARGIN, Residence, Speed, Status};
 use crate::{Bytes, Mode, Roster, Tenant};
 
 #[derive(Clone, Copy, Debug)]
@@ -80,17 +80,28 @@ impl Card<'_> {
         self.kept_from(Standing::Swappable, tenant)
     }
 
+    /// Whether the tenant of `member` has a quota that is kept from swappable ones.
+    pub fn is_set_aside(&self, member: usize) -> bool {
+        self.roster.tenant_of(member).is_some_and(|tenant| self.set_aside(tenant).0 > 0)
+    }
+
     fn kept_from(&self, claimant: Standing, tenant: &Tenant) -> Bytes {
         let usable = self.roster.usable;
         let quota = match (claimant, Standing::of(tenant)) {
             (Standing::Granted, _) => None,
-            (_, Standing::Granted) => tenant.reserved().and_then(|it| it.fixed_quota(usable)),
+            // A user who is waiting for their first memory here has arrived.
+            (_, Standing::Granted) if tenant.is_away() && !self.has_waiter(tenant) => None,
+            (_, Standing::Granted) => tenant.grant.and_then(|it| it.fixed_quota(usable)),
             (Standing::Swappable, _) if tenant.limits.mode() == Mode::Enforce => {
                 tenant.limits.fixed_quota(usable).map(|_| tenant.quota)
             }
             _ => None,
         };
         quota.unwrap_or_default()
+    }
+
+    fn has_waiter(&self, tenant: &Tenant) -> bool {
+        self.processes.iter().any(|it| it.is_waiting() && tenant.members.contains(&it.member))
     }
 
     /// What the table leaves for `claimant`, if each process has `on_card` there.
@@ -102,23 +113,33 @@ impl Card<'_> {
         signed(self.roster.usable) - taken.fold(0, i64::saturating_add)
     }
 
-    /// What `claimant` has to leave free besides. A fixed tenant leaves that only for a restore.
-    pub(super) fn headroom(&self, claimant: Standing, is_restoring: bool) -> i64 {
-        let is_restoring = is_restoring
-            || self.processes.iter().any(|it| it.status.residence == Residence::SwappingIn);
+    /// What `claimant` has to leave free besides, for a restore of its own or for an allocation. A
+    /// fixed tenant's allocation leaves nothing, unless a restore is counting on it.
+    pub(super) fn headroom(&self, claimant: Standing, is_restore: bool) -> i64 {
+        let is_restoring = |it: &Process| it.status.residence == Residence::SwappingIn;
         // The daemon's reserve is for unmanaged processes, and is left out of `usable` already.
         let unmanaged = signed(self.unmanaged.saturating_sub(self.roster.reserve));
         match claimant {
+            _ if is_restore => unmanaged + signed(RESTORE_MARGIN),
             Standing::Swappable => unmanaged + signed(MARGIN),
-            _ if is_restoring => unmanaged,
+            _ if self.processes.iter().any(is_restoring) => unmanaged,
             _ => 0,
         }
     }
 
-    /// How much more `tenant` may put on the card now. `None` if there is too much on it already.
-    pub fn room_for(&self, tenant: &Tenant) -> Option<Bytes> {
+    fn room(&self, tenant: &Tenant, is_restore: bool) -> Option<Bytes> {
         let standing = Standing::of(tenant);
-        let room = self.left_for(standing, Process::on_card) - self.headroom(standing, false);
+        let room = self.left_for(standing, Process::on_card) - self.headroom(standing, is_restore);
         room.try_into().ok().map(Bytes)
+    }
+
+    /// How much more `tenant` may allocate now. `None` if there is too much on the card already.
+    pub fn room_for(&self, tenant: &Tenant) -> Option<Bytes> {
+        self.room(tenant, false)
+    }
+
+    /// Whether the card holds everyone, with the restore that `tenant` has announced.
+    pub fn fits_restore(&self, tenant: &Tenant) -> bool {
+        self.room(tenant, true).is_some()
     }
 }

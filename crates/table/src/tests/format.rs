@@ -98,9 +98,11 @@ fn every_limit_keeps_its_code() {
         (limits("PRIORITY=high", Source::Grant), 4, grant | 2),
         (limits("MODE=enforce", Source::Grant), 5, grant),
         (limits("MODE=observe", Source::Grant), 5, grant | 1),
+        (limits("SWAP=off", Source::Grant), 6, grant),
+        (limits("SWAP=on", Source::File), 6, file | 1),
     ];
     for (limits, index, code) in cases {
-        let words = zeros_but(8, &[(index, code)]).try_into().unwrap();
+        let words = zeros_but(7, &[(index, code)]).try_into().unwrap();
         assert_eq!((encode_limits(&limits), decode_limits(words)), (words, limits));
     }
 }

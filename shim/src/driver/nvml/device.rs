@@ -39,6 +39,20 @@ impl Device {
         })
     }
 
+    /// Every whole GPU, by its index. One that can't be reached has a null handle.
+    pub fn all() -> Vec<Self> {
+        let mut count = 0;
+        // SAFETY: it writes one integer.
+        _ = unsafe { nvml!(nvmlDeviceGetCount_v2(&raw mut count)) };
+        let at = |index| {
+            let mut handle = null_mut();
+            // SAFETY: it writes one handle.
+            _ = unsafe { nvml!(nvmlDeviceGetHandleByIndex_v2(index, &raw mut handle)) };
+            Self(handle)
+        };
+        (0..count).map(at).collect()
+    }
+
     /// `None` unless it is a MIG device.
     fn parent(self) -> Option<Self> {
         let mut parent = null_mut();

@@ -4,6 +4,7 @@
 pub mod reentry;
 
 pub mod buffers;
+pub mod detour;
 mod device;
 mod init;
 

@@ -3,11 +3,11 @@
 //! NVML counts initialisations. Starting it takes milliseconds, so a process with a context keeps
 //! one of its own, and the hooks here stop the program's shutdowns from using that one up.
 
-use crate::Status;
 use crate::driver::nvml;
 use crate::driver::nvml::reentry::ReentryGuard;
 use crate::loader::hook::Call;
 use crate::session::Session;
+use crate::{Status, gate};
 use gpufrac_driver::nvml::*;
 use std::ffi::{c_char, c_uint};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -60,6 +60,8 @@ fn init(call: Call) -> Status {
 fn shut_down(call: Call) -> Status {
     let one_less = |count: u64| count.checked_sub(1);
     if_outermost(call, &|| match PROGRAM_INITS.fetch_update(SeqCst, SeqCst, one_less) {
+        // It may have been started while the process was swapped out, without NVML's knowing.
+        Ok(_) if gate::is_present() && nvml::is_held() => Ok(()),
         Ok(_) => call.pass().inspect_err(|_| _ = PROGRAM_INITS.fetch_add(1, SeqCst)),
         Err(_) => refuse_if_ours_alone().and_then(|()| call.pass()),
     })

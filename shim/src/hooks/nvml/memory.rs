@@ -15,7 +15,7 @@ hooks! {
 /// In this version `used` is everything that isn't free.
 fn shrink(device: nvmlDevice_t, memory: &mut nvmlMemory_t) {
     if let Some(TenantView { info, .. }) = view_of(device) {
-        let (total, free) = (info.total.0, info.free.0.min(memory.free));
+        let (total, free) = (info.total.0, info.free_of(memory.free));
         *memory = nvmlMemory_t { total, free, used: total.saturating_sub(free) };
     }
 }
@@ -23,7 +23,7 @@ fn shrink(device: nvmlDevice_t, memory: &mut nvmlMemory_t) {
 /// `reserved` is the part of the quota that others have taken, on an overcommitted card.
 fn shrink_v2(device: nvmlDevice_t, memory: &mut nvmlMemory_v2_t) {
     if let Some(TenantView { info, .. }) = view_of(device) {
-        let (total, free) = (info.total.0, info.free.0.min(memory.free));
+        let (total, free) = (info.total.0, info.free_of(memory.free));
         let used = info.used.0.min(total);
         let reserved = (total - used).saturating_sub(free);
         *memory = nvmlMemory_v2_t { total, reserved, free, used, ..*memory };

@@ -25,8 +25,8 @@ pub fn open(
         usual_bytes.unwrap_or(gpu.context_bytes.load(Relaxed).max(*CONTEXT_BYTES.start()));
     let mut claim = Charge::empty(gpu, Visibility::Unreported);
     if gpu.is_enforced()
-        && claim.try_add(expected_bytes).is_err()
-        && !is_first(0, expected_bytes)
+        && (claim.try_add(expected_bytes))
+            .is_err_and(|it| it.is_card_full || !is_first(0, expected_bytes))
         && let Err(refused) = admission::admit(memory, &mut claim, expected_bytes, expected_bytes)
     {
         // Another thread may have just made, and paid for, the very context that is wanted.

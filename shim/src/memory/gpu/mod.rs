@@ -16,7 +16,7 @@ use std::time::Instant;
 pub type GpuRef = &'static GpuMemory;
 
 pub struct GpuMemory {
-    gpu: &'static Gpu,
+    pub(super) gpu: &'static Gpu,
     /// The part of what is held that NVML's figure for this process leaves out.
     pub(super) unreported_bytes: AtomicU64,
     /// Every reported byte ever charged. It wraps; differences bound what a sample may have seen.

@@ -12,7 +12,7 @@ use super::calls;
 use super::gpu::{Charge, GpuMemory, GpuRef, Visibility};
 use super::records::Memory;
 use super::sizes::{OVERHEAD_BYTES, PAGE_BYTES};
-use crate::{Pass, Status, lock};
+use crate::{Pass, Status, lock, swap};
 use estimate::Usage;
 use gpufrac_driver::cuda::*;
 use nvml::NvmlUsage;
@@ -51,6 +51,7 @@ fn growth_since(
 
 /// Charges whatever `call` takes from `gpu`, which is the current context's, beyond its own charges.
 pub fn measure(memory: &Memory, gpu: GpuRef, call: impl FnOnce() -> Status) -> Status<Growth> {
+    swap::wait_for_restores(gpu);
     refresh_if_stale(memory, gpu);
     let before = Usage::new(gpu, calls::card_used_bytes());
     call()?;
@@ -90,6 +91,7 @@ pub fn measure_in<T>(
     context: CUcontext,
     call: Pass<T>,
 ) -> Status<(T, Growth)> {
+    swap::wait_for_restores(gpu);
     let usage = || Usage::new(gpu, calls::in_context(context, calls::card_used_bytes));
     let (before, made) = (usage(), call()?);
     let estimate = || usage().unexplained_since(&before).unwrap_or(0);
@@ -101,6 +103,7 @@ pub struct BeforeContext(NvmlUsage);
 
 impl BeforeContext {
     pub fn new(gpu: &GpuMemory) -> Self {
+        swap::wait_for_restores(gpu);
         let before = NvmlUsage::new(gpu);
         gpu.nvml.note_earlier(before.processes.as_deref());
         Self(before)

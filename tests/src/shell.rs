@@ -1,10 +1,11 @@
 //! Drives `tests/programs/memory_shell.c`.
 
-use crate::MIB;
+use crate::{Process, Rig};
 use gpufrac_sim::Spec;
-use gpufrac_tests::{Process, Rig};
 use std::path::PathBuf;
 use std::process::Command;
+
+const MIB: u64 = 1 << 20;
 
 /// A simulated machine with the shell built for it.
 pub struct Lab {
