@@ -36,7 +36,7 @@ fn main() -> io::Result<()> {
     }
     let count = starts.len();
     let source = format!(
-        "exports! {{ {exports} }}
+        "stub_exports! {{ {exports} }}
         const NAMES: &[u8] = b{names:?};
         static NAME_STARTS: [u16; {count}] = {starts:?};
         const EXPORTS: usize = {count};"

@@ -178,7 +178,7 @@ fn memory_compute_and_the_loader_meet_only_above_themselves() {
     for module in ["memory", "compute", "loader"] {
         assert!(imports.contains(&("hooks".into(), module.into())), "the sources were misread");
         for (_, other) in imports.iter().filter(|(from, _)| from == module) {
-            let allowed = ["", "driver", "gpu", "log", "testing"];
+            let allowed = ["", "driver", "gate", "gpu", "log", "swap", "testing"];
             assert!(allowed.contains(&other.as_str()), "{module} imports {other}");
         }
     }

@@ -17,7 +17,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-macro_rules! exports {
+macro_rules! stub_exports {
     ($($number:literal $name:ident)*) => {$(
         #[unsafe(naked)]
         #[unsafe(no_mangle)]
@@ -27,7 +27,7 @@ macro_rules! exports {
     )*};
 }
 
-// `exports!` for each name, in order. `NAMES` has them, each ending in a NUL, at `NAME_STARTS`:
+// `stub_exports!` for each name, in order. `NAMES` has them, each ending in a NUL, at `NAME_STARTS`:
 // a list of pointers would cost every program a thousand relocations as it starts.
 include!(concat!(env!("OUT_DIR"), "/unhooked.rs"));
 

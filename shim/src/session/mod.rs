@@ -81,13 +81,13 @@ impl Session {
         let tick = || memory::tick(memory).into_iter().chain(compute.tick()).min();
         helper.start(|| tenancy.upkeep(), move || gate::if_open(tick).flatten(), stop_threads);
         gpu.swap.joined.call_once(|| {
-            let process = swap::Process {
+            let services = swap::Services {
                 has_work: Box::new(|| compute.has_work()),
                 is_capturing: Box::new(|| compute.is_capturing()),
                 settle_memory: Box::new(|| memory::settle(memory, memory.on(gpu))),
                 sysroot: tenancy.settings.sysroot().into(),
             };
-            swap::join(gpu, process);
+            swap::join(gpu, services);
         });
         memory.on(gpu);
         Ok(gpu)

@@ -12,7 +12,7 @@ pub mod report;
 pub mod shortfall;
 mod swapper;
 
-pub use swapper::{Process, before_exit};
+pub use swapper::{Services, before_exit};
 
 use crate::gate;
 use crate::gpu::Gpu;
@@ -25,9 +25,9 @@ const MOVE_TIMEOUT: Duration = Duration::from_secs(120);
 const MOVE_POLL: Duration = Duration::from_millis(100);
 
 /// For a GPU that this process has just joined, before it takes any memory there.
-pub fn join(gpu: &'static Gpu, process: Process) {
+pub fn join(gpu: &'static Gpu, services: Services) {
     if gate::is_present() && gate::set_home(gpu) {
-        swapper::start(gpu, process);
+        swapper::start(gpu, services);
     } else if gate::is_present() {
         gate::pin(Obstacle::SeveralGpus);
         gpu.member.update_swap_status(|status| status.obstacle = Some(Obstacle::SeveralGpus));

@@ -1,6 +1,6 @@
 //! One swap-out, and one swap-in.
 
-use super::swapper::Process;
+use super::swapper::Services;
 use super::{host_memory, measure};
 use crate::driver::checkpoint;
 use crate::gpu::Gpu;
@@ -31,13 +31,13 @@ fn set_residence(gpu: &Gpu, residence: Residence) {
 /// long as that costs nothing.
 pub fn swap_out(
     gpu: &Gpu,
-    process: &Process,
+    services: &Services,
     timeout: Duration,
     only_if_idle: bool,
 ) -> Result<(), Stayed> {
     set_residence(gpu, Residence::SwappingOut);
-    let outcome = check_host_memory(gpu, process)
-        .and_then(|()| lock(gpu, process, Instant::now() + timeout, only_if_idle))
+    let outcome = check_host_memory(gpu, services)
+        .and_then(|()| lock(gpu, services, Instant::now() + timeout, only_if_idle))
         .and_then(|()| checkpoint(gpu));
     match outcome {
         Ok(()) => set_residence(gpu, Residence::SwappedOut),
@@ -52,7 +52,7 @@ pub fn swap_out(
 }
 
 /// Others that are being swapped out, on any GPU, are about to take host memory too.
-fn check_host_memory(gpu: &Gpu, process: &Process) -> Result<(), Stayed> {
+fn check_host_memory(gpu: &Gpu, services: &Services) -> Result<(), Stayed> {
     let own = gpu.member.with_card(|_, own| own);
     let mut leaving = Bytes(0);
     for uuid in gpu.folder.gpus().unwrap_or_default() {
@@ -63,14 +63,19 @@ fn check_host_memory(gpu: &Gpu, process: &Process) -> Result<(), Stayed> {
         let others = others.filter(|it| it.swap.residence == Residence::SwappingOut);
         leaving = leaving.saturating_add(others.map(|it| it.held).sum());
     }
-    match host_memory::available(&process.sysroot) {
+    match host_memory::available(&services.sysroot) {
         available if available < gpu.member.held() => Err(Stayed::Because(Obstacle::HostMemory)),
         available if available < gpu.member.held().saturating_add(leaving) => Err(Stayed::ForNow),
         _ => Ok(()),
     }
 }
 
-fn lock(gpu: &Gpu, process: &Process, deadline: Instant, only_if_idle: bool) -> Result<(), Stayed> {
+fn lock(
+    gpu: &Gpu,
+    services: &Services,
+    deadline: Instant,
+    only_if_idle: bool,
+) -> Result<(), Stayed> {
     let check_time =
         |obstacle| (Instant::now() < deadline).then_some(()).ok_or(Stayed::Because(obstacle));
     let is_recalled = || only_if_idle && gate::recalled_at().is_some();
@@ -80,7 +85,7 @@ fn lock(gpu: &Gpu, process: &Process, deadline: Instant, only_if_idle: bool) -> 
             check_time(Obstacle::UnfinishedWork)?;
             sleep(DRAIN_POLL);
         }
-        if !(process.is_capturing)() {
+        if !(services.is_capturing)() {
             break;
         }
         gate::open();
@@ -88,14 +93,14 @@ fn lock(gpu: &Gpu, process: &Process, deadline: Instant, only_if_idle: bool) -> 
         sleep(10 * DRAIN_POLL);
     }
     let since = Instant::now();
-    while !gate::is_exiting() && (process.has_work)() && since.elapsed() < SETTLE_TIMEOUT {
+    while !gate::is_exiting() && (services.has_work)() && since.elapsed() < SETTLE_TIMEOUT {
         sleep(5 * DRAIN_POLL);
     }
     // No call is inside now, so nothing can change either answer.
     let exiting = gate::is_exiting().then_some(Obstacle::Exiting);
     gate::pinned().or(exiting).map_or(Ok(()), |obstacle| Err(Stayed::Because(obstacle)))?;
     // The restore has to find room for all that the process holds, so the charge has to be exact.
-    (process.settle_memory)().map_err(|_| Stayed::Because(Obstacle::DriverError))?;
+    (services.settle_memory)().map_err(|_| Stayed::Because(Obstacle::DriverError))?;
     companion::ask(|| gpu.nvml()?.total_and_free_bytes())
         .ok_or(Stayed::Because(Obstacle::NoCompanion))?;
     match checkpoint::lock(deadline.saturating_duration_since(Instant::now())) {

@@ -33,7 +33,7 @@ const HOPELESS_WAIT: Ms = 2000;
 const MAX_RESTORE_ATTEMPTS: u32 = 5;
 
 /// What the swapper needs of the rest of the shim. It calls each only while the driver is unlocked.
-pub struct Process {
+pub struct Services {
     pub has_work: Box<dyn Fn() -> bool + Send>,
     pub is_capturing: Box<dyn Fn() -> bool + Send>,
     /// Brings the charge up to date. Fails if earlier work has faulted.
@@ -43,7 +43,7 @@ pub struct Process {
 
 struct Swapper {
     gpu: &'static Gpu,
-    process: Process,
+    services: Services,
     readiness: Readiness,
     is_ready: bool,
     /// What keeps it resident, and until when.
@@ -66,14 +66,14 @@ struct Away {
 
 /// Returns once the process is ready to be swapped, or is known not to be. A trial needs room, and
 /// there is most before the process has taken any.
-pub(super) fn start(gpu: &'static Gpu, process: Process) {
+pub(super) fn start(gpu: &'static Gpu, services: Services) {
     gpu.member.update_swap_status(|status| status.obstacle = Some(Obstacle::Untried));
     let (is_prepared, prepared) = mpsc::channel::<()>();
     let run = move || {
         let (readiness, is_ready, obstacle, away) = Default::default();
         let lock_timeout = FIRST_LOCK_TIMEOUT;
         let mut swapper =
-            Swapper { gpu, process, readiness, is_ready, obstacle, lock_timeout, away };
+            Swapper { gpu, services, readiness, is_ready, obstacle, lock_timeout, away };
         swapper.publish(now_ms());
         drop(is_prepared);
         swapper.run();
@@ -146,7 +146,7 @@ impl Swapper {
         let mut active_at = gate::recalled_at().map_or_else(|| gate::last_active_at(now), |_| now);
         let mut idle_at = gpu.update_swap(|own| own.activity.idle_at_after(active_at));
         // Work that is still running keeps it busy. Asking takes calls, so it is the last resort.
-        let has_work = || (self.process.is_capturing)() || (self.process.has_work)();
+        let has_work = || (self.services.is_capturing)() || (self.services.has_work)();
         if idle_at <= now && !gate::is_exiting() && has_work() {
             active_at = now;
         }
@@ -168,7 +168,7 @@ impl Swapper {
         if obstacle.is_none() && gpu.member.held().0 > 0 && (is_asked || is_chosen()) {
             match moves::swap_out(
                 gpu,
-                &self.process,
+                &self.services,
                 self.lock_timeout,
                 !is_asked && idle_at <= now,
             ) {

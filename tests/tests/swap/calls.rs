@@ -63,7 +63,7 @@ fn polling_is_answered_and_brings_nobody_back() {
         format!("nvmlDeviceGetMemoryInfo {gpu} 0"),
         format!("nvmlDeviceGetEnforcedPowerLimit {gpu} [0]"),
         format!("nvmlDeviceGetUtilizationRates {gpu} [0]"),
-        format!("nvmlDeviceGetComputeRunningProcesses_v3 {gpu} [2] []"),
+        format!("nvmlDeviceGetComputeRunningProcesses_v3 {gpu} [0] 0"),
         "nvmlShutdown".into(),
     ];
     let resident = polls.each_ref().map(|poll: &String| shell.ask(poll));

@@ -1,6 +1,6 @@
 //! Who goes out, who comes in, and when.
 
-use super::room::{Card, Process, Standing, signed};
+use super::room::{Card, Claimant, Process, signed};
 use super::{Ms, Residence};
 use crate::{Bytes, Share};
 use std::collections::BTreeMap;
@@ -78,12 +78,12 @@ impl<'a> Planner<'a> {
     }
 
     /// What the table leaves once those that are going have gone.
-    fn left_soon(&self, claimant: Standing) -> i64 {
+    fn left_soon(&self, claimant: Claimant) -> i64 {
         self.card.left_for(claimant, |it| if self.is_going(it) { Bytes(0) } else { it.on_card() })
     }
 
     fn can_swap(&self, process: &Process) -> bool {
-        let is_swappable = Standing::of(self.card.tenant_of(process)) == Standing::Swappable;
+        let is_swappable = Claimant::of(self.card.tenant_of(process)) == Claimant::Swappable;
         is_swappable && process.is_responsive && process.status.obstacle.is_none()
     }
 
@@ -107,11 +107,13 @@ impl<'a> Planner<'a> {
 
     /// A fixed tenant that has just arrived gets its quota at once, whoever's turn it is.
     fn clear_fixed_quotas(&mut self) {
-        let (excess, candidates) = (-self.left_soon(Standing::Swappable), self.candidates());
+        if self.card.left_for(Claimant::Swappable, Process::on_card) >= 0 {
+            return;
+        }
+        let (excess, candidates) = (-self.left_soon(Claimant::Swappable), self.candidates());
         let all = || candidates.iter().map(|it| it.member).collect();
         self.plan.out = choose(&candidates, excess).unwrap_or_else(all);
-        let is_overfull = self.card.left_for(Standing::Swappable, Process::on_card) < 0;
-        self.plan.is_clearing = is_overfull && !self.going().is_empty();
+        self.plan.is_clearing = !self.going().is_empty();
     }
 
     fn serve(&mut self, waiter: &Process) -> Verdict {
@@ -120,14 +122,14 @@ impl<'a> Planner<'a> {
         }
         let is_out = waiter.status.residence == Residence::SwappedOut;
         let goal = waiter.status.wait.map_or(waiter.held, |wait| wait.goal.max(waiter.held));
-        let standing = Standing::of(self.card.tenant_of(waiter));
+        let claimant = Claimant::of(self.card.tenant_of(waiter));
         let is_restore = waiter.status.residence != Residence::Resident && goal == waiter.held;
         let more = signed(goal.saturating_sub(waiter.on_card()));
-        let needed = more + self.card.headroom(standing, is_restore);
-        let is_fixed = standing != Standing::Swappable;
+        let needed = more + self.card.headroom(claimant, is_restore);
+        let is_fixed = claimant != Claimant::Swappable;
         let promised = if is_fixed { 0 } else { self.promised };
 
-        let lack = needed + promised - self.left_soon(standing);
+        let lack = needed + promised - self.left_soon(claimant);
         if lack > 0 {
             if is_fixed {
                 return Verdict::Hopeless;
@@ -148,7 +150,7 @@ impl<'a> Planner<'a> {
             self.promised += more;
             self.served.push(waiter.member);
         }
-        if needed + promised > self.card.left_for(standing, Process::on_card) {
+        if needed + promised > self.card.left_for(claimant, Process::on_card) {
             return Verdict::Wait(self.going());
         }
         if is_out && !std::mem::take(&mut self.may_restore) {

@@ -46,7 +46,7 @@ pub struct Card<'a> {
 
 /// How much of the others' unused quotas a claimant has to leave alone.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Standing {
+pub(super) enum Claimant {
     /// None: its own quota is set aside.
     Granted,
     /// Those that grants set aside.
@@ -55,7 +55,7 @@ pub(super) enum Standing {
     Swappable,
 }
 
-impl Standing {
+impl Claimant {
     pub(super) fn of(tenant: &Tenant) -> Self {
         match tenant.has_granted_memory() {
             true => Self::Granted,
@@ -77,7 +77,7 @@ impl Card<'_> {
 
     /// What is kept for `tenant` from swappable ones, even while it holds less.
     pub fn set_aside(&self, tenant: &Tenant) -> Bytes {
-        self.kept_from(Standing::Swappable, tenant)
+        self.kept_from(Claimant::Swappable, tenant)
     }
 
     /// Whether the tenant of `member` has a quota that is kept from swappable ones.
@@ -85,14 +85,14 @@ impl Card<'_> {
         self.roster.tenant_of(member).is_some_and(|tenant| self.set_aside(tenant).0 > 0)
     }
 
-    fn kept_from(&self, claimant: Standing, tenant: &Tenant) -> Bytes {
+    fn kept_from(&self, claimant: Claimant, tenant: &Tenant) -> Bytes {
         let usable = self.roster.usable;
-        let quota = match (claimant, Standing::of(tenant)) {
-            (Standing::Granted, _) => None,
+        let quota = match (claimant, Claimant::of(tenant)) {
+            (Claimant::Granted, _) => None,
             // A user who is waiting for their first memory here has arrived.
-            (_, Standing::Granted) if tenant.is_away() && !self.has_waiter(tenant) => None,
-            (_, Standing::Granted) => tenant.grant.and_then(|it| it.fixed_quota(usable)),
-            (Standing::Swappable, _) if tenant.limits.mode() == Mode::Enforce => {
+            (_, Claimant::Granted) if tenant.is_away() && !self.has_waiter(tenant) => None,
+            (_, Claimant::Granted) => tenant.grant.and_then(|it| it.fixed_quota(usable)),
+            (Claimant::Swappable, _) if tenant.limits.mode() == Mode::Enforce => {
                 tenant.limits.fixed_quota(usable).map(|_| tenant.quota)
             }
             _ => None,
@@ -105,7 +105,7 @@ impl Card<'_> {
     }
 
     /// What the table leaves for `claimant`, if each process has `on_card` there.
-    pub(super) fn left_for(&self, claimant: Standing, on_card: impl Fn(&Process) -> Bytes) -> i64 {
+    pub(super) fn left_for(&self, claimant: Claimant, on_card: impl Fn(&Process) -> Bytes) -> i64 {
         let mut held = vec![0; self.roster.tenants.len()];
         self.processes.iter().for_each(|it| held[it.tenant] += signed(on_card(it)));
         let taken = self.roster.tenants.iter().zip(held);
@@ -115,21 +115,21 @@ impl Card<'_> {
 
     /// What `claimant` has to leave free besides, for a restore of its own or for an allocation. A
     /// fixed tenant's allocation leaves nothing, unless a restore is counting on it.
-    pub(super) fn headroom(&self, claimant: Standing, is_restore: bool) -> i64 {
+    pub(super) fn headroom(&self, claimant: Claimant, is_restore: bool) -> i64 {
         let is_restoring = |it: &Process| it.status.residence == Residence::SwappingIn;
         // The daemon's reserve is for unmanaged processes, and is left out of `usable` already.
         let unmanaged = signed(self.unmanaged.saturating_sub(self.roster.reserve));
         match claimant {
             _ if is_restore => unmanaged + signed(RESTORE_MARGIN),
-            Standing::Swappable => unmanaged + signed(MARGIN),
+            Claimant::Swappable => unmanaged + signed(MARGIN),
             _ if self.processes.iter().any(is_restoring) => unmanaged,
             _ => 0,
         }
     }
 
     fn room(&self, tenant: &Tenant, is_restore: bool) -> Option<Bytes> {
-        let standing = Standing::of(tenant);
-        let room = self.left_for(standing, Process::on_card) - self.headroom(standing, is_restore);
+        let claimant = Claimant::of(tenant);
+        let room = self.left_for(claimant, Process::on_card) - self.headroom(claimant, is_restore);
         room.try_into().ok().map(Bytes)
     }
 

@@ -8,6 +8,7 @@ mod garbage;
 mod grants;
 mod members;
 mod siblings;
+mod swap;
 
 use crate::live::Live;
 use crate::slot::OwnProcess;

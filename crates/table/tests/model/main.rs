@@ -50,6 +50,7 @@ mod atomic;
 mod claims;
 mod kernel;
 mod lease;
+mod restores;
 mod slots;
 
 use folder::Folder;

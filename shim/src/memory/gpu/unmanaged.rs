@@ -3,6 +3,7 @@
 use crate::driver::nvml::ProcessInfo;
 use crate::gpu::Gpu;
 use crate::lock;
+use gpufrac_policy::swap::{Process, Residence};
 use gpufrac_table::Folder;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -38,6 +39,12 @@ impl Unmanaged {
             }
         }
         if suspects.len() <= unmatched_members {
+            suspects.clear();
+        }
+        let is_on_trial = |it: &Process| it.status.residence == Residence::OnTrial;
+        if gpu.has_swapping()
+            && gpu.member.with_card(|card, _| card.processes.iter().any(is_on_trial))
+        {
             suspects.clear();
         }
         suspects.retain(|&pid| !(are_pids_ours && is_harmless(pid)));
