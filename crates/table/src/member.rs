@@ -76,6 +76,11 @@ impl Member {
         Ok(Self { folder: folder.clone(), process, state })
     }
 
+    /// What it joined with.
+    pub fn declaration(&self) -> &Declaration {
+        &self.process.declaration
+    }
+
     pub fn roster_snapshot(&self) -> Arc<RosterSnapshot> {
         Arc::clone(&self.current().snapshot)
     }
