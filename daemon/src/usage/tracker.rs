@@ -106,13 +106,14 @@ impl OpenInterval {
 /// which is right on average.
 fn extend(interval: &mut Interval, entry: &TenantSnapshot, usable: Bytes, now: SampleTime) {
     let (tenant, seconds) = (&entry.tenant, now.elapsed_seconds);
-    let quota = tenant.limits.quota(usable).map(|_| tenant.quota.0);
+    let quota = tenant.limits.fixed_quota(usable).map(|_| tenant.quota.0);
+    let on_card: Bytes = entry.processes.iter().map(|it| it.swap.on_card(it.held)).sum();
     interval.last_seen_ms = now.unix_ms;
     interval.seconds += seconds;
     interval.share_seconds += tenant.limits.share().map_or(0.0, Share::as_f64) * seconds;
     interval.quota_bytes = interval.quota_bytes.max(quota);
     // Older shims note no peaks.
     interval.peak_bytes = interval.peak_bytes.max(entry.used.0);
-    interval.held_byte_seconds += quota.unwrap_or(entry.used.0) as f64 * seconds;
-    interval.used_byte_seconds += entry.used.0 as f64 * seconds;
+    interval.held_byte_seconds += quota.unwrap_or(on_card.0) as f64 * seconds;
+    interval.used_byte_seconds += on_card.0 as f64 * seconds;
 }
