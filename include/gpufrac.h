@@ -39,13 +39,21 @@ struct gpufrac_info {
     int32_t priority;       /* An enum gpufrac_priority. */
     int32_t is_observing;   /* 1 if limits are only counted against, not enforced. */
     char tenant[136];       /* Its name: UTF-8, ending in a NUL. */
+
+    int32_t is_swappable;       /* 1 if the tenant's memory may be moved to the host. */
+    int32_t is_swapped_out;     /* 1 if this process's memory is there now. */
+    uint64_t swapped_out_bytes; /* The part of used_bytes that is there now. */
+    uint64_t swap_outs;         /* Times that one of the tenant's processes was swapped out, */
+    uint64_t swap_ins;          /* and was swapped in. */
+    uint64_t swap_time_ns;      /* Time that those swaps took, both ways. */
 };
 
 /* Describes this process's tenant on the GPU with CUDA ordinal `device`, and returns an
  * enum gpufrac_status. On any other than GPUFRAC_OK, `info` is all zero.
  *
  * Call it from any thread, after cuInit or the first runtime call. It reads files, so keep it out
- * of hot loops. Asking about a GPU creates no context and takes no share there. */
+ * of hot loops. Asking about a GPU creates no context and takes no share there. It
+ * answers while the process is swapped out, and doesn't bring it back. */
 static inline int gpufrac_query(int device, struct gpufrac_info *info) {
     int (*query)(int, void *, size_t);
     void *program, *found;

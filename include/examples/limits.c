@@ -34,5 +34,9 @@ int main(void) {
     }
     printf("%s: %" PRIu64 " of %" PRIu64 " MiB used, %.0f%% of the GPU's time\n", info.tenant,
            info.used_bytes >> 20, info.quota_bytes >> 20, info.share * 100);
+    if (info.is_swappable)
+        printf("swappable: %" PRIu64 " MiB swapped out, %" PRIu64 " swaps in %.1f s\n",
+               info.swapped_out_bytes >> 20, info.swap_outs + info.swap_ins,
+               (double)info.swap_time_ns / 1e9);
     return 0;
 }

@@ -3,7 +3,8 @@
 use crate::driver::{AnyDevice, card_bytes, is_under_mps, uuid_of};
 use crate::session::Session;
 use gpufrac_driver::cuda::*;
-use gpufrac_policy::{Mode, Priority, Share, TenantName};
+use gpufrac_policy::swap::Residence;
+use gpufrac_policy::{Bytes, Mode, Priority, Share, TenantName};
 use gpufrac_table::TenantSnapshot;
 use std::ffi::c_int;
 use std::panic::catch_unwind;
@@ -32,6 +33,12 @@ struct Info {
     priority: i32,
     is_observing: i32,
     tenant: [u8; TenantName::MAX_BYTES + 8],
+    is_swappable: i32,
+    is_swapped_out: i32,
+    swapped_out_bytes: u64,
+    swap_outs: u64,
+    swap_ins: u64,
+    swap_time_ns: u64,
 }
 
 /// Fills as much of `info` as both sides know, so that either may be the newer.
@@ -57,27 +64,40 @@ unsafe extern "C" fn gpufrac_query_sized(device: c_int, info: *mut u8, size: usi
     }
 }
 
+/// Once the process has joined the GPU, this calls neither CUDA nor NVML. Both would block while it
+/// is swapped out.
 fn query(device: CUdevice) -> Result<Info, Failure> {
     let Session { tenancy, .. } =
         Session::get().map_err(|_| Failure::Failed)?.ok_or(Failure::Unmanaged)?;
-    let (uuid, card) =
-        uuid_of(device).ok().zip(card_bytes(device).ok()).ok_or(Failure::NoDevice)?;
+    let joined = tenancy.gpus.get(device);
+    let (uuid, card, is_under_mps) = match joined {
+        Some(gpu) => (gpu.uuid, gpu.card, gpu.is_under_mps),
+        None => {
+            let found = uuid_of(device).ok().zip(card_bytes(device).ok());
+            let (uuid, card) = found.ok_or(Failure::NoDevice)?;
+            (uuid, card, is_under_mps(device))
+        }
+    };
     let failed = |error| {
         log_once!(Error, "{error}");
         Failure::Failed
     };
     let folder = tenancy.folder_of(uuid);
     let grants = folder.grants().map_err(failed)?.unwrap_or_default();
-    let ours = tenancy.declaration_on(uuid, AnyDevice::Cuda(device), &grants);
+    let ours = match joined {
+        Some(gpu) => Some(gpu.member.declaration().clone()),
+        None => tenancy.declaration_on(uuid, AnyDevice::Cuda(device), &grants),
+    };
     let ours = ours.ok_or(Failure::NoDevice)?;
     let snapshot = folder.snapshot(uuid, Some(card), &grants, Some(&ours)).map_err(failed)?;
     let TenantSnapshot { tenant, used, gpu_time_ns, throttled_ns, processes, .. } =
         snapshot.tenants.into_iter().next().ok_or(Failure::Failed)?;
+    let totals = snapshot.accounts.get(&tenant.key).copied().unwrap_or_default();
+    let swapped_out = processes.iter().filter(|it| it.swap.residence == Residence::SwappedOut);
 
     // A member has the last word: it keeps to a grant that has since vanished from the folder.
-    let joined = tenancy.gpus.iter().find(|gpu| gpu.uuid == uuid);
     let tenant = joined.map_or(tenant, |gpu| gpu.member.roster_snapshot().tenant().clone());
-    let is_metered = tenant.limits.is_metered() && !is_under_mps(device);
+    let is_metered = tenant.limits.is_metered() && !is_under_mps;
     let mut name = [0; TenantName::MAX_BYTES + 8];
     name[..tenant.name.as_str().len()].copy_from_slice(tenant.name.as_str().as_bytes());
     Ok(Info {
@@ -98,5 +118,13 @@ fn query(device: CUdevice) -> Result<Info, Failure> {
         },
         is_observing: (tenant.limits.mode() == Mode::Observe).into(),
         tenant: name,
+        is_swappable: tenant.limits.is_swappable().into(),
+        is_swapped_out: joined
+            .is_some_and(|gpu| gpu.member.swap_status().residence == Residence::SwappedOut)
+            .into(),
+        swapped_out_bytes: swapped_out.map(|it| it.held).sum::<Bytes>().0,
+        swap_outs: totals.swap_outs,
+        swap_ins: totals.swap_ins,
+        swap_time_ns: totals.swap_ns,
     })
 }

@@ -24,10 +24,13 @@ static void query(int device) {
     struct gpufrac_info info;
     int status = gpufrac_query(device, &info);
     printf("status=%d card=%" PRIu64 " quota=%" PRIu64 " used=%" PRIu64 " process=%" PRIu64
-           " refusals=%" PRIu64 " share=%g limit=%g priority=%d observing=%d tenant=%s\n",
+           " refusals=%" PRIu64 " share=%g limit=%g priority=%d observing=%d"
+           " swappable=%d is_out=%d out=%" PRIu64 " outs=%" PRIu64 " ins=%" PRIu64 " timed=%d"
+           " tenant=%s\n",
            status, info.card_bytes / MIB, info.quota_bytes / MIB, info.used_bytes / MIB,
            info.process_bytes / MIB, info.refusals, info.share, info.limit, info.priority,
-           info.is_observing, info.tenant);
+           info.is_observing, info.is_swappable, info.is_swapped_out, info.swapped_out_bytes / MIB,
+           info.swap_outs, info.swap_ins, info.swap_time_ns > 0, info.tenant);
 }
 
 /* As a program would that was built with a header whose struct has `size` bytes. */

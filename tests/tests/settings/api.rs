@@ -53,9 +53,10 @@ fn each_failure_has_its_status() {
 fn the_struct_may_be_older_or_newer_than_the_shim() {
     let lab = Lab::new();
     let steps = [
-        ("query-sized 24", "0 known=24 written=24 ours=224"),
-        ("query-sized 400", "0 known=224 written=400 ours=224"),
-        ("query-sized 4", "4 known=-1 written=0 ours=224"),
+        ("query-sized 24", "0 known=24 written=24 ours=264"),
+        ("query-sized 224", "0 known=224 written=224 ours=264"),
+        ("query-sized 400", "0 known=264 written=400 ours=264"),
+        ("query-sized 4", "4 known=-1 written=0 ours=264"),
     ];
     expect(&mut lab.open("FRACTION=0.5"), &steps);
 }
