@@ -2,7 +2,7 @@
 
 use super::words::{self, MISSING, count, duration};
 use crate::text::percent;
-use gpufrac_host::snapshot::{GpuStatus, Snapshot, TenantStatus};
+use gpufrac_host::snapshot::{GpuStatus, ProcessSwap, Snapshot, TenantStatus};
 use gpufrac_policy::{Bytes, printable};
 use gpufrac_text::{Table, display_width, left, right, wrap};
 
@@ -41,9 +41,13 @@ fn gpu_lines(gpu: &GpuStatus) -> Vec<String> {
     } else {
         lines.extend(tenant_lines(&gpu.tenants));
     }
+    if let Some(swapped_out) = gpu.swapped_out_bytes().filter(|bytes| *bytes > 0) {
+        let [on_card, swapped_out] = [gpu.used_bytes(), swapped_out].map(Bytes);
+        lines.push(format!("  {on_card} is on the card, and {swapped_out} is swapped out."));
+    }
     if let Some(unmanaged) = gpu.unmanaged.as_ref().filter(|unmanaged| !unmanaged.is_empty()) {
         let processes =
-            unmanaged.iter().map(|p| process(p.pid, p.command.as_deref(), p.used_bytes));
+            unmanaged.iter().map(|p| process(p.pid, p.command.as_deref(), p.used_bytes, None));
         lines.extend(wrap(&list(processes), "  Unmanaged: ", "    "));
     }
     lines.extend(words::cautions(gpu).map(|caution| format!("  {caution}")));
@@ -91,17 +95,26 @@ fn cells(tenant: &TenantStatus) -> Vec<String> {
 }
 
 fn details(tenant: &TenantStatus) -> Vec<String> {
-    let facts = words::facts(tenant, true);
-    let mut lines = Vec::from_iter(facts.iter().flat_map(|fact| wrap(fact, "    ", "      ")));
+    let mut facts = words::facts(tenant, true);
+    let swapped_out = tenant.swap.map(|swap| swap.swapped_out_bytes).filter(|bytes| *bytes > 0);
+    facts.extend(swapped_out.map(|bytes| format!("swapped out: {}", Bytes(bytes))));
+    facts.extend(words::swaps(tenant).map(|swaps| format!("swaps: {swaps}")));
     let processes = (tenant.processes.iter())
-        .map(|p| process(p.local_pid.unwrap_or(p.pid), p.command.as_deref(), Some(p.used_bytes)));
-    lines.extend(wrap(&list(processes), "    processes: ", "      "));
-    lines
+        .map(|p| process(words::pid(p), p.command.as_deref(), Some(p.used_bytes), p.swap));
+    facts.push(format!("processes: {}", list(processes)));
+    facts.extend(words::obstacles(tenant));
+    facts.iter().flat_map(|fact| wrap(fact, "    ", "      ")).collect()
 }
 
-fn process(pid: u32, command: Option<&str>, used_bytes: Option<u64>) -> String {
+fn process(
+    pid: u32,
+    command: Option<&str>,
+    used_bytes: Option<u64>,
+    swap: Option<ProcessSwap>,
+) -> String {
     let command = command.map(|command| format!(" {command}")).unwrap_or_default();
-    let used = used_bytes.map(|bytes| format!(" ({})", Bytes(bytes))).unwrap_or_default();
+    let place = swap.and_then(words::whereabouts).map(|it| format!(", {it}")).unwrap_or_default();
+    let used = used_bytes.map(|bytes| format!(" ({}{place})", Bytes(bytes))).unwrap_or_default();
     format!("{pid}{command}{used}")
 }
 
@@ -121,7 +134,10 @@ fn gib(bytes: u64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use gpufrac_host::snapshot::{ProcessStatus, Setting, SettingSource, TenantSettings};
+    use gpufrac_host::snapshot::{
+        ProcessStatus, Setting, SettingSource, TenantSettings, TenantSwap,
+    };
+    use gpufrac_policy::swap::{Obstacle, Residence};
     use gpufrac_text::WIDTH;
 
     fn tenant(name: &str) -> TenantStatus {
@@ -141,6 +157,7 @@ mod tests {
                 compute_limit: set(Some(0.75), SettingSource::Environment),
                 priority: set("normal".into(), SettingSource::Default),
                 mode: set("observe".into(), SettingSource::File),
+                swap: Setting::default(),
             },
             ..TenantStatus::default()
         }
@@ -157,6 +174,40 @@ mod tests {
             "    processes: none",
         ];
         assert_eq!(tenant_lines(&[tenant("chat")])[1..], wanted);
+    }
+
+    #[test]
+    fn a_swappable_tenant_shows_where_its_memory_is_and_what_keeps_it_resident() {
+        let process = |pid, swap| ProcessStatus {
+            pid,
+            used_bytes: 1 << 29,
+            swap: Some(swap),
+            ..ProcessStatus::default()
+        };
+        let out =
+            ProcessSwap { residence: Residence::SwappedOut, is_waiting: true, ..<_>::default() };
+        let kept = ProcessSwap { obstacle: Some(Obstacle::ManagedMemory), ..<_>::default() };
+        let mut chat = tenant("chat");
+        chat.settings.swap = Setting { value: true, source: SettingSource::Grant };
+        chat.processes = vec![process(7, out), process(8, kept), process(9, kept)];
+        chat.swap = Some(TenantSwap {
+            swapped_out_bytes: 1 << 29,
+            on_card_bytes: 1 << 30,
+            swap_outs: 3,
+            swap_ins: 2,
+            swap_seconds: 1.5,
+        });
+        let lines = gpu_lines(&GpuStatus { tenants: vec![chat], ..GpuStatus::default() });
+        assert_eq!(lines[3], "    grant: memory 4 GiB, swappable, share 50.0%");
+        let wanted = [
+            "    swapped out: 512 MiB",
+            "    swaps: 3 out and 2 in, taking 1.5 s",
+            "    processes: 7 (512 MiB, swapped out, waiting for room), 8 (512 MiB), 9 (512",
+            "      MiB)",
+            "    8 (and 1 more) stays resident because it has used managed memory",
+            "  1 GiB is on the card, and 512 MiB is swapped out.",
+        ];
+        assert_eq!(lines[7..], wanted);
     }
 
     #[test]

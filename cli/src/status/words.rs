@@ -1,8 +1,11 @@
 //! The phrases that `status` and `top` share.
 
 use crate::text::percent;
-use gpufrac_host::snapshot::{GpuStatus, SettingSource, Snapshot, TenantSettings, TenantStatus};
+use gpufrac_host::snapshot::{
+    GpuStatus, ProcessStatus, ProcessSwap, SettingSource, Snapshot, TenantSettings, TenantStatus,
+};
 use gpufrac_policy::Bytes;
+use gpufrac_policy::swap::Residence;
 use gpufrac_settings::FILE;
 
 pub const MISSING: &str = "-";
@@ -54,13 +57,16 @@ pub fn cautions(gpu: &GpuStatus) -> impl Iterator<Item = &'static str> {
 
 /// The values in force, a phrase for each source that sets something, and then the labels.
 pub fn facts(tenant: &TenantStatus, with_defaults: bool) -> Vec<String> {
-    let TenantSettings { memory_bytes, compute, compute_limit, priority, mode } = &tenant.settings;
+    let TenantSettings { memory_bytes, compute, compute_limit, priority, mode, swap } =
+        &tenant.settings;
+    let swappable = if swap.value { "swappable" } else { "swap off" };
     let is_set = |source| source != SettingSource::Default;
     let share = compute.value.map(|share| format!("share {}", percent(share)));
     let share = if tenant.is_under_mps { Some("compute off (MPS)".into()) } else { share };
     let limit = compute_limit.value.map(|limit| format!("limit {}", percent(limit)));
     let values = [
         (memory_bytes.source, memory_bytes.value.map(|bytes| format!("memory {}", Bytes(bytes)))),
+        (swap.source, is_set(swap.source).then(|| swappable.into())),
         (compute.source, share.or(is_set(compute.source).then(|| "compute off".into()))),
         (compute_limit.source, limit),
         (priority.source, Some(format!("{} priority", priority.value))),
@@ -81,6 +87,51 @@ pub fn facts(tenant: &TenantStatus, with_defaults: bool) -> Vec<String> {
     let labels = tenant.labels.iter().map(|(key, value)| format!("{key}={value}"));
     let labels = labels.map(|label| gpufrac_policy::printable(&label)).collect::<Vec<_>>();
     parts.chain((!labels.is_empty()).then(|| format!("labels: {}", labels.join(", ")))).collect()
+}
+
+/// Such as "3 out and 2 in, taking 12.5 s". `None` until there has been one.
+pub fn swaps(tenant: &TenantStatus) -> Option<String> {
+    let swap = tenant.swap.filter(|swap| swap.swap_outs > 0)?;
+    let (outs, ins) = (count(swap.swap_outs), count(swap.swap_ins));
+    Some(format!("{outs} out and {ins} in, taking {}", duration(swap.swap_seconds)))
+}
+
+/// Where a process's memory is, unless it is simply resident.
+pub fn whereabouts(swap: ProcessSwap) -> Option<String> {
+    let residence = match swap.residence {
+        Residence::Resident => None,
+        Residence::OnTrial => Some("trying a swap"),
+        Residence::SwappingOut => Some("swapping out"),
+        Residence::SwappedOut => Some("swapped out"),
+        Residence::SwappingIn => Some("swapping in"),
+    };
+    let is_waiting = swap.is_waiting && swap.residence != Residence::SwappingIn;
+    let states = [is_waiting.then_some("waiting for room"), swap.is_stopped.then_some("stopped")];
+    let phrases: Vec<_> = residence.into_iter().chain(states.into_iter().flatten()).collect();
+    (!phrases.is_empty()).then(|| phrases.join(", "))
+}
+
+/// A sentence for each obstacle that the tenant's processes have, which names the first of them.
+pub fn obstacles(tenant: &TenantStatus) -> Vec<String> {
+    let of =
+        |it: &ProcessStatus| Some((it.swap?.obstacle?, it.residence() == Residence::SwappedOut));
+    let sentence = |(index, first): (usize, &ProcessStatus)| {
+        let is_alike = |other: &&ProcessStatus| of(other) == of(first);
+        let (before, after) = tenant.processes.split_at(index);
+        let (obstacle, is_out) = of(first).filter(|_| !before.iter().any(|it| is_alike(&it)))?;
+        let (pid, place) = (pid(first), if is_out { "swapped out" } else { "resident" });
+        let more = match after.iter().filter(is_alike).count() - 1 {
+            0 => String::new(),
+            more => format!(" (and {more} more)"),
+        };
+        Some(format!("{pid}{more} stays {place} because {obstacle}"))
+    };
+    tenant.processes.iter().enumerate().filter_map(sentence).collect()
+}
+
+/// In the reader's namespace, where that is known.
+pub fn pid(process: &ProcessStatus) -> u32 {
+    process.local_pid.unwrap_or(process.pid)
 }
 
 pub fn duration(seconds: f64) -> String {

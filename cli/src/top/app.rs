@@ -67,6 +67,10 @@ impl App {
     }
 
     /// The selection follows a tenant as rows move, and falls back on its GPU when it leaves.
+    pub fn has_swapping(&self) -> bool {
+        self.snapshot.iter().flat_map(|it| &it.gpus).any(|gpu| gpu.swapped_out_bytes().is_some())
+    }
+
     pub fn selected(&self) -> Option<Subject<'_>> {
         (self.subjects().find(|subject| subject.key() == self.selected))
             .or_else(|| self.subjects().find(|subject| subject.gpu.uuid == self.selected.gpu))

@@ -66,6 +66,8 @@ fn totals(tenant: &TenantStatus) -> String {
 }
 
 fn facts(tenant: &TenantStatus, width: u16) -> Text<'static> {
-    let facts = words::facts(tenant, false).join(" · ");
-    Text::from_iter(gpufrac_text::wrap_to(&facts, width))
+    let mut facts = words::obstacles(tenant);
+    facts.extend(words::facts(tenant, false));
+    facts.extend(words::swaps(tenant).map(|swaps| format!("swaps: {swaps}")));
+    Text::from_iter(gpufrac_text::wrap_to(&facts.join(" · "), width))
 }

@@ -2,7 +2,7 @@
 
 use super::app::App;
 use super::look::{
-    self, ALARM, BORROWED, FAINT, MEMORY, NEARLY_FULL, NOTABLE_SHARE, RECEIVED, WARNING,
+    self, ALARM, BORROWED, FAINT, MEMORY, NEARLY_FULL, NOTABLE_SHARE, RECEIVED, SWAPPED, WARNING,
 };
 use super::subject::{Part, Subject};
 use crate::status::words::{self, MISSING};
@@ -33,12 +33,13 @@ enum Column {
     Throttled,
     MemoryBar,
     Memory,
+    SwappedOut,
     Refused,
     History,
 }
 
 /// Each with its heading and width. A narrow terminal gets fewer, and shorter headings.
-fn columns(width: u16) -> Vec<(Column, &'static str, Constraint)> {
+fn columns(width: u16, has_swapping: bool) -> Vec<(Column, &'static str, Constraint)> {
     use Constraint::{Fill, Length};
     let is_wide = width >= 118;
     let either = |column, wide: &'static str, narrow: &'static str, least: u16| {
@@ -55,6 +56,7 @@ fn columns(width: u16) -> Vec<(Column, &'static str, Constraint)> {
         (50, either(Column::Throttled, "THROTTLED", "WAIT", 0)),
         (76, (Column::MemoryBar, "MEMORY", Fill(2))),
         (0, (Column::Memory, "GiB", Length(11))),
+        (if has_swapping { 56 } else { u16::MAX }, either(Column::SwappedOut, "SWAPPED", "OUT", 4)),
         (100, (Column::Refused, "REFUSED", Length(7))),
         (76, (Column::History, "HISTORY", Fill(2))),
     ];
@@ -79,7 +81,7 @@ pub fn rows(app: &App, width: u16) -> Vec<Row<'_>> {
 /// Returns the first row that shows.
 pub fn draw(frame: &mut Frame, area: Rect, app: &App, rows: &[Row]) -> usize {
     let [headings, body] = Layout::vertical([1.into(), Constraint::Fill(1)]).areas(area);
-    let columns = columns(area.width);
+    let columns = columns(area.width, app.has_swapping());
     let layout = Layout::horizontal(columns.iter().map(|(.., width)| width)).spacing(1);
     let cells = |line: Rect| layout.split(line.inner(Margin::new(2, 0)));
     for ((column, heading, _), cell) in columns.iter().zip(&*cells(headings)) {
@@ -177,7 +179,10 @@ fn cell(column: Column, subject: Subject, app: &App, width: u16) -> Line<'static
         }
         Column::MemoryBar => {
             let colour = if is_nearly_full { ALARM } else { MEMORY };
-            return fullness.map(|part| look::bar(part, 1.0, colour, width)).unwrap_or_default();
+            let on_card =
+                tenant.map(|it| it.on_card_bytes() as f64 / quota.unwrap_or(0).max(1) as f64);
+            let bar = |part| look::memory_bar(part, on_card.unwrap_or(part), colour, width);
+            return fullness.map(bar).unwrap_or_default();
         }
         Column::Memory => {
             let text = match subject.part {
@@ -186,6 +191,9 @@ fn cell(column: Column, subject: Subject, app: &App, width: u16) -> Line<'static
             };
             Some(if is_nearly_full { text.fg(ALARM) } else { text.into() })
         }
+        Column::SwappedOut => subject
+            .swapped_out_bytes()
+            .map(|bytes| gib(Some(bytes)).fg(if bytes > 0 { SWAPPED } else { FAINT })),
         Column::Refused => {
             tenant.filter(|t| t.refusals > 0).map(|tenant| words::count(tenant.refusals).fg(ALARM))
         }

@@ -9,6 +9,7 @@ pub const RECEIVED: Color = Color::Green;
 pub const BORROWED: Color = Color::Cyan;
 pub const PROMISED: Color = Color::Yellow;
 pub const MEMORY: Color = Color::Blue;
+pub const SWAPPED: Color = Color::Magenta;
 pub const WARNING: Color = Color::Yellow;
 pub const ALARM: Color = Color::Red;
 pub const FAINT: Color = Color::DarkGray;
@@ -43,6 +44,14 @@ pub fn bar(part: f64, mark: f64, colour: Color, width: u16) -> Line<'static> {
         (false, false) => "·".fg(FAINT),
     };
     (0..width).map(cell).collect()
+}
+
+/// `part` of `width` is filled, and hollow beyond the part that is `on_card`.
+pub fn memory_bar(part: f64, on_card: f64, colour: Color, width: u16) -> Line<'static> {
+    let mut bar = bar(part, 1.0, colour, width);
+    let held = bar.spans.iter_mut().take(steps_of(part, width).into());
+    held.skip(steps_of(on_card, width).into()).for_each(|cell| *cell = "□".fg(SWAPPED));
+    bar
 }
 
 /// A column for each of the `newest_first` shares, with the present on the right.

@@ -1,8 +1,8 @@
 //! The table of a row's processes.
 
-use super::look::{self, WARNING};
+use super::look::{self, SWAPPED, WARNING};
 use super::subject::{Part, Subject};
-use crate::status::words::MISSING;
+use crate::status::words::{self, MISSING};
 use gpufrac_policy::Bytes;
 use ratatui::Frame;
 use ratatui::layout::Constraint::{Fill, Length};
@@ -17,6 +17,7 @@ pub struct Process<'a> {
     owner: Span<'a>,
     used_bytes: Option<u64>,
     command: Option<&'a str>,
+    whereabouts: Option<String>,
 }
 
 impl<'a> Process<'a> {
@@ -32,10 +33,11 @@ impl<'a> Process<'a> {
         };
         let members = tenants.iter().flat_map(|tenant| {
             tenant.processes.iter().map(move |process| Self {
-                pid: process.local_pid.unwrap_or(process.pid),
+                pid: words::pid(process),
                 owner: owner(Span::raw(&tenant.name), process.user.as_deref()),
                 used_bytes: Some(process.used_bytes),
                 command: process.command.as_deref(),
+                whereabouts: process.swap.and_then(words::whereabouts),
             })
         });
         let others = unmanaged.into_iter().flatten().map(|process| Self {
@@ -43,6 +45,7 @@ impl<'a> Process<'a> {
             owner: owner("unmanaged".fg(WARNING).italic(), process.user.as_deref()),
             used_bytes: process.used_bytes,
             command: process.command.as_deref(),
+            whereabouts: None,
         });
         members.chain(others).collect()
     }
@@ -60,11 +63,13 @@ pub fn draw(frame: &mut Frame, area: Rect, all: &[Process], owner: &str, scroll:
     let width = u16::try_from(widest).unwrap_or(u16::MAX).min(area.width / 3);
     let right = |text: String| Line::from(text).right_aligned();
     let rows = all.iter().skip(scroll).take(room).map(|process| {
+        // It comes first, since a narrow pane cuts the line short.
+        let whereabouts = process.whereabouts.iter().map(|it| format!("{it}: ").fg(SWAPPED));
         Row::new([
             right(process.pid.to_string()),
             Line::styled(look::shorten(&process.owner.content, width), process.owner.style),
             right(process.used_bytes.map_or(MISSING.into(), |bytes| Bytes(bytes).to_string())),
-            process.command.unwrap_or(MISSING).into(),
+            whereabouts.chain([process.command.unwrap_or(MISSING).into()]).collect(),
         ])
     });
     let headings = [right("PID".into()), owner.into(), right("MEMORY".into()), "COMMAND".into()];

@@ -25,6 +25,10 @@ const HELP: &[(&str, &str)] = &[
     ("HISTORY", "The share received, one column for each sample."),
     ("unmanaged", "Processes on the GPU that gpufrac doesn't limit."),
     ("-", "No reading."),
+];
+const SWAP_HELP: (&str, &str) =
+    ("OUT, SWAPPED", "The GiB that are swapped out, which its bar shows as □.");
+const KEYS_HELP: &[(&str, &str)] = &[
     ("", ""),
     ("↑ ↓  j k", "Select a row. Also PgUp, PgDn, Home and End."),
     ("Tab", "Go to the next GPU."),
@@ -43,7 +47,7 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
     frame.render_widget(warning, notice);
     frame.render_widget(keys(app), bottom);
     match (app.view, app.selected()) {
-        (View::Help, _) => help(frame, body),
+        (View::Help, _) => help(frame, body, app.has_swapping()),
         (View::Details, Some(subject)) => {
             app.process_scroll = details::draw(frame, body, app, subject);
         }
@@ -104,11 +108,12 @@ fn keys(app: &App) -> Line<'static> {
     keys.iter().chain(&[("q", "quit")]).flat_map(spans).collect()
 }
 
-fn help(frame: &mut Frame, area: Rect) {
+fn help(frame: &mut Frame, area: Rect, has_swapping: bool) {
+    let entries = HELP.iter().chain(has_swapping.then_some(&SWAP_HELP)).chain(KEYS_HELP);
     let line = |(term, meaning): &(&str, &'static str)| {
         Line::from_iter([format!("{term:18}").bold(), Span::raw(*meaning)])
     };
     let block = look::frame().title(look::title("Help").bold()).padding(Padding::uniform(1));
-    let text = Paragraph::new(Text::from_iter(HELP.iter().map(line))).wrap(Wrap { trim: false });
+    let text = Paragraph::new(Text::from_iter(entries.map(line))).wrap(Wrap { trim: false });
     frame.render_widget(text.block(block), area);
 }

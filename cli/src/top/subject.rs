@@ -71,7 +71,16 @@ impl<'a> Subject<'a> {
         Some((used? as f64 / quota?.max(1) as f64).min(1.0))
     }
 
-    /// What it holds, and what it may.
+    /// `None` if it takes no part in swapping.
+    pub fn swapped_out_bytes(self) -> Option<u64> {
+        match self.part {
+            Part::Whole => self.gpu.swapped_out_bytes(),
+            Part::Tenant(tenant) => Some(tenant.swap?.swapped_out_bytes),
+            Part::Unmanaged => None,
+        }
+    }
+
+    /// What it holds, and what it may. A GPU's leaves out what is swapped out, and a tenant's doesn't.
     pub fn memory_bytes(self) -> (Option<u64>, Option<u64>) {
         let gpu = self.gpu;
         match self.part {

@@ -1,6 +1,9 @@
 use super::app::App;
 use super::screen;
-use gpufrac_host::snapshot::{GpuStatus, ProcessStatus, Snapshot, TenantStatus, UnmanagedProcess};
+use gpufrac_host::snapshot::{
+    GpuStatus, ProcessStatus, ProcessSwap, Snapshot, TenantStatus, TenantSwap, UnmanagedProcess,
+};
+use gpufrac_policy::swap::Residence;
 use ratatui::Terminal;
 use ratatui::backend::TestBackend;
 use ratatui::crossterm::event::KeyCode;
@@ -70,6 +73,23 @@ fn a_row_has_every_figure_at_80_columns_and_a_missing_reading_is_not_zero() {
     for row in wanted {
         press(&mut app, &[KeyCode::Down]);
         assert_eq!(selected(&mut app), row);
+    }
+}
+
+#[test]
+fn what_is_swapped_out_counts_against_its_quota_but_not_against_the_card() {
+    assert!(!drawn(&mut app(1, &[tenant("chat", 0.5)]), 80, 24).contains("OUT"));
+    let swap = TenantSwap { swapped_out_bytes: 3 << 29, swap_outs: 1, ..TenantSwap::default() };
+    let mut away = TenantStatus { swap: Some(swap), ..tenant("away", 0.0) };
+    away.processes[0].swap =
+        Some(ProcessSwap { residence: Residence::SwappedOut, ..<_>::default() });
+    let mut app = app(1, &[away, tenant("chat", 0.5)]);
+    assert_eq!(selected(&mut app), "in all 50% 40% 1.5 / 80.0 1.5");
+    press(&mut app, &[KeyCode::Down]);
+    assert_eq!(selected(&mut app), "away 0% 20% 25% 1.5 / 4.0 1.5");
+    let screen = drawn(&mut app, 80, 24);
+    for wanted in ["OUT", " □□─", "swaps: 1 out and 0 in", "swapped out: "] {
+        assert!(screen.contains(wanted), "{wanted}\n{screen}");
     }
 }
 

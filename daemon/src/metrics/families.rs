@@ -2,7 +2,7 @@
 
 use super::labels::{self, LabelSet};
 use anyhow::Result;
-use gpufrac_host::snapshot::{GpuStatus, Snapshot, TenantStatus};
+use gpufrac_host::snapshot::{GpuStatus, ProcessSwap, Snapshot, TenantStatus};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, prometheus_text};
 use prometheus_client::metrics::MetricType;
@@ -44,6 +44,9 @@ const TENANT_COUNTERS: &[Family<TenantStatus>] = &[
         Some(tenant.throttled_seconds)
     }),
     ("tenant_refusals", "Allocations refused for lack of quota.", |tenant| float(tenant.refusals)),
+    ("tenant_swap_outs", "Times that a process was swapped out.", |t| float(t.swap?.swap_outs)),
+    ("tenant_swap_ins", "Times that a process was swapped in.", |t| float(t.swap?.swap_ins)),
+    ("tenant_swap_seconds", "Time that swaps took, both ways.", |t| Some(t.swap?.swap_seconds)),
 ];
 
 const TENANT_GAUGES: &[Family<TenantStatus>] = &[
@@ -56,7 +59,25 @@ const TENANT_GAUGES: &[Family<TenantStatus>] = &[
     ("tenant_memory_used_bytes", "Memory held, contexts included.", |t| float(t.used_bytes)),
     ("tenant_memory_quota_bytes", "Memory allowed.", |tenant| float(tenant.quota_bytes)),
     ("tenant_processes", "Processes on the GPU.", |tenant| Some(tenant.processes.len() as f64)),
+    ("tenant_swappable", "1 if its memory may be swapped out.", |tenant| {
+        tenant.swap.map(|_| tenant.settings.swap.value.into())
+    }),
+    ("tenant_memory_swapped_out_bytes", "The part of its memory that is on the host.", |tenant| {
+        float(tenant.swap?.swapped_out_bytes)
+    }),
+    ("tenant_waiting_processes", "Processes that wait for room on the card.", |tenant| {
+        count_processes(tenant, |swap| swap.is_waiting)
+    }),
+    ("tenant_unswappable_processes", "Processes that an obstacle keeps resident.", |tenant| {
+        count_processes(tenant, |swap| swap.obstacle.is_some())
+    }),
 ];
+
+fn count_processes(tenant: &TenantStatus, counts: fn(&ProcessSwap) -> bool) -> Option<f64> {
+    tenant
+        .swap
+        .map(|_| tenant.processes.iter().filter_map(|it| it.swap).filter(counts).count() as f64)
+}
 
 fn float(reading: impl Into<Option<u64>>) -> Option<f64> {
     reading.into().map(|value| value as f64)

@@ -9,6 +9,7 @@ mod processes;
 mod rates;
 mod recent;
 mod sampler;
+mod swap;
 mod tenant;
 mod totals;
 
@@ -18,7 +19,9 @@ pub use processes::{command, login};
 pub use rates::counter_increase;
 pub use recent::FILE_NAME as RECENT_FILE;
 pub use sampler::Tables;
+pub use swap::{ProcessSwap, TenantSwap};
 
+use gpufrac_policy::swap::Residence;
 use serde::Serialize;
 use std::collections::BTreeMap;
 
@@ -72,10 +75,16 @@ pub struct GpuStatus {
 }
 
 impl GpuStatus {
-    /// What tenants and unmanaged processes hold.
+    /// What tenants and unmanaged processes have on the card.
     pub fn used_bytes(&self) -> u64 {
-        let tenants = self.tenants.iter().map(|tenant| tenant.used_bytes);
+        let tenants = self.tenants.iter().map(TenantStatus::on_card_bytes);
         tenants.chain(self.unmanaged_bytes()).fold(0, u64::saturating_add)
+    }
+
+    /// `None` unless a tenant takes part in swapping.
+    pub fn swapped_out_bytes(&self) -> Option<u64> {
+        let tenants = self.tenants.iter().filter_map(|tenant| tenant.swap);
+        tenants.map(|swap| swap.swapped_out_bytes).reduce(u64::saturating_add)
     }
 
     /// `None` unless NVML has listed processes, and they are known not to be tenants'.
@@ -104,13 +113,23 @@ pub struct TenantStatus {
     /// Like `throttled_seconds` and `refusals`, it never falls while one observer sees the tenant.
     pub gpu_seconds: f64,
     pub throttled_seconds: f64,
+    /// What counts against its quota, on the card or swapped out.
     pub used_bytes: u64,
     /// The size of the GPU that it sees.
     pub quota_bytes: Option<u64>,
     /// Allocations that were refused, or would have been in `observe` mode.
     pub refusals: u64,
+    /// Left out unless it is swappable, or has been swapped.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub swap: Option<TenantSwap>,
     pub settings: TenantSettings,
     pub processes: Vec<ProcessStatus>,
+}
+
+impl TenantStatus {
+    pub fn on_card_bytes(&self) -> u64 {
+        self.swap.map_or(self.used_bytes, |swap| swap.on_card_bytes)
+    }
 }
 
 /// The values in force.
@@ -122,12 +141,21 @@ pub struct TenantSettings {
     pub compute_limit: Setting<Option<f64>>,
     pub priority: Setting<String>,
     pub mode: Setting<String>,
+    /// Whether it is swappable. Left out unless something sets it.
+    #[serde(skip_serializing_if = "Setting::is_default")]
+    pub swap: Setting<bool>,
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Setting<T> {
     pub value: T,
     pub source: SettingSource,
+}
+
+impl<T> Setting<T> {
+    pub fn is_default(&self) -> bool {
+        self.source == SettingSource::Default
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -151,6 +179,15 @@ pub struct ProcessStatus {
     /// The login, or the number if it has none.
     pub user: Option<String>,
     pub used_bytes: u64,
+    /// Left out for a fixed tenant's process, unless it is swapped out or waits for room.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub swap: Option<ProcessSwap>,
+}
+
+impl ProcessStatus {
+    pub fn residence(&self) -> Residence {
+        self.swap.unwrap_or_default().residence
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize)]

@@ -1,9 +1,10 @@
 //! Telling which of the processes that NVML lists belong to tenants.
 
-use super::{GpuStatus, UnmanagedProcess};
+use super::{GpuStatus, ProcessStatus, UnmanagedProcess};
 use crate::nvml::GpuProcess;
 use crate::process_tree::status_field;
 use gpufrac_policy::TenantName;
+use gpufrac_policy::swap::Residence;
 use std::collections::HashMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -40,8 +41,20 @@ fn inner_pid(pid: u32) -> Option<u32> {
     status_field(pid, "NSpid")?.split_whitespace().skip(1).last()?.parse().ok()
 }
 
+/// Whether `pid` is the child with which one of `members` is trying a swap.
+fn is_trial_child(pid: u32, members: &[&ProcessStatus]) -> bool {
+    let parent = || status_field(pid, "PPid")?.trim().parse().ok();
+    let mut on_trial = members.iter().filter(|it| it.residence() == Residence::OnTrial);
+    on_trial.any(|member| match member.local_pid {
+        Some(local) => parent() == Some(local),
+        None => parent().and_then(inner_pid) == Some(member.pid),
+    })
+}
+
 /// Gives tenants' processes in containers their local PIDs, and lists the rest as unmanaged.
-pub fn attribute(gpu: &mut GpuStatus, listed: Vec<GpuProcess>) {
+pub fn attribute(gpu: &mut GpuStatus, mut listed: Vec<GpuProcess>) {
+    let members: Vec<_> = gpu.tenants.iter().flat_map(|t| &t.processes).collect();
+    listed.retain(|process| !is_trial_child(process.pid, &members));
     let mut members: Vec<_> = gpu.tenants.iter_mut().flat_map(|t| &mut t.processes).collect();
     let mut unmanaged = Vec::new();
     for GpuProcess { pid, used } in listed {
@@ -59,16 +72,18 @@ pub fn attribute(gpu: &mut GpuStatus, listed: Vec<GpuProcess>) {
             unmanaged.push(UnmanagedProcess { pid, command: None, user: None, used_bytes });
         }
     }
-    // A tenant's process that holds memory is on NVML's list under some PID.
-    gpu.unmanaged_is_uncertain =
-        !unmanaged.is_empty() && members.iter().any(|member| member.used_bytes > 0);
+    // A tenant's process that has memory on the card is on NVML's list under some PID.
+    let is_listed = |it: &ProcessStatus| {
+        it.used_bytes > 0 && matches!(it.residence(), Residence::Resident | Residence::OnTrial)
+    };
+    gpu.unmanaged_is_uncertain = !unmanaged.is_empty() && members.iter().any(|it| is_listed(it));
     gpu.unmanaged = Some(unmanaged);
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::snapshot::{ProcessStatus, TenantStatus};
+    use crate::snapshot::TenantStatus;
     use std::io::{BufRead, BufReader};
     use std::process::{Command, Stdio};
 

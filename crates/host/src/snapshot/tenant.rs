@@ -1,7 +1,9 @@
 //! One tenant of the table, as it is reported.
 
 use super::rates::Rates;
-use super::{ProcessStatus, Setting, SettingSource, TenantSettings, TenantStatus};
+use super::{
+    ProcessStatus, ProcessSwap, Setting, SettingSource, TenantSettings, TenantStatus, TenantSwap,
+};
 use gpufrac_policy::{Compute, Limits, Share, Source, Sourced};
 use gpufrac_table::{GpuSnapshot, ProcessSnapshot, TenantSnapshot};
 
@@ -21,8 +23,9 @@ pub fn status(entry: &TenantSnapshot, gpu: &GpuSnapshot, rates: Option<Rates>) -
         throttled_share: metered.map(|(rates, _)| rates.throttled),
         used_bytes: entry.used.0,
         quota_bytes: (gpu.card.0 > 0).then_some(tenant.quota.0),
+        swap: TenantSwap::of(entry),
         settings: settings(&tenant.limits, gpu),
-        processes: entry.processes.iter().map(process).collect(),
+        processes: entry.processes.iter().map(|it| process(it, &tenant.limits)).collect(),
         ..TenantStatus::default()
     }
 }
@@ -48,10 +51,11 @@ fn settings(limits: &Limits, gpu: &GpuSnapshot) -> TenantSettings {
         compute_limit: setting(limits.compute_limit, |limit| limit.map(Share::as_f64)),
         priority: setting(limits.priority, |priority| priority.unwrap_or_default().to_string()),
         mode: setting(limits.mode, |mode| mode.unwrap_or_default().to_string()),
+        swap: setting(limits.swap, |_| limits.is_swappable()),
     }
 }
 
-fn process(process: &ProcessSnapshot) -> ProcessStatus {
+fn process(process: &ProcessSnapshot, limits: &Limits) -> ProcessStatus {
     ProcessStatus {
         pid: process.pid,
         local_pid: process.shares_pid_namespace.then_some(process.pid),
@@ -59,5 +63,6 @@ fn process(process: &ProcessSnapshot) -> ProcessStatus {
         user: None,
         uid: process.owner_uid,
         used_bytes: process.held.0,
+        swap: ProcessSwap::of(process, limits.is_swappable()),
     }
 }

@@ -1,7 +1,7 @@
 //! Totals that only rise. The table's own start again when it is deleted, or when an idle tenant's
 //! account goes to a newcomer.
 
-use super::{GpuStatus, TenantStatus, counter_increase};
+use super::{GpuStatus, TenantStatus, TenantSwap, counter_increase};
 use gpufrac_policy::TenantKey;
 use gpufrac_table::{GpuSnapshot, Totals};
 use std::collections::BTreeMap;
@@ -17,8 +17,8 @@ pub struct MonotonicTotals(BTreeMap<TenantKey, Entry>);
 
 #[derive(Default)]
 struct Entry {
-    /// GPU time, time throttled and refusals.
-    counters: [Counter; 3],
+    /// One for each field of [`Totals`].
+    counters: [Counter; 6],
     /// Who it was, for when it has left.
     identity: TenantStatus,
     seen_at_ns: u64,
@@ -38,20 +38,26 @@ impl Counter {
 }
 
 impl Entry {
-    fn read(&mut self, Totals { gpu_time_ns, throttled_ns, refusals, .. }: Totals, now_ns: u64) {
+    fn read(&mut self, totals: Totals, now_ns: u64) {
+        let Totals { gpu_time_ns, throttled_ns, refusals, swap_outs, swap_ins, swap_ns } = totals;
         // A newcomer's account can be as old as the clock.
         let elapsed = Duration::from_nanos(now_ns.saturating_sub(self.seen_at_ns));
-        let values = [gpu_time_ns, throttled_ns, refusals];
+        let values = [gpu_time_ns, throttled_ns, refusals, swap_outs, swap_ins, swap_ns];
         for (counter, value) in self.counters.iter_mut().zip(values) {
             counter.read(value, elapsed);
         }
     }
 
     fn total_up(&self, tenant: &mut TenantStatus) {
-        let [gpu_ns, throttled_ns, refusals] = self.counters.map(|counter| counter.total);
+        let [gpu_ns, throttled_ns, refusals, swap_outs, swap_ins, swap_ns] =
+            self.counters.map(|counter| counter.total);
         tenant.gpu_seconds = gpu_ns as f64 / 1e9;
         tenant.throttled_seconds = throttled_ns as f64 / 1e9;
         tenant.refusals = refusals;
+        let has_swapped = TenantSwap { on_card_bytes: tenant.used_bytes, ..<_>::default() };
+        let swap = tenant.swap.or((swap_outs > 0).then_some(has_swapped));
+        let swap_seconds = swap_ns as f64 / 1e9;
+        tenant.swap = swap.map(|swap| TenantSwap { swap_outs, swap_ins, swap_seconds, ..swap });
     }
 }
 
@@ -68,6 +74,7 @@ impl MonotonicTotals {
                 name: tenant.name.clone(),
                 is_granted: tenant.is_granted,
                 labels: tenant.labels.clone(),
+                swap: tenant.swap.map(|_| TenantSwap::default()),
                 ..TenantStatus::default()
             };
         }
