@@ -7,6 +7,7 @@ mod daemon;
 mod demo;
 mod doctor;
 mod host;
+mod interrupt;
 mod libraries;
 mod man;
 mod mig;
@@ -17,11 +18,13 @@ mod remove;
 mod run;
 mod set;
 mod status;
+mod swap;
 mod text;
 mod top;
 mod usage;
 
 use clap::{Parser, Subcommand};
+use gpufrac_table::SwapRequest;
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
@@ -55,6 +58,12 @@ enum Command {
     Set(set::Args),
     /// Drop a grant that `set` made
     Remove(remove::Args),
+    /// Move a swappable tenant's memory to the host now
+    #[command(after_help = swap::OUT_HELP)]
+    SwapOut(swap::Args),
+    /// Bring a swappable tenant's memory back to the GPU now
+    #[command(after_help = swap::IN_HELP)]
+    SwapIn(swap::Args),
     /// Print the GPU with the most room for you
     Pick(pick::Args),
     /// Total GPU-hours and memory per user
@@ -121,6 +130,8 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::Run(args) => return Ok(run::run(args).unwrap_or_else(not_started).into()),
         Command::Advise(args) => return Ok(advise::run(&args).unwrap_or_else(not_started).into()),
         Command::Top(args) => return top::run(&args),
+        Command::SwapOut(args) => return swap::run(&args, SwapRequest::Out),
+        Command::SwapIn(args) => return swap::run(&args, SwapRequest::In),
         Command::Doctor(args) => return doctor::run(&args),
         Command::Preload(args) => return preload::run(&args),
         Command::Load { shape } => gpufrac_bench::load::serve(&shape),

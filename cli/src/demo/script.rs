@@ -2,6 +2,7 @@
 
 use super::screen::{Scene, Screen, StepView, TenantView};
 use super::stage::{ROLES, Stage};
+use crate::interrupt;
 use crate::text::percent;
 use anyhow::{Result, ensure};
 use gpufrac_host::Signals;
@@ -70,7 +71,7 @@ pub fn play(stage: &mut Stage, signals: &Signals) -> Result<()> {
         let began = Sample::take(stage)?;
         let (mut settled, mut latest) = (began.clone(), began.clone());
         while latest.at - began.at < length {
-            super::sleep(signals, FRAME)?;
+            interrupt::sleep(signals, FRAME)?;
             if action == Action::Fill && !scene.tenants[GREEDY].is_refused {
                 allocate(stage, &mut scene.tenants[GREEDY])?;
             }

@@ -1,7 +1,7 @@
 //! The demo's private folder, its daemon and its tenants. Dropping the stage removes them all.
 
 use crate::host::{self, Host};
-use crate::libraries;
+use crate::{interrupt, libraries};
 use anyhow::{Context, Result, bail, ensure};
 use gpufrac_bench::load::{KillOnDrop, Load, Shape, Synchronise};
 use gpufrac_host::{Nvml, Signals};
@@ -142,7 +142,7 @@ fn start_daemon(host: &Host, dir: &Path, signals: Signals) -> Result<KillOnDrop>
             bail!("the daemon did not start: {}", said.unwrap_or_default().trim());
         }
         ensure!(since.elapsed() < DAEMON_TIMEOUT, "the daemon published no grants");
-        super::sleep(&signals, Duration::from_millis(10))?;
+        interrupt::sleep(&signals, Duration::from_millis(10))?;
     }
     Ok(daemon)
 }
