@@ -106,6 +106,22 @@ impl Load {
         self.ask(Request::Free)
     }
 
+    /// Writes known bytes to the start of each block that filling took.
+    pub fn write_pattern(&mut self) -> Result<()> {
+        self.ask(Request::WritePattern)
+    }
+
+    /// Reads them back.
+    pub fn has_pattern(&mut self) -> Result<bool> {
+        self.ask(Request::CheckPattern)
+    }
+
+    /// Lets it exit by itself, and kills it only if it doesn't.
+    pub fn finish(mut self) {
+        drop(self.child.0.stdin.take());
+        _ = self.replies.recv_timeout(REPLY_TIMEOUT);
+    }
+
     pub fn probe(&mut self, probe: Probe) -> Result<f64> {
         self.ask(Request::Probe(probe))
     }

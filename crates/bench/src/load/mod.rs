@@ -10,6 +10,7 @@ mod device;
 mod handle;
 mod idler;
 mod launcher;
+mod pattern;
 mod probe;
 mod protocol;
 mod replay;
@@ -19,6 +20,7 @@ mod worker;
 
 pub use handle::{KillOnDrop, Load};
 pub(crate) use idler::{Idler, Idlers};
+pub use pattern::PATTERN_BYTES;
 pub use protocol::{Filled, FinishedPass, Memory, Probe, Progress, Ready};
 pub(crate) use replay::Replay;
 pub use serve::serve;

@@ -15,6 +15,8 @@ pub(super) enum Request {
     Memory,
     Fill { block_bytes: usize, max_blocks: usize },
     Free,
+    WritePattern,
+    CheckPattern,
     Probe(Probe),
 }
 

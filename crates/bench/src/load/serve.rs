@@ -5,7 +5,7 @@ use super::launcher::Launcher;
 use super::probe::Prober;
 use super::protocol::{Filled, Progress, Ready, Request};
 use super::worker::{Worker, WorkerStats};
-use super::{Idler, Replay, Shape};
+use super::{Idler, Replay, Shape, pattern};
 use anyhow::{Context, Result, bail};
 use gpufrac_driver::cuda::CUDA_ERROR_OUT_OF_MEMORY;
 use rustix::time::{ClockId, clock_gettime};
@@ -94,6 +94,8 @@ impl Server {
                 self.blocks.clear();
                 Value::Null
             }
+            Request::WritePattern => to_value(pattern::write(&self.blocks)?)?,
+            Request::CheckPattern => pattern::is_intact(&self.blocks)?.into(),
             Request::Probe(probe) => self.prober.measure(probe)?.into(),
         })
     }
