@@ -77,6 +77,12 @@ impl Nvml {
         cards.into_iter().collect()
     }
 
+    /// `None` where NVML can't say.
+    pub fn free_memory(&self, gpu: GpuUuid) -> Option<Bytes> {
+        let card = self.cards().ok()?.into_iter().find(|card| card.uuid == gpu)?;
+        self.session().ok()?.device(&card.id).ok()?.free_memory()
+    }
+
     pub fn processes(&self, card: &Card) -> Result<Vec<GpuProcess>> {
         Ok(self.session()?.device(&card.id)?.processes()?)
     }

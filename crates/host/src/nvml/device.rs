@@ -76,6 +76,10 @@ impl<'a> Device<'a> {
     }
 
     /// `running_compute_processes` asks the driver twice, and fails if six processes start between.
+    pub fn free_memory(&self) -> Option<Bytes> {
+        self.0.memory_info().ok().map(|memory| Bytes(memory.free))
+    }
+
     pub fn processes(&self) -> Result<Vec<GpuProcess>> {
         let (lib, handle) = self.raw();
         // SAFETY: `out` has room for `count` entries.
