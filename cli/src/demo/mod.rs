@@ -1,5 +1,7 @@
-//! `gpufrac demo`: three tenants share a GPU, one meets its quota, and one lends its time.
+//! `gpufrac demo`: three tenants share a GPU, one meets its quota, and one lends its time. Then two
+//! swappable ones take turns in memory that can't hold both.
 
+mod models;
 mod screen;
 mod script;
 mod stage;

@@ -1,19 +1,25 @@
 //! Drawing the demo: in place on a terminal, and as a log anywhere else.
 
+use super::models;
+use crate::status::words;
 use crate::text::{gib, percent};
 use gpufrac_policy::Bytes;
+use gpufrac_policy::swap::Residence;
 use gpufrac_text::{WIDTH, wrap};
 use rustix::termios::{Winsize, tcgetwinsize};
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-/// The most lines that a scene takes, with one for the cursor. It fits 24 beside a status line.
-const HEIGHT: usize = 23;
+/// The most lines that a scene takes, with one for the cursor.
+const MAX_HEIGHT: usize = 28;
+/// With fewer, the earliest steps' results make way. This fits 24 beside a status line.
+const MIN_HEIGHT: usize = 23;
 const BAR_CELLS: u32 = 40;
 const LOG_PERIOD: Duration = Duration::from_secs(1);
 
 /// SGR parameters.
 const TENANT_COLOURS: [&str; 3] = ["36", "33", "35"];
+const MODEL_COLOUR: &str = "32";
 const BOLD: &str = "1";
 const FAINT: &str = "2";
 const ALERT: &str = "1;31";
@@ -21,6 +27,8 @@ const ALERT: &str = "1;31";
 pub struct Scene {
     pub heading: [String; 2],
     pub tenants: Vec<TenantView>,
+    /// Empty until the last step.
+    pub models: Vec<ModelView>,
     /// Those that have begun.
     pub steps: Vec<StepView>,
 }
@@ -38,6 +46,18 @@ pub struct TenantView {
     pub is_refused: bool,
 }
 
+pub struct ModelView {
+    pub name: &'static str,
+    pub held: Bytes,
+    pub residence: Residence,
+}
+
+impl ModelView {
+    fn place(&self) -> &'static str {
+        words::residence(self.residence).unwrap_or("on the card")
+    }
+}
+
 pub struct StepView {
     /// With its number.
     pub title: String,
@@ -52,11 +72,11 @@ pub enum Screen {
 
 impl Screen {
     pub fn open(scene: &Scene) -> io::Result<Self> {
-        if has_room_to_draw() {
+        if let Some(height) = room_to_draw() {
             // Scroll now, so that the saved place stays put while we draw below it.
-            print(&format!("{}\x1b[{}A\x1b7", "\n".repeat(HEIGHT - 1), HEIGHT - 1))?;
+            print(&format!("{}\x1b[{}A\x1b7", "\n".repeat(height - 1), height - 1))?;
             let has_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-            return Ok(Self::Terminal(Pen { has_colour }));
+            return Ok(Self::Terminal(Pen { has_colour, height }));
         }
         let tenants = scene.tenants.iter().map(|tenant| {
             let (promised, quota) = (percent(tenant.promised), Bytes(tenant.quota_bytes as u64));
@@ -84,7 +104,12 @@ impl Screen {
             Self::Log { last_line, .. } if last_line.elapsed() >= LOG_PERIOD => {
                 *last_line = Instant::now();
                 let share = |t: &TenantView| format!("  {} {:>6}", t.name, percent(t.received));
-                print(&format!("   {}\n", scene.tenants.iter().map(share).collect::<String>()))
+                let place = |model: &ModelView| format!("  {} {}", model.name, model.place());
+                let line: String = match scene.models.is_empty() {
+                    true => scene.tenants.iter().map(share).collect(),
+                    false => scene.models.iter().map(place).collect(),
+                };
+                print(&format!("   {line}\n"))
             }
             Self::Log { .. } => Ok(()),
         }
@@ -97,15 +122,17 @@ fn print(text: &str) -> io::Result<()> {
     stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush())
 }
 
-fn has_room_to_draw() -> bool {
-    let fits =
-        |size: Winsize| usize::from(size.ws_col) >= WIDTH && usize::from(size.ws_row) >= HEIGHT;
-    tcgetwinsize(io::stdout()).is_ok_and(fits)
-        && std::env::var_os("TERM").is_some_and(|term| term != "dumb")
+/// The lines to use, if it is a terminal that has enough.
+fn room_to_draw() -> Option<usize> {
+    let Winsize { ws_row, ws_col, .. } = tcgetwinsize(io::stdout()).ok()?;
+    let fits = usize::from(ws_col) >= WIDTH && usize::from(ws_row) >= MIN_HEIGHT;
+    std::env::var_os("TERM").filter(|term| fits && term != "dumb")?;
+    Some(MAX_HEIGHT.min(ws_row.into()))
 }
 
 pub struct Pen {
     has_colour: bool,
+    height: usize,
 }
 
 impl Pen {
@@ -121,10 +148,14 @@ impl Pen {
         for (tenant, colour) in scene.tenants.iter().zip(TENANT_COLOURS) {
             lines.extend(self.tenant(tenant, colour));
         }
+        lines.extend(scene.models.iter().map(|model| self.model(model)));
         lines.push(String::new());
+        let wanted: usize = scene.steps.iter().map(|step| 1 + step.results.len()).sum();
+        let mut excess = (lines.len() + wanted + 1).saturating_sub(self.height);
         for StepView { title, results } in &scene.steps {
             lines.push(if results.is_empty() { self.styled(BOLD, title) } else { title.clone() });
-            lines.extend(results.iter().map(|result| format!("   {result}")));
+            lines.extend(results.iter().skip(excess).map(|result| format!("   {result}")));
+            excess = excess.saturating_sub(results.len());
         }
         lines
     }
@@ -160,6 +191,19 @@ impl Pen {
                 self.styled(ALERT, if tenant.is_refused { " refused" } else { "" })
             ),
         ]
+    }
+
+    /// Its bar is the part of the models' room that it takes.
+    fn model(&self, model: &ModelView) -> String {
+        let is_out = model.residence == Residence::SwappedOut;
+        let taken = if is_out { 0.0 } else { model.held.0 as f64 / models::ROOM.0 as f64 };
+        format!(
+            "{} {} {:>5.1} GiB {}",
+            self.styled(&format!("{BOLD};{MODEL_COLOUR}"), &format!("{:<9}", model.name)),
+            self.bar(taken, None, MODEL_COLOUR),
+            gib(model.held.0),
+            self.styled(BOLD, model.place())
+        )
     }
 
     /// With a `mark`, a thick bar with an upright in the cell after that value; else a thin one.

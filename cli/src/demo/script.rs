@@ -1,13 +1,17 @@
 //! What happens in the demo, and what is measured.
 
-use super::screen::{Scene, Screen, StepView, TenantView};
+use super::models;
+use super::screen::{ModelView, Scene, Screen, StepView, TenantView};
 use super::stage::{ROLES, Stage};
-use crate::interrupt;
 use crate::text::percent;
+use crate::{interrupt, swap};
 use anyhow::{Result, ensure};
+use gpufrac_bench::load::Load;
 use gpufrac_host::Signals;
 use gpufrac_policy::Bytes;
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
 use std::time::{Duration, Instant};
 
 const TITLE: &str = "gpufrac demo: three unmodified CUDA programs share one";
@@ -62,35 +66,120 @@ impl Sample {
 }
 
 pub fn play(stage: &mut Stage, signals: &Signals) -> Result<()> {
-    let mut scene = opening_scene(stage)?;
-    let mut screen = Screen::open(&scene)?;
-    let mut window = VecDeque::from([Sample::take(stage)?]);
-    for (index, (action, title, length)) in STEPS.into_iter().enumerate() {
-        scene.steps.push(StepView { title: format!("{}. {title}", index + 1), results: vec![] });
-        begin(action, stage, &mut scene)?;
-        let began = Sample::take(stage)?;
-        let (mut settled, mut latest) = (began.clone(), began.clone());
-        while latest.at - began.at < length {
-            interrupt::sleep(signals, FRAME)?;
+    let scene = opening_scene(stage)?;
+    let (screen, window) = (Screen::open(&scene)?, VecDeque::from([Sample::take(stage)?]));
+    let mut play = Play { stage, signals, scene, screen, window };
+    for (action, title, length) in STEPS {
+        play.announce(title);
+        begin(action, play.stage, &mut play.scene)?;
+        let shares = play.frames(|stage, scene, elapsed| {
             if action == Action::Fill && !scene.tenants[GREEDY].is_refused {
                 allocate(stage, &mut scene.tenants[GREEDY])?;
             }
-            latest = Sample::take(stage)?;
-            if latest.at - began.at <= SETTLING {
-                settled = latest.clone();
-            }
+            Ok(elapsed < length)
+        })?;
+        let refusal = (action == Action::Fill).then(|| refusal(&play.scene.tenants[GREEDY]));
+        play.conclude(refusal.transpose()?, &shares)?;
+    }
+    play.swap()
+}
+
+struct Play<'a> {
+    stage: &'a mut Stage,
+    signals: &'a Signals,
+    scene: Scene,
+    screen: Screen,
+    /// The samples of the last [`WINDOW`].
+    window: VecDeque<Sample>,
+}
+
+impl Play<'_> {
+    fn announce(&mut self, title: &str) {
+        let title = format!("{}. {title}", self.scene.steps.len() + 1);
+        self.scene.steps.push(StepView { title, results: Vec::new() });
+    }
+
+    /// Draws a frame after each call of `act`, until that returns false. Returns the shares received.
+    fn frames(
+        &mut self,
+        mut act: impl FnMut(&mut Stage, &mut Scene, Duration) -> Result<bool>,
+    ) -> Result<Vec<f64>> {
+        let Self { stage, signals, scene, screen, window } = self;
+        let began = Sample::take(stage)?;
+        let mut settled = began.clone();
+        loop {
+            interrupt::sleep(signals, FRAME)?;
+            let goes_on = act(stage, scene, began.at.elapsed())?;
+            let latest = Sample::take(stage)?;
             while window.get(1).is_some_and(|next| latest.at - next.at >= WINDOW) {
                 window.pop_front();
             }
-            show_readings(stage, &mut scene, latest.shares_since(&window[0]))?;
+            show_readings(stage, scene, latest.shares_since(&window[0]))?;
             window.push_back(latest.clone());
-            screen.show(&scene)?;
+            screen.show(scene)?;
+            if !goes_on {
+                return Ok(latest.shares_since(&settled).collect());
+            }
+            if latest.at - began.at <= SETTLING {
+                settled = latest;
+            }
         }
-        scene.steps[index].results = results(action, &scene, latest.shares_since(&settled));
-        screen.show(&scene)?;
     }
-    ensure!(scene.tenants[GREEDY].is_refused, "{} was never refused memory", ROLES[GREEDY].name);
-    Ok(())
+
+    fn conclude(&mut self, result: Option<String>, shares: &[f64]) -> Result<()> {
+        let shares = self.scene.tenants.iter().zip(shares);
+        let shares: Vec<_> =
+            shares.map(|(t, share)| format!("{} {}", t.name, percent(*share))).collect();
+        let received = (!shares.is_empty()).then(|| format!("received: {}", shares.join(", ")));
+        let step = self.scene.steps.last_mut().expect("a step has begun");
+        step.results = result.into_iter().chain(received).collect();
+        Ok(self.screen.show(&self.scene)?)
+    }
+
+    /// The last step. A real GPU may be too small for it, or unable to swap.
+    fn swap(&mut self) -> Result<()> {
+        let (lender, room, quota) = (ROLES[IDLER].name, models::ROOM, models::QUOTA);
+        self.announce(&format!(
+            "{lender} gives up {room}, in which two swappable {quota} models take turns."
+        ));
+        self.screen.show(&self.scene)?;
+        let TenantView { quota_bytes, used_bytes, .. } = self.scene.tenants[IDLER];
+        let kept = Bytes(quota_bytes as u64).saturating_sub(room);
+        if kept <= Bytes(used_bytes as u64) {
+            return self.conclude(Some("left out: this GPU is too small".into()), &[]);
+        }
+        self.stage.set_memory(lender, kept)?;
+        let mut loads = self.stage.start_models()?;
+        let (pids, is_cancelled): (Vec<_>, _) =
+            (loads.iter().map(Load::pid).collect(), AtomicBool::new(false));
+        let (shares, answers) = thread::scope(|scope| {
+            let conversation = scope.spawn(|| models::converse(&mut loads, &is_cancelled));
+            let shares = self.frames(|stage, scene, _| {
+                let goes_on = !conversation.is_finished();
+                let view = |(name, pid): (_, &u32)| {
+                    let found = swap::find_process(&stage.host.folder, *pid);
+                    let (held, status) =
+                        found.map(|(.., it)| (it.held, it.swap)).unwrap_or_default();
+                    ModelView { name, held, residence: status.residence }
+                };
+                scene.models = models::NAMES.into_iter().zip(&pids).map(view).collect();
+                Ok(goes_on)
+            });
+            is_cancelled.store(true, Relaxed);
+            (shares, conversation.join().expect("it doesn't panic"))
+        });
+        let shares = shares?;
+        // The first model is the first that has to make way.
+        let first = swap::find_process(&self.stage.host.folder, pids[0]);
+        let obstacle = first.and_then(|(.., it)| it.swap.obstacle);
+        let result = match (answers, obstacle) {
+            (Err(_), Some(obstacle)) => format!("no swap: {obstacle}"),
+            (answers, _) => answers?,
+        };
+        self.conclude(Some(result), &shares)?;
+        loads.into_iter().for_each(Load::finish);
+        Ok(())
+    }
 }
 
 fn opening_scene(stage: &mut Stage) -> Result<Scene> {
@@ -108,7 +197,8 @@ fn opening_scene(stage: &mut Stage) -> Result<Scene> {
         promised: role.fraction,
         ..TenantView::default()
     });
-    let mut scene = Scene { heading, tenants: tenants.collect(), steps: Vec::new() };
+    let mut scene =
+        Scene { heading, tenants: tenants.collect(), models: Vec::new(), steps: Vec::new() };
     show_readings(stage, &mut scene, std::iter::repeat(0.0))?;
     // Without quotas, the second step would fill a whole card that others may be using.
     let card_bytes: f64 = scene.tenants.iter().map(|tenant| tenant.quota_bytes as f64).sum();
@@ -158,14 +248,8 @@ fn show_readings(
     Ok(())
 }
 
-fn results(action: Action, scene: &Scene, shares: impl Iterator<Item = f64>) -> Vec<String> {
-    let shares = scene.tenants.iter().zip(shares);
-    let shares: Vec<_> =
-        shares.map(|(t, share)| format!("{} {}", t.name, percent(share))).collect();
-    let greedy = &scene.tenants[GREEDY];
-    let refusal = (action == Action::Fill && greedy.is_refused).then(|| {
-        let [used, quota] = [greedy.used_bytes, greedy.quota_bytes].map(|n| Bytes(n as u64));
-        format!("CUDA_ERROR_OUT_OF_MEMORY at {used} of a {quota} quota")
-    });
-    refusal.into_iter().chain([format!("received: {}", shares.join(", "))]).collect()
+fn refusal(greedy: &TenantView) -> Result<String> {
+    ensure!(greedy.is_refused, "{} was never refused memory", greedy.name);
+    let [used, quota] = [greedy.used_bytes, greedy.quota_bytes].map(|n| Bytes(n as u64));
+    Ok(format!("CUDA_ERROR_OUT_OF_MEMORY at {used} of a {quota} quota"))
 }

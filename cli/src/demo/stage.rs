@@ -1,13 +1,16 @@
 //! The demo's private folder, its daemon and its tenants. Dropping the stage removes them all.
 
+use super::models;
 use crate::host::{self, Host};
 use crate::{interrupt, libraries};
 use anyhow::{Context, Result, bail, ensure};
 use gpufrac_bench::load::{KillOnDrop, Load, Shape, Synchronise};
 use gpufrac_host::{Nvml, Signals};
+use gpufrac_policy::Bytes;
 use gpufrac_settings::FILE;
 use gpufrac_sim::{Machine, Spec};
 use rustix::process::{Signal, set_parent_process_death_signal};
+use std::ffi::OsString;
 use std::fmt::Write;
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -53,7 +56,9 @@ pub struct Stage {
     /// One for each of [`ROLES`].
     pub loads: Vec<Load>,
     _daemon: KillOnDrop,
-    host: Host,
+    pub host: Host,
+    preload: OsString,
+    signals: Signals,
     /// Why the GPU is a simulated one, if it is.
     pub simulated_because: Option<&'static str>,
     _dir: TempDir,
@@ -79,13 +84,11 @@ impl Stage {
             None => Host::apart(&settings, dir.path())?,
         };
         let daemon = start_daemon(&host, dir.path(), signals)?;
-        let start = |role: &Role| {
-            let mut command = child(&host, signals)?;
-            command.env("LD_PRELOAD", &preload).env("GPUFRAC_TENANT", role.name);
-            Load::spawn(&mut command, &(role.shape)())
-        };
-        let loads = ROLES.iter().map(start).collect::<Result<_>>()?;
-        let mut stage = Self { loads, _daemon: daemon, host, simulated_because, _dir: dir };
+        let loads = Vec::new();
+        let mut stage =
+            Self { loads, _daemon: daemon, host, preload, signals, simulated_because, _dir: dir };
+        let start = |role: &Role| Load::spawn(&mut stage.tenant(role.name)?, &(role.shape)());
+        stage.loads = ROLES.iter().map(start).collect::<Result<_>>()?;
         for load in &mut stage.loads {
             load.ready().context(match simulated_because {
                 Some(_) => "a tenant did not start",
@@ -93,6 +96,30 @@ impl Stage {
             })?;
         }
         Ok(stage)
+    }
+
+    fn tenant(&self, name: &str) -> Result<Command> {
+        let mut command = child(&self.host, self.signals)?;
+        command.env("LD_PRELOAD", &self.preload).env("GPUFRAC_TENANT", name);
+        Ok(command)
+    }
+
+    /// Changes a grant's memory, as a person would.
+    pub fn set_memory(&self, name: &str, memory: Bytes) -> Result<()> {
+        let mut command = child(&self.host, self.signals)?;
+        let output = command.args(["set", name, "--memory", &memory.0.to_string()]).output()?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+        Ok(())
+    }
+
+    /// One for each of [`models::NAMES`]. It doesn't wait for them.
+    pub fn start_models(&self) -> Result<Vec<Load>> {
+        let start = |name: &&str| {
+            let mut command = self.tenant(name)?;
+            command.env("GPUFRAC_SWAP", "on").env("GPUFRAC_MEMORY", models::QUOTA.0.to_string());
+            Load::spawn(&mut command, &Shape::default())
+        };
+        models::NAMES.iter().map(start).collect()
     }
 
     /// Each tenant's GPU time so far. It comes from the simulator's record or from the kernels

@@ -12,6 +12,8 @@ const VERSION: u32 = 1;
 #[serde(rename_all = "lowercase")]
 enum Verdict {
     Ok,
+    /// Something optional doesn't work here, or wasn't tried.
+    Note,
     Warning,
     Failed,
     Skipped,
@@ -28,6 +30,10 @@ pub struct Finding {
 impl Finding {
     pub fn ok(found: impl Into<String>) -> Self {
         Self { verdict: Verdict::Ok, found: found.into(), advice: None }
+    }
+
+    pub fn note(found: impl Into<String>) -> Self {
+        Self { verdict: Verdict::Note, ..Self::ok(found) }
     }
 
     pub fn warning(found: impl Into<String>, advice: impl Into<String>) -> Self {
@@ -78,6 +84,7 @@ impl Report {
     pub fn add(&mut self, name: &'static str, finding: Finding) -> bool {
         let (label, holds) = match finding.verdict {
             Verdict::Ok => ("ok", true),
+            Verdict::Note => ("note", true),
             Verdict::Warning => ("warning", true),
             Verdict::Failed => ("FAILED", false),
             Verdict::Skipped => ("skipped", false),

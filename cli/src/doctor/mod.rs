@@ -1,8 +1,9 @@
-//! `gpufrac doctor`: checks each thing that limits depend on, then meets a quota and a limit.
+//! `gpufrac doctor`: checks each thing that limits depend on, meets a quota and a limit, and swaps.
 
 mod driver;
 mod finding;
 mod folder;
+mod round_trip;
 mod shell;
 mod trial;
 
@@ -11,9 +12,9 @@ pub use driver::first_gpu;
 use crate::host::{self, Host};
 use crate::libraries;
 use crate::preload::State;
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use finding::{Finding, Report};
-use gpufrac_host::Card;
+use gpufrac_host::{Card, Nvml};
 use gpufrac_settings::{Settings, VARIABLES};
 use std::ffi::OsString;
 use std::path::Path;
@@ -48,7 +49,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let host = args.host.open(&settings)?;
     let mut report = Report::new(host.simulator.is_some(), args.json);
 
-    let cards = host.cards();
+    let nvml = host.nvml();
+    let cards = nvml.as_ref().map_err(|error| anyhow!("{error:#}")).and_then(Nvml::cards);
     let gpus: Vec<_> = cards.iter().flatten().map(Card::gpu).collect();
     report.add("shell", shell::check(&read, &host.folder, &gpus));
     let folder = folder::check(&host.folder, cards.as_deref().unwrap_or_default());
@@ -65,10 +67,16 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     report.add("nvml", driver::check_nvml(&cards));
 
     let can_try = has_driver && read.is_ok() && (has_folder || is_apart(&settings));
-    let lab =
-        preload.ok().filter(|_| can_try).map(|(preload, _)| Lab::new(&host, &settings, preload));
-    let trials: [(_, Trial); 3] =
-        [("hooks", driver::check_hooks), ("quota", trial::quota), ("limit", trial::limit)];
+    let lab = preload
+        .ok()
+        .filter(|_| can_try)
+        .map(|(preload, _)| Lab::new(&host, nvml.as_ref().ok(), &settings, preload));
+    let trials: [(_, Trial); 4] = [
+        ("hooks", driver::check_hooks),
+        ("quota", trial::quota),
+        ("limit", trial::limit),
+        ("swap", round_trip::check),
+    ];
     for (name, trial) in trials {
         let finding = match &lab {
             None => Finding::skipped("needs what failed above", None),
@@ -103,17 +111,23 @@ fn is_apart(settings: &Settings) -> bool {
 /// Where children run. A private table keeps full grants from starving them.
 struct Lab<'a> {
     host: &'a Host,
+    nvml: Option<&'a Nvml>,
     settings: &'a Settings,
     preload: OsString,
     table: tempfile::TempDir,
 }
 
 impl<'a> Lab<'a> {
-    fn new(host: &'a Host, settings: &'a Settings, preload: OsString) -> Result<Self> {
+    fn new(
+        host: &'a Host,
+        nvml: Option<&'a Nvml>,
+        settings: &'a Settings,
+        preload: OsString,
+    ) -> Result<Self> {
         let table = tempfile::TempDir::with_prefix("gpufrac-doctor-").map_err(|error| {
-            anyhow::anyhow!("cannot make a private folder: {error}; set TMPDIR to a writable one")
+            anyhow!("cannot make a private folder: {error}; set TMPDIR to a writable one")
         })?;
-        Ok(Self { host, settings, preload, table })
+        Ok(Self { host, nvml, settings, preload, table })
     }
 
     /// This program again, with none of the caller's settings.

@@ -9,7 +9,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 /// Leaves room beside the largest context.
-const QUOTA: Bytes = Bytes::mib(1024);
+pub const QUOTA: Bytes = Bytes::mib(1024);
 const BLOCK_BYTES: usize = 32 << 20;
 /// Half as much again as the quota.
 const MAX_BLOCKS: usize = 48;
@@ -36,7 +36,7 @@ pub fn broke(error: &anyhow::Error) -> Finding {
 
 /// The strictest member sets a tenant's limits, so a child that had to join running jobs would
 /// impose its own on them.
-fn in_the_way(lab: &Lab) -> Result<Option<Finding>> {
+pub fn in_the_way(lab: &Lab) -> Result<Option<Finding>> {
     let folder = &lab.host.folder;
     let mut settings = lab.settings.clone();
     settings.environment.tenant = None;

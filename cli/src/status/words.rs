@@ -96,15 +96,20 @@ pub fn swaps(tenant: &TenantStatus) -> Option<String> {
     Some(format!("{outs} out and {ins} in, taking {}", duration(swap.swap_seconds)))
 }
 
-/// Where a process's memory is, unless it is simply resident.
-pub fn whereabouts(swap: ProcessSwap) -> Option<String> {
-    let residence = match swap.residence {
+/// `None` for a process that is simply resident.
+pub fn residence(residence: Residence) -> Option<&'static str> {
+    match residence {
         Residence::Resident => None,
         Residence::OnTrial => Some("trying a swap"),
         Residence::SwappingOut => Some("swapping out"),
         Residence::SwappedOut => Some("swapped out"),
         Residence::SwappingIn => Some("swapping in"),
-    };
+    }
+}
+
+/// The same, and what else the process is doing about swapping.
+pub fn whereabouts(swap: ProcessSwap) -> Option<String> {
+    let residence = residence(swap.residence);
     let is_waiting = swap.is_waiting && swap.residence != Residence::SwappingIn;
     let states = [is_waiting.then_some("waiting for room"), swap.is_stopped.then_some("stopped")];
     let phrases: Vec<_> = residence.into_iter().chain(states.into_iter().flatten()).collect();

@@ -8,14 +8,15 @@ use crate::host::{self, Host};
 use crate::interrupt;
 use crate::text::say;
 use anyhow::{Result, ensure};
-use errand::{Errand, carry_out};
 use gpufrac_host::snapshot::login;
 use gpufrac_policy::swap::Residence;
-use gpufrac_policy::{GpuUuid, TenantName};
-use gpufrac_table::{SwapRequest, TenantSnapshot, current_uid};
+use gpufrac_policy::{GpuUuid, Tenant, TenantName};
+use gpufrac_table::{Folder, ProcessSnapshot, SwapRequest, TenantSnapshot, current_uid};
 use report::Report;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
+
+pub use errand::{Errand, Outcome, carry_out};
 
 pub const OUT_HELP: &str = "A program's next CUDA call brings its memory back, so a busy program \
     comes straight back.\nThe tenant has to be swappable, and yours unless you are root.";
@@ -63,6 +64,21 @@ pub fn run(args: &Args, way: SwapRequest) -> Result<ExitCode> {
         })
     })?;
     Report::new(name, way, &errands, began.elapsed()).print(args.json)
+}
+
+/// A child of ours, on the first GPU that it has joined.
+pub fn find_process(folder: &Folder, pid: u32) -> Option<(GpuUuid, Tenant, ProcessSnapshot)> {
+    let grants = folder.grants().ok()?.unwrap_or_default();
+    folder.gpus().ok()?.into_iter().find_map(|gpu| {
+        folder.snapshot(gpu, None, &grants, None).ok()?.tenants.into_iter().find_map(|entry| {
+            let mut processes = entry.processes.into_iter();
+            Some((
+                gpu,
+                entry.tenant,
+                processes.find(|it| it.pid == pid && it.shares_pid_namespace)?,
+            ))
+        })
+    })
 }
 
 /// The tenant on each GPU. Users may pick the same name, and root means all of theirs.
