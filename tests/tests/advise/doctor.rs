@@ -53,7 +53,8 @@ fn a_healthy_machine_really_meets_a_quota_and_a_limit() {
     let mut command = cli(&rig, "doctor --simulate");
     let text = unwrapped(&Process::run(command.env_remove("LD_LIBRARY_PATH")).succeeded().stdout);
     assert!(text.ends_with("Limits hold on the SIMULATED GPU. No real one was tried."), "{text}");
-    assert_eq!(text.matches("ok ").count(), 9, "{text}");
+    assert_eq!(text.matches("ok ").count(), 10, "{text}");
+    assert!(text.contains("had its 256 MiB of data back intact"), "{text}");
     let record = rig.machine.record();
     let children: Vec<_> = record.processes.iter().map(|process| &process.gpus[0]).collect();
     assert!(children.iter().any(|child| (GIB - 32 * MIB..=GIB).contains(&child.peak_bytes)));
@@ -68,6 +69,14 @@ fn a_library_that_limits_nothing_is_found_out() {
     Doctor::run(&mut with_library(&rig, Some(&idle)))
         .says("quota", "failed", &["got 1.5 GiB", "reinstall"])
         .says("limit", "failed", &["under a limit of", "reinstall"]);
+}
+
+#[test]
+fn a_driver_that_cannot_swap_is_only_a_note() {
+    let rig = Rig::default();
+    rig.machine.inject(Fault::calls("cuCheckpointProcessLock", 801, 100));
+    let doctor = Doctor::run(&mut cli(&rig, ""));
+    assert_eq!(doctor.says("swap", "note", &["stays resident because"]).0["is_proven"], true);
 }
 
 #[test]
@@ -127,7 +136,9 @@ fn a_full_card_is_not_taken_for_a_quota() {
     let rig = Rig::new(&Spec { memory_bytes: 2 * GIB, ..Spec::default() });
     let mut hog = Process::start(rig.bare(job(&rig)).args("hold 800 say 0 await 0".split(' ')));
     hog.line();
-    Doctor::run(&mut cli(&rig, "")).says("quota", "failed", &["ran out of memory", "1 GiB free"]);
+    Doctor::run(&mut cli(&rig, ""))
+        .says("quota", "failed", &["ran out of memory", "1 GiB free"])
+        .says("swap", "note", &["was not tried", "4 GiB free"]);
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod demo;
 mod run;
 mod simulate;
 mod status;
+mod swap;
 mod visible;
 
 use gpufrac_sim::Spec;

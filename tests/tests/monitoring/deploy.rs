@@ -10,13 +10,13 @@ fn shipped(name: &str) -> String {
     fs::read_to_string(repository().join("deploy").join(name)).unwrap()
 }
 
-/// A daemon, a granted tenant that is busy, and one with an awkward name.
+/// A daemon, a granted tenant that is busy, and a swappable one with an awkward name.
 fn scene(rig: &Rig) -> (Daemon, [Load; 2]) {
     let daemon =
         Daemon::start(rig, "tenants.chat = { gpu = 0, fraction = 0.2, compute_limit = 0.5 }");
     let mut chat = load(rig, "TENANT=chat");
     chat.go().unwrap();
-    (daemon, [chat, load(rig, &format!("TENANT={ODD_NAME} FRACTION=0.1"))])
+    (daemon, [chat, load(rig, &format!("TENANT={ODD_NAME} FRACTION=0.1 SWAP=on"))])
 }
 
 struct Prometheus {

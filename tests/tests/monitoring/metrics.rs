@@ -87,6 +87,31 @@ fn a_dead_tenant_loses_its_gauges_and_keeps_its_last_refusal() {
 }
 
 #[test]
+fn a_swappable_tenant_alone_has_swap_series_and_its_counts_outlive_it() {
+    let rig = Rig::default();
+    let daemon = Daemon::start(&rig, "");
+    let (chat, _fixed) = (load(&rig, "TENANT=chat MEMORY=1G SWAP=on"), load(&rig, "MEMORY=1G"));
+    let counts = |scrape: &Scrape| {
+        ["outs", "ins"].map(|way| scrape.one(&format!("tenant_swap_{way}_total"), ""))
+    };
+    assert_eq!(counts(&daemon.scrape()), [0.0, 0.0]);
+    Process::run(&mut cli(&rig, "swap-out chat")).succeeded();
+    let scrape = daemon.scrape();
+    for (name, value) in [
+        ("tenant_swappable", 1.0),
+        ("tenant_memory_swapped_out_bytes", scrape.one("tenant_memory_used_bytes", CHAT)),
+        ("tenant_waiting_processes", 0.0),
+        ("tenant_unswappable_processes", 0.0),
+        ("gpu_unmanaged_processes", 0.0),
+    ] {
+        assert_eq!(scrape.one(name, ""), value, "{name}");
+    }
+    drop(chat);
+    let scrape = daemon.scrape();
+    assert!(counts(&scrape) == [1.0, 0.0] && scrape.one("tenant_swap_seconds_total", CHAT) > 0.1);
+}
+
+#[test]
 fn a_missing_reading_has_no_series_and_a_damaged_table_is_flagged() {
     let rig = Rig::new(&Spec { gpus: 2, nvml_foreign_pids: true, ..Spec::default() });
     let daemon = Daemon::start(&rig, "");

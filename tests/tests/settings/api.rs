@@ -30,6 +30,24 @@ fn usage_agrees_with_the_card() {
 }
 
 #[test]
+fn a_swapped_out_process_is_answered_and_stays_out() {
+    let lab = Lab::new();
+    let mut process = lab.open("MEMORY=4000M TENANT=a SWAP=on");
+    let swap = |way| {
+        Process::run(lab.rig.bare(gpufrac_tests::gpufrac()).args([way, "a"])).succeeded();
+    };
+    expect_info(&mut lab.open("MEMORY=1000M"), "swappable=0");
+    expect_info(&mut process, "swappable=1 is_out=0 out=0 outs=0 ins=0 timed=0");
+    let held = lab.held_mib(&process, 0);
+    swap("swap-out");
+    let wanted = format!("status=0 used={held} is_out=1 out={held} outs=1 ins=0 timed=1");
+    expect_info(&mut process, &wanted);
+    assert_eq!(lab.held_mib(&process, 0), 0);
+    swap("swap-in");
+    expect_info(&mut process, "is_out=0 out=0 outs=1 ins=1");
+}
+
+#[test]
 fn asking_takes_no_share_from_others() {
     let lab = Lab::new();
     let (mut worker, mut asker) = (lab.open("TENANT=a"), init(&mut lab.command("TENANT=b")));
