@@ -1,6 +1,7 @@
 //! Following one GPU's tenants from each sample of the table to the next.
 
 use gpufrac_host::snapshot::counter_increase;
+use gpufrac_policy::swap::Residence;
 use gpufrac_policy::{Bytes, GpuUuid, Share, TenantKey};
 use gpufrac_store::usage::{Interval, VERSION};
 use gpufrac_table::{Counters, GpuSnapshot, TenantSnapshot, Totals};
@@ -106,14 +107,16 @@ impl OpenInterval {
 /// which is right on average.
 fn extend(interval: &mut Interval, entry: &TenantSnapshot, usable: Bytes, now: SampleTime) {
     let (tenant, seconds) = (&entry.tenant, now.elapsed_seconds);
-    let quota = tenant.limits.fixed_quota(usable).map(|_| tenant.quota.0);
-    let on_card: Bytes = entry.processes.iter().map(|it| it.swap.on_card(it.held)).sum();
+    let quota = tenant.limits.quota(usable).map(|_| tenant.quota.0);
     interval.last_seen_ms = now.unix_ms;
     interval.seconds += seconds;
     interval.share_seconds += tenant.limits.share().map_or(0.0, Share::as_f64) * seconds;
     interval.quota_bytes = interval.quota_bytes.max(quota);
     // Older shims note no peaks.
     interval.peak_bytes = interval.peak_bytes.max(entry.used.0);
-    interval.held_byte_seconds += quota.unwrap_or(on_card.0) as f64 * seconds;
-    interval.used_byte_seconds += on_card.0 as f64 * seconds;
+    let on_host = entry.processes.iter().filter(|it| it.swap.residence == Residence::SwappedOut);
+    let used = entry.used.saturating_sub(on_host.map(|process| process.held).sum()).0;
+    let set_aside = quota.filter(|_| !tenant.limits.is_swappable());
+    interval.held_byte_seconds += set_aside.unwrap_or(used) as f64 * seconds;
+    interval.used_byte_seconds += used as f64 * seconds;
 }
