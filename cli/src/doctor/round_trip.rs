@@ -3,7 +3,7 @@
 use super::{Finding, Lab, trial};
 use crate::swap::{self, Errand, Outcome};
 use anyhow::{Context, Result};
-use gpufrac_bench::load::{Load, PATTERN_BYTES, Shape};
+use gpufrac_bench::load::{Load, PATTERN_BYTES, Probe, Shape};
 use gpufrac_policy::Bytes;
 use gpufrac_table::{Folder, SwapRequest};
 use std::time::{Duration, Instant};
@@ -56,9 +56,11 @@ fn round_trip(lab: &Lab, load: &mut Load, free: impl Fn() -> Option<Bytes>) -> R
     match errand[0].outcome() {
         Outcome::Swapped => {}
         Outcome::Obstacle(obstacle) => {
-            return Ok(Finding::note(format!(
-                "a swappable child stays resident because {obstacle}"
-            )));
+            // The shim's line may go on to say what the driver did.
+            let (said, clause) = (load.stderr(), obstacle.to_string());
+            let detail = said.lines().find_map(|line| Some(line.split_once(&clause)?.1));
+            let found = format!("a swappable child stays resident because {clause}");
+            return Ok(Finding::note(found + detail.unwrap_or_default()));
         }
         _ => {
             let found = format!(
@@ -73,15 +75,16 @@ fn round_trip(lab: &Lab, load: &mut Load, free: impl Fn() -> Option<Bytes>) -> R
 
     // The shim restores it only once the card has room, and until then this call waits.
     let began = Instant::now();
-    let harm = match load.has_pattern() {
+    let called = load.probe(Probe::AllocationCpuNs { batch: 1, bytes: PATTERN_BYTES });
+    let in_seconds = began.elapsed().as_secs_f64();
+    let harm = match called.and_then(|_| load.has_pattern()) {
         Ok(true) => None,
         Ok(false) => Some("a child came back from a swap with its data changed".into()),
         Err(error) => Some(format!("a child did not come back from a swap: {error:#}")),
     };
     let found = format!(
-        "a child was swapped out in {out_seconds:.1} s, which freed {freed} on the card, and had \
-         its {data} of data back intact in {:.1} s",
-        began.elapsed().as_secs_f64()
+        "a child was swapped out in {out_seconds:.1} s, which freed {freed} on the card; its next \
+         call took {in_seconds:.1} s, and its {data} of data was intact"
     );
     Ok(match harm {
         Some(harm) => Finding::failed(harm, UNSWAPPED),

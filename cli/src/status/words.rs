@@ -5,7 +5,7 @@ use gpufrac_host::snapshot::{
     GpuStatus, ProcessStatus, ProcessSwap, SettingSource, Snapshot, TenantSettings, TenantStatus,
 };
 use gpufrac_policy::Bytes;
-use gpufrac_policy::swap::Residence;
+use gpufrac_policy::swap::{Obstacle, Residence};
 use gpufrac_settings::FILE;
 
 pub const MISSING: &str = "-";
@@ -116,22 +116,24 @@ pub fn whereabouts(swap: ProcessSwap) -> Option<String> {
     (!phrases.is_empty()).then(|| phrases.join(", "))
 }
 
+/// What follows a process's number.
+pub fn obstacle(obstacle: Obstacle) -> String {
+    let effect = if obstacle == Obstacle::Lost { "has lost its memory" } else { "stays resident" };
+    format!("{effect} because {obstacle}")
+}
+
 /// A sentence for each obstacle that the tenant's processes have, which names the first of them.
 pub fn obstacles(tenant: &TenantStatus) -> Vec<String> {
-    let of =
-        |it: &ProcessStatus| Some((it.swap?.obstacle?, it.residence() == Residence::SwappedOut));
-    let sentence = |(index, first): (usize, &ProcessStatus)| {
-        let is_alike = |other: &&ProcessStatus| of(other) == of(first);
-        let (before, after) = tenant.processes.split_at(index);
-        let (obstacle, is_out) = of(first).filter(|_| !before.iter().any(|it| is_alike(&it)))?;
-        let (pid, place) = (pid(first), if is_out { "swapped out" } else { "resident" });
-        let more = match after.iter().filter(is_alike).count() - 1 {
-            0 => String::new(),
-            more => format!(" (and {more} more)"),
-        };
-        Some(format!("{pid}{more} stays {place} because {obstacle}"))
+    let sentence = |&which: &Obstacle| {
+        let has_it = |it: &&ProcessStatus| it.swap.is_some_and(|swap| swap.obstacle == Some(which));
+        let mut processes = tenant.processes.iter().filter(has_it);
+        let first = pid(processes.next()?);
+        Some(match processes.count() {
+            0 => format!("{first} {}", obstacle(which)),
+            more => format!("{first} (and {more} more) {}", obstacle(which)),
+        })
     };
-    tenant.processes.iter().enumerate().filter_map(sentence).collect()
+    Obstacle::ALL.iter().filter_map(sentence).collect()
 }
 
 /// In the reader's namespace, where that is known.

@@ -65,10 +65,12 @@ impl Errand {
             SwapRequest::Out => status.residence == Residence::SwappedOut,
             SwapRequest::In => matches!(status.residence, Residence::Resident | Residence::OnTrial),
         };
-        let lasting = status.obstacle.filter(|it| is_lasting(*it)).map(Outcome::Obstacle);
-        let lasting = lasting.filter(|_| way == SwapRequest::Out || status.obstacle == LOST);
+        // Such a process may have no thread that listens. Any other obstacle is worth a new try.
+        let is_deaf =
+            matches!(status.obstacle, Some(Obstacle::StartedFixed | Obstacle::SeveralGpus));
         let is_pending = process.swap_request == Some(way);
         Ok(match self.asked_at {
+            _ if status.obstacle == Some(Obstacle::Lost) => Some(Outcome::Obstacle(Obstacle::Lost)),
             None if is_there || process.held.0 == 0 => Some(Outcome::AlreadyThere),
             Some(_) if is_there && !is_pending => Some(Outcome::Swapped),
             Some(before) if !is_pending => Some(match status.obstacle {
@@ -76,7 +78,7 @@ impl Errand {
                 None if swaps > before => Outcome::CameBack,
                 None => Outcome::Overruled,
             }),
-            _ if lasting.is_some() && !is_there => lasting,
+            _ if is_deaf && way == SwapRequest::Out => status.obstacle.map(Outcome::Obstacle),
             _ if !process.is_responsive => Some(Outcome::Stopped),
             Some(_) => None,
             None => {
@@ -93,14 +95,6 @@ impl Errand {
         }
         Ok(())
     }
-}
-
-const LOST: Option<Obstacle> = Some(Obstacle::Lost);
-
-/// A process with such an obstacle may have no thread that listens. Any other is worth a new try.
-fn is_lasting(obstacle: Obstacle) -> bool {
-    use Obstacle::{Capturing, HostMemory, UnfinishedWork, Untried};
-    !matches!(obstacle, Capturing | HostMemory | UnfinishedWork | Untried)
 }
 
 /// Gives every errand its outcome. `wait` sleeps between looks, and says whether to go on. However

@@ -1,6 +1,7 @@
 //! What came of a swap by hand. The JSON form is public.
 
 use super::errand::{Errand, Outcome};
+use crate::status::words;
 use crate::text::{print, print_json, say};
 use anyhow::Result;
 use gpufrac_policy::{Bytes, TenantName};
@@ -54,7 +55,7 @@ impl Process {
             Outcome::Ended => ("ended", Some("has ended".into())),
             Outcome::Obstacle(it) => {
                 obstacle = Some(it.word());
-                ("obstacle", because(&it.to_string()))
+                ("obstacle", Some(words::obstacle(it)))
             }
             Outcome::Stopped => ("stopped", because("it is stopped")),
             Outcome::Overruled => ("overruled", because("another command changed the request")),

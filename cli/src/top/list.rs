@@ -58,7 +58,7 @@ fn columns(width: u16, has_swapping: bool) -> Vec<(Column, &'static str, Constra
         (0, (Column::Memory, "GiB", Length(11))),
         (if has_swapping { 56 } else { u16::MAX }, either(Column::SwappedOut, "SWAPPED", "OUT", 4)),
         (100, (Column::Refused, "REFUSED", Length(7))),
-        (76, (Column::History, "HISTORY", Fill(2))),
+        (if has_swapping { 85 } else { 76 }, (Column::History, "HISTORY", Fill(2))),
     ];
     all.into_iter().filter(|(least, _)| width >= *least).map(|(_, column)| column).collect()
 }

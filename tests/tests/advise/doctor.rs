@@ -54,7 +54,7 @@ fn a_healthy_machine_really_meets_a_quota_and_a_limit() {
     let text = unwrapped(&Process::run(command.env_remove("LD_LIBRARY_PATH")).succeeded().stdout);
     assert!(text.ends_with("Limits hold on the SIMULATED GPU. No real one was tried."), "{text}");
     assert_eq!(text.matches("ok ").count(), 10, "{text}");
-    assert!(text.contains("had its 256 MiB of data back intact"), "{text}");
+    assert!(text.contains("its 256 MiB of data was intact"), "{text}");
     let record = rig.machine.record();
     let children: Vec<_> = record.processes.iter().map(|process| &process.gpus[0]).collect();
     assert!(children.iter().any(|child| (GIB - 32 * MIB..=GIB).contains(&child.peak_bytes)));
@@ -73,10 +73,12 @@ fn a_library_that_limits_nothing_is_found_out() {
 
 #[test]
 fn a_driver_that_cannot_swap_is_only_a_note() {
-    let rig = Rig::default();
-    rig.machine.inject(Fault::calls("cuCheckpointProcessLock", 801, 100));
+    let rig = Rig::new(&Spec { checkpoint_broken: true, ..Spec::default() });
     let doctor = Doctor::run(&mut cli(&rig, ""));
-    assert_eq!(doctor.says("swap", "note", &["stays resident because"]).0["is_proven"], true);
+    assert_eq!(
+        doctor.says("swap", "note", &["trial swap failed", "error 304"]).0["is_proven"],
+        true
+    );
 }
 
 #[test]

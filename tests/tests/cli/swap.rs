@@ -210,10 +210,16 @@ fn a_request_that_vanishes_is_a_success_only_if_a_swap_was_made() {
 
 #[test]
 fn the_child_of_a_trial_is_not_unmanaged() {
-    let rig = small_card();
-    let (_child, member) = (Job::start(&mut rig.bare(program(&rig))), stand_in(&rig, 0));
-    let unmanaged = || status(&rig)["gpus"][0]["unmanaged"].as_array().unwrap().len();
-    assert_eq!(unmanaged(), 1);
-    member.update_swap_status(|status| status.residence = Residence::OnTrial);
-    assert_eq!(unmanaged(), 0);
+    let mut spec = Spec::default();
+    spec.timing.checkpoint_ns = 3_000_000_000;
+    let rig = Rig::new(&spec);
+    let mut load =
+        Load::spawn(&mut rig.tenant(gpufrac(), "MEMORY=2G SWAP=on"), &Shape::default()).unwrap();
+    eventually("the child's context", || {
+        (rig.machine.record().gpus[0].used_bytes > 0).then_some(())
+    });
+    let gpu = status(&rig)["gpus"][0].take();
+    assert_eq!(gpu["tenants"][0]["processes"][0]["swap"]["residence"], "on_trial");
+    assert_eq!(gpu["unmanaged"], json!([]));
+    load.ready().unwrap();
 }

@@ -9,6 +9,9 @@ use std::collections::HashMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
+/// What the shim's own children call themselves.
+const SHIM_CHILD: &str = "gpufrac-swap";
+
 /// Fills in commands and users, which takes a read of `/proc` for each process.
 pub fn add_names(gpu: &mut GpuStatus) {
     let mut logins = HashMap::new();
@@ -41,21 +44,13 @@ fn inner_pid(pid: u32) -> Option<u32> {
     status_field(pid, "NSpid")?.split_whitespace().skip(1).last()?.parse().ok()
 }
 
-/// Whether `pid` is the child with which one of `members` is trying a swap.
-fn is_trial_child(pid: u32, members: &[&ProcessStatus]) -> bool {
-    let parent = || status_field(pid, "PPid")?.trim().parse().ok();
-    let mut on_trial = members.iter().filter(|it| it.residence() == Residence::OnTrial);
-    on_trial.any(|member| match member.local_pid {
-        Some(local) => parent() == Some(local),
-        None => parent().and_then(inner_pid) == Some(member.pid),
-    })
-}
-
 /// Gives tenants' processes in containers their local PIDs, and lists the rest as unmanaged.
 pub fn attribute(gpu: &mut GpuStatus, mut listed: Vec<GpuProcess>) {
-    let members: Vec<_> = gpu.tenants.iter().flat_map(|t| &t.processes).collect();
-    listed.retain(|process| !is_trial_child(process.pid, &members));
     let mut members: Vec<_> = gpu.tenants.iter_mut().flat_map(|t| &mut t.processes).collect();
+    // A trial's child is counted with the process that started it.
+    if members.iter().any(|member| member.residence() == Residence::OnTrial) {
+        listed.retain(|process| command(process.pid).is_none_or(|name| name != SHIM_CHILD));
+    }
     let mut unmanaged = Vec::new();
     for GpuProcess { pid, used } in listed {
         if let Some(known) = members.iter().position(|member| member.local_pid == Some(pid)) {
