@@ -1,6 +1,7 @@
 //! What `include/gpufrac.h` calls: a program's view of its own limits and usage.
 
 use crate::driver::{AnyDevice, card_bytes, is_under_mps, uuid_of};
+use crate::gate::{self, Kind};
 use crate::session::Session;
 use gpufrac_driver::cuda::*;
 use gpufrac_policy::swap::Residence;
@@ -70,6 +71,10 @@ fn query(device: CUdevice) -> Result<Info, Failure> {
     let Session { tenancy, .. } =
         Session::get().map_err(|_| Failure::Failed)?.ok_or(Failure::Unmanaged)?;
     let joined = tenancy.gpus.get(device);
+    let entry = (joined.is_none() && gate::is_present()).then(|| gate::enter(Kind::Light));
+    if entry.as_ref().is_some_and(|entry| entry.answer().is_some()) {
+        return Err(Failure::NoDevice);
+    }
     let (uuid, card, is_under_mps) = match joined {
         Some(gpu) => (gpu.uuid, gpu.card, gpu.is_under_mps),
         None => {

@@ -46,6 +46,8 @@ pub struct ProcessSnapshot {
     /// Whether `pid` means the same process to the caller.
     pub shares_pid_namespace: bool,
     pub owner_uid: u32,
+    /// As it declared it, even if a grant covers that: the same for one program on every GPU.
+    pub key: TenantKey,
     pub held: Bytes,
     pub refusals: u64,
     /// Its number on this GPU, for [`Folder::request_swap`].
@@ -96,6 +98,7 @@ impl Folder {
                 pid: process.pid,
                 shares_pid_namespace: slot.pid_namespace.load(Relaxed) == namespace,
                 owner_uid: process.owner_uid,
+                key: process.key,
                 held: Bytes(slot.held_bytes.load(Relaxed)),
                 refusals: slot.refusals.load(Relaxed),
                 member,

@@ -36,7 +36,7 @@ pub fn swap_out(
     only_if_idle: bool,
 ) -> Result<(), Stayed> {
     set_residence(gpu, Residence::SwappingOut);
-    let outcome = check_host_memory(gpu, services)
+    let outcome = check_machine(gpu, services)
         .and_then(|()| lock(gpu, services, Instant::now() + timeout, only_if_idle))
         .and_then(|()| checkpoint(gpu));
     match outcome {
@@ -51,17 +51,24 @@ pub fn swap_out(
     outcome
 }
 
-/// Others that are being swapped out, on any GPU, are about to take host memory too.
-fn check_host_memory(gpu: &Gpu, services: &Services) -> Result<(), Stayed> {
-    let own = gpu.member.with_card(|_, own| own);
+/// What only the other GPUs' tables and the host can say against it.
+fn check_machine(gpu: &Gpu, services: &Services) -> Result<(), Stayed> {
+    let (own, key) = (gpu.member.with_card(|_, own| own), gpu.member.declaration().key);
+    // What others are about to take of the host's memory.
     let mut leaving = Bytes(0);
     for uuid in gpu.folder.gpus().unwrap_or_default() {
         let snapshot = gpu.folder.snapshot(uuid, None, &Default::default(), None);
         let processes = snapshot.iter().flat_map(|it| &it.tenants).flat_map(|it| &it.processes);
-        let others =
-            processes.filter(|it| (uuid, it.member) != (gpu.uuid, own) && it.is_responsive);
-        let others = others.filter(|it| it.swap.residence == Residence::SwappingOut);
-        leaving = leaving.saturating_add(others.map(|it| it.held).sum());
+        for other in processes.filter(|it| (uuid, it.member) != (gpu.uuid, own)) {
+            // A kernel that spins for a rank that is out never ends, so its process can't make way.
+            // Two jobs could each be left with one rank in.
+            if uuid != gpu.uuid && other.key == key {
+                return Err(Stayed::Because(Obstacle::SeveralGpus));
+            }
+            if other.is_responsive && other.swap.residence == Residence::SwappingOut {
+                leaving = leaving.saturating_add(other.held);
+            }
+        }
     }
     match host_memory::available(&services.sysroot) {
         available if available < gpu.member.held() => Err(Stayed::Because(Obstacle::HostMemory)),

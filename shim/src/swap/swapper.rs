@@ -137,8 +137,10 @@ impl Swapper {
     fn look_while_resident(&mut self, now: Ms) -> Ms {
         let gpu = self.gpu;
         let request = gpu.member.swap_request();
-        if request == Some(SwapRequest::Out) {
-            self.obstacle.take_if(|&mut (_, until)| until < Ms::MAX);
+        match request {
+            Some(SwapRequest::Out) => _ = self.obstacle.take_if(|&mut (_, until)| until < Ms::MAX),
+            Some(SwapRequest::In) => gpu.member.finish_swap_request(SwapRequest::In),
+            None => {}
         }
         let obstacle = self.publish(now);
         let is_contended =
@@ -189,7 +191,9 @@ impl Swapper {
                 Err(Stayed::Because(obstacle)) => self.stay(obstacle),
             }
         }
-        request.inspect(|&request| gpu.member.finish_swap_request(request));
+        if request == Some(SwapRequest::Out) {
+            gpu.member.finish_swap_request(SwapRequest::Out);
+        }
         pause
     }
 

@@ -34,6 +34,11 @@ fn the_guide_to_sharing_one_card_runs_as_shown() {
 }
 
 #[test]
+fn the_guide_to_swapping_runs_as_shown() {
+    follow("docs/guides/swap.md");
+}
+
+#[test]
 fn the_guide_to_a_sweep_runs_as_shown() {
     follow("docs/guides/sweep.md");
 }

@@ -14,7 +14,7 @@ use std::process::Command;
 use std::time::Duration;
 
 /// The words that differ between runs. `_` stands for what differs, and `*` for any other word.
-const VARYING: [&str; 11] = [
+const VARYING: [&str; 13] = [
     "(PID _",
     "processes: _",
     "greedy-_",
@@ -25,6 +25,8 @@ const VARYING: [&str; 11] = [
     "child got _",
     "and _ with none",
     "_ of * W",
+    "after _ s.",
+    "GiB in _ s",
     // The columns RECEIVED and THROTTLED of `status`.
     "_ * _ _ * / * *",
 ];

@@ -74,7 +74,7 @@ fn folder(lab: &Lab) -> Folder {
 }
 
 fn in_table(lab: &Lab, shell: &Shell) -> ProcessSnapshot {
-    let gpu = folder(lab).gpus().unwrap()[0];
+    let gpu = folder(lab).gpus().unwrap().into_iter().min().unwrap();
     let tenants = folder(lab).snapshot(gpu, None, &Default::default(), None).unwrap().tenants;
     tenants.into_iter().flat_map(|it| it.processes).find(|it| it.pid == shell.pid).unwrap()
 }
@@ -87,7 +87,7 @@ fn wait_until(lab: &Lab, shell: &Shell, residence: Residence) {
 }
 
 fn request(lab: &Lab, shell: &Shell, request: SwapRequest) {
-    let gpu = folder(lab).gpus().unwrap()[0];
+    let gpu = folder(lab).gpus().unwrap().into_iter().min().unwrap();
     folder(lab).request_swap(gpu, in_table(lab, shell).member, Some(request)).unwrap();
 }
 

@@ -40,6 +40,17 @@ fn a_process_on_two_gpus_stays_resident() {
 }
 
 #[test]
+fn so_does_a_rank_whose_job_has_another_on_another_gpu() {
+    let lab = Lab::new(&Spec { gpus: 2, ..card(1000) });
+    let mut first = Model::load(&lab, "job", 16);
+    let mut second = lab.start("SWAP=on TENANT=job");
+    second.open(1);
+    assert_stays(&lab, &mut first, Obstacle::SeveralGpus);
+    drop(second);
+    assert_eq!(swap_out(&lab, &first.shell), None);
+}
+
+#[test]
 fn a_host_without_the_memory_gets_no_swap() {
     let lab = Lab::new(&Spec { host_memory_bytes: 16 * GIB, ..card(1000) });
     assert_stays(&lab, &mut Model::load(&lab, "chat", 16), Obstacle::HostMemory);

@@ -38,7 +38,7 @@ obstacles! {
     ManagedMemory, "managed_memory", "it has used managed memory";
     SharedMemory, "shared_memory", "it has shared GPU memory or events with another process";
     Interop, "interop", "it has shared GPU memory with a graphics API or a device";
-    SeveralGpus, "several_gpus", "it uses several GPUs";
+    SeveralGpus, "several_gpus", "its program uses several GPUs";
     Mig, "mig", "it runs on a MIG device";
     Mps, "mps", "it runs under MPS";
     OldDriver, "old_driver", "the driver is older than 570, and can't checkpoint a process";
