@@ -53,7 +53,7 @@ fn a_healthy_machine_really_meets_a_quota_and_a_limit() {
     let mut command = cli(&rig, "doctor --simulate");
     let text = unwrapped(&Process::run(command.env_remove("LD_LIBRARY_PATH")).succeeded().stdout);
     assert!(text.ends_with("Limits hold on the SIMULATED GPU. No real one was tried."), "{text}");
-    assert_eq!(text.matches("ok ").count(), 10, "{text}");
+    assert_eq!(text.split(' ').filter(|word| *word == "ok").count(), 10, "{text}");
     assert!(text.contains("its 256 MiB of data was intact"), "{text}");
     let record = rig.machine.record();
     let children: Vec<_> = record.processes.iter().map(|process| &process.gpus[0]).collect();
