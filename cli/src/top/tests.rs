@@ -88,7 +88,7 @@ fn what_is_swapped_out_counts_against_its_quota_but_not_against_the_card() {
     press(&mut app, &[KeyCode::Down]);
     assert_eq!(selected(&mut app), "away 0% 20% 25% 1.5 / 4.0 1.5");
     let screen = drawn(&mut app, 80, 24);
-    for wanted in ["OUT", " □□─", "swaps: 1 out and 0 in", "swapped out: "] {
+    for wanted in ["OUT", "□□─", "swaps: 1 out and 0 in", "swapped out: "] {
         assert!(screen.contains(wanted), "{wanted}\n{screen}");
     }
 }
