@@ -3,9 +3,9 @@
 //! Each thread writes only its own [`Caller`], with plain stores. The swapper pays for the ordering
 //! instead: having closed the gate, it has the kernel run a memory barrier in every thread.
 
+use super::thread_word;
 use gpufrac_policy::swap::Ms;
-use std::cell::Cell;
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, compiler_fence};
 use std::time::Duration;
@@ -33,7 +33,8 @@ struct GiveBack;
 
 impl Drop for GiveBack {
     fn drop(&mut self) {
-        if let Some(caller) = OWN.take() {
+        if let Some(caller) = Caller::known() {
+            set_own(null());
             caller.depth.store(0, Release);
             caller.is_taken.store(false, Release);
         }
@@ -41,9 +42,12 @@ impl Drop for GiveBack {
 }
 
 thread_local! {
-    // Two, since one that has a destructor is slower to reach.
-    static OWN: Cell<Option<&'static Caller>> = const { Cell::new(None) };
     static GIVE_BACK: GiveBack = const { GiveBack };
+}
+
+fn set_own(caller: *const Caller) {
+    // SAFETY: the word is this thread's.
+    unsafe { thread_word::place().write(caller.cast()) };
 }
 
 fn all() -> impl Iterator<Item = &'static Caller> {
@@ -55,14 +59,15 @@ fn all() -> impl Iterator<Item = &'static Caller> {
 impl Caller {
     #[inline(always)]
     pub fn known() -> Option<&'static Self> {
-        OWN.get()
+        // SAFETY: the word is this thread's, and is null or a caller. Those are never freed.
+        unsafe { thread_word::place().read().cast::<Self>().as_ref() }
     }
 
     pub fn current() -> &'static Self {
         Self::known().unwrap_or_else(|| {
             let vacant = all().find(|caller| !caller.is_taken.swap(true, Acquire));
             let caller = vacant.unwrap_or_else(Self::add);
-            OWN.set(Some(caller));
+            set_own(caller);
             // A thread that is ending already keeps it.
             _ = GIVE_BACK.try_with(|_| ());
             caller
@@ -94,15 +99,21 @@ impl Caller {
         depth == 0
     }
 
+    /// As [`Self::begin`], for a thread that is outside. Returns false, having done nothing, if it isn't.
     #[inline(always)]
-    pub fn launch<T>(&self, launch: impl FnOnce() -> T) -> T {
-        let depth = self.depth.load(Relaxed);
-        self.depth.store(depth | WORK, Relaxed);
-        self.has_launched.store(true, Relaxed);
-        compiler_fence(SeqCst);
-        let result = launch();
-        self.depth.store(depth, Release);
-        result
+    pub fn begin_launch(&self) -> bool {
+        let is_outside = self.depth.load(Relaxed) == 0;
+        if is_outside {
+            self.depth.store(WORK, Relaxed);
+            self.has_launched.store(true, Relaxed);
+            compiler_fence(SeqCst);
+        }
+        is_outside
+    }
+
+    #[inline(always)]
+    pub fn end_launch(&self) {
+        self.depth.store(0, Release);
     }
 
     /// Runs `action` as if the thread had left every call that it is in.
@@ -160,5 +171,5 @@ pub fn oldest_light_call() -> Option<Ms> {
 /// For a forked child, which has none of the other threads.
 pub fn forget_all() {
     FIRST.store(null_mut(), Relaxed);
-    OWN.set(None);
+    set_own(null());
 }

@@ -8,6 +8,7 @@
 
 mod callers;
 mod kind;
+mod thread_word;
 mod wanted;
 
 pub use callers::{is_drained, last_active_at, oldest_light_call};
@@ -128,11 +129,27 @@ pub fn enter(kind: Kind) -> Entry {
     }
 }
 
-/// As [`enter`] for a launch, at the cost of a few plain loads and stores. `None` unless the gate is
-/// open and this thread has passed it before.
-#[inline(always)]
-pub fn try_launch(launch: impl FnOnce() -> Option<CUresult>) -> Option<CUresult> {
-    Caller::known()?.launch(|| if STATE.load(Acquire) == OPEN { launch() } else { None })
+/// A launch that is past the gate, at the cost of a few plain loads and stores.
+pub struct Launch(&'static Caller);
+
+impl Launch {
+    /// `None` unless the gate is open, and this thread has passed it before.
+    #[inline(always)]
+    pub fn begin() -> Option<Self> {
+        let caller = Caller::known()?;
+        if !caller.begin_launch() {
+            return None;
+        }
+        let launch = Self(caller);
+        if STATE.load(Acquire) == OPEN { Some(launch) } else { None }
+    }
+}
+
+impl Drop for Launch {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.end_launch();
+    }
 }
 
 /// Runs `action`, which calls the driver on the shim's own account, unless the gate is shut.

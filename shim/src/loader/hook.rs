@@ -1,7 +1,7 @@
 //! One list of hooks gives the exports, their real functions, and the table that lookups search.
 
 use crate::driver::real::{Real, status};
-use crate::gate::{self, Entry, Kind};
+use crate::gate::{self, Kind};
 use crate::swap::shortfall::Attempts;
 use crate::{Pass, Status};
 use gpufrac_driver::cuda::*;
@@ -38,6 +38,9 @@ pub struct Target {
     kind: OnceLock<Kind>,
 }
 
+type Forward<'a> = &'a dyn Fn(*mut c_void) -> u32;
+type Body<'a> = &'a dyn Fn(Call) -> Status;
+
 thread_local! {
     /// The target whose wrapper this thread is in.
     static WRAPPING: Cell<*const Target> = const { Cell::new(null()) };
@@ -59,55 +62,62 @@ impl Target {
         self.real.known().filter(|_| self.wrapper.load(Acquire).is_null())
     }
 
-    /// Runs `hook` inside the gate, and turns its result or its panic into a status code. `forward`
-    /// calls the function at an address with the program's arguments. A hook that has found no room on
-    /// the card is run again, once there is some.
+    /// Runs `hook`, and turns its result or its panic into a status code. `forward` calls the
+    /// function at an address with the program's arguments.
     #[inline(always)]
     pub fn dispatch(
         &'static self,
         forward: impl Fn(*mut c_void) -> u32 + Copy,
-        hook: impl Fn(Call) -> Status,
+        hook: impl Fn(Call) -> Status + Copy,
     ) -> u32 {
-        let attempt = |entry: Option<&Entry>| {
-            if let Some(answer) = entry.and_then(Entry::answer) {
-                return status(answer);
-            }
-            let (address, route) = match self.direct() {
-                Some(address) => (address, Route::Direct),
-                None => self.find_route()?,
-            };
-            let pass = move || {
-                let address = entry.map_or(address, |entry| entry.route(self.real.name, address));
-                match route {
-                    Route::ToWrapper => self.pass_to_wrapper(&move || forward(address)),
-                    Route::Direct | Route::FromWrapper => status(forward(address)),
-                }
-            };
-            if route == Route::FromWrapper {
-                pass()
-            } else {
-                hook(Call { pass: &pass, target: self })
-            }
-        };
         let run = || {
-            let mut attempts = None;
-            loop {
-                let entry = if gate::is_absent() { None } else { self.enter() };
-                let code = attempt(entry.as_ref()).err().unwrap_or(CUDA_SUCCESS);
-                entry.into_iter().for_each(|entry| entry.leave(code));
-                if code != CUDA_ERROR_OUT_OF_MEMORY || !Attempts::wait(&mut attempts) {
-                    return code;
-                }
+            let plainly =
+                |address| hook(Call { pass: &move || status(forward(address)), target: self });
+            match self.direct().filter(|_| gate::is_absent()).map(plainly) {
+                Some(status) if status != Err(CUDA_ERROR_OUT_OF_MEMORY) => status,
+                first => self.attempt_until_done(&{ forward }, &{ hook }, first),
             }
         };
         // CUDA and NVML agree on "unknown".
-        catch_unwind(AssertUnwindSafe(run)).unwrap_or(CUDA_ERROR_UNKNOWN)
+        catch_unwind(AssertUnwindSafe(run)).unwrap_or(Err(CUDA_ERROR_UNKNOWN)).err().unwrap_or(0)
     }
 
+    /// A hook that has found no room on the card is run again, once there is some.
     #[inline(never)]
-    fn enter(&self) -> Option<Entry> {
-        let kind = || Kind::of(&self.real.name.to_string_lossy());
-        gate::is_present().then(|| gate::enter(*self.kind.get_or_init(kind)))
+    fn attempt_until_done(
+        &'static self,
+        forward: Forward,
+        hook: Body,
+        first: Option<Status>,
+    ) -> Status {
+        let mut attempts = None;
+        let mut status = first.unwrap_or_else(|| self.attempt(forward, hook));
+        while status == Err(CUDA_ERROR_OUT_OF_MEMORY) && Attempts::wait(&mut attempts) {
+            status = self.attempt(forward, hook);
+        }
+        status
+    }
+
+    fn attempt(&'static self, forward: Forward, hook: Body) -> Status {
+        if !gate::is_present() {
+            return self.follow_route(forward, hook);
+        }
+        let kind = *self.kind.get_or_init(|| Kind::of(&self.real.name.to_string_lossy()));
+        let entry = gate::enter(kind);
+        let forward = |address| forward(entry.route(self.real.name, address));
+        let outcome = entry.answer().map_or_else(|| self.follow_route(&forward, hook), status);
+        entry.leave(outcome.err().unwrap_or(CUDA_SUCCESS));
+        outcome
+    }
+
+    fn follow_route(&'static self, forward: Forward, hook: Body) -> Status {
+        let direct = self.direct().map(|address| (address, Route::Direct));
+        let (address, route) = direct.map_or_else(|| self.find_route(), Ok)?;
+        let pass = || match route {
+            Route::ToWrapper => self.pass_to_wrapper(&|| forward(address)),
+            Route::Direct | Route::FromWrapper => status(forward(address)),
+        };
+        if route == Route::FromWrapper { pass() } else { hook(Call { pass: &pass, target: self }) }
     }
 
     #[cold]
@@ -230,15 +240,20 @@ macro_rules! hooks {
         #[inline(always)]
         #[allow(unused_variables, reason = "a test reads only some of the arguments")]
         unsafe fn shortcut($($parameter: $type),*) -> Option<*mut std::ffi::c_void> {
-            let test = std::panic::AssertUnwindSafe(move || $test);
-            $name::TARGET.direct().filter(|_| std::panic::catch_unwind(test).unwrap_or(false))
+            let direct = $name::TARGET.direct()?;
+            let test = std::panic::AssertUnwindSafe(#[inline(always)] move || $test);
+            matches!(std::panic::catch_unwind(test), Ok(true)).then_some(direct)
         }
 
         // The gate has to see the call return, so this one can't jump.
         #[inline(never)]
         unsafe extern "C" fn gated($($parameter: $type),*) -> u32 {
-            let launch = move || Some(forward(shortcut($($parameter),*)?, $($parameter),*));
-            $crate::gate::try_launch(launch).unwrap_or_else(|| hooked($($parameter),*))
+            if let Some(_inside) = $crate::gate::Launch::begin()
+                && let Some(address) = shortcut($($parameter),*)
+            {
+                return forward(address, $($parameter),*);
+            }
+            hooked($($parameter),*)
         }
 
         let address = match $crate::gate::is_absent() {
