@@ -48,7 +48,7 @@ fn every_row_can_run() {
     let mut names: Vec<&str> = names.collect();
     names.dedup_by_key(|name| name.split('-').next());
     // The rows mostly wait, so several commands run at once. Each slow row starts a new one.
-    let slow = ["collective-thread", "launch-alone", "scale-daemon"];
+    let slow = ["collective-thread", "launch-alone", "swap-wake", "scale-daemon"];
     let batches = names.chunk_by(|_, next| !slow.contains(next)).map(|names| {
         let words = "--seconds 0.2 --tenants 8 --skip-baseline --json --only";
         (names, Process::start(command(words).arg(names.join(","))))
@@ -61,6 +61,23 @@ fn every_row_can_run() {
             assert_eq!(row["results"][0]["error"], Value::Null, "{row:#}");
         }
     }
+}
+
+#[test]
+#[ignore = "it waits for two rounds of turns, which take 20 s"]
+fn the_swap_rows_see_wake_ups_and_whole_turns() {
+    let report = json(Process::run(&mut command("--only swap --seconds 0.5 --json")));
+    let figure = |row: usize, name| named(&report["rows"][row]["results"][0]["figures"], name);
+    assert_eq!(
+        ["requests", "errors", "with damaged data"].map(|it| figure(0, it)),
+        [20.0, 0.0, 0.0]
+    );
+    assert!(figure(0, "wake-ups") > 0.0 && figure(0, "ms added") > 0.0, "{report:#}");
+    // 16 GiB one way and 12 the other take 8 or 9 s at the driver's speed, and here a 25th of it.
+    assert!(figure(0, "ms in the driver") > 300.0, "{report:#}");
+    assert!(figure(1, "ns without swap") > 0.0, "{report:#}");
+    // A single turn would be 30 or 70 points off.
+    assert!(figure(2, "points off") < 15.0 && figure(2, "swapping") > 0.0, "{report:#}");
 }
 
 #[test]

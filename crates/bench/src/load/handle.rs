@@ -30,6 +30,8 @@ pub struct Load {
     replies: Receiver<String>,
     stderr: NamedTempFile,
     ready: Option<Ready>,
+    /// It is killed if it takes longer to answer.
+    pub(crate) reply_timeout: Duration,
 }
 
 impl Load {
@@ -55,7 +57,8 @@ impl Load {
         let lines = stdout.lines().map_while(Result::ok);
         let mut lines = lines.filter(|line| line.starts_with("{\""));
         std::thread::spawn(move || lines.try_for_each(|line| sender.send(line)));
-        Ok(Self { child: KillOnDrop(child), replies, stderr, ready: None })
+        let (child, reply_timeout) = (KillOnDrop(child), REPLY_TIMEOUT);
+        Ok(Self { child, replies, stderr, ready: None, reply_timeout })
     }
 
     /// Waits until it has its context. Every request does this first.
@@ -119,7 +122,7 @@ impl Load {
     /// Lets it exit by itself, and kills it only if it doesn't.
     pub fn finish(mut self) {
         drop(self.child.0.stdin.take());
-        _ = self.replies.recv_timeout(REPLY_TIMEOUT);
+        _ = self.replies.recv_timeout(self.reply_timeout);
     }
 
     pub fn probe(&mut self, probe: Probe) -> Result<f64> {
@@ -162,7 +165,7 @@ impl Load {
         let line = serde_json::to_string(&request)? + "\n";
         // If the load has gone, `receive` says why.
         self.child.0.stdin.as_ref().expect("it is piped").write_all(line.as_bytes()).ok();
-        self.receive(REPLY_TIMEOUT)
+        self.receive(self.reply_timeout)
     }
 
     fn receive<T: DeserializeOwned>(&mut self, timeout: Duration) -> Result<T> {

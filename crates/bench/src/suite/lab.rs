@@ -81,6 +81,11 @@ impl<'a> Lab<'a> {
 impl<'a> Trial<'a> {
     /// The tenants on a GPU, set up and not yet launching.
     pub fn stage(&self, tenants: &[Tenant]) -> Result<Stage<'a>> {
+        self.stage_on(Spec { timing: self.lab.timing, ..Spec::default() }, tenants)
+    }
+
+    /// The same with this kind of card, if the GPU is simulated.
+    pub fn stage_on(&self, card: Spec, tenants: &[Tenant]) -> Result<Stage<'a>> {
         let shapes = tenants.iter().map(|tenant| &tenant.processes[0]);
         let costs = shapes
             .map(|shape| if self.simulated { Ok(1.0) } else { self.lab.cost_per_work(shape) });
@@ -88,7 +93,7 @@ impl<'a> Trial<'a> {
         let ordinals =
             tenants.iter().flat_map(|tenant| &tenant.processes).flat_map(|shape| &shape.gpus);
         let gpus = usize::try_from(ordinals.max().copied().unwrap_or(0))? + 1;
-        let spec = Spec { gpus, timing: self.lab.timing, ..Spec::default() };
+        let spec = Spec { gpus, ..card };
         let mut stage =
             Stage::new(self.lab.product, self.contender, self.simulated.then_some(&spec))?;
         stage.add(tenants)?;

@@ -6,6 +6,7 @@ use crate::interrupt;
 use crate::load::Load;
 use anyhow::{Context, Result};
 use gpufrac_sim::{Machine, Spec, Usage};
+use gpufrac_table::Folder;
 use std::ffi::OsStr;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -47,6 +48,14 @@ pub struct Sample {
     pub gpu_s: Vec<f64>,
 }
 
+/// A tenant's swaps so far.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Swaps {
+    pub ins: u64,
+    /// The driver's time for them, both ways.
+    pub ns: u64,
+}
+
 impl<'a> Stage<'a> {
     /// With no `spec`, the GPU is the real one.
     pub fn new(
@@ -76,7 +85,7 @@ impl<'a> Stage<'a> {
             command.envs(machine.env()).env_remove("CUDA_VISIBLE_DEVICES");
         }
         if let Some(settings) = settings {
-            let name = format!("tenant-{}", self.members.len());
+            let name = tenant_name(self.members.len());
             command.envs(self.contender.env(&name, settings, self.dir.path()));
         }
         command
@@ -161,6 +170,31 @@ impl<'a> Stage<'a> {
         Ok(Sample { at_s, gpu_s: gpu_s.collect::<Result<_>>()? })
     }
 
+    /// From the simulator's record. A real driver keeps none, so there it is what each shim has timed.
+    pub fn swaps(&self) -> Result<Vec<Swaps>> {
+        let mut swaps = vec![Swaps::default(); self.members.len()];
+        if let Some(record) = self.machine.as_ref().map(Machine::record) {
+            for (swaps, member) in swaps.iter_mut().zip(&self.members) {
+                for it in member.loads.iter().map(|load| record.checkpoint(load.pid())) {
+                    swaps.ins += it.restores;
+                    swaps.ns += it.checkpoint_ns + it.restore_ns;
+                }
+            }
+            return Ok(swaps);
+        }
+        let folder = Folder::locate(Some(&self.dir().join("table")));
+        let gpu = *folder.gpus()?.first().context("no tenant has joined the table")?;
+        let snapshot = folder.snapshot(gpu, None, &Default::default(), None)?;
+        for (tenant, swaps) in swaps.iter_mut().enumerate() {
+            let name = tenant_name(tenant);
+            let entry = snapshot.tenants.iter().find(|it| it.tenant.name.to_string() == name);
+            let key = entry.with_context(|| format!("{name} has left the table"))?.tenant.key;
+            let totals = snapshot.accounts.get(&key).copied().unwrap_or_default();
+            *swaps = Swaps { ins: totals.swap_ins, ns: totals.swap_ns };
+        }
+        Ok(swaps)
+    }
+
     /// Samples for a while. There are always at least two.
     pub fn trace(&mut self, window: Duration, period: Duration) -> Result<Vec<Sample>> {
         let (began, mut trace) = (Instant::now(), vec![self.sample()?]);
@@ -187,6 +221,10 @@ impl Drop for Stage<'_> {
         let loads = self.members.iter_mut().flat_map(|member| &mut member.loads);
         frozen(self.machine.as_ref(), || loads.for_each(|load| drop(load.kill())));
     }
+}
+
+fn tenant_name(tenant: usize) -> String {
+    format!("tenant-{tenant}")
 }
 
 fn frozen<T>(machine: Option<&Machine>, action: impl FnOnce() -> T) -> T {

@@ -20,6 +20,7 @@ pub struct Settings {
     pub limit: Option<f64>,
     pub quota_mib: Option<u64>,
     pub high_priority: bool,
+    pub swap: bool,
 }
 
 impl Tenant {
@@ -76,7 +77,7 @@ impl Contender {
 
     /// The variables for each process of one tenant. Shared state goes in `dir`.
     pub fn env(&self, name: &str, settings: Settings, dir: &Path) -> Vec<(&'static str, OsString)> {
-        let Settings { share, limit, quota_mib, high_priority } = settings;
+        let Settings { share, limit, quota_mib, high_priority, swap } = settings;
         let text = |value: &str| Some(OsString::from(value));
         let fraction = |value: f64| format!("{value:.6}").into();
         let quota = quota_mib.map(|mib| format!("{mib}m").into());
@@ -90,6 +91,7 @@ impl Contender {
                 ("GPUFRAC_COMPUTE_LIMIT", limit.map(fraction)),
                 ("GPUFRAC_MEMORY", quota),
                 ("GPUFRAC_PRIORITY", text("high").filter(|_| high_priority)),
+                ("GPUFRAC_SWAP", text("on").filter(|_| swap)),
             ],
             Self::Peer(library) => vec![
                 ("LD_PRELOAD", Some(library.into())),

@@ -7,6 +7,7 @@ mod overhead;
 mod promptness;
 mod scale;
 mod shares;
+mod swap;
 
 pub use shares::{UNLIKE_LEGEND, unlike_tenants};
 
@@ -27,7 +28,7 @@ pub struct Row {
     pub about: String,
     /// It needs two GPUs, the simulator's record, or a driver whose calls cost nothing.
     pub needs_simulator: bool,
-    /// It measures gpufrac's commands, which no other contender has. That takes the simulator.
+    /// It measures gpufrac's commands or its swapping, which no other contender has.
     pub is_ours_only: bool,
     /// It takes so much of a machine that it runs only when it is named.
     pub is_on_request: bool,
@@ -59,7 +60,7 @@ impl Row {
     }
 
     fn ours_only(self) -> Self {
-        Self { is_ours_only: true, ..self.simulated() }
+        Self { is_ours_only: true, ..self }
     }
 
     fn on_request(self) -> Self {
@@ -90,6 +91,7 @@ pub fn select(names: &[String], crowd: usize) -> Result<Vec<Row>> {
         faults::rows(),
         overhead::rows(),
         promptness::rows(),
+        swap::rows(),
         scale::rows(crowd),
     ];
     let mut rows: Vec<Row> = groups.into_iter().flatten().collect();

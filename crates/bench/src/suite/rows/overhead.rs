@@ -6,7 +6,7 @@
 use super::{MS, Row, US};
 use crate::interrupt;
 use crate::load::{Probe, Rest, Shape, Wait};
-use crate::stats::median;
+use crate::stats::{median, percentile};
 use crate::suite::finding::{Figure, Finding};
 use crate::suite::lab::Trial;
 use crate::suite::stage::Stage;
@@ -31,6 +31,10 @@ const RECORD: Probe = Probe::RecordCpuNs { batch: LAUNCHES, timed: true };
 const ALLOCATIONS: u32 = 100;
 const NEW_SIZES: Probe = Probe::NewSizeAllocationCpuNs { batch: ALLOCATIONS };
 const POOL: Probe = Probe::PoolAllocationCpuNs { batch: ALLOCATIONS };
+/// The gate costs too little for medians of a few long batches to show.
+const GATE_TRIOS: usize = 21;
+const GATE_ROUNDS: usize = 400;
+const GATE_LAUNCH: Probe = Probe::LaunchCpuNs { batch: 512 };
 const MAX_ALLOCATION_NS: f64 = 300.0;
 
 pub fn rows() -> Vec<Row> {
@@ -95,14 +99,21 @@ fn probed_tenants(with_neighbour: bool) -> Vec<Tenant> {
     [probed].into_iter().chain(with_neighbour.then(|| Tenant::sharing(0.5, ticking))).collect()
 }
 
-/// Two machines whose calls are free: one with no shim, and one with the contender.
-fn pair<'a>(trial: &Trial<'a>, tenants: &[Tenant]) -> Result<[Stage<'a>; 2]> {
+/// The tenants, launching on a machine whose calls are free.
+fn free_stage<'a>(
+    trial: &Trial<'a>,
+    contender: &'a Contender,
+    tenants: &[Tenant],
+) -> Result<Stage<'a>> {
     let spec = Spec { timing: Timing { context_switch_ns: 0, ..Timing::FREE }, ..Spec::default() };
-    let start = |contender| {
-        let mut stage = Stage::new(trial.lab.product, contender, Some(&spec))?;
-        stage.add(tenants)?;
-        stage.go().map(|()| stage)
-    };
+    let mut stage = Stage::new(trial.lab.product, contender, Some(&spec))?;
+    stage.add(tenants)?;
+    stage.go().map(|()| stage)
+}
+
+/// Two such machines: one with no shim, and one with the contender.
+fn pair<'a>(trial: &Trial<'a>, tenants: &[Tenant]) -> Result<[Stage<'a>; 2]> {
+    let start = |contender| free_stage(trial, contender, tenants);
     Ok([start(&Contender::NoShim)?, start(trial.contender)?])
 }
 
@@ -127,8 +138,8 @@ fn bare_and_added_ns(
     Ok([bare_ns, added_ns].map(median))
 }
 
-/// Cores differ in speed by more than a shim adds, so both probing threads are put on one.
-fn share_a_core(stages: &mut [Stage; 2]) -> Result<()> {
+/// Cores differ in speed by more than a shim adds, so the probing threads are all put on one.
+fn share_a_core(stages: &mut [Stage]) -> Result<()> {
     let mut cores = CpuSet::new();
     cores.set(sched_getcpu());
     for stage in stages {
@@ -175,6 +186,37 @@ fn launch(trial: &Trial, probe: Probe, with_neighbour: bool) -> Result<Finding> 
         Figure::new("ns with no shim", bare_ns),
     ];
     Ok(Finding::new(figures))
+}
+
+/// What being swappable adds to a launch. A second tenant without swap shows the noise.
+///
+/// The host can only slow a batch down, so each process counts with its fastest batches.
+pub fn gate(trial: &Trial) -> Result<Finding> {
+    let start = |swap| {
+        let settings = Settings { swap, quota_mib: Some(4096), ..Settings::default() };
+        let probed = Tenant { idle: true, ..Tenant::new(settings, Shape::default()) };
+        free_stage(trial, trial.contender, &[probed])
+    };
+    let measure_a_trio = |_| {
+        let mut stages = [start(false)?, start(true)?, start(false)?];
+        share_a_core(&mut stages)?;
+        let mut batches_ns = [const { Vec::new() }; 3];
+        for _ in 0..GATE_ROUNDS {
+            interrupt::check()?;
+            for (stage, batches_ns) in stages.iter_mut().zip(&mut batches_ns) {
+                batches_ns.push(stage.load(0).probe(GATE_LAUNCH)?);
+            }
+        }
+        trial.stderr.borrow_mut().extend(stages[1].stderr());
+        Ok(batches_ns.map(|all| percentile(&all, 5).unwrap_or(f64::NAN)))
+    };
+    let trios = (0..GATE_TRIOS).map(measure_a_trio).collect::<Result<Vec<_>>>()?;
+    let beyond_the_first = |side: usize| median(trios.iter().map(|ns| ns[side] - ns[0]));
+    Ok(Finding::new([
+        Figure::new("ns added", beyond_the_first(1)).at_most(2.0),
+        Figure::new("ns between two without swap", beyond_the_first(2)),
+        Figure::new("ns without swap", median(trios.iter().map(|ns| ns[0]))),
+    ]))
 }
 
 fn events_and_kernels(stage: &Stage) -> Result<(u64, u64)> {

@@ -25,7 +25,7 @@ pub fn rows() -> Vec<Row> {
             let all_ms = (0..rounds(trial, 14.0)).map(|round| change(&mut crowd, round));
             Ok(Finding::new(times(&all_ms.collect::<Result<Vec<_>>>()?, SET_MAX_MS)))
         };
-        Row::new(name, about, measure).ours_only()
+        Row::new(name, about, measure).ours_only().simulated()
     };
     let start = |name, what, idler| {
         let about = format!("{STARTERS} processes {what} together");

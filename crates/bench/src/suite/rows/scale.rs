@@ -45,7 +45,7 @@ fn group(prefix: &str, factor: u8, tenants: usize) -> Vec<Row> {
             Ok(costs) => Ok(Finding::new(figures(costs, factor.into()))),
             Err(error) => Err(anyhow!("{error:#}")),
         };
-        Row::new(format!("{prefix}-{name}"), about, find).ours_only().stretched(STRETCH)
+        Row::new(format!("{prefix}-{name}"), about, find).ours_only().simulated().stretched(STRETCH)
     };
     vec![
         row("daemon", "the daemon's memory and CPU", |costs, factor| {

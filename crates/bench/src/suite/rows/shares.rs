@@ -73,7 +73,7 @@ fn parts(outcome: &Outcome, tenants: &[Tenant]) -> impl Iterator<Item = (f64, f6
 }
 
 /// Unlike `f64::max`, keeps the NaN of a run in which nothing ran.
-fn worst(errors: impl Iterator<Item = f64>) -> f64 {
+pub fn worst(errors: impl Iterator<Item = f64>) -> f64 {
     errors.map(f64::abs).max_by(f64::total_cmp).unwrap_or(f64::NAN)
 }
 
