@@ -33,14 +33,20 @@ class Card:
         self.driver = self._text("nvmlSystemGetDriverVersion")
 
     def used_bytes(self) -> int:
-        memory = _Memory()
-        self._call("nvmlDeviceGetMemoryInfo", self._handle, ctypes.byref(memory))
-        return int(memory.used)
+        return int(self._memory().used)
+
+    def free_bytes(self) -> int:
+        return int(self._memory().free)
 
     def gauge(self) -> Callable[[], int]:
         """Gives what the card has lost since now."""
         before_bytes = self.used_bytes()
         return lambda: self.used_bytes() - before_bytes
+
+    def _memory(self) -> _Memory:
+        memory = _Memory()
+        self._call("nvmlDeviceGetMemoryInfo", self._handle, ctypes.byref(memory))
+        return memory
 
     def _text(self, function: str, *arguments: object) -> str:
         text = ctypes.create_string_buffer(TEXT_BYTES)

@@ -24,6 +24,13 @@ class ChildError(Exception):
     """It ended early, reported an error, or ran out of time."""
 
 
+class OutOfTimeError(ChildError):
+    """It is still running."""
+
+    def __init__(self) -> None:
+        super().__init__("ran out of time")
+
+
 class Child:
     def __init__(
         self, command: Sequence[str | Path], env: Mapping[str, str], scratch: Path, deadline: float
@@ -45,6 +52,7 @@ class Child:
                 errors="replace",
                 start_new_session=True,
             )
+        self.pid = self._process.pid
         assert self._process.stdin and self._process.stdout
         self._stdin, self._stdout = self._process.stdin, self._process.stdout
         self._lines: queue.Queue[str | None] = queue.Queue()
@@ -63,7 +71,7 @@ class Child:
         try:
             line = self._lines.get(timeout=self._left_s())
         except queue.Empty:
-            raise ChildError("ran out of time") from None
+            raise OutOfTimeError from None
         if line is None:
             self._lines.put(None)
         return line
@@ -109,7 +117,7 @@ class Child:
         try:
             return self._process.wait(self._left_s())
         except subprocess.TimeoutExpired:
-            raise ChildError("ran out of time") from None
+            raise OutOfTimeError from None
 
     def has_ended(self) -> bool:
         return self._process.poll() is not None

@@ -105,7 +105,8 @@ def _open_card(built: Product, simulated: bool, scratch: Path) -> tuple[Card, di
         return card, {**os.environ, "CUDA_VISIBLE_DEVICES": card.uuid}
     driver = scratch / "driver"
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-    os.environ.update(GPUFRAC_SIM_DIR=str(driver), LD_LIBRARY_PATH=str(driver))
+    for name in ("GPUFRAC_SIM_DIR", "GPUFRAC_SYSROOT", "LD_LIBRARY_PATH"):
+        os.environ[name] = str(driver)
     command: list[str | Path] = [
         built.gpufrac,
         "run",

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from . import bench, copies, daemon, frameworks, memory, models, operating
+from . import bench, copies, daemon, frameworks, memory, models, operating, swap
 from .session import Session
 
 # With the watchdog's grace, this keeps a section under 8 minutes.
@@ -63,4 +63,6 @@ SECTIONS = {
     "together": _trios(models.TRIOS, "three of those models at 0.2 / 0.5 / 0.3"),
     "stand-in": _model(models.STAND_IN, "a stand-in for a model"),
     "stand-ins": _trios(models.STAND_IN_TRIOS, "three stand-ins at 0.2 / 0.5 / 0.3"),
+    # Last, since a checkpoint that goes wrong may leave the card unusable.
+    "swap": Section(swap.check, MAX_BUDGET_S, "swapping to host memory and back", swap.PACKAGES),
 }

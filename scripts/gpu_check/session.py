@@ -41,6 +41,8 @@ class Session:
     # Those of the current case, and those that may last as long as the run.
     children: list[Child] = field(default_factory=list)
     background: list[Child] = field(default_factory=list)
+    # Those that may be checkpointed and would not exit. They are left alone.
+    stranded: list[Child] = field(default_factory=list)
 
     @property
     def simulate_flag(self) -> list[str]:
@@ -49,7 +51,7 @@ class Session:
     def record(self, name: str, verdict: Verdict, found: str) -> None:
         self.report.add(Result(self.section, name, verdict, found))
 
-    def run(self, name: str, timeout_s: float, body: Callable[["Case"], None]) -> None:
+    def run(self, name: str, timeout_s: float, body: Callable[["Case"], object]) -> None:
         now = time.monotonic()
         if self.deadline - now < MIN_CASE_S:
             self.record(name, Verdict.UNPROVEN, "no time was left")

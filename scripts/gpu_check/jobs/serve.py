@@ -21,6 +21,7 @@ class Job(abc.ABC):
     def __init__(self, workloads: Mapping[str, Callable[[], Step]]) -> None:
         self._workloads = workloads
         self._timed_steps: dict[str, Step] = {}
+        self._kept_steps: dict[str, Step] = {}
         self._blocks: list[Any] = []
 
     @abc.abstractmethod
@@ -49,6 +50,14 @@ class Job(abc.ABC):
         step = self._workloads[name]()
         for _ in range(3):
             output = step()
+        self.wait(output)
+        return self.digest(output)
+
+    def repeat(self, name: str) -> float:
+        """The result of one step, whose inputs and graph stay on the GPU for the next time."""
+        if name not in self._kept_steps:
+            self._kept_steps[name] = self._workloads[name]()
+        output = self._kept_steps[name]()
         self.wait(output)
         return self.digest(output)
 

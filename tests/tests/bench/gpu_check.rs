@@ -24,7 +24,10 @@ fn gpu_check(built: &Path) -> Command {
 
 /// Runs on the simulator with no site packages, so with no framework, and gives the report.
 fn simulate(dir: &Path, arguments: &[&str]) -> String {
-    let mut check = Command::new("python3");
+    simulate_with(Command::new("python3"), dir, arguments)
+}
+
+fn simulate_with(mut check: Command, dir: &Path, arguments: &[&str]) -> String {
     check.arg("-S").arg(repository().join("scripts/gpu-check")).arg("--built").arg(product_dir());
     let finished = Process::run(check.arg("--simulate").args(arguments).current_dir(dir));
     let report = fs::read_to_string(dir.join("gpu-check.md")).unwrap();
@@ -170,6 +173,62 @@ fn a_hog_is_measured_beside_each_kind_of_copy() {
         let rows = report.lines().filter(|row| row.contains(&format!("beside {kind} of")));
         assert_eq!(rows.filter(|row| row.contains("GiB/s were written")).count(), 2, "{report}");
     }
+}
+
+/// Runs the section `swap`, with a quirk from programs/bench/quirks, and expects each of `rows`.
+fn assert_swap_reports(quirk: Option<&str>, rows: &[&str], failures: usize) {
+    if !has_python() {
+        return;
+    }
+    let (dir, mut python) = (tempfile::tempdir().unwrap(), Command::new("python3"));
+    if let Some(quirk) = quirk {
+        let quirks = repository().join("tests/programs/bench/quirks");
+        python.env("PYTHONPATH", quirks).env("QUIRK", quirk);
+    }
+    let report = simulate_with(python, dir.path(), &["--only", "swap"]);
+    let mut rest = report.as_str();
+    for row in rows {
+        rest = rest.split_once(row).unwrap_or_else(|| panic!("no {row:?} next in\n{report}")).1;
+    }
+    assert_eq!(report.matches("| FAILED |").count(), failures, "{report}");
+}
+
+#[test]
+#[ignore = "swaps at the driver's speed take 20 s"]
+fn swapping_is_checked_from_a_bare_round_trip_up_to_two_tenants() {
+    let rows = [
+        "| passed | out in ",
+        "| 1 GiB | passed |",
+        "data intact; on the card: 1552 MiB, then 0, then 1552 |",
+        "| 2 GiB | passed |",
+        "| torch | unproven | needs a real GPU |",
+        "| ctypes, defaults, woken by matmul | passed |",
+        "| ctypes, defaults, woken by an allocation | passed |",
+        "| while swapped out, NVML and cuMemGetInfo | passed |",
+        "| while swapped out, fork | passed |",
+        "| while swapped out, exit | passed |",
+        "| two tenants of 2 GiB, the first | passed |",
+        "| two tenants of 2 GiB, the second | passed |",
+    ];
+    assert_swap_reports(None, &rows, 0);
+}
+
+#[test]
+#[ignore = "the same, and it waits 9 s for the hang"]
+fn a_job_whose_call_misses_the_gate_is_reported_and_rescued() {
+    let rows = [
+        "| ctypes, defaults, woken by matmul | FAILED | it hung for ",
+        " s, swapped out; after gpufrac swap-in, it answered |",
+        "| ctypes, defaults, woken by an allocation | passed |",
+        "| two tenants of 2 GiB, the second | passed |",
+    ];
+    assert_swap_reports(Some("ungated_launch"), &rows, 1);
+}
+
+#[test]
+fn swapping_is_skipped_on_a_driver_that_cannot_checkpoint() {
+    let rows = ["can't checkpoint; that needs 570 or later |", "| the rest | unproven | skipped"];
+    assert_swap_reports(Some("old_driver"), &rows, 0);
 }
 
 #[test]
