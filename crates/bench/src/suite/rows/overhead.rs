@@ -105,7 +105,9 @@ fn free_stage<'a>(
     contender: &'a Contender,
     tenants: &[Tenant],
 ) -> Result<Stage<'a>> {
-    let spec = Spec { timing: Timing { context_switch_ns: 0, ..Timing::FREE }, ..Spec::default() };
+    // A swappable tenant would wait half a second for its trial.
+    let timing = Timing { context_switch_ns: 0, ..Timing::FREE }.with_faster_swaps(1000);
+    let spec = Spec { timing, ..Spec::default() };
     let mut stage = Stage::new(trial.lab.product, contender, Some(&spec))?;
     stage.add(tenants)?;
     stage.go().map(|()| stage)
