@@ -21,6 +21,8 @@ pub struct Real {
 const MISSING: *mut c_void = std::ptr::without_provenance_mut(1);
 
 impl Real {
+    pub const ADDRESS_OFFSET: usize = std::mem::offset_of!(Self, address);
+
     /// `name` ends in a NUL.
     pub const fn new(library: &'static Library, name: &'static str) -> Self {
         let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else { panic!("no NUL") };

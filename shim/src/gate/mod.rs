@@ -143,6 +143,12 @@ impl Launch {
         let launch = Self(caller);
         if STATE.load(Acquire) == OPEN { Some(launch) } else { None }
     }
+
+    /// The launch that this thread has begun and forgotten, so that no register need hold it.
+    #[inline(always)]
+    pub fn resume() -> Option<Self> {
+        Caller::known().map(Self)
+    }
 }
 
 impl Drop for Launch {

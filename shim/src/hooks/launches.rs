@@ -24,7 +24,7 @@ hooks! {
     cuda::[cuLaunchCooperativeKernel, cuLaunchCooperativeKernel_ptsz](
         function: CUfunction, x: c_uint, y: c_uint, z: c_uint, threads_x: c_uint, threads_y: c_uint,
         threads_z: c_uint, shared: c_uint, stream: CUstream, parameters: *mut *mut c_void,
-    ) => |call| launch_in(call, stream, kernel(function, [x, y, z]));
+    ) shortcut false => |call| launch_in(call, stream, kernel(function, [x, y, z]));
     cuda::[cuLaunchKernelEx, cuLaunchKernelEx_ptsz](
         config: *const CUlaunchConfig, function: CUfunction, parameters: *mut *mut c_void, extra: *mut *mut c_void,
     ) shortcut config.as_ref().is_some_and(|it| try_count(Stream(it.hStream), configured(function, it)))
@@ -43,7 +43,7 @@ hooks! {
         => |call| launch_in(call, null_mut(), grid_kernel(function, x, y));
     cuda::[cuLaunchGridAsync](function: CUfunction, x: c_int, y: c_int, stream: CUstream)
         => |call| launch_in(call, stream, grid_kernel(function, x, y));
-    cuda::[cuGraphLaunch, cuGraphLaunch_ptsz](graph: CUgraphExec, stream: CUstream) => |call| limited(call, |session| {
+    cuda::[cuGraphLaunch, cuGraphLaunch_ptsz](graph: CUgraphExec, stream: CUstream) shortcut false => |call| limited(call, |session| {
         let stream = call.stream(stream);
         launch(session, Stream(stream), Work { code: Code::Graph(graph), blocks: 1 }, &|| {
             graphs::run(&session.memory, call.pass, graph, stream)

@@ -7,6 +7,7 @@ use crate::{Pass, Status};
 use gpufrac_driver::cuda::*;
 use std::cell::Cell;
 use std::ffi::c_void;
+use std::mem::offset_of;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
@@ -47,6 +48,9 @@ thread_local! {
 }
 
 impl Target {
+    /// Where in a target the address is that [`Self::direct`] gives.
+    pub const ADDRESS_OFFSET: usize = offset_of!(Self, real) + Real::ADDRESS_OFFSET;
+
     pub const fn new(real: Real) -> Self {
         let per_thread = is_per_thread(real.name.to_bytes());
         Self { real, wrapper: AtomicPtr::new(null_mut()), per_thread, kind: OnceLock::new() }
@@ -67,13 +71,18 @@ impl Target {
     #[inline(always)]
     pub fn dispatch(
         &'static self,
+        is_launch: bool,
         forward: impl Fn(*mut c_void) -> u32 + Copy,
         hook: impl Fn(Call) -> Status + Copy,
     ) -> u32 {
         let run = || {
             let plainly =
                 |address| hook(Call { pass: &move || status(forward(address)), target: self });
-            match self.direct().filter(|_| gate::is_absent()).map(plainly) {
+            let inside = (is_launch && !gate::is_absent()).then(gate::Launch::begin).flatten();
+            let first =
+                self.direct().filter(|_| inside.is_some() || gate::is_absent()).map(plainly);
+            drop(inside);
+            match first {
                 Some(status) if status != Err(CUDA_ERROR_OUT_OF_MEMORY) => status,
                 first => self.attempt_until_done(&{ forward }, &{ hook }, first),
             }
@@ -192,7 +201,8 @@ const fn is_per_thread(export: &[u8]) -> bool {
 ///
 /// `shortcut test` may follow the parameters. When the test is true the export skips the hook and
 /// jumps to the driver, with no argument copied. A test is cheapest if it calls nothing. It isn't
-/// always tried, so the hook has to manage without it.
+/// always tried, and the hook may yet run after it, so the hook has to manage either way. Only a launch
+/// has a shortcut, and it gets the quick way through the gate too.
 macro_rules! hooks {
     ($(
         $library:ident::[$($name:ident),+ $(,)?] $parameters:tt
@@ -227,38 +237,31 @@ macro_rules! hooks {
                 std::mem::transmute::<*mut std::ffi::c_void, Function>(address)($($parameter),*)
             }
             hooks!(@shortcut $shortcut $name ($($parameter: $type),*) {
-                $name::TARGET.dispatch(move |address| forward(address, $($parameter),*), move |$call| $body)
+                let forward = move |address| forward(address, $($parameter),*);
+                $name::TARGET.dispatch(hooks!(@is_launch $shortcut), forward, move |$call| $body)
             })
         }
     };
+    (@is_launch []) => { false };
+    (@is_launch [$test:expr]) => { true };
     (@shortcut [] $name:ident $parameters:tt $hook:block) => { $hook };
     (@shortcut [$test:expr] $name:ident ($($parameter:ident: $type:ty),*) $hook:block) => {{
         // It is reached by the same jump as the driver, so the arguments on the stack stay unread.
         #[inline(never)]
         unsafe extern "C" fn hooked($($parameter: $type),*) -> u32 $hook
 
-        #[inline(always)]
-        #[allow(unused_variables, reason = "a test reads only some of the arguments")]
-        unsafe fn shortcut($($parameter: $type),*) -> Option<*mut std::ffi::c_void> {
-            let direct = $name::TARGET.direct()?;
-            let test = std::panic::AssertUnwindSafe(#[inline(always)] move || $test);
-            matches!(std::panic::catch_unwind(test), Ok(true)).then_some(direct)
-        }
-
         // The gate has to see the call return, so this one can't jump.
-        #[inline(never)]
-        unsafe extern "C" fn gated($($parameter: $type),*) -> u32 {
-            if let Some(_inside) = $crate::gate::Launch::begin()
-                && let Some(address) = shortcut($($parameter),*)
-            {
-                return forward(address, $($parameter),*);
-            }
-            hooked($($parameter),*)
+        #[unsafe(naked)]
+        unsafe extern "C" fn gated() {
+            launch_trampoline!($name::TARGET, $crate::loader::hook::Target::ADDRESS_OFFSET)
         }
 
-        let address = match $crate::gate::is_absent() {
-            true => shortcut($($parameter),*).unwrap_or(hooked as *mut std::ffi::c_void),
-            false => gated as *mut std::ffi::c_void,
+        let test = std::panic::AssertUnwindSafe(move || $test);
+        let direct = $name::TARGET.direct().filter(|_| std::panic::catch_unwind(test).unwrap_or(false));
+        let address = match direct {
+            Some(direct) if $crate::gate::is_absent() => direct,
+            Some(_) if $crate::gate::Launch::begin().map(std::mem::forget).is_some() => gated as *mut std::ffi::c_void,
+            _ => hooked as *mut std::ffi::c_void,
         };
         forward(address, $($parameter),*)
     }};

@@ -4,9 +4,9 @@
 //! an export we hook becomes that export's hook. A name alone doesn't identify a signature.
 
 #[macro_use]
-pub mod hook;
+pub mod trampoline;
 #[macro_use]
-mod trampoline;
+pub mod hook;
 
 pub mod dlsym;
 pub mod proc_address;

@@ -4,7 +4,7 @@
 //! the trampoline jumps on to the driver. With one, it has to be returned to, so it makes a call, with
 //! a copy of the first 128 bytes of arguments on the stack. The driver's longest list has under 100.
 
-use crate::gate::Entry;
+use crate::gate::{Entry, Launch};
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
@@ -188,6 +188,71 @@ macro_rules! trampoline {
             direct = sym $direct,
             enter = sym $enter,
             leave = sym $crate::loader::trampoline::leave,
+        )
+    };
+}
+
+/// The end of a launch that [`launch_trampoline`] has made.
+pub extern "C" fn end_launch(status: u32) -> u32 {
+    drop(Launch::resume());
+    status
+}
+
+/// The body of a function that makes a launch which is past the gate already. The driver's address is
+/// at `$offset` in `$target`. It copies as much of the stack as `cuLaunchKernel` has, a word at a
+/// time: the compiler would load two at once, and stall on the caller's separate stores.
+#[cfg(target_arch = "x86_64")]
+macro_rules! launch_trampoline {
+    ($target:path, $offset:expr) => {
+        std::arch::naked_asm!(
+            ".cfi_startproc",
+            "endbr64",
+            ".rept 5",
+            "push qword ptr [rsp + 40]",
+            ".cfi_adjust_cfa_offset 8",
+            ".endr",
+            "call qword ptr [rip + {target} + {offset}]",
+            "add rsp, 40",
+            ".cfi_adjust_cfa_offset -40",
+            "mov edi, eax",
+            "jmp {end}",
+            ".cfi_endproc",
+            target = sym $target,
+            offset = const $offset,
+            end = sym $crate::loader::trampoline::end_launch,
+        )
+    };
+}
+
+#[cfg(target_arch = "aarch64")]
+macro_rules! launch_trampoline {
+    ($target:path, $offset:expr) => {
+        std::arch::naked_asm!(
+            ".cfi_startproc",
+            "hint #34",
+            "sub sp, sp, #48",
+            ".cfi_def_cfa_offset 48",
+            "stp x29, x30, [sp, #32]",
+            ".cfi_offset x29, -16",
+            ".cfi_offset x30, -8",
+            "add x29, sp, #32",
+            ".irp at, 0, 8, 16",
+            "ldr x9, [sp, #48 + \\at]",
+            "str x9, [sp, #\\at]",
+            ".endr",
+            "adrp x16, {target} + {offset}",
+            "ldr x16, [x16, :lo12:{target} + {offset}]",
+            "blr x16",
+            "ldp x29, x30, [sp, #32]",
+            "add sp, sp, #48",
+            ".cfi_def_cfa_offset 0",
+            ".cfi_restore x29",
+            ".cfi_restore x30",
+            "b {end}",
+            ".cfi_endproc",
+            target = sym $target,
+            offset = const $offset,
+            end = sym $crate::loader::trampoline::end_launch,
         )
     };
 }
