@@ -10,6 +10,7 @@ fn main() -> io::Result<()> {
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libgpufrac.so");
     println!("cargo::rerun-if-changed=src");
+    println!("cargo::rerun-if-changed=undeclared.txt");
 
     // The library is also the program that `src/companion` runs.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-e,gpufrac_start");
@@ -44,9 +45,11 @@ fn main() -> io::Result<()> {
     fs::write(out_dir.join("unhooked.rs"), source)
 }
 
-/// Every version of every function in NVIDIA's headers.
+/// Every version of every function in NVIDIA's headers, and those in `undeclared.txt`.
 fn declared_functions() -> io::Result<BTreeSet<String>> {
-    let mut names = BTreeSet::new();
+    let undeclared = fs::read_to_string("undeclared.txt")?;
+    let undeclared = undeclared.lines().filter(|line| !line.starts_with('#'));
+    let mut names: BTreeSet<_> = undeclared.map(String::from).collect();
     for library in ["cuda", "nvml"] {
         let source = fs::read_to_string(format!("../crates/driver/src/{library}/functions.rs"))?;
         let types = source.lines().filter_map(|line| line.strip_prefix("pub type "));
