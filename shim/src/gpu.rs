@@ -35,7 +35,7 @@ pub struct GpuSwap {
     own: Mutex<OwnSwap>,
     /// Held by the thread whose call is waiting for room.
     pub one_waiter: Mutex<()>,
-    nvml: OnceLock<Option<nvml::Device>>,
+    nvml: OnceLock<nvml::Device>,
 }
 
 /// What this process's threads know of its part in swapping.
@@ -71,7 +71,8 @@ impl Gpu {
 
     /// For measuring the card before a swap. The first call has to come while the process is resident.
     pub fn nvml(&self) -> Option<nvml::Device> {
-        *self.swap.nvml.get_or_init(|| nvml::Device::open(self.uuid))
+        let device = self.swap.nvml.get().copied().or_else(|| nvml::Device::open(self.uuid))?;
+        Some(*self.swap.nvml.get_or_init(|| device))
     }
 
     /// Runs `change`, and publishes the outcome.

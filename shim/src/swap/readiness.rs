@@ -23,7 +23,7 @@ pub struct Readiness {
 }
 
 impl Readiness {
-    /// Only [`Obstacle::Untried`] is worth trying again.
+    /// Only [`Obstacle::Untried`] and [`Obstacle::NoCompanion`] are worth trying again.
     pub fn prepare(&mut self, gpu: &Gpu) -> Result<(), Obstacle> {
         let refuse = |obstacle: Obstacle, detail: &str| {
             let tenant = gpu.member.roster_snapshot().tenant().name.clone();

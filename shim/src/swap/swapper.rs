@@ -121,8 +121,11 @@ impl Swapper {
         let lasting = gate::pinned().or(gate::is_exiting().then_some(Obstacle::Exiting));
         if !self.is_ready && self.obstacle.is_none() && lasting.is_none() && self.is_swappable() {
             let prepared = self.readiness.prepare(self.gpu);
-            let until =
-                |it| if it == Obstacle::Untried { now_ms() + QUIET_PERIOD } else { Ms::MAX };
+            let until = |it| match it {
+                Obstacle::Untried => now_ms() + QUIET_PERIOD,
+                Obstacle::NoCompanion => now_ms() + OBSTACLE_TIMEOUT,
+                _ => Ms::MAX,
+            };
             (self.is_ready, self.obstacle) =
                 (prepared.is_ok(), prepared.err().map(|it| (it, until(it))));
         }
