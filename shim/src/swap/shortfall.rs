@@ -8,7 +8,7 @@ use super::{measure, report};
 use crate::gpu::Gpu;
 use crate::{gate, lock};
 use gpufrac_policy::Bytes;
-use gpufrac_policy::swap::{MARGIN, Ms, Plan, Residence, Verdict, Wait};
+use gpufrac_policy::swap::{MARGIN, Ms, Obstacle, Plan, Residence, Verdict, Wait};
 use gpufrac_table::now_ms;
 use std::cell::Cell;
 use std::sync::MutexGuard;
@@ -116,6 +116,8 @@ fn wait_for_room(gpu: &Gpu, goal: Bytes) -> bool {
             (verdict, is_swappable && card.unmanaged > MARGIN)
         });
         match verdict.unwrap_or(Verdict::Hopeless) {
+            // It will never come back, and the gate has the call's answer.
+            _ if gpu.member.swap_status().obstacle == Some(Obstacle::Lost) => return false,
             // If it has been swapped out meanwhile, the swapper brings it back first.
             Verdict::Go { is_first }
                 if gpu.member.swap_status().residence == Residence::Resident =>
