@@ -10,7 +10,7 @@ mod rig;
 pub mod shell;
 
 pub use bad_calls::bad_calls;
-pub use lookups::{assert_same_answers, declared_functions, exports_of, shim_hooks};
+pub use lookups::{assert_same_answers, declared_functions, exports_of, shim_hooks, sweep};
 pub use namespace::PrivateRoot;
 pub use process::{Finished, Process, eventually};
 pub use product::{gpufrac, product_dir, repository, shim};

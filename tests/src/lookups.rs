@@ -40,7 +40,7 @@ pub fn shim_hooks(name: &str) -> bool {
 }
 
 /// Runs `programs/loader/sweep.c` over every name, at and just below every version that changed any.
-fn sweep(command: &mut Command) -> String {
+pub fn sweep(command: &mut Command) -> String {
     let versions = ENTRY_POINTS.iter().flat_map(|entry| [entry.since - 1, entry.since]);
     let versions: BTreeSet<_> = versions.chain([0, 99_000]).collect();
     let names: BTreeSet<_> = ENTRY_POINTS.iter().map(|entry| entry.name).collect();
