@@ -1,7 +1,10 @@
 /* One process of the chaos run. It allocates, launches, captures and forks at random, and exits with
  * status 1 at any answer that neither its quota nor an injected failure explains.
  *
- * usage: worker BOARD_FILE SEED
+ * usage: worker BOARD_FILE SEED MODEL_MIB MAX_REST_MS
+ *
+ * A model is a block that it keeps for life, and checks and rewrites at every step. With rests, it
+ * works in bursts and only polls between them.
  */
 #define _GNU_SOURCE
 #include "compute/kernels.h"
@@ -24,6 +27,8 @@ enum { NOT_INITIALIZED = 3, INJECTED = 999 };
 #include "memory_paths.h"
 
 DRIVER(cu_graph_nodes, cuGraphGetNodes, Handle, void **, size_t *);
+DRIVER(cu_copy_in, cuMemcpyHtoD_v2, CUdeviceptr, const void *, size_t);
+DRIVER(cu_copy_out, cuMemcpyDtoH_v2, void *, CUdeviceptr, size_t);
 
 /* tests/chaos/worker.rs has the same words. They are mapped, so they outlast every descriptor. */
 enum order { ROAM, CLOSE_DESCRIPTORS, EXIT, SATURATE, FILL };
@@ -140,14 +145,42 @@ static void close_descriptors(void) {
     own_descriptor = open("/dev/null", O_RDONLY);
 }
 
+static CUdeviceptr model;
+static size_t model_bytes;
+static unsigned max_rest_ms;
+
+static void use_model(void) {
+    static uint64_t written[3];
+    size_t offsets[] = {0, model_bytes / 2, model_bytes - sizeof *written};
+    for (int place = 0; model && place < 3; place++) {
+        uint64_t found;
+        CHECK(cu_copy_out(&found, model + offsets[place], sizeof found));
+        if (written[place]) EXPECT(found, written[place]);
+        written[place] = 1 + random();
+        CHECK(cu_copy_in(model + offsets[place], &written[place], sizeof *written));
+    }
+}
+
+/* It may be swapped out meanwhile, so it forks, closes its descriptors and exits in that state too. */
+static void rest(void) {
+    size_t free_bytes, total_bytes;
+    for (unsigned polls = below(max_rest_ms / 10); polls && board->order == ROAM; polls--) {
+        usleep(10000);
+        CHECK(cuMemGetInfo_v2(&free_bytes, &total_bytes));
+        if (!below(20)) fork_child();
+    }
+}
+
 static void roam(void) {
     unsigned dice = below(100);
+    use_model();
     launch(1 + below(4), below(2) ? 100 * US : MS);
     if (dice < 40) allocate();
     else if (dice < 50) capture();
     else if (dice < 52) fork_child();
     else if (dice < 60) CHECK(cuStreamSynchronize(stream));
     else if (dice < 70) usleep(below(20000));
+    else if (dice < 85 && max_rest_ms) rest();
 }
 
 /* Takes all that the tenant can still have, to the last page. */
@@ -173,15 +206,18 @@ static void start(void) {
     while (!is_granted(TRY(cuModuleGetFunction(&kernels.spin, module, "gpufrac_spin")))) usleep(20000);
     finish_unmeasured();
     stream = own_stream();
+    for (; model_bytes && !is_granted(TRY(cuMemAlloc_v2(&model, model_bytes))); board->steps++) usleep(20000);
 }
 
 int main(int argc, char **argv) {
-    EXPECT(argc, 3);
+    EXPECT(argc, 5);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     int file = open(argv[1], O_RDWR);
     board = mmap(NULL, sizeof *board, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     EXPECT(board != MAP_FAILED && !close(file), 1);
     srandom(strtoul(argv[2], NULL, 10));
+    model_bytes = strtoul(argv[3], NULL, 10) * MIB;
+    max_rest_ms = strtoul(argv[4], NULL, 10);
     for (start();; board->steps++) {
         uint64_t order = board->order;
         EXPECT(fcntl(own_descriptor, F_GETFL) >= 0, 1);
@@ -191,11 +227,12 @@ int main(int argc, char **argv) {
             atomic_compare_exchange_strong(&board->order, &order, ROAM);
             break;
         case EXIT:
-            launch(20, MS);
+            if (!max_rest_ms) launch(20, MS);
             board->obeyed = EXIT;
             exit(0);
         case SATURATE:
             give_all_back();
+            use_model();
             launch(1, MS);
             break;
         case FILL:

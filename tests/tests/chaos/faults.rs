@@ -25,9 +25,9 @@ const FUNCTIONS: &str = "
     nvmlInit nvmlDeviceGetHandleByUUID nvmlDeviceGetMemoryInfo nvmlDeviceGetComputeRunningProcesses";
 
 #[derive(Clone, Copy)]
-enum Blow {
+pub enum Blow {
     Kill,
-    Stop,
+    Stop(Duration),
     CloseDescriptors,
     Exit,
 }
@@ -35,35 +35,45 @@ enum Blow {
 impl Node {
     /// One fault every 10 ms or so, until `kills` processes have been killed. Then none is left.
     pub fn suffer(&mut self, kills: u64) {
-        let (mut killed, mut pending) = (0, 0);
+        let target = self.counted("kills") + kills;
         self.order_all(Order::Roam);
-        while killed < kills {
-            match self.random.u8(..100) {
-                0..30 => killed += u64::from(self.strike(Blow::Kill)),
-                30..42 => _ = self.strike(Blow::Stop),
-                42..50 => _ = self.strike(Blow::CloseDescriptors),
-                50..55 => _ = self.strike(Blow::Exit),
-                55..65 => {
-                    let tenant = self.random.usize(..self.tenants.len());
-                    self.resize(tenant);
-                }
-                65 => self.kill_daemon(),
-                66..75 => self.start_daemon(),
-                _ if pending == MAX_PENDING => {
-                    self.rig.machine.clear_faults();
-                    pending = 0;
-                }
-                _ => {
-                    self.fail_calls();
-                    pending += 1;
-                }
-            }
+        while self.counted("kills") < target {
+            self.cause_fault();
             std::thread::sleep(Duration::from_millis(8));
             self.watch();
         }
-        self.rig.machine.clear_faults();
+        self.end_faults();
+    }
+
+    pub fn cause_fault(&mut self) {
+        let tenant = self.random.usize(..self.tenants.len());
+        let workers = &self.tenants[tenant].workers;
+        let pid = self.random.choice(workers).unwrap().process.pid();
+        match self.random.u8(..100) {
+            0..30 => self.strike(pid, Blow::Kill),
+            30..42 => {
+                let length = Duration::from_millis(self.random.u64(..1500));
+                self.strike(pid, Blow::Stop(length));
+            }
+            42..50 => self.strike(pid, Blow::CloseDescriptors),
+            50..55 => self.strike(pid, Blow::Exit),
+            55..65 => self.resize(tenant),
+            65 => self.kill_daemon(),
+            66..75 => self.start_daemon(),
+            _ if self.pending_faults == MAX_PENDING => self.clear_faults(),
+            _ => self.fail_calls(),
+        }
+    }
+
+    pub fn end_faults(&mut self) {
+        self.clear_faults();
         self.workers().for_each(|worker| worker.resume());
         self.confirm_grants();
+    }
+
+    fn clear_faults(&mut self) {
+        self.rig.machine.clear_faults();
+        self.pending_faults = 0;
     }
 
     pub fn kill_daemon(&mut self) {
@@ -73,8 +83,10 @@ impl Node {
 
     fn fail_calls(&mut self) {
         let functions: Vec<_> = FUNCTIONS.split_whitespace().collect();
+        // Beside swappable tenants, a fixed one's refusals are judged, so none may be made up.
+        let may_refuse = !self.tenants.iter().any(|it| it.role.is_swappable);
         let fault = match self.random.u8(..10) {
-            0 => Fault::RandomAllocations { seed: self.random.u64(..), one_in: 20 },
+            0 if may_refuse => Fault::RandomAllocations { seed: self.random.u64(..), one_in: 20 },
             1 => Fault::NvmlCall { passed: self.random.u64(..20), code: UNKNOWN },
             _ => {
                 let function = self.random.choice(functions).unwrap();
@@ -82,21 +94,21 @@ impl Node {
             }
         };
         self.rig.machine.inject(fault);
+        self.pending_faults += 1;
         self.count("driver faults", 1);
     }
 
-    /// Returns whether the process that it picked could be struck.
-    fn strike(&mut self, blow: Blow) -> bool {
-        let workers = &mut self.random.choice(&mut self.tenants).unwrap().workers;
-        let worker = self.random.choice(workers).unwrap();
+    /// It does nothing to a process that is in no state for it.
+    pub fn strike(&mut self, pid: u32, blow: Blow) {
+        let mut workers = self.tenants.iter_mut().flat_map(|tenant| &mut tenant.workers);
+        let Some(worker) = workers.find(|it| it.process.pid() == pid) else { return };
         let what = match (blow, worker.state) {
             (Blow::Kill, State::Running | State::Stopped { .. }) => {
                 worker.kill();
                 "kills"
             }
-            (Blow::Stop, State::Running) => {
+            (Blow::Stop(length), State::Running) => {
                 self.rig.machine.frozen(|| worker.process.stop());
-                let length = Duration::from_millis(self.random.u64(..1500));
                 worker.state = State::Stopped { until: Instant::now() + length };
                 "stops"
             }
@@ -108,9 +120,8 @@ impl Node {
                 worker.order(Order::Exit);
                 "exits with work in flight"
             }
-            _ => return false,
+            _ => return,
         };
         self.count(what, 1);
-        true
     }
 }

@@ -23,7 +23,8 @@ impl Node {
         self.random.fill(&mut noise);
         let (zeroes, ones) = (vec![0; length], vec![u8::MAX; length]);
         self.judges_quotas = false;
-        self.workers().for_each(|worker| worker.may_warn_of_unmanaged = true);
+        // While the table is garbage, neighbours look unmanaged.
+        self.workers().for_each(|worker| worker.may_say.push("outside gpufrac"));
         self.order_all(Order::Roam);
         for round in 0..rounds {
             for file in &files {

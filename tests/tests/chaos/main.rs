@@ -3,13 +3,16 @@
 //! `GPUFRAC_CHAOS_KILLS` sets the length of the run and `GPUFRAC_CHAOS_SEED` its dice. The seed
 //! fixes what is tried, but not where in its work a process is when that strikes.
 //! `GPUFRAC_CHAOS_POINTS` is how near their shares tenants must come back.
+//! `GPUFRAC_CHAOS_SWAP_SECONDS` is the length of each long run with swapping on.
 
 mod faults;
 mod garbage;
 mod node;
 mod recovery;
+mod swapping;
 mod tenant;
 mod truncation;
+mod unmanaged;
 mod worker;
 
 use node::Node;

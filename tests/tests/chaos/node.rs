@@ -1,6 +1,6 @@
-//! A daemon, and on each GPU four tenants of four processes, kept running and kept under watch.
+//! A daemon, and tenants of several processes, kept running and kept under watch.
 
-use crate::tenant::Tenant;
+use crate::tenant::{Role, Tenant};
 use crate::worker::{Order, Word, Worker};
 use fastrand::Rng;
 use gpufrac_sim::{Record, Spec};
@@ -12,7 +12,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 const TENANTS_PER_GPU: u8 = 4;
-const PROCESSES_EACH: usize = 4;
 
 pub struct Node {
     pub tenants: Vec<Tenant>,
@@ -20,6 +19,8 @@ pub struct Node {
     /// A `gpufrac set` that is under way, and its tenant.
     resize: Option<(Process, usize)>,
     pub random: Rng,
+    /// How many have been injected since the simulator's were last cleared.
+    pub pending_faults: usize,
     pub counts: BTreeMap<&'static str, u64>,
     pub longest_stall: Duration,
     pub largest_excess_bytes: u64,
@@ -34,16 +35,25 @@ pub struct Node {
 
 impl Node {
     pub fn start(seed: u64, gpus: u8) -> Self {
+        let tenant = |number: u8| {
+            let max_share = f64::from(number / gpus + 1) / 10.0;
+            Tenant::new(&format!("t{number}"), (number % gpus).into(), max_share, Role::CROWDED)
+        };
+        let tenants = (0..TENANTS_PER_GPU * gpus).map(tenant).collect();
+        Self::with(seed, Rig::new(&Spec { gpus: gpus.into(), ..Spec::default() }), tenants)
+    }
+
+    pub fn with(seed: u64, rig: Rig, tenants: Vec<Tenant>) -> Self {
         static ALONE: Mutex<()> = Mutex::new(());
         let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
-        let rig = Rig::new(&Spec { gpus: gpus.into(), ..Spec::default() });
         let config = format!("state_dir = {:?}\nmetrics.listen = 'off'", rig.dir().join("state"));
         std::fs::write(rig.dir().join("daemon.toml"), config).unwrap();
         let mut node = Self {
-            tenants: (0..TENANTS_PER_GPU * gpus).map(|number| Tenant::new(number, gpus)).collect(),
+            tenants,
             daemon: None,
             resize: None,
             random: Rng::with_seed(seed),
+            pending_faults: 0,
             counts: BTreeMap::new(),
             longest_stall: Duration::ZERO,
             largest_excess_bytes: 0,
@@ -87,6 +97,10 @@ impl Node {
         *self.counts.entry(what).or_default() += amount;
     }
 
+    pub fn counted(&self, what: &str) -> u64 {
+        self.counts.get(what).copied().unwrap_or_default()
+    }
+
     pub fn start_daemon(&mut self) {
         if self.daemon.is_none() {
             self.daemon = Some(Process::start(&mut self.command("daemon --config daemon.toml")));
@@ -95,7 +109,7 @@ impl Node {
 
     /// Starts to resize a grant, unless one is being resized.
     pub fn resize(&mut self, tenant: usize) {
-        if self.resize.is_none() {
+        if self.resize.is_none() && self.tenants[tenant].role.is_granted {
             let words = self.tenants[tenant].resize(&mut self.random);
             self.resize = Some((Process::start(&mut self.command(&words)), tenant));
         }
@@ -170,11 +184,12 @@ impl Node {
             self.count("captures", worker.read(Word::Captures));
             self.count("forks", worker.read(Word::Forks));
         }
-        let Tenant { name, gpu, workers, .. } = &mut self.tenants[tenant];
-        while workers.len() < PROCESSES_EACH && self.order != Order::Exit {
-            let mut command = self.rig.tenant(&self.program, &format!("TENANT={name}"));
+        let settings = self.tenants[tenant].settings();
+        let Tenant { role, gpu, workers, .. } = &mut self.tenants[tenant];
+        while workers.len() < role.processes && self.order != Order::Exit {
+            let mut command = self.rig.tenant(&self.program, &settings);
             command.env("CUDA_VISIBLE_DEVICES", gpu.to_string());
-            workers.push(Worker::start(&mut command, self.random.u32(..), self.order));
+            workers.push(Worker::start(&mut command, role, self.random.u32(..), self.order));
         }
     }
 }

@@ -68,7 +68,8 @@ impl Node {
         let gpus = status["gpus"].as_array().unwrap();
         let tenants: Vec<_> =
             gpus.iter().flat_map(|it| it["tenants"].as_array().unwrap()).collect();
-        assert_eq!(tenants.len(), self.tenants.len(), "{status}");
+        let grants = self.tenants.iter().filter(|it| it.role.is_granted);
+        assert_eq!(tenants.len(), grants.count(), "{status}");
         for tenant in tenants {
             assert_eq!(tenant["processes"], serde_json::json!([]), "{tenant}");
         }

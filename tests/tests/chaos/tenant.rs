@@ -1,8 +1,9 @@
-//! A grant, its processes, and the most memory that they may hold.
+//! A tenant, its processes, and the most memory that they may hold.
 
 use crate::worker::{Word, Worker};
 use fastrand::Rng;
 use gpufrac_sim::Record;
+use std::ops::Range;
 
 pub const MIB: u64 = 1 << 20;
 
@@ -12,10 +13,38 @@ pub struct Grant {
     pub share: f64,
 }
 
+/// What kind of tenant it is, and what its processes do.
+#[derive(Clone)]
+pub struct Role {
+    /// Otherwise its variables set its quota, at the lowest of `quota_mib`.
+    pub is_granted: bool,
+    pub is_swappable: bool,
+    pub quota_mib: Range<u64>,
+    pub processes: usize,
+    pub model_mib: u32,
+    pub max_rest_ms: u32,
+    /// What its processes may warn of, besides refusals.
+    pub may_say: &'static [&'static str],
+}
+
+impl Role {
+    /// Every quota has room for four contexts, and for less than their processes would like.
+    pub const CROWDED: Self = Self {
+        is_granted: true,
+        is_swappable: false,
+        quota_mib: 2500..6000,
+        processes: 4,
+        model_mib: 0,
+        max_rest_ms: 0,
+        may_say: &[],
+    };
+}
+
 pub struct Tenant {
+    pub role: Role,
     pub name: String,
     pub gpu: usize,
-    /// Those of one GPU add up to 1.
+    /// Those of one GPU add up to 1 at most.
     max_share: f64,
     pub grant: Grant,
     pub workers: Vec<Worker>,
@@ -36,27 +65,40 @@ enum Resize {
 }
 
 impl Tenant {
-    pub fn new(number: u8, gpus: u8) -> Self {
+    pub fn new(name: &str, gpu: usize, max_share: f64, role: Role) -> Self {
+        let quota_bytes = role.quota_mib.start * MIB;
         Self {
-            name: format!("t{number}"),
-            gpu: (number % gpus).into(),
-            max_share: f64::from(number / gpus + 1) / 10.0,
-            grant: Grant { quota_bytes: 0, share: 0.0 },
+            name: name.into(),
+            gpu,
+            max_share,
+            grant: Grant { quota_bytes, share: 0.0 },
             workers: Vec::new(),
-            ceiling_bytes: 0,
-            resize: Resize::InDoubt,
+            ceiling_bytes: quota_bytes,
+            resize: if role.is_granted { Resize::InDoubt } else { Resize::Done },
             finished_bytes: 0,
+            role,
         }
     }
 
-    /// Picks a new grant, and returns the command that asks for it. Every quota has room for four
-    /// contexts, and for less than their processes would like.
+    /// The variables of its processes.
+    pub fn settings(&self) -> String {
+        let Self { name, role, grant, .. } = self;
+        let swap = if role.is_swappable { "SWAP=on" } else { "" };
+        match role.is_granted {
+            true => format!("TENANT={name}"),
+            false => format!("TENANT={name} MEMORY={} {swap}", grant.quota_bytes),
+        }
+    }
+
+    /// Picks a new grant, and returns the command that asks for it.
     pub fn resize(&mut self, random: &mut Rng) -> String {
-        let quota_bytes = random.u64(2500..6000) * MIB;
+        let quota_bytes = random.u64(self.role.quota_mib.clone()) * MIB;
         let share = self.max_share * f64::from(random.u8(5..=10)) / 10.0;
         (self.grant, self.resize) = (Grant { quota_bytes, share }, Resize::InDoubt);
         self.ceiling_bytes = self.ceiling_bytes.max(quota_bytes);
-        format!("set {} --gpu {} --memory {quota_bytes} --compute {share:.2}", self.name, self.gpu)
+        let Self { name, gpu, role, .. } = self;
+        let swap = if role.is_swappable { "--swap" } else { "" };
+        format!("set {name} --gpu {gpu} --memory {quota_bytes} --compute {share:.2} {swap}")
     }
 
     pub fn is_in_doubt(&self) -> bool {
@@ -80,10 +122,11 @@ impl Tenant {
         }
     }
 
-    /// What the card has lost to its processes.
+    /// What its processes hold, on the card or swapped out.
     pub fn bytes(&self, record: &Record) -> u64 {
         let staying = self.workers.iter().filter(|worker| !worker.is_ending());
-        staying.map(|worker| self.usage(record, worker).bytes).sum()
+        let on_host = |worker: &Worker| record.checkpoint(worker.process.pid()).host_bytes;
+        staying.map(|worker| self.usage(record, worker).bytes.max(on_host(worker))).sum()
     }
 
     pub fn busy_ns(&self, record: &Record) -> u64 {

@@ -1,5 +1,6 @@
 //! One running `chaos/worker.c`, watched for crashes and hangs.
 
+use crate::tenant::Role;
 use gpufrac_tests::Process;
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::ExitStatusExt;
@@ -46,23 +47,27 @@ pub enum State {
 pub struct Worker {
     pub process: Process,
     pub state: State,
-    /// While the table is garbage, neighbours look unmanaged.
-    pub may_warn_of_unmanaged: bool,
+    /// Each line that it prints must hold one of these.
+    pub may_say: Vec<&'static str>,
+    /// An unmanaged process may have spoilt its restore, after which its calls must fail.
+    may_be_lost: bool,
     board: NamedTempFile,
     steps: u64,
     stepped_at: Instant,
 }
 
 impl Worker {
-    pub fn start(command: &mut Command, seed: u32, order: Order) -> Self {
+    pub fn start(command: &mut Command, role: &Role, seed: u32, order: Order) -> Self {
         let board = NamedTempFile::new().unwrap();
         board.as_file().set_len(BOARD_BYTES).unwrap();
         board.as_file().write_all_at(&(order as u64).to_ne_bytes(), 0).unwrap();
-        let process = Process::start(command.arg(board.path()).arg(seed.to_string()));
+        let numbers = [seed, role.model_mib, role.max_rest_ms].map(|it| it.to_string());
+        let process = Process::start(command.arg(board.path()).args(numbers));
         Self {
             process,
             state: State::Running,
-            may_warn_of_unmanaged: false,
+            may_say: [&[" was refused "], role.may_say].concat(),
+            may_be_lost: false,
             board,
             steps: 0,
             stepped_at: Instant::now(),
@@ -92,6 +97,11 @@ impl Worker {
         self.state = State::Killed;
     }
 
+    pub fn endanger(&mut self) {
+        self.may_be_lost = true;
+        self.may_say.push("has lost its memory");
+    }
+
     pub fn resume(&mut self) {
         if matches!(self.state, State::Stopped { .. }) {
             self.process.signal(libc::SIGCONT);
@@ -114,11 +124,13 @@ impl Worker {
                 State::Killed => ending.signal() == Some(libc::SIGKILL),
                 state => state == State::Exiting && ending.success(),
             };
+            if self.may_be_lost && !is_as_told {
+                let was_told = said.contains("has lost its memory") && said.contains(" gave 46, ");
+                assert!(was_told && ending.code() == Some(1), "{pid} ended with {ending}: {said}");
+                return None;
+            }
             assert!(is_as_told, "process {pid} crashed with {ending}: {said}");
-            let is_warning =
-                |line: &str| self.may_warn_of_unmanaged && line.contains("outside gpufrac");
-            let is_quiet =
-                said.lines().all(|line| line.contains(" was refused ") || is_warning(line));
+            let is_quiet = said.lines().all(|line| self.may_say.iter().any(|it| line.contains(it)));
             assert!(is_quiet, "process {pid} said: {said}");
             return None;
         }
