@@ -1,12 +1,16 @@
 //! Telling which of the processes that NVML lists belong to tenants.
 
-use super::{GpuStatus, UnmanagedProcess};
+use super::{GpuStatus, ProcessStatus, UnmanagedProcess};
 use crate::nvml::GpuProcess;
 use crate::process_tree::status_field;
 use gpufrac_policy::TenantName;
+use gpufrac_policy::swap::Residence;
 use std::collections::HashMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+
+/// What the shim's own children call themselves.
+const SHIM_CHILD: &str = "gpufrac-swap";
 
 /// Fills in commands and users, which takes a read of `/proc` for each process.
 pub fn add_names(gpu: &mut GpuStatus) {
@@ -41,8 +45,12 @@ fn inner_pid(pid: u32) -> Option<u32> {
 }
 
 /// Gives tenants' processes in containers their local PIDs, and lists the rest as unmanaged.
-pub fn attribute(gpu: &mut GpuStatus, listed: Vec<GpuProcess>) {
+pub fn attribute(gpu: &mut GpuStatus, mut listed: Vec<GpuProcess>) {
     let mut members: Vec<_> = gpu.tenants.iter_mut().flat_map(|t| &mut t.processes).collect();
+    // A trial's child is counted with the process that started it.
+    if members.iter().any(|member| member.residence() == Residence::OnTrial) {
+        listed.retain(|process| command(process.pid).is_none_or(|name| name != SHIM_CHILD));
+    }
     let mut unmanaged = Vec::new();
     for GpuProcess { pid, used } in listed {
         if let Some(known) = members.iter().position(|member| member.local_pid == Some(pid)) {
@@ -59,16 +67,18 @@ pub fn attribute(gpu: &mut GpuStatus, listed: Vec<GpuProcess>) {
             unmanaged.push(UnmanagedProcess { pid, command: None, user: None, used_bytes });
         }
     }
-    // A tenant's process that holds memory is on NVML's list under some PID.
-    gpu.unmanaged_is_uncertain =
-        !unmanaged.is_empty() && members.iter().any(|member| member.used_bytes > 0);
+    // A tenant's process that has memory on the card is on NVML's list under some PID.
+    let is_listed = |it: &ProcessStatus| {
+        it.used_bytes > 0 && matches!(it.residence(), Residence::Resident | Residence::OnTrial)
+    };
+    gpu.unmanaged_is_uncertain = !unmanaged.is_empty() && members.iter().any(|it| is_listed(it));
     gpu.unmanaged = Some(unmanaged);
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::snapshot::{ProcessStatus, TenantStatus};
+    use crate::snapshot::TenantStatus;
     use std::io::{BufRead, BufReader};
     use std::process::{Command, Stdio};
 
