@@ -22,18 +22,20 @@ fn nominal((fixed, rate): (Ms, u64), bytes: Bytes) -> Ms {
     fixed + bytes.0 / rate
 }
 
-fn slowness(way: (Ms, u64), bytes: Bytes, took: Ms) -> u32 {
+/// It is twice the `last` at most, so that one process that is stopped half-way stretches no turn far.
+fn slowness(way: (Ms, u64), bytes: Bytes, took: Ms, last: u32) -> u32 {
+    let most = if last == 0 { u32::MAX } else { last.saturating_mul(2) };
     let slowness = took.saturating_mul(WHOLE.into()).div_ceil(nominal(way, bytes));
-    slowness.try_into().unwrap_or(u32::MAX).max(1)
+    slowness.try_into().unwrap_or(u32::MAX).clamp(1, most)
 }
 
 impl Speed {
     pub fn note_out(&mut self, bytes: Bytes, took: Ms) {
-        self.out_slowness = slowness(NOMINAL_OUT, bytes, took);
+        self.out_slowness = slowness(NOMINAL_OUT, bytes, took, self.out_slowness);
     }
 
     pub fn note_in(&mut self, bytes: Bytes, took: Ms) {
-        self.in_slowness = slowness(NOMINAL_IN, bytes, took);
+        self.in_slowness = slowness(NOMINAL_IN, bytes, took, self.in_slowness);
     }
 
     /// The time to swap `bytes` out and in again.
