@@ -52,7 +52,12 @@ impl Node {
         let record = self.watch();
         for tenant in &self.tenants {
             let lost = tenant.grant.quota_bytes.saturating_sub(tenant.bytes(&record));
-            assert!(lost <= UNUSABLE_BYTES, "{} has lost {lost} B of its quota", tenant.name);
+            let said: String = tenant.workers.iter().map(|it| it.process.stderr()).collect();
+            assert!(
+                lost <= UNUSABLE_BYTES,
+                "{} has lost {lost} B of its quota: {said}",
+                tenant.name
+            );
         }
     }
 

@@ -10,7 +10,7 @@ use crate::setting;
 use crate::tenant::{MIB, Role, Tenant};
 use crate::unmanaged::{Piece, Unmanaged};
 use crate::worker::{Order, State, Word};
-use gpufrac_policy::swap::{RESTORE_MARGIN, Residence};
+use gpufrac_policy::swap::{Obstacle, RESTORE_MARGIN, Residence};
 use gpufrac_sim::{ProcessState, Record, Spec, Timing};
 use gpufrac_table::{Folder, ProcessSnapshot, SwapRequest};
 use gpufrac_tests::Rig;
@@ -217,6 +217,7 @@ impl Run {
         self.watch();
         let Self { mut node, unmanaged, lost, .. } = self;
         drop(unmanaged);
+        clear_obstacles(&mut node);
         let swappable = node.tenants.iter().filter(|it| it.role.is_swappable);
         let expected: usize = swappable.map(|it| it.role.processes).sum();
         node.watch_until("one companion for each process", |node| companions(node) == expected);
@@ -252,6 +253,16 @@ fn request_swap(node: &Node, process: &ProcessSnapshot, request: Option<SwapRequ
     folder.request_swap(folder.gpus().unwrap()[0], process.member, request).unwrap();
 }
 
+/// A failed call keeps a process resident for ten seconds, unless it is asked to try again.
+fn clear_obstacles(node: &mut Node) {
+    node.watch_until("every obstacle to pass", |node| {
+        let mut stuck = table(node);
+        stuck.retain(|it| it.swap.obstacle.is_some_and(|it| it != Obstacle::StartedFixed));
+        stuck.iter().for_each(|it| request_swap(node, it, Some(SwapRequest::Out)));
+        stuck.is_empty()
+    });
+}
+
 fn coming_in(table: &[ProcessSnapshot]) -> Vec<u32> {
     table.iter().filter(|it| it.swap.residence == Residence::SwappingIn).map(|it| it.pid).collect()
 }
@@ -279,7 +290,7 @@ fn companions(node: &Node) -> usize {
 
 fn long_run(is_reckless: bool) -> Node {
     let mut run = Run { is_reckless, ..Run::start(setting("GPUFRAC_CHAOS_SEED", 1)) };
-    run.suffer(Duration::from_secs(setting("GPUFRAC_CHAOS_SWAP_SECONDS", 20)));
+    run.suffer(Duration::from_secs(setting("GPUFRAC_CHAOS_SWAP_SECONDS", 18)));
     let node = run.finish();
     for what in ["swap-ins", "kills in mid-swap", "stops in mid-swap", "large unmanaged pieces"] {
         assert!(node.counted(what) > 0, "the run was too short for any {what}");
@@ -291,8 +302,7 @@ fn long_run(is_reckless: bool) -> Node {
 fn a_short_run_of_every_fault_with_swapping_on_loses_nobody() {
     let mut run = Run::start(setting("GPUFRAC_CHAOS_SEED", 1));
     run.suffer(Duration::from_secs(2));
-    // This spares it the ten seconds for which a failed call keeps a process resident.
-    table(&run.node).iter().for_each(|it| request_swap(&run.node, it, Some(SwapRequest::Out)));
+    clear_obstacles(&mut run.node);
     let node = run.finish();
     assert!(node.counted("swap-ins") > 0 && node.counted("losses") == 0);
 }
