@@ -234,6 +234,8 @@ int main(int argc, char **argv) {
             give_all_back();
             use_model();
             launch(1, MS);
+            /* A full queue would hold up every swap-out for a second. */
+            if (model) CHECK(cuStreamSynchronize(stream));
             break;
         case FILL:
             fill();
