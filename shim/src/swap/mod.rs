@@ -16,6 +16,7 @@ pub use swapper::{Services, before_exit};
 
 use crate::gate;
 use crate::gpu::Gpu;
+use gpufrac_policy::Bytes;
 use gpufrac_policy::swap::{Obstacle, Plan, Residence};
 use gpufrac_table::now_ms;
 use std::time::{Duration, Instant};
@@ -50,6 +51,17 @@ pub fn wait_for_restores(gpu: &Gpu) {
     if gpu.has_swapping() {
         wait_while(gpu, is_restoring);
     }
+}
+
+/// What is being swapped in. The table counts it from the start of its restore.
+pub fn arriving(gpu: &Gpu) -> Bytes {
+    if !gpu.has_swapping() {
+        return Bytes(0);
+    }
+    gpu.member.with_card(|card, _| {
+        let all = card.processes.iter();
+        all.filter(|it| it.status.residence == Residence::SwappingIn).map(|it| it.held).sum()
+    })
 }
 
 fn wait_while(gpu: &Gpu, condition: impl Fn() -> bool) {

@@ -6,7 +6,7 @@ use crate::memory::calls;
 use crate::memory::gpu::{Charge, GpuMemory, GpuRef, Visibility};
 use crate::memory::records::Memory;
 use crate::memory::sizes::CONTEXT_BYTES;
-use crate::{Pass, Status, lock};
+use crate::{Pass, Status, lock, swap};
 use gpufrac_driver::cuda::*;
 
 /// Where the estimate for a limit is kept among a context's. No handle is this large.
@@ -90,6 +90,8 @@ pub struct Usage {
     pub card_bytes: Option<u64>,
     own_bytes: u64,
     table_bytes: u64,
+    /// The part of that which is being swapped in, and which the card may have yet to lose.
+    arriving_bytes: u64,
     pub implicit_bytes: u64,
 }
 
@@ -97,7 +99,8 @@ impl Usage {
     pub fn new(gpu: &GpuMemory, card_bytes: Option<u64>) -> Self {
         let implicit_bytes = gpu.implicit.bytes();
         let own_bytes = gpu.member.held().0.saturating_sub(implicit_bytes);
-        Self { card_bytes, own_bytes, table_bytes: gpu.member.held_by_all().0, implicit_bytes }
+        let (table_bytes, arriving_bytes) = (gpu.member.held_by_all().0, swap::arriving(gpu).0);
+        Self { card_bytes, own_bytes, table_bytes, arriving_bytes, implicit_bytes }
     }
 
     /// Whether other processes in the table hold anything.
@@ -111,11 +114,11 @@ impl Usage {
         Some(lost - (i128::from(self.own_bytes) - i128::from(before.own_bytes)))
     }
 
-    /// The same, but nothing that a neighbour has been charged for meanwhile.
+    /// The same, but nothing that a neighbour has been charged for meanwhile, or was swapping in.
     pub fn unexplained_since(&self, before: &Self) -> Option<u64> {
         let others = |at: &Self| i128::from(at.table_bytes) - i128::from(at.own_bytes);
         let surplus = self.surplus_since(before)? - (others(self) - others(before)).max(0);
-        Some(surplus.try_into().unwrap_or(0))
+        Some(u64::try_from(surplus).unwrap_or(0).saturating_sub(before.arriving_bytes))
     }
 
     /// What the card has lost that nobody is charged for, but by a claim of `claimed_bytes`.
