@@ -52,7 +52,12 @@ impl Node {
         let record = self.watch();
         for tenant in &self.tenants {
             let lost = tenant.grant.quota_bytes.saturating_sub(tenant.bytes(&record));
-            assert!(lost <= UNUSABLE_BYTES, "{} has lost {lost} B of its quota", tenant.name);
+            let said: String = tenant.workers.iter().map(|it| it.process.stderr()).collect();
+            assert!(
+                lost <= UNUSABLE_BYTES,
+                "{} has lost {lost} B of its quota: {said}",
+                tenant.name
+            );
         }
     }
 
@@ -68,7 +73,8 @@ impl Node {
         let gpus = status["gpus"].as_array().unwrap();
         let tenants: Vec<_> =
             gpus.iter().flat_map(|it| it["tenants"].as_array().unwrap()).collect();
-        assert_eq!(tenants.len(), self.tenants.len(), "{status}");
+        let grants = self.tenants.iter().filter(|it| it.role.is_granted);
+        assert_eq!(tenants.len(), grants.count(), "{status}");
         for tenant in tenants {
             assert_eq!(tenant["processes"], serde_json::json!([]), "{tenant}");
         }
