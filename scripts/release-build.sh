@@ -29,8 +29,11 @@ build() {
         --target "$1-unknown-linux-gnu.$glibc" --release "${@:2}"
 }
 
-# Never a quick build: the shim that is tested is the one that is released.
+# Never a quick build: the shim that is tested is the one that is released. To stay under
+# 2 MiB it is optimised as a whole, and the crates that no launch or allocation runs are kept small.
 build_shim() {
-    GPUFRAC_QUICK_BUILD='' build "$1" --package gpufrac-shim
+    GPUFRAC_QUICK_BUILD='' CARGO_PROFILE_RELEASE_LTO=true build "$1" --package gpufrac-shim \
+        --config 'profile.release.package.gpufrac-settings.opt-level="s"' \
+        --config 'profile.release.package.gpufrac-policy.opt-level="s"'
     scripts/check-shim "$(built "$1")/libgpufrac.so"
 }

@@ -123,7 +123,7 @@ impl Folder {
         let mut gpus: Vec<_> = (entries.flatten())
             .filter_map(|entry| entry.file_name().to_str()?.strip_suffix(suffix)?.parse().ok())
             .collect();
-        gpus.sort();
+        gpus.sort_unstable();
         Ok(gpus)
     }
 }

@@ -35,8 +35,8 @@ impl RosterSnapshot {
         let others = live.declarations();
         let others =
             others.iter().filter(|(index, _)| *index != slot).map(|(index, other)| (*index, other));
-        let mut processes: Vec<_> = others.chain([(slot, &ours)]).collect();
-        processes.sort_by_key(|(index, _)| *index);
+        let mut processes: Vec<_> = others.collect();
+        processes.insert(processes.partition_point(|(index, _)| *index < slot), (slot, &ours));
         let mut roster = Roster::new(member.gpu, member.card, grants, processes);
         let is_ours = |tenant: &Tenant| tenant.members.contains(&slot);
         let tenant_index = roster.tenants.iter().position(is_ours).unwrap_or_default();

@@ -86,7 +86,9 @@ impl Folder {
         let processes = living.iter().map(|(slot, process)| (*slot, process));
         let processes = processes.chain(candidate.map(|process| (CANDIDATE, process)));
         let mut roster = Roster::new(gpu, card, grants, processes);
-        roster.tenants.sort_by_key(|tenant| !tenant.members.contains(&CANDIDATE));
+        if let Some(at) = roster.tenants.iter().position(|it| it.members.contains(&CANDIDATE)) {
+            roster.tenants[..=at].rotate_right(1);
+        }
         roster.ungranted_memory = self.ungranted_beside_siblings(gpu, &roster, grants);
         let namespace = pid_namespace();
         let process = |&member: &usize| {

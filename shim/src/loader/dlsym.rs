@@ -36,8 +36,7 @@ pub unsafe extern "C" fn choose<Hooks: HookList>(
     let Some(text) = (unsafe { drivers_name(name) }) else { return real_dlsym() };
     // SAFETY: as above.
     match unsafe { hook_named::<Hooks>(name) } {
-        // It finds our export, or else its caller is a wrapper that calls reach through the gate.
-        None if handle == libc::RTLD_NEXT => real_dlsym(),
+        None if handle == libc::RTLD_NEXT => choose_next_unhooked(text, caller),
         None if handle == libc::RTLD_DEFAULT && !unhooked::is_exported(text) => real_dlsym(),
         None => find_unhooked,
         Some(hook) if handle == libc::RTLD_NEXT => choose_next::<Hooks>(hook, caller),
@@ -65,6 +64,19 @@ fn choose_next<Hooks: HookList>(hook: &Hook, caller: *const c_void) -> Dlsym {
         Err(_) if precedes_us && next.is_none() => find_past_us,
         _ => real_dlsym(),
     }
+}
+
+/// The real `dlsym` finds our export, or else its caller is a wrapper that calls reach through the
+/// gate. Only an export that leads nowhere has to be passed over.
+#[cold]
+fn choose_next_unhooked(name: &CStr, caller: *const c_void) -> Dlsym {
+    let finds_ours = || {
+        let later = objects::paths_after(caller);
+        let first = later.iter().find_map(|path| objects::definition(path, name));
+        first.is_some_and(|(_, address)| objects::is_ours(address))
+    };
+    let is_dead_end = unhooked::is_exported(name) && unhooked::next_definition(name).is_err();
+    if is_dead_end && finds_ours() { find_past_us } else { real_dlsym() }
 }
 
 unsafe extern "C" fn give_hook<Hooks: HookList>(

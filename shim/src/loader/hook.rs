@@ -1,7 +1,7 @@
 //! One list of hooks gives the exports, their real functions, and the table that lookups search.
 
 use crate::driver::real::{Real, status};
-use crate::gate::{self, Kind};
+use crate::gate::{self, Entry, Kind};
 use crate::swap::shortfall::Attempts;
 use crate::{Pass, Status};
 use gpufrac_driver::cuda::*;
@@ -39,8 +39,22 @@ pub struct Target {
     kind: OnceLock<Kind>,
 }
 
-type Forward<'a> = &'a dyn Fn(*mut c_void) -> u32;
-type Body<'a> = &'a dyn Fn(Call) -> Status;
+/// One call of the program's with its hook, for the slow paths. As two `dyn Fn`s, the exports' copies of
+/// those would add 150 KiB to the library.
+trait Hooked {
+    fn forward(&self, address: *mut c_void) -> u32;
+    fn hook(&self, call: Call) -> Status;
+}
+
+impl<F: Fn(*mut c_void) -> u32, H: Fn(Call) -> Status> Hooked for (F, H) {
+    fn forward(&self, address: *mut c_void) -> u32 {
+        self.0(address)
+    }
+
+    fn hook(&self, call: Call) -> Status {
+        self.1(call)
+    }
+}
 
 thread_local! {
     /// The target whose wrapper this thread is in.
@@ -84,7 +98,7 @@ impl Target {
             drop(inside);
             match first {
                 Some(status) if status != Err(CUDA_ERROR_OUT_OF_MEMORY) => status,
-                first => self.attempt_until_done(&{ forward }, &{ hook }, first),
+                first => self.attempt_until_done(&(forward, hook), first),
             }
         };
         // CUDA and NVML agree on "unknown".
@@ -93,40 +107,40 @@ impl Target {
 
     /// A hook that has found no room on the card is run again, once there is some.
     #[inline(never)]
-    fn attempt_until_done(
-        &'static self,
-        forward: Forward,
-        hook: Body,
-        first: Option<Status>,
-    ) -> Status {
+    fn attempt_until_done(&'static self, call: &dyn Hooked, first: Option<Status>) -> Status {
         let mut attempts = None;
-        let mut status = first.unwrap_or_else(|| self.attempt(forward, hook));
+        let mut status = first.unwrap_or_else(|| self.attempt(call));
         while status == Err(CUDA_ERROR_OUT_OF_MEMORY) && Attempts::wait(&mut attempts) {
-            status = self.attempt(forward, hook);
+            status = self.attempt(call);
         }
         status
     }
 
-    fn attempt(&'static self, forward: Forward, hook: Body) -> Status {
+    fn attempt(&'static self, call: &dyn Hooked) -> Status {
         if !gate::is_present() {
-            return self.follow_route(forward, hook);
+            return self.follow_route(call, None);
         }
         let kind = *self.kind.get_or_init(|| Kind::of(&self.real.name.to_string_lossy()));
         let entry = gate::enter(kind);
-        let forward = |address| forward(entry.route(self.real.name, address));
-        let outcome = entry.answer().map_or_else(|| self.follow_route(&forward, hook), status);
+        let outcome = entry.answer().map_or_else(|| self.follow_route(call, Some(&entry)), status);
         entry.leave(outcome.err().unwrap_or(CUDA_SUCCESS));
         outcome
     }
 
-    fn follow_route(&'static self, forward: Forward, hook: Body) -> Status {
+    fn follow_route(&'static self, call: &dyn Hooked, entry: Option<&Entry>) -> Status {
         let direct = self.direct().map(|address| (address, Route::Direct));
         let (address, route) = direct.map_or_else(|| self.find_route(), Ok)?;
+        let forward =
+            || call.forward(entry.map_or(address, |it| it.route(self.real.name, address)));
         let pass = || match route {
-            Route::ToWrapper => self.pass_to_wrapper(&|| forward(address)),
-            Route::Direct | Route::FromWrapper => status(forward(address)),
+            Route::ToWrapper => self.pass_to_wrapper(&forward),
+            Route::Direct | Route::FromWrapper => status(forward()),
         };
-        if route == Route::FromWrapper { pass() } else { hook(Call { pass: &pass, target: self }) }
+        if route == Route::FromWrapper {
+            pass()
+        } else {
+            call.hook(Call { pass: &pass, target: self })
+        }
     }
 
     #[cold]

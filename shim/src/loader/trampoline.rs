@@ -199,16 +199,22 @@ pub extern "C" fn end_launch(status: u32) -> u32 {
 }
 
 /// The body of a function that makes a launch which is past the gate already. The driver's address is
-/// at `$offset` in `$target`. It copies as much of the stack as `cuLaunchKernel` has, a word at a
-/// time: the compiler would load two at once, and stall on the caller's separate stores.
+/// at `$offset` in `$target`. It copies the arguments that `cuLaunchKernel` has on the stack, and no
+/// other launch has different ones there. Each is loaded at its own width: the compiler's wider loads
+/// would stall on the caller's stores.
 #[cfg(target_arch = "x86_64")]
 macro_rules! launch_trampoline {
     ($target:path, $offset:expr) => {
         std::arch::naked_asm!(
             ".cfi_startproc",
             "endbr64",
-            ".rept 5",
+            ".rept 3",
             "push qword ptr [rsp + 40]",
+            ".cfi_adjust_cfa_offset 8",
+            ".endr",
+            ".rept 2",
+            "mov eax, [rsp + 40]",
+            "push rax",
             ".cfi_adjust_cfa_offset 8",
             ".endr",
             "call qword ptr [rip + {target} + {offset}]",

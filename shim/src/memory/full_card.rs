@@ -104,7 +104,7 @@ fn unmanaged(gpu: &GpuMemory, members: &[&ProcessSnapshot]) -> Option<Vec<(Strin
 
 fn describe(mut holders: Vec<(String, u64)>) -> String {
     holders.retain(|&(_, bytes)| bytes > 0);
-    holders.sort_by_key(|&(_, bytes)| Reverse(bytes));
+    holders.sort_unstable_by_key(|&(_, bytes)| Reverse(bytes));
     let rest = holders.split_off(holders.len().min(MAX_NAMED));
     let mut parts: Vec<_> =
         holders.iter().map(|(name, bytes)| format!("{name} {}", Bytes(*bytes))).collect();

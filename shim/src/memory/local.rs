@@ -48,7 +48,7 @@ pub fn frame_of(
 /// Runs `pass`, which may make room for `frames`, unless that would pass the quota.
 pub fn with_room_for(memory: &Memory, frames: &[Frame], pass: Pass) -> Status {
     let mut deepest = frames.to_vec();
-    deepest.sort_by_key(|frame| (frame.context, Reverse(frame.bytes)));
+    deepest.sort_unstable_by_key(|frame| (frame.context, Reverse(frame.bytes)));
     deepest.dedup_by_key(|frame| frame.context);
     let claims = deepest.into_iter().filter_map(|frame| FrameClaim::new(memory, frame).transpose());
     let claims: Vec<_> = claims.collect::<Status<_>>()?;

@@ -31,7 +31,7 @@ pub fn holders(gpu: &Gpu, awaited: Option<&[usize]>) -> String {
             holders.push((card.unmanaged, line));
         }
         holders.retain(|(bytes, _)| bytes.0 > 0);
-        holders.sort_by_key(|&(bytes, _)| Reverse(bytes));
+        holders.sort_unstable_by_key(|&(bytes, _)| Reverse(bytes));
         let named: Vec<_> = holders.into_iter().take(MAX_NAMED).map(|(_, line)| line).collect();
         if named.is_empty() {
             "`gpufrac status` shows who holds the card".into()

@@ -44,7 +44,7 @@ impl Plan {
         };
         planner.clear_fixed_quotas();
         let mut waiters: Vec<_> = card.processes.iter().filter(|it| it.is_waiting()).collect();
-        waiters.sort_by_key(|it| (it.status.wait.map(|wait| wait.since), it.member));
+        waiters.sort_unstable_by_key(|it| (it.status.wait.map(|wait| wait.since), it.member));
         for waiter in waiters {
             let verdict = planner.serve(waiter);
             planner.plan.verdicts.insert(waiter.member, verdict);
@@ -97,7 +97,7 @@ impl<'a> Planner<'a> {
         let has_room = |it: &&Process| self.can_swap(it) && it.on_card().0 > 0;
         let processes = self.card.processes.iter().filter(has_room);
         let mut candidates: Vec<_> = processes.filter(|it| !self.is_going(it)).collect();
-        candidates.sort_by_key(|it| {
+        candidates.sort_unstable_by_key(|it| {
             let (is_busy, priority) = (self.is_busy(it), self.card.tenant_of(it).limits.priority());
             let since = if is_busy { it.status.turn_began_at } else { it.status.idle_at };
             (is_busy, priority, since, it.member)
