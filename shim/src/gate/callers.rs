@@ -27,6 +27,9 @@ pub struct Caller {
     next: AtomicPtr<Caller>,
 }
 
+/// For assembly, which finds the thread's caller in its `thread_word`.
+pub const DEPTH_OFFSET: usize = std::mem::offset_of!(Caller, depth);
+
 static FIRST: AtomicPtr<Caller> = AtomicPtr::new(null_mut());
 
 struct GiveBack;

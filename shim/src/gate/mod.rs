@@ -11,7 +11,7 @@ mod kind;
 mod thread_word;
 mod wanted;
 
-pub use callers::{is_drained, last_active_at, oldest_light_call};
+pub use callers::{DEPTH_OFFSET, is_drained, last_active_at, oldest_light_call};
 pub use kind::Kind;
 
 use crate::driver::nvml::detour;
@@ -142,12 +142,6 @@ impl Launch {
         }
         let launch = Self(caller);
         if STATE.load(Acquire) == OPEN { Some(launch) } else { None }
-    }
-
-    /// The launch that this thread has begun and forgotten, so that no register need hold it.
-    #[inline(always)]
-    pub fn resume() -> Option<Self> {
-        Caller::known().map(Self)
     }
 }
 

@@ -4,7 +4,7 @@
 //! the trampoline jumps on to the driver. With one, it has to be returned to, so it makes a call, with
 //! a copy of the first 128 bytes of arguments on the stack. The driver's longest list has under 100.
 
-use crate::gate::{Entry, Launch};
+use crate::gate::Entry;
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
@@ -192,13 +192,8 @@ macro_rules! trampoline {
     };
 }
 
-/// The end of a launch that [`launch_trampoline`] has made.
-pub extern "C" fn end_launch(status: u32) -> u32 {
-    drop(Launch::resume());
-    status
-}
-
-/// The body of a function that makes a launch which is past the gate already. The driver's address is
+/// The body of a function that makes a launch which is past the gate already, and then does what
+/// dropping its [`Launch`](crate::gate::Launch) would. The driver's address is
 /// at `$offset` in `$target`. It copies the arguments that `cuLaunchKernel` has on the stack, and no
 /// other launch has different ones there. Each is loaded at its own width: the compiler's wider loads
 /// would stall on the caller's stores.
@@ -220,12 +215,14 @@ macro_rules! launch_trampoline {
             "call qword ptr [rip + {target} + {offset}]",
             "add rsp, 40",
             ".cfi_adjust_cfa_offset -40",
-            "mov edi, eax",
-            "jmp {end}",
+            "mov rcx, qword ptr [rip + gpufrac_thread_word@gottpoff]",
+            "mov rcx, qword ptr fs:[rcx]",
+            "mov dword ptr [rcx + {depth}], 0",
+            "ret",
             ".cfi_endproc",
             target = sym $target,
             offset = const $offset,
-            end = sym $crate::loader::trampoline::end_launch,
+            depth = const $crate::gate::DEPTH_OFFSET,
         )
     };
 }
@@ -254,11 +251,17 @@ macro_rules! launch_trampoline {
             ".cfi_def_cfa_offset 0",
             ".cfi_restore x29",
             ".cfi_restore x30",
-            "b {end}",
+            "mrs x9, tpidr_el0",
+            "adrp x10, :gottprel:gpufrac_thread_word",
+            "ldr x10, [x10, #:gottprel_lo12:gpufrac_thread_word]",
+            "ldr x9, [x9, x10]",
+            "add x9, x9, #{depth}",
+            "stlr wzr, [x9]",
+            "ret",
             ".cfi_endproc",
             target = sym $target,
             offset = const $offset,
-            end = sym $crate::loader::trampoline::end_launch,
+            depth = const $crate::gate::DEPTH_OFFSET,
         )
     };
 }
