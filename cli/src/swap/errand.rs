@@ -60,7 +60,7 @@ impl Errand {
             return Ok(Some(Outcome::Ended));
         };
         let status = process.swap;
-        (self.held, self.is_waiting) = (process.held, status.wait.is_some());
+        (self.held, self.is_waiting) = (process.held, status.lacks_room());
         let is_there = match way {
             SwapRequest::Out => status.residence == Residence::SwappedOut,
             SwapRequest::In => matches!(status.residence, Residence::Resident | Residence::OnTrial),

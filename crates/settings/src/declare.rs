@@ -61,7 +61,8 @@ impl Settings {
                 process.subtenants.push(Subtenant { key: level.key, limits });
             }
         }
-        process.limits.swap = self.swap();
+        // The table has no word for a fallback's, and neighbours have to agree on who is swappable.
+        process.limits.swap = self.swap().or(process.fallback.swap.take());
         Ok(process)
     }
 }

@@ -7,23 +7,19 @@
 mod host_memory;
 mod measure;
 mod moves;
+mod neighbours;
 mod readiness;
 pub mod report;
 pub mod shortfall;
 mod swapper;
 
-pub use swapper::{Services, before_exit};
+pub use moves::Services;
+pub use neighbours::{arriving, wait_for_restores};
+pub use swapper::before_exit;
 
 use crate::gate;
 use crate::gpu::Gpu;
-use gpufrac_policy::Bytes;
-use gpufrac_policy::swap::{Obstacle, Plan, Residence};
-use gpufrac_table::now_ms;
-use std::time::{Duration, Instant};
-
-/// How long a process waits for another's swap that is under way, before it goes on regardless.
-const MOVE_TIMEOUT: Duration = Duration::from_secs(120);
-const MOVE_POLL: Duration = Duration::from_millis(100);
+use gpufrac_policy::swap::Obstacle;
 
 /// For a GPU that this process has just joined, before it takes any memory there.
 pub fn join(gpu: &'static Gpu, services: Services) {
@@ -33,45 +29,5 @@ pub fn join(gpu: &'static Gpu, services: Services) {
         gate::pin(Obstacle::SeveralGpus);
         gpu.member.update_swap_status(|status| status.obstacle = Some(Obstacle::SeveralGpus));
     }
-    // A fixed tenant's quota is cleared as it arrives, so that nothing it does later has to wait.
-    if gpu.has_swapping() && gpu.member.with_card(|card, own| card.is_set_aside(own)) {
-        gpu.member.wake_swappers();
-        wait_while(gpu, || gpu.member.with_card(|card, _| Plan::new(card, now_ms()).is_clearing));
-    }
-}
-
-/// For a call that may take more than was claimed for it, and so could take a restore's room.
-pub fn wait_for_restores(gpu: &Gpu) {
-    let is_restoring = || {
-        gpu.member.with_card(|card, own| {
-            let mut moving = card.processes.iter().filter(|it| it.is_moving());
-            !card.is_set_aside(own) && moving.any(|it| it.status.residence == Residence::SwappingIn)
-        })
-    };
-    if gpu.has_swapping() {
-        wait_while(gpu, is_restoring);
-    }
-}
-
-/// What is being swapped in. The table counts it from the start of its restore.
-pub fn arriving(gpu: &Gpu) -> Bytes {
-    if !gpu.has_swapping() {
-        return Bytes(0);
-    }
-    gpu.member.with_card(|card, _| {
-        let all = card.processes.iter();
-        all.filter(|it| it.status.residence == Residence::SwappingIn).map(|it| it.held).sum()
-    })
-}
-
-fn wait_while(gpu: &Gpu, condition: impl Fn() -> bool) {
-    let since = Instant::now();
-    loop {
-        let futex = gpu.member.swap_futex();
-        if !condition() || since.elapsed() > MOVE_TIMEOUT {
-            return;
-        }
-        futex.wait(MOVE_POLL);
-        gpu.member.reclaim_dead();
-    }
+    neighbours::wait_for_quota(gpu);
 }

@@ -1,20 +1,29 @@
 //! One swap-out, and one swap-in.
 
-use super::swapper::Services;
 use super::{host_memory, measure};
 use crate::driver::checkpoint;
 use crate::gpu::Gpu;
-use crate::{companion, gate};
+use crate::{Status, companion, gate};
 use gpufrac_driver::cuda::*;
 use gpufrac_policy::Bytes;
 use gpufrac_policy::swap::{Obstacle, RESTORE_MARGIN, Residence};
 use gpufrac_table::{SwapRequest, now_ms, now_ns};
+use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 const DRAIN_POLL: Duration = Duration::from_micros(200);
 /// How long the scheduler is given to see its work end, and so to bill it and give up the lease.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// What the swapper needs of the rest of the shim. It calls each only while the driver is unlocked.
+pub struct Services {
+    pub has_work: Box<dyn Fn() -> bool + Send>,
+    pub is_capturing: Box<dyn Fn() -> bool + Send>,
+    /// Brings the charge up to date. Fails if earlier work has faulted.
+    pub settle_memory: Box<dyn Fn() -> Status + Send>,
+    pub sysroot: PathBuf,
+}
 
 /// Why a process is still resident.
 pub enum Stayed {

@@ -1,6 +1,6 @@
 //! What has to be shown before a process may be swapped out at all.
 
-use super::measure;
+use super::{measure, neighbours};
 use crate::companion::{self, trial};
 use crate::driver::checkpoint;
 use crate::gpu::Gpu;
@@ -52,7 +52,7 @@ impl Readiness {
         // Two that announce their trials at once both withdraw, so each tries a few times.
         for _ in 0..4 {
             let is_settled = || [passed, failed].contains(&gpu.member.swap_trial());
-            super::wait_while(gpu, || !is_settled() && is_anyone_moving());
+            neighbours::wait_while(gpu, || !is_settled() && is_anyone_moving());
             let free = measure::unmanaged(gpu, device).unwrap_or_default();
             if gpu.member.swap_trial() == passed {
                 self.passed = Some(passed);

@@ -21,7 +21,10 @@ pub fn holders(gpu: &Gpu, awaited: Option<&[usize]>) -> String {
             let (bytes, what) = match members.max_by_key(|it| it.on_card()) {
                 _ if tenant.members.contains(&own) => continue,
                 _ if awaited.is_none() && kept > held => (kept, format!("has {kept} set aside")),
-                Some(largest) => (held, format!("holds {held} and {}", state_of(card, largest))),
+                Some(largest) => (
+                    held,
+                    format!("holds {held} and {}", state_of(card, largest, awaited.is_some())),
+                ),
                 None => continue,
             };
             holders.push((bytes, format!("tenant {} {what}", tenant.name)));
@@ -41,14 +44,15 @@ pub fn holders(gpu: &Gpu, awaited: Option<&[usize]>) -> String {
     })
 }
 
-fn state_of(card: &Card, process: &Process) -> String {
+fn state_of(card: &Card, process: &Process, is_awaited: bool) -> String {
     match (process.status.obstacle, process.status.residence) {
         _ if !card.tenant_of(process).limits.is_swappable() => "isn't swappable".into(),
         _ if !process.is_responsive => "is stopped".into(),
         (_, Residence::SwappingOut) => "is being swapped out".into(),
         (_, Residence::SwappingIn) => "is being swapped in".into(),
         (Some(obstacle), _) => format!("stays resident because {obstacle}"),
-        (None, _) => "is having its turn".into(),
+        (None, _) if is_awaited => "is having its turn".into(),
+        (None, _) => "could make way, but that wouldn't be enough".into(),
     }
 }
 

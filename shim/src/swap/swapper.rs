@@ -1,16 +1,16 @@
 //! The swapper: the thread that watches the plan, and moves this process out and in.
 
-use super::moves::{self, Stayed};
+use super::moves::{self, Services, Stayed};
+use super::neighbours::MOVE_TIMEOUT;
 use super::readiness::Readiness;
 use super::shortfall::{LONG_WAIT, MEASURE_PERIOD};
-use super::{MOVE_TIMEOUT, measure, report};
+use super::{measure, report};
 use crate::gpu::Gpu;
 use crate::threads::with_signals_blocked;
-use crate::{Status, companion, gate};
+use crate::{companion, gate};
 use gpufrac_driver::cuda::CUDA_ERROR_OPERATING_SYSTEM;
 use gpufrac_policy::swap::{Ms, Obstacle, Plan, Residence, Verdict, Wait};
 use gpufrac_table::{SwapRequest, now_ms};
-use std::path::PathBuf;
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -31,15 +31,6 @@ const EXIT_TIMEOUT: Ms = 2000;
 /// A wait that no swap can end gets a line after this long.
 const HOPELESS_WAIT: Ms = 2000;
 const MAX_RESTORE_ATTEMPTS: u32 = 5;
-
-/// What the swapper needs of the rest of the shim. It calls each only while the driver is unlocked.
-pub struct Services {
-    pub has_work: Box<dyn Fn() -> bool + Send>,
-    pub is_capturing: Box<dyn Fn() -> bool + Send>,
-    /// Brings the charge up to date. Fails if earlier work has faulted.
-    pub settle_memory: Box<dyn Fn() -> Status + Send>,
-    pub sysroot: PathBuf,
-}
 
 struct Swapper {
     gpu: &'static Gpu,

@@ -79,23 +79,50 @@ fn two_that_each_wait_for_what_the_other_holds_both_get_it() {
 #[test]
 fn a_fixed_tenants_quota_is_cleared_as_it_arrives_and_then_left_alone() {
     let lab = lab();
-    let mut chat = Model::load(&lab, "chat", 20);
+    let [mut chat, mut image] = ["chat", "image"].map(|name| Model::load(&lab, name, 10));
     let mut fixed = lab.tenant("TENANT=fixed MEMORY=8GiB");
-    assert!(is_out(&lab, &chat.shell));
+    assert!(is_out(&lab, &chat.shell) && !is_out(&lab, &image.shell));
     fixed.assert_exact();
-
-    let mut image = lab.tenant("SWAP=on");
-    assert_eq!(image.refusal("plain", 16 * GIB), OUT_OF_MEMORY);
-    assert!(image.process.stderr().contains("tenant fixed has 8 GiB set aside"));
-    image.hold("plain", 14 * GIB);
+    chat.answer();
+    assert!(is_out(&lab, &image.shell));
     fixed.hold("plain", 7 * GIB);
-    assert_eq!([&fixed, &image].map(|shell| record(&lab, shell).checkpoints), [0, 0]);
+    assert_eq!([&fixed, &chat.shell].map(|shell| record(&lab, shell).checkpoints), [0, 1]);
+    image.answer();
 
+    let mut greedy = lab.tenant("SWAP=on");
+    assert_eq!(greedy.refusal("plain", 15 * GIB), OUT_OF_MEMORY);
+    assert!(greedy.process.stderr().contains("tenant fixed has 8 GiB set aside"));
+}
+
+#[test]
+fn a_fixed_quota_that_does_not_fit_beside_a_tenant_strands_it_only_while_it_is_used() {
+    let lab = lab();
+    let mut chat = Model::load(&lab, "chat", 16);
+    let mut fixed = lab.tenant("TENANT=fixed MEMORY=12GiB");
+    fixed.hold("plain", GIB);
+    assert_eq!(record(&lab, &chat.shell).checkpoints, 0);
+    assert_eq!(swap_out(&lab, &chat.shell), None);
+    chat.answer();
+
+    let rest = fixed.hold("plain", 10 * GIB);
     chat.send_request();
-    wait_for_line(&chat.shell, "goes on waiting: tenant ");
-    assert!(chat.shell.process.stderr().contains("tenant fixed has 8 GiB set aside"));
-    drop(fixed);
+    wait_for_line(&chat.shell, "goes on waiting: tenant fixed has 12 GiB set aside");
+    fixed.give(&rest);
     chat.expect_answer();
+    assert_unharmed(&lab, &chat.shell);
+}
+
+#[test]
+fn neighbours_know_that_a_job_whose_grant_has_gone_is_still_swappable() {
+    let lab = lab();
+    let mut command = lab.rig.tenant(&lab.program, "TENANT=chat");
+    let mut chat =
+        lab.spawn(command.env("GPUFRAC_FALLBACK", "GPUFRAC_MEMORY=16GiB GPUFRAC_SWAP=on"));
+    chat.open(0);
+    chat.hold("plain", 15 * GIB);
+    let mut image = Model::load(&lab, "image", 11);
+    chat.ok("cuCtxSynchronize");
+    image.answer();
 }
 
 #[test]

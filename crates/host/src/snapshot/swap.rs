@@ -53,7 +53,7 @@ impl ProcessSwap {
         let swap = Self {
             residence: status.residence,
             swapped_out_bytes: process.held.saturating_sub(status.on_card(process.held)).0,
-            is_waiting: status.wait.is_some() && process.is_responsive,
+            is_waiting: status.lacks_room() && process.is_responsive,
             is_stopped: !process.is_responsive,
             obstacle: status.obstacle.filter(|_| is_swappable),
         };

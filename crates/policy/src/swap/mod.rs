@@ -89,6 +89,11 @@ impl Default for Status {
 }
 
 impl Status {
+    /// Whether it wants room that it hasn't been given yet.
+    pub fn lacks_room(&self) -> bool {
+        self.wait.is_some() && self.residence != Residence::SwappingIn
+    }
+
     /// What a process that holds `held` takes of the card.
     pub fn on_card(&self, held: Bytes) -> Bytes {
         match self.residence {

@@ -44,7 +44,10 @@ impl Plan {
         };
         planner.clear_fixed_quotas();
         let mut waiters: Vec<_> = card.processes.iter().filter(|it| it.is_waiting()).collect();
-        waiters.sort_unstable_by_key(|it| (it.status.wait.map(|wait| wait.since), it.member));
+        waiters.sort_unstable_by_key(|it| {
+            let is_swappable = card.tenant_of(it).limits.is_swappable();
+            (is_swappable, it.status.wait.map(|wait| wait.since), it.member)
+        });
         for waiter in waiters {
             let verdict = planner.serve(waiter);
             planner.plan.verdicts.insert(waiter.member, verdict);
@@ -131,25 +134,22 @@ impl<'a> Planner<'a> {
 
         let lack = needed + promised - self.left_soon(claimant);
         if lack > 0 {
-            if is_fixed {
-                return Verdict::Hopeless;
-            }
             let mut others = self.candidates();
-            others.retain(|it| it.tenant != waiter.tenant);
+            // A fixed tenant can ask only for what is set aside for it, and waits for no turn.
+            let may_ask = !is_fixed || self.card.is_set_aside(waiter.member);
+            others.retain(|it| may_ask && it.tenant != waiter.tenant);
             let Some(in_the_end) = choose(&others, lack - promised) else {
                 return Verdict::Hopeless;
             };
-            others.retain(|it| self.may_evict(it));
+            others.retain(|it| is_fixed || self.may_evict(it));
             let Some(victims) = choose(&others, lack) else {
                 self.is_blocked = true;
                 return Verdict::Wait([in_the_end, self.served.clone()].concat());
             };
             self.plan.out.extend(victims);
         }
-        if !is_fixed {
-            self.promised += more;
-            self.served.push(waiter.member);
-        }
+        self.promised += more;
+        self.served.push(waiter.member);
         if needed + promised > self.card.left_for(claimant, Process::on_card) {
             return Verdict::Wait(self.going());
         }

@@ -105,12 +105,30 @@ impl Card<'_> {
     }
 
     /// What the table leaves for `claimant`, if each process has `on_card` there.
+    ///
+    /// Nobody has checked that quotas without a grant fit. Where they would strand a swappable tenant,
+    /// it keeps room for what it holds already, until they really use that room.
     pub(super) fn left_for(&self, claimant: Claimant, on_card: impl Fn(&Process) -> Bytes) -> i64 {
-        let mut held = vec![0; self.roster.tenants.len()];
-        self.processes.iter().for_each(|it| held[it.tenant] += signed(on_card(it)));
-        let taken = self.roster.tenants.iter().zip(held);
-        let taken = taken.map(|(tenant, held)| held.max(signed(self.kept_from(claimant, tenant))));
-        signed(self.roster.usable) - taken.fold(0, i64::saturating_add)
+        // For each tenant, what is on the card and what it holds.
+        let mut sums = vec![(0, 0); self.roster.tenants.len()];
+        for process in &self.processes {
+            sums[process.tenant].0 += signed(on_card(process));
+            sums[process.tenant].1 += signed(process.held);
+        }
+        let tenants = || self.roster.tenants.iter().zip(&sums);
+        let left = |claimant| {
+            let taken =
+                tenants().map(|(it, sums)| sums.0.max(signed(self.kept_from(claimant, it))));
+            signed(self.roster.usable) - taken.fold(0, i64::saturating_add)
+        };
+        if claimant != Claimant::Swappable {
+            return left(claimant);
+        }
+        let swappable = || tenants().filter(|(it, _)| Claimant::of(it) == claimant).map(|it| it.1);
+        let largest = swappable().map(|sums| sums.1).max().unwrap_or(0);
+        let kept =
+            largest + self.headroom(claimant, true) - swappable().map(|it| it.0).sum::<i64>();
+        left(claimant).max(kept.min(left(Claimant::Ungranted)))
     }
 
     /// What `claimant` has to leave free besides, for a restore of its own or for an allocation. A
