@@ -1,6 +1,7 @@
 //! The shim gets between a program and its driver in every way, and disturbs nothing else.
 
 mod coverage;
+mod gate;
 mod messages;
 mod resolver;
 mod side_effects;

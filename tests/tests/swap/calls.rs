@@ -1,7 +1,7 @@
 //! What each kind of call does in a process that is swapped out.
 
 use super::*;
-use gpufrac_tests::{Process, declared_functions, exports_of, shim};
+use gpufrac_tests::{declared_functions, exports_of, shim};
 
 #[test]
 fn every_function_of_the_drivers_has_an_export_that_leads_through_the_gate() {
@@ -22,20 +22,6 @@ fn a_call_with_no_hook_brings_it_back_however_it_was_found() {
         assert_eq!(record(&lab, &shell).restores, restores);
     }
     assert_unharmed(&lab, &shell);
-}
-
-#[test]
-fn arguments_on_the_stack_and_in_float_registers_pass_the_gate_whole() {
-    let lab = lab();
-    let flags = ["-shared", "-fPIC", "-DDRIVER"];
-    let driver = lab.rig.compile("swap/arguments", &flags);
-    let program = lab.rig.compile("swap/arguments", &["-Wl,--unresolved-symbols=ignore-all"]);
-    for settings in ["SWAP=on", "MEMORY=1GiB", ""] {
-        let mut command = lab.rig.tenant(&program, settings);
-        command.env("LD_PRELOAD", std::env::join_paths([shim(), driver.clone()]).unwrap());
-        let expected = "1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16\n17 0.5 0.25\n7 8\n".repeat(2);
-        assert_eq!(Process::run(&mut command).succeeded().stdout, expected, "{settings}");
-    }
 }
 
 #[test]

@@ -107,7 +107,7 @@ fn generated(seed: u64) -> Vec<Program> {
         if random.bool() { program } else { Program { work: Ms::MAX, ..program } }
     };
     let programs = (0..count).map(|_| program());
-    programs.chain((seed % 3 == 0).then(|| Program::fixed(3, 2 * MINUTE))).collect()
+    programs.chain(seed.is_multiple_of(3).then(|| Program::fixed(3, 2 * MINUTE))).collect()
 }
 
 fn check_seeds(seeds: std::ops::Range<u64>) {
