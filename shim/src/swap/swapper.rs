@@ -207,7 +207,7 @@ impl Swapper {
         let away = &mut self.away;
         let suspect = gate::oldest_light_call().filter(|&at| now > at + LIGHT_CALL_TIMEOUT / 2);
         // Seen twice, since the first look may have come just after the process was stopped.
-        if suspect.is_some() && suspect == std::mem::replace(&mut away.suspect_call, suspect) {
+        if std::mem::replace(&mut away.suspect_call, suspect) == suspect && suspect.is_some() {
             gate::recall_for_light_calls();
             away.is_call_blocked = true;
         }
