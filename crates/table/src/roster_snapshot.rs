@@ -68,6 +68,7 @@ impl RosterSnapshot {
         self.live.epoch() == self.epoch
     }
 
+    #[inline]
     pub fn has_swapping(&self) -> bool {
         self.has_swapping
     }

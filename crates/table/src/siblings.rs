@@ -77,6 +77,15 @@ impl Member {
     /// room that swappable tenants leave.
     #[inline]
     pub(crate) fn judge(&self, state: &State, claim: Bytes) -> Fit {
+        if state.grants.siblings.is_empty() && !state.snapshot.has_swapping() {
+            state.judge(claim)
+        } else {
+            self.judge_with_neighbours(state, claim)
+        }
+    }
+
+    #[inline(never)]
+    fn judge_with_neighbours(&self, state: &State, claim: Bytes) -> Fit {
         let fit = match state.judge(claim) {
             fit @ Fit::Over(_) => return fit,
             fit if state.grants.siblings.is_empty() => fit,
