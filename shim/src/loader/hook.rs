@@ -266,7 +266,7 @@ macro_rules! hooks {
 
         // The gate has to see the call return, so this one can't jump.
         #[unsafe(naked)]
-        unsafe extern "C" fn gated($($parameter: $type),*) -> u32 {
+        unsafe extern "C" fn gated() {
             launch_trampoline!($name::TARGET, $crate::loader::hook::Target::ADDRESS_OFFSET)
         }
 
@@ -274,7 +274,7 @@ macro_rules! hooks {
         let direct = $name::TARGET.direct().filter(|_| std::panic::catch_unwind(test).unwrap_or(false));
         let address = match direct {
             Some(direct) if $crate::gate::is_absent() => direct,
-            Some(_) if $crate::gate::Launch::begin().map(std::mem::forget).is_some() => return gated($($parameter),*),
+            Some(_) if $crate::gate::Launch::begin().map(std::mem::forget).is_some() => gated as *mut std::ffi::c_void,
             _ => hooked as *mut std::ffi::c_void,
         };
         forward(address, $($parameter),*)

@@ -199,8 +199,11 @@ pub fn gate(trial: &Trial) -> Result<Finding> {
         let probed = Tenant { idle: true, ..Tenant::new(settings, Shape::default()) };
         free_stage(trial, trial.contender, &[probed])
     };
-    let measure_a_trio = |_| {
-        let mut stages = [start(false)?, start(true)?, start(false)?];
+    let measure_a_trio = |trio: usize| {
+        // A process's place in the order moves its speed by as much as the gate does.
+        let shift = trio % 3;
+        let [first, second, third] = [0, 1, 2].map(|place| start(place == (shift + 1) % 3));
+        let mut stages = [first?, second?, third?];
         share_a_core(&mut stages)?;
         let mut batches_ns = [const { Vec::new() }; 3];
         for _ in 0..GATE_ROUNDS {
@@ -209,6 +212,8 @@ pub fn gate(trial: &Trial) -> Result<Finding> {
                 batches_ns.push(stage.load(0).probe(GATE_LAUNCH)?);
             }
         }
+        stages.rotate_left(shift);
+        batches_ns.rotate_left(shift);
         trial.stderr.borrow_mut().extend(stages[1].stderr());
         Ok(batches_ns.map(|all| percentile(&all, 5).unwrap_or(f64::NAN)))
     };
