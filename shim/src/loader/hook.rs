@@ -272,6 +272,7 @@ macro_rules! hooks {
 
         let test = std::panic::AssertUnwindSafe(move || $test);
         let direct = $name::TARGET.direct().filter(|_| std::panic::catch_unwind(test).unwrap_or(false));
+        // Every branch ends in the one call below. With a second call, the compiler makes only one a jump.
         let address = match direct {
             Some(direct) if $crate::gate::is_absent() => direct,
             Some(_) if $crate::gate::Launch::begin().map(std::mem::forget).is_some() => gated as *mut std::ffi::c_void,
