@@ -63,16 +63,17 @@ fn let_go() {
 /// Answers until the socket closes, which it does when the program ends.
 fn accompany(channel: &Channel) -> Option<()> {
     let (_started, _inside) = (InitGuard::new()?, ReentryGuard::enter());
-    let devices = Device::all();
-    channel.send(Message::default().put_word(devices.len() as u64)).ok()?;
+    channel.send(Message::default().put_word(Device::all().len() as u64)).ok()?;
     while let Ok(mut query) = channel.receive() {
-        channel.send(&answer(&mut query, &devices)?).ok()?;
+        channel.send(&answer(&mut query)?).ok()?;
     }
     Some(())
 }
 
 /// The status, and then what each argument that is a buffer or a place for a handle holds now.
-fn answer(query: &mut Message, devices: &[Device]) -> Option<Message> {
+///
+/// Handles are looked up each time. A failed lookup that was kept would keep the program out for good.
+fn answer(query: &mut Message) -> Option<Message> {
     let function = libraries::nvml.symbol(&CString::new(query.bytes()?).ok()?);
     let (mut arguments, mut buffers) = ([0; signatures::MAX_ARGUMENTS], Vec::new());
     for argument in &mut arguments {
@@ -80,7 +81,7 @@ fn answer(query: &mut Message, devices: &[Device]) -> Option<Message> {
         let wire = *Wire::ALL.get(usize::try_from(wire).ok()?)?;
         *argument = match wire {
             Wire::Value => query.word()?,
-            Wire::Device => devices.get(usize::try_from(query.word()?).ok()?)?.0.addr() as u64,
+            Wire::Device => Device::at(query.word()?.try_into().ok()?).0.addr() as u64,
             Wire::Buffer | Wire::DeviceOut => {
                 let bytes = query.bytes()?;
                 let mut aligned = vec![0_u64; bytes.len() / size_of::<u64>() + 1];
@@ -100,7 +101,8 @@ fn answer(query: &mut Message, devices: &[Device]) -> Option<Message> {
     reply.put_word(function.map_or(NVML_ERROR_FUNCTION_NOT_FOUND, call).into());
     for (wire, aligned, length) in buffers {
         if wire == Wire::DeviceOut {
-            let index = devices.iter().position(|device| device.0.addr() as u64 == aligned[0]);
+            let index =
+                Device::all().iter().position(|device| device.0.addr() as u64 == aligned[0]);
             reply.put_word(index.map_or(u64::MAX, |index| index as u64));
         } else {
             // SAFETY: `aligned` is the longer.

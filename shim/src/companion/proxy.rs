@@ -4,8 +4,8 @@ use super::channel::{Channel, Message};
 use super::signatures::{self, Argument, MAX_ARGUMENTS, Wire};
 use super::spawn::{Role, spawn};
 use crate::driver::library::libraries;
+use crate::driver::nvml::Device;
 use crate::driver::nvml::detour::{self, Proxy};
-use crate::driver::nvml::{Device, InitGuard};
 use crate::threads::with_signals_blocked;
 use crate::{gate, lock};
 use gpufrac_driver::nvml::*;
@@ -36,10 +36,12 @@ thread_local! {
     static IS_SWAPPERS: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Starts this process's companion, and keeps NVML started here so that its handles stay good.
-pub fn start() -> io::Result<()> {
-    std::mem::forget(InitGuard::new().ok_or_else(|| io::Error::other("NVML can't be started"))?);
+/// Starts this process's companion. Having opened `own` keeps NVML started, so its handles stay good.
+pub fn start(own: Device) -> io::Result<()> {
     let devices = Device::all();
+    if !devices.contains(&own) {
+        return Err(io::Error::other("NVML doesn't list the GPU"));
+    }
     let channel = Mutex::new(Some(connect(devices.len())?));
     COMPANION.store(Box::into_raw(Box::new(Companion { devices, channel })), Release);
     detour::install(proxy);

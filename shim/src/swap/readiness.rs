@@ -39,12 +39,13 @@ impl Readiness {
             return Err(refuse(obstacle, ""));
         }
         let driver = checkpoint::driver_version().ok_or_else(|| refuse(Obstacle::OldDriver, ""))?;
+        let no_nvml = || refuse(Obstacle::NoCompanion, ": NVML can't be started");
+        let device = gpu.nvml().ok_or_else(no_nvml)?;
         if !self.has_companion {
-            let started = companion::start().map_err(|error| format!(": {error}"));
+            let started = companion::start(device).map_err(|error| format!(": {error}"));
             started.map_err(|detail| refuse(Obstacle::NoCompanion, &detail))?;
             self.has_companion = true;
         }
-        let device = gpu.nvml().ok_or_else(|| refuse(Obstacle::NoCompanion, ""))?;
         let (passed, failed) =
             (outcome_word(driver, None), outcome_word(driver, Some(current_uid())));
         let is_anyone_moving =

@@ -22,6 +22,8 @@ const SWAP_SPEED: u64 = 300;
 const TICK: Duration = Duration::from_millis(4);
 /// After this long a stopped process counts as unresponsive.
 const LONG_STOP: Duration = Duration::from_secs(6);
+/// Two of the shim's samples. An estimate that it made while NVML failed stands until an exact one.
+const RESAMPLING: Duration = Duration::from_secs(4);
 /// The tenant whose quota is set aside throughout. It is more than its process ever asks for.
 const FIXED: usize = 0;
 
@@ -212,6 +214,7 @@ impl Run {
     /// Checks that every survivor finds its data intact, and that nothing has leaked. Returns the
     /// node for its counts.
     fn finish(mut self) -> Node {
+        let since = Instant::now();
         self.node.restore_workers();
         self.node.watch_until_obeyed();
         self.watch();
@@ -221,6 +224,7 @@ impl Run {
         let swappable = node.tenants.iter().filter(|it| it.role.is_swappable);
         let expected: usize = swappable.map(|it| it.role.processes).sum();
         node.watch_until("one companion for each process", |node| companions(node) == expected);
+        node.watch_until("estimates to be replaced", |_| since.elapsed() > RESAMPLING);
         node.check_quotas_are_whole();
         node.check_all_leave();
         node.watch_until("the companions to exit", |node| companions(node) == 0);
@@ -257,9 +261,11 @@ fn request_swap(node: &Node, process: &ProcessSnapshot, request: Option<SwapRequ
 fn clear_obstacles(node: &mut Node) {
     node.watch_until("every obstacle to pass", |node| {
         let mut stuck = table(node);
+        // An obstacle isn't shown while the process is trying again.
+        let is_trying = stuck.iter().any(|it| it.swap_request == Some(SwapRequest::Out));
         stuck.retain(|it| it.swap.obstacle.is_some_and(|it| it != Obstacle::StartedFixed));
         stuck.iter().for_each(|it| request_swap(node, it, Some(SwapRequest::Out)));
-        stuck.is_empty()
+        stuck.is_empty() && !is_trying
     });
 }
 

@@ -110,20 +110,50 @@ fn a_step_that_fails_and_changes_nothing_loses_nothing() {
     }
 }
 
-#[test]
-fn a_lost_companion_or_table_is_replaced() {
-    let lab = lab();
-    let mut chat = caught_at(&lab, Residence::SwappedOut);
-    let mut image = Model::load(&lab, "image", 12);
-    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", chat.shell.pid)).unwrap().flatten();
+fn close_socket_to_companion(model: &mut Model) {
+    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", model.shell.pid)).unwrap().flatten();
     let is_socket = |it: &std::fs::DirEntry| {
         it.path().read_link().is_ok_and(|target| target.to_string_lossy().starts_with("socket:"))
     };
     let sockets: Vec<_> = descriptors.filter(is_socket).collect();
     assert_eq!(sockets.len(), 1);
-    chat.shell.ok(&format!("close {}", sockets[0].file_name().display()));
+    model.shell.ok(&format!("close {}", sockets[0].file_name().display()));
+}
+
+#[test]
+fn a_lost_companion_or_table_is_replaced() {
+    let lab = lab();
+    let mut chat = caught_at(&lab, Residence::SwappedOut);
+    let mut image = Model::load(&lab, "image", 12);
+    close_socket_to_companion(&mut chat);
     std::fs::remove_dir_all(lab.rig.table_dir()).unwrap();
     chat.answer();
     image.answer();
     [&chat.shell, &image.shell].into_iter().for_each(|shell| assert_unharmed(&lab, shell));
+}
+
+#[test]
+fn no_nvml_call_that_fails_once_as_a_process_starts_keeps_it_resident() {
+    for passed in 0..20 {
+        let lab = lab();
+        lab.rig.machine.inject(Fault::NvmlCall { passed, code: 999 });
+        let mut chat = Model::load(&lab, "chat", 1);
+        lab.rig.machine.clear_faults();
+        assert_eq!(swap_out(&lab, &chat.shell), None, "call {passed} failed");
+        chat.answer();
+    }
+}
+
+#[test]
+fn no_nvml_call_that_fails_once_as_a_companion_is_replaced_keeps_its_process_out() {
+    let lab = lab();
+    let mut chat = Model::load(&lab, "chat", 1);
+    for passed in 0..10 {
+        assert_eq!(swap_out(&lab, &chat.shell), None);
+        close_socket_to_companion(&mut chat);
+        lab.rig.machine.inject(Fault::NvmlCall { passed, code: 999 });
+        chat.answer();
+        lab.rig.machine.clear_faults();
+    }
+    assert_unharmed(&lab, &chat.shell);
 }

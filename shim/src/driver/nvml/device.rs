@@ -14,7 +14,7 @@ pub struct ProcessInfo {
     pub bytes: Option<u64>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Device(pub nvmlDevice_t);
 
 // SAFETY: NVML is thread-safe, and a handle is only ever passed back to it.
@@ -39,18 +39,20 @@ impl Device {
         })
     }
 
-    /// Every whole GPU, by its index. One that can't be reached has a null handle.
+    /// The whole GPU that has this index. Its handle is null if it can't be reached just now.
+    pub fn at(index: u32) -> Self {
+        let mut handle = null_mut();
+        // SAFETY: it writes one handle.
+        _ = unsafe { nvml!(nvmlDeviceGetHandleByIndex_v2(index, &raw mut handle)) };
+        Self(handle)
+    }
+
+    /// [`Self::at`] each index.
     pub fn all() -> Vec<Self> {
         let mut count = 0;
         // SAFETY: it writes one integer.
         _ = unsafe { nvml!(nvmlDeviceGetCount_v2(&raw mut count)) };
-        let at = |index| {
-            let mut handle = null_mut();
-            // SAFETY: it writes one handle.
-            _ = unsafe { nvml!(nvmlDeviceGetHandleByIndex_v2(index, &raw mut handle)) };
-            Self(handle)
-        };
-        (0..count).map(at).collect()
+        (0..count).map(Self::at).collect()
     }
 
     /// `None` unless it is a MIG device.
