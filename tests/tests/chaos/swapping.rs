@@ -10,7 +10,7 @@ use crate::setting;
 use crate::tenant::{MIB, Role, Tenant};
 use crate::unmanaged::{Piece, Unmanaged};
 use crate::worker::{Order, State, Word};
-use gpufrac_policy::swap::{Obstacle, RESTORE_MARGIN, Residence};
+use gpufrac_policy::swap::{RESTORE_MARGIN, Residence};
 use gpufrac_sim::{ProcessState, Record, Spec, Timing};
 use gpufrac_table::{Folder, ProcessSnapshot, SwapRequest};
 use gpufrac_tests::Rig;
@@ -260,10 +260,14 @@ fn request_swap(node: &Node, process: &ProcessSnapshot, request: Option<SwapRequ
 /// A failed call keeps a process resident for ten seconds, unless it is asked to try again.
 fn clear_obstacles(node: &mut Node) {
     node.watch_until("every obstacle to pass", |node| {
+        let swappable = node.tenants.iter().filter(|it| it.role.is_swappable);
+        let pids: Vec<_> =
+            swappable.flat_map(|it| &it.workers).map(|it| it.process.pid()).collect();
         let mut stuck = table(node);
+        stuck.retain(|it| pids.contains(&it.pid));
         // An obstacle isn't shown while the process is trying again.
         let is_trying = stuck.iter().any(|it| it.swap_request == Some(SwapRequest::Out));
-        stuck.retain(|it| it.swap.obstacle.is_some_and(|it| it != Obstacle::StartedFixed));
+        stuck.retain(|it| it.swap.obstacle.is_some());
         stuck.iter().for_each(|it| request_swap(node, it, Some(SwapRequest::Out)));
         stuck.is_empty() && !is_trying
     });
