@@ -102,9 +102,13 @@ pub(crate) mod expiring {
         (word % (1 << TAG_BITS)) as usize
     }
 
+    pub fn until(word: u64) -> Ns {
+        ((word >> TAG_BITS) << TIME_SHIFT).cast_signed()
+    }
+
     /// When it lapses, if it hasn't. An end further off than twice `length_ns` is garbage.
     pub fn end(word: u64, now: Ns, length_ns: Ns) -> Option<Ns> {
-        let until = ((word >> TAG_BITS) << TIME_SHIFT).cast_signed();
+        let until = until(word);
         (until > now && until - now <= 2 * length_ns).then_some(until)
     }
 }
@@ -148,6 +152,16 @@ impl Status {
 
     pub fn is_active(word: u64, now: Ns) -> bool {
         Self::read(word, now).has(Self::ACTIVE)
+    }
+
+    /// The word of a process that joins at `now`, and has had no work yet.
+    pub fn of_newcomer(now: Ns) -> u64 {
+        expiring::pack(0, now + Self::LENGTH_NS)
+    }
+
+    /// When its process last had work, waited to launch some, or joined.
+    pub fn published_at(word: u64) -> Ns {
+        expiring::until(word).saturating_sub(Self::LENGTH_NS)
     }
 
     pub(crate) fn publish(self, shared: &impl SharedState, now: Ns) {

@@ -111,7 +111,9 @@ pub(crate) struct SlotWords {
     pub served_at: AtomicU64,
     /// Changes whenever the slot is woken.
     pub futex: AtomicU32,
-    _padding: AtomicU32,
+    /// The low half of [`Slot::state`] when `status` was first written. If that has moved on, the
+    /// status is a former owner's.
+    pub generation: AtomicU32,
     pub status: AtomicU64,
     pub busy_until: AtomicU64,
     pub borrows_until: AtomicU64,

@@ -18,6 +18,7 @@ mod fit;
 mod folder;
 mod futex;
 mod grants;
+mod idle;
 mod layout;
 mod live;
 mod liveness;

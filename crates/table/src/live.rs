@@ -84,6 +84,7 @@ impl Live {
             .map_err(|cause| cause.at(self.mapping.path()))?;
         self.repair_header(process, index);
         layout.slots[index].occupy(process, held);
+        self.note_arrival(index);
         self.announce_change();
         Ok(index)
     }

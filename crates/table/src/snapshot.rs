@@ -11,6 +11,7 @@ use gpufrac_policy::swap::Status;
 use gpufrac_policy::{Bytes, Declaration, GpuUuid, Grants, Roster, Tenant, TenantKey};
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 #[derive(Clone, Debug)]
 pub struct GpuSnapshot {
@@ -36,6 +37,9 @@ pub struct TenantSnapshot {
     pub gpu_time_ns: u64,
     /// Time that its launches waited, or would have in `observe` mode.
     pub throttled_ns: u64,
+    /// How long ago one of its processes last had GPU work, waited for room or joined. `None` if it
+    /// has no process, or one whose launches aren't metered.
+    pub idle: Option<Duration>,
     pub processes: Vec<ProcessSnapshot>,
 }
 
@@ -45,6 +49,8 @@ pub struct ProcessSnapshot {
     pub pid: u32,
     /// Whether `pid` means the same process to the caller.
     pub shares_pid_namespace: bool,
+    /// The inode of its PID namespace.
+    pub pid_namespace: u64,
     pub owner_uid: u32,
     /// As it declared it, even if a grant covers that: the same for one program on every GPU.
     pub key: TenantKey,
@@ -96,9 +102,11 @@ impl Folder {
             // Read first: a process publishes the outcome before it clears the request.
             let swap_request = slot.swap_request();
             let (swap, is_responsive) = slot.swap_status(now_ms());
+            let pid_namespace = slot.pid_namespace.load(Relaxed);
             Some(ProcessSnapshot {
                 pid: process.pid,
-                shares_pid_namespace: slot.pid_namespace.load(Relaxed) == namespace,
+                shares_pid_namespace: pid_namespace == namespace,
+                pid_namespace,
                 owner_uid: process.owner_uid,
                 key: process.key,
                 held: Bytes(slot.held_bytes.load(Relaxed)),
@@ -110,6 +118,13 @@ impl Folder {
             })
         };
         let accounts = live.map(Live::totals).unwrap_or_default();
+        let idle_times = live.map(Live::idle_times).unwrap_or_default();
+        let idle_time = |process: &ProcessSnapshot| {
+            let is_told =
+                live?.tells_idle_time(process.member) && !living[&process.member].is_under_mps;
+            let idle = idle_times.get(&process.key).filter(|_| is_told)?;
+            Some(if process.swap.wait.is_some() { Duration::ZERO } else { *idle })
+        };
         let held = |members: &[usize]| members.iter().filter_map(process).map(|it| it.held).sum();
         let budgets =
             candidate.map(|it| roster.budgets(&roster.tenants[0], it)).unwrap_or_default();
@@ -123,7 +138,10 @@ impl Folder {
             let processes: Vec<_> = tenant.members.iter().filter_map(process).collect();
             let totals = accounts.get(&tenant.key).copied().unwrap_or_default();
             let Totals { gpu_time_ns, throttled_ns, .. } = totals;
-            TenantSnapshot { tenant, used, gpu_time_ns, throttled_ns, processes }
+            // `None` is the least.
+            let idle = processes.iter().map(idle_time).min().flatten();
+            let idle = idle.filter(|_| tenant.limits.is_metered());
+            TenantSnapshot { tenant, used, gpu_time_ns, throttled_ns, idle, processes }
         };
         Ok(GpuSnapshot {
             card,

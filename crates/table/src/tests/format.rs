@@ -57,7 +57,8 @@ fn no_field_of_the_live_file_moves() {
         is_named 40, owner_uid 48, pid 56, limits 64, name 128, pid_namespace 256, peak_bytes 264,
         former_peak_bytes 272, is_under_mps 280);
     assert_fields!(SchedulerHeader, 256, lease 32, min_vtime 40);
-    assert_fields!(SlotWords, 64, account 0, served_at 24, futex 32, status 40, busy_until 48);
+    assert_fields!(SlotWords, 64, account 0, served_at 24, futex 32, generation 36, status 40,
+        busy_until 48);
     assert_fields!(Account, 128, key 0, gpu_time_ns 8, throttled_ns 16, refusals 48,
         vtime 72, share_bucket 80, limit_bucket 88, rates 96);
 }
@@ -173,11 +174,11 @@ fn the_scheduler_writes_these_words() {
     assert_eq!(table.words(SCHEDULE_AT, 6), [0, 0, 0, 0, expiring(50_160, 1), zero_time]);
     assert_eq!(
         table.words(SLOT_WORDS_AT, 7),
-        [0, 0, 0, now, 0, expiring(125_400, 0b1_0011), busy_until]
+        [0, 0, 0, now, 3 << 32, expiring(125_400, 0b1_0011), busy_until]
     );
     assert_eq!(
         table.words(SLOT_WORDS_AT + 64, 7),
-        [1, 0, 0, 0, 0, expiring(125_400, 0b1_0001_0011), busy_until]
+        [1, 0, 0, 0, 3 << 32, expiring(125_400, 0b1_0001_0011), busy_until]
     );
     let now_time = 0x1_0000_0000_e27e;
     let (key, rates) = (process("a", "").key.0, 500_000_000 << 32 | 1_000_000_000);
@@ -189,7 +190,7 @@ fn the_scheduler_writes_these_words() {
     // The holder leaves, which bills its four launches, offers the lease and wakes the other.
     processes[0].finish();
     assert_eq!(table.words(SCHEDULE_AT + 32, 1), [expiring(60_160, 2)]);
-    assert_eq!(table.words(SLOT_WORDS_AT + 64 + 32, 1), [1]);
+    assert_eq!(table.words(SLOT_WORDS_AT + 64 + 32, 1), [3 << 32 | 1]);
     assert_eq!(table.words(ACCOUNTS_AT + 8, 1), [4 * 2_090_000]);
 }
 

@@ -6,6 +6,7 @@ mod folder;
 mod format;
 mod garbage;
 mod grants;
+mod idle;
 mod members;
 mod siblings;
 mod swap;

@@ -160,6 +160,10 @@ impl AtomicU64 {
 }
 
 impl AtomicU32 {
+    pub fn store(&self, value: u32, order: Ordering) {
+        write(self, order, |word| word.swap(value.into(), order));
+    }
+
     pub fn load(&self, order: Ordering) -> u32 {
         load(self, order).try_into().unwrap()
     }

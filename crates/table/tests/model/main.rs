@@ -21,6 +21,8 @@ mod fit;
 mod folder;
 #[path = "../../src/grants.rs"]
 mod grants;
+#[path = "../../src/idle.rs"]
+mod idle;
 #[path = "../../src/layout.rs"]
 mod layout;
 #[path = "../../src/live.rs"]
