@@ -1,11 +1,13 @@
 //! The `gpufrac` command.
 
 mod advise;
+mod cancel;
 mod cdi;
 mod completions;
 mod daemon;
 mod demo;
 mod doctor;
+mod evict;
 mod host;
 mod interrupt;
 mod libraries;
@@ -14,6 +16,7 @@ mod mig;
 mod pick;
 mod power;
 mod preload;
+mod queue;
 mod remove;
 mod run;
 mod set;
@@ -48,6 +51,13 @@ enum Command {
     Status(status::Args),
     /// Watch shares and memory, live
     Top(top::Args),
+    /// List the jobs that wait, and what each waits for
+    Queue(queue::Args),
+    /// Take a waiting job out of the queue
+    Cancel(cancel::Args),
+    /// End a tenant's processes: SIGTERM, and then SIGKILL
+    #[command(after_help = evict::HELP)]
+    Evict(evict::Args),
     /// Prove that limits hold on this machine, or say why not
     Doctor(doctor::Args),
     /// Run a job unthrottled and recommend its fraction
@@ -113,6 +123,9 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Demo(args) => demo::run(&args)?,
         Command::Status(args) => status::run(&args)?,
+        Command::Queue(args) => queue::run(&args)?,
+        Command::Cancel(args) => cancel::run(&args)?,
+        Command::Evict(args) => evict::run(&args)?,
         Command::Daemon(args) => daemon::run(&args)?,
         Command::Set(args) => set::run(&args)?,
         Command::Remove(args) => remove::run(&args)?,

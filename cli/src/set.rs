@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use gpufrac_api::{Request, Text};
 use gpufrac_host::users::parse_user;
 use gpufrac_policy::swap::Obstacle;
-use gpufrac_policy::{GpuSelector, Mode, Swap, TenantName};
+use gpufrac_policy::{GpuSelector, Mode, Placement, Swap, TenantName};
 use gpufrac_settings::Layer;
 use std::io::Write;
 use std::num::NonZeroUsize;
@@ -22,6 +22,12 @@ pub struct Args {
     /// Grant its amounts on each of the N GPUs that fit best
     #[arg(long, value_name = "N", conflicts_with = "gpu")]
     gpus: Option<NonZeroUsize>,
+    /// spread for the least busy GPU, or pack for the fullest [default: pack]
+    #[arg(long, value_name = "HOW", conflicts_with = "gpu")]
+    placement: Option<Placement>,
+    /// Grant memory that processes with no grant still hold. The tenant gets it as they free it
+    #[arg(long)]
+    force: bool,
     /// Only this user's processes get the grant
     #[arg(long, value_name = "USER", value_parser = parse_user)]
     owner: Option<u32>,
@@ -57,6 +63,8 @@ pub fn run(args: &Args) -> Result<()> {
         ..Request::for_amounts(&amounts)
     };
     ensure!(request != Request::default(), "nothing to set; give a flag such as --fraction 0.2");
+    let placement = args.placement.map(Text);
+    let request = Request { placement, must_be_free: !args.force, ..request };
     let grant = host.ask_daemon(|client| client.patch(&args.name, &request))?;
     if args.limits.swap == Some(Swap::On) && has_fixed_processes(&host, &args.name) {
         say(format_args!(

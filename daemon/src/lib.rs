@@ -24,3 +24,8 @@ use std::io::Write;
 fn log(line: impl std::fmt::Display) {
     let _ = std::io::stderr().write_all(format!("gpufrac: {line}\n").as_bytes());
 }
+
+/// Such as "1 job" or "2 jobs".
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

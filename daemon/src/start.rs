@@ -60,7 +60,7 @@ pub fn run(options: Options, open_nvml: impl FnOnce() -> Result<Nvml>) -> Result
             log("the grants can be checked only once the MIG layout is applied");
             return Ok(());
         }
-        return Ok(grants()?.iter().try_for_each(|grant| write!(std::io::stdout(), "{grant}"))?);
+        return Ok(grants()?.iter().try_for_each(|line| writeln!(std::io::stdout(), "{line}"))?);
     }
 
     let lock = FolderLock::acquire(folder.clone())?;

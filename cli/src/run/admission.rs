@@ -6,9 +6,9 @@ use super::tenant::Tenant;
 use crate::host::Host;
 use crate::mig::hard::{self, Isolation};
 use crate::text::say;
-use anyhow::{Context, Result, bail, ensure};
-use gpufrac_api::{ApiError, Client, Code, GrantView, Pick, Request, Unreachable};
-use gpufrac_policy::GpuSelector;
+use anyhow::{Result, bail, ensure};
+use gpufrac_api::{ApiError, Client, Code, GrantView, Pick, Request, Text, Unreachable};
+use gpufrac_policy::{GpuSelector, Placement, TenantName};
 use gpufrac_settings::Settings;
 use std::num::NonZeroUsize;
 use std::time::Duration;
@@ -18,15 +18,18 @@ const RETRY_PERIOD: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub struct Flags {
-    /// Show it only these GPUs: nvidia-smi indices or UUIDs [default: the daemon's best fit]
+    /// Show it only these GPUs: nvidia-smi indices or UUIDs [default: the daemon chooses]
     #[arg(long, value_name = "G", value_delimiter = ',')]
     pub gpu: Vec<GpuFlag>,
-    /// Take its amounts on each of the N GPUs that fit best
+    /// Take its amounts on each of N GPUs, which the daemon chooses
     #[arg(long, value_name = "N", conflicts_with = "gpu")]
     pub gpus: Option<NonZeroUsize>,
     /// If nothing fits, queue until something does
     #[arg(long)]
     wait: bool,
+    /// spread for the least busy GPU, or pack for the fullest [default: spread unless it has a share]
+    #[arg(long, value_name = "HOW", conflicts_with = "gpu")]
+    placement: Option<Placement>,
     /// What keeps the job apart from others
     #[arg(long, value_enum, default_value_t)]
     isolation: Isolation,
@@ -113,21 +116,34 @@ fn start(
     client: &Client,
 ) -> Result<Admitted> {
     let (count, wait) = (flags.gpus.map(NonZeroUsize::get), flags.wait);
-    let request =
-        Request { count, wait, ..gpus::request(&flags.gpu, host, &settings.environment)? };
-    let mut job = match persist(wait, || client.start_job(&tenant.name, &request)) {
+    let amounts = gpus::request(&flags.gpu, host, &settings.environment)?;
+    let request = Request { count, wait, placement: flags.placement.map(Text), ..amounts };
+    let job = ask(client, &tenant.name, &request)?;
+    Ok(Admitted { visible: Some(ids(&job).join(",")), holds_amounts: true })
+}
+
+/// Returns the tenant's grant once the job may start.
+fn ask(client: &Client, tenant: &TenantName, request: &Request) -> Result<GrantView> {
+    let wait = request.wait;
+    let mut job = match persist(wait, || client.start_job(tenant, request)) {
         Err(error) if is_refusal(&error, Code::NoRoom) => bail!("{error}. --wait would queue it"),
         job => job?,
     };
     if let Some(position) = job.queue_position {
         let why = job.waiting_because.as_deref().unwrap_or("no room");
-        say(format_args!("waiting, number {position} in the queue: {why}"));
+        say(format_args!("{} is waiting, number {position} in the queue: {why}", job.name));
     }
+    let name = TenantName::lossy(&job.name);
     while job.queue_position.is_some() {
-        job = persist(wait, || client.await_grant(&tenant.name))
-            .context("the job was taken out of the queue")?;
+        job = match persist(wait, || client.await_grant(&name)) {
+            Err(error) if is_refusal(&error, Code::NotFound) => {
+                bail!("job {name} was taken out of the queue")
+            }
+            job => job?,
+        };
     }
-    Ok(Admitted { visible: Some(ids(&job).join(",")), holds_amounts: true })
+    // A job that waits for a place in a tenant does so under a name of its own.
+    if name == *tenant { Ok(job) } else { ask(client, tenant, request) }
 }
 
 /// The tenant has its GPUs already.
@@ -137,7 +153,7 @@ fn join(flags: &Flags, host: &Host, tenant: &Tenant, client: &Client) -> Result<
         !flags.wait || tenant.name.login().is_none(),
         "--wait needs an amount, such as --memory 8GiB"
     );
-    let grant = persist(flags.wait, || client.start_job(&tenant.name, &Request::default()))?;
+    let grant = ask(client, &tenant.name, &Request { wait: flags.wait, ..Request::default() })?;
     let count = flags.gpus.map_or(grant.gpus.len(), NonZeroUsize::get);
     ensure!(
         count == grant.gpus.len(),

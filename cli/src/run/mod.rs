@@ -28,7 +28,7 @@ const NOT_FOUND: u8 = 127;
 pub struct Args {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
-    command: Vec<OsString>,
+    pub command: Vec<OsString>,
     /// Join this tenant, and get its grant if it has one
     #[arg(long, value_name = "NAME")]
     tenant: Option<TenantSetting>,

@@ -21,6 +21,10 @@ pub fn lines(snapshot: &Snapshot) -> Vec<String> {
         lines.push(String::new());
         lines.extend(gpu_lines(gpu));
     }
+    if let Some(jobs) = snapshot.queue.as_ref().filter(|jobs| !jobs.is_empty()) {
+        lines.extend([String::new(), "Queue".into()]);
+        lines.extend(crate::queue::lines(jobs, "  ", false));
+    }
     lines
 }
 
@@ -34,6 +38,8 @@ fn gpu_lines(gpu: &GpuStatus) -> Vec<String> {
     let facts: Vec<_> = facts.into_iter().flatten().collect();
     let title = words::gpu_title(gpu);
     let mut lines = wrap(&format!("{title}  {}", facts.join(", ")), "", "  ");
+    let kept = if gpu.is_awaited { ", kept for a waiting job" } else { "" };
+    lines.extend(words::grantable(gpu).map(|free| format!("  Free to grant: {free}{kept}.")));
     if let Some(error) = &gpu.error {
         lines.extend(wrap(error, "  Unreadable: ", "    "));
     } else if gpu.tenants.is_empty() {
@@ -85,7 +91,7 @@ fn cells(tenant: &TenantStatus) -> Vec<String> {
     let quota = tenant.quota_bytes.map_or(MISSING.into(), gib);
     vec![
         if has_long_name(tenant) { String::new() } else { tenant.name.clone() },
-        share(tenant.promised_share),
+        if words::has_no_share(tenant) { words::REST.into() } else { share(tenant.promised_share) },
         share(tenant.received_share),
         share(tenant.settings.compute_limit.value),
         duration(tenant.throttled_seconds),
@@ -95,7 +101,12 @@ fn cells(tenant: &TenantStatus) -> Vec<String> {
 }
 
 fn details(tenant: &TenantStatus) -> Vec<String> {
-    let mut facts = words::facts(tenant, true);
+    let user = words::users(tenant).map(|users| format!("user: {users}"));
+    let idle = words::idle_seconds(tenant).map(|idle| format!("idle for {}", words::age(idle)));
+    let who = user.into_iter().chain(idle).reduce(|user, idle| format!("{user}, {idle}"));
+    let command = words::command(tenant).map(|command| format!("command: {command}"));
+    let mut facts =
+        Vec::from_iter(who.into_iter().chain(command).chain(words::facts(tenant, true)));
     let swapped_out = tenant.swap.map(|swap| swap.swapped_out_bytes).filter(|bytes| *bytes > 0);
     facts.extend(swapped_out.map(|bytes| format!("swapped out: {}", Bytes(bytes))));
     facts.extend(words::swaps(tenant).map(|swaps| format!("swaps: {swaps}")));
@@ -174,6 +185,20 @@ mod tests {
             "    processes: none",
         ];
         assert_eq!(tenant_lines(&[tenant("chat")])[1..], wanted);
+    }
+
+    #[test]
+    fn a_hoarder_shows_its_user_its_command_and_its_idle_time_and_no_promise() {
+        let arguments = ["python", "-c", "print('a; b')", ""].map(String::from);
+        let process = ProcessStatus { command_line: Some(arguments.into()), ..<_>::default() };
+        let mut hoarder = TenantStatus { processes: vec![process], ..tenant("big") };
+        (hoarder.user, hoarder.idle_seconds) = (Some("bob".into()), Some(11_000.0));
+        hoarder.settings.compute = Setting::default();
+        let lines = tenant_lines(&[hoarder]);
+        assert!(lines[1].starts_with("  big                    rest  "), "{}", lines[1]);
+        let wanted =
+            ["    user: bob, idle for 3 h", r"    command: python -c 'print('\''a; b'\'')' ''"];
+        assert_eq!(lines[2..4], wanted);
     }
 
     #[test]

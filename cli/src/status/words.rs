@@ -1,14 +1,23 @@
 //! The phrases that `status` and `top` share.
 
 use crate::text::percent;
+use crate::{Cli, Command};
+use clap::Parser;
 use gpufrac_host::snapshot::{
     GpuStatus, ProcessStatus, ProcessSwap, SettingSource, Snapshot, TenantSettings, TenantStatus,
 };
 use gpufrac_policy::Bytes;
 use gpufrac_policy::swap::{Obstacle, Residence};
 use gpufrac_settings::FILE;
+use gpufrac_text::display_width;
 
 pub const MISSING: &str = "-";
+/// In place of the share of a tenant that has none, and so lives on what the others leave.
+pub const REST: &str = "rest";
+/// A shorter pause is part of a program's work.
+const NOTABLE_IDLE_SECONDS: f64 = 10.0;
+/// Two lines of `status`. The JSON has more.
+const COMMAND_WIDTH: usize = 130;
 pub const NO_GPUS: &str =
     "No GPUs or MIG instances, and no tenants. For simulated ones, add --simulate.";
 
@@ -40,6 +49,74 @@ pub fn power(gpu: &GpuStatus) -> Option<String> {
         (Some(drawn), None) => Some(format!("{drawn:.0} W")),
         (None, limit) => Some(format!("at most {:.0} W", limit?)),
     }
+}
+
+/// Such as "12 GiB and 50% of its time".
+pub fn grantable(gpu: &GpuStatus) -> Option<String> {
+    let time = format!("{}% of its time", (gpu.grantable_share? * 1000.0).floor() / 10.0);
+    Some(gpu.grantable_bytes.map_or(time.clone(), |bytes| format!("{} and {time}", Bytes(bytes))))
+}
+
+pub fn has_no_share(tenant: &TenantStatus) -> bool {
+    tenant.settings.compute.is_default() && !tenant.is_under_mps
+}
+
+/// Whom its grant is for, or else whose processes it has.
+pub fn users(tenant: &TenantStatus) -> Option<String> {
+    let mut users: Vec<_> = tenant.processes.iter().filter_map(|it| it.user.as_deref()).collect();
+    users.sort_unstable();
+    users.dedup();
+    tenant.user.clone().or((!users.is_empty()).then(|| users.join(", ")))
+}
+
+/// `None` while it is busy, or if that is unknown.
+pub fn idle_seconds(tenant: &TenantStatus) -> Option<f64> {
+    tenant.idle_seconds.filter(|seconds| *seconds >= NOTABLE_IDLE_SECONDS)
+}
+
+/// That of the process that holds the most, or the first of those.
+pub fn command(tenant: &TenantStatus) -> Option<String> {
+    let known = tenant.processes.iter().filter(|process| process.command_line.is_some());
+    Some(command_line(known.rev().max_by_key(|it| it.used_bytes)?.command_line.as_ref()?))
+}
+
+/// As a shell would take it, and cut short if it is long.
+pub fn command_line(arguments: &[String]) -> String {
+    let quoted = |argument: &String| {
+        let is_plain = |it: char| it.is_alphanumeric() || "_-+=.,/:@%".contains(it);
+        let is_bare = !argument.is_empty() && argument.chars().all(is_plain);
+        if is_bare { argument.clone() } else { format!("'{}'", argument.replace('\'', r"'\''")) }
+    };
+    cut(&Vec::from_iter(arguments.iter().map(quoted)).join(" "), COMMAND_WIDTH)
+}
+
+/// What a waiting process is going to run, which for `gpufrac run` follows its flags.
+pub fn job_command(arguments: &[String]) -> String {
+    match Cli::try_parse_from(arguments).map(|cli| cli.command) {
+        Ok(Command::Run(run)) => command_line(&arguments[arguments.len() - run.command.len()..]),
+        _ => command_line(arguments),
+    }
+}
+
+/// The start of `text`, in at most `width` columns.
+pub fn cut(text: &str, width: usize) -> String {
+    if display_width(text) <= width {
+        return text.into();
+    }
+    let fits = |end: &usize| display_width(&text[..*end]) < width;
+    let end = text.char_indices().map(|(at, _)| at).take_while(fits).last();
+    format!("{}…", &text[..end.unwrap_or(0)])
+}
+
+/// For how long something has gone on, such as "45 s", "20 min", "3 h" or "12 d".
+pub fn age(seconds: f64) -> String {
+    let (count, unit) = match seconds {
+        ..120.0 => (seconds, "s"),
+        ..7200.0 => (seconds / 60.0, "min"),
+        ..172_800.0 => (seconds / 3600.0, "h"),
+        _ => (seconds / 86_400.0, "d"),
+    };
+    format!("{} {unit}", count.floor())
 }
 
 /// Why the figures for `gpu` may not mean what they seem to.

@@ -66,11 +66,11 @@ impl App {
         self.snapshot.iter().flat_map(|snapshot| &snapshot.gpus).flat_map(Subject::all_on)
     }
 
-    /// The selection follows a tenant as rows move, and falls back on its GPU when it leaves.
     pub fn has_swapping(&self) -> bool {
         self.snapshot.iter().flat_map(|it| &it.gpus).any(|gpu| gpu.swapped_out_bytes().is_some())
     }
 
+    /// The selection follows a tenant as rows move, and falls back on its GPU when it leaves.
     pub fn selected(&self) -> Option<Subject<'_>> {
         (self.subjects().find(|subject| subject.key() == self.selected))
             .or_else(|| self.subjects().find(|subject| subject.gpu.uuid == self.selected.gpu))

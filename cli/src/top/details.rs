@@ -21,7 +21,10 @@ const SIDE_BY_SIDE_WIDTH: u16 = 72;
 pub fn draw(frame: &mut Frame, area: Rect, app: &App, subject: Subject) -> usize {
     let gpu = words::gpu_title(subject.gpu);
     let (title, summary) = match subject.part {
-        Part::Whole => (gpu, Some(subject.gpu.uuid.clone())),
+        Part::Whole => {
+            let model = subject.gpu.name.as_ref().map(|name| format!("{gpu}  {name}"));
+            (model.unwrap_or(gpu), Some(subject.gpu.uuid.clone()))
+        }
         Part::Unmanaged => (format!("unmanaged on {gpu}"), None),
         Part::Tenant(tenant) => (format!("{} on {gpu}", tenant.name), Some(totals(tenant))),
     };

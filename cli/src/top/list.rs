@@ -6,18 +6,20 @@ use super::look::{
 };
 use super::subject::{Part, Subject};
 use crate::status::words::{self, MISSING};
-use gpufrac_host::snapshot::GpuStatus;
+use gpufrac_host::snapshot::QueuedJob;
+use gpufrac_policy::Bytes;
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Margin, Rect};
-use ratatui::style::{Style, Stylize};
+use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Scrollbar, ScrollbarState};
 
 pub enum Row<'a> {
-    /// The top of a GPU's frame.
-    Title(&'a GpuStatus),
+    /// A whole GPU's row is the top of its frame.
     Subject(Subject<'a>),
     Note(String),
+    QueueTitle(usize),
+    Waiting(&'a QueuedJob),
     /// The bottom of the last frame.
     End,
 }
@@ -25,40 +27,46 @@ pub enum Row<'a> {
 #[derive(Clone, Copy)]
 enum Column {
     Name,
+    User,
     ShareBar,
     Received,
     Promised,
     Limit,
     Borrowed,
     Throttled,
+    Idle,
     MemoryBar,
     Memory,
     SwappedOut,
     Refused,
     History,
+    Command,
 }
 
 /// Each with its heading and width. A narrow terminal gets fewer, and shorter headings.
 fn columns(width: u16, has_swapping: bool) -> Vec<(Column, &'static str, Constraint)> {
     use Constraint::{Fill, Length};
-    let is_wide = width >= 118;
+    let is_wide = width >= 160;
     let either = |column, wide: &'static str, narrow: &'static str, least: u16| {
         let heading = if is_wide { wide } else { narrow };
         (column, heading, Length(least.max(heading.len().try_into().unwrap_or(least))))
     };
     let all = [
-        (0, (Column::Name, "TENANT", Fill(4))),
-        (70, (Column::ShareBar, "GPU TIME", Fill(3))),
+        (0, (Column::Name, "TENANT", Fill(7))),
+        (64, (Column::User, "USER", Fill(4))),
+        (if has_swapping { 85 } else { 80 }, (Column::ShareBar, "GPU TIME", Length(8))),
         (0, either(Column::Received, "RECEIVED", "GOT", 4)),
         (0, either(Column::Promised, "PROMISED", "DUE", 4)),
-        (100, (Column::Limit, "LIMIT", Length(5))),
-        (56, either(Column::Borrowed, "BORROWED", "BORROW", 0)),
-        (50, either(Column::Throttled, "THROTTLED", "WAIT", 0)),
-        (76, (Column::MemoryBar, "MEMORY", Fill(2))),
+        (130, (Column::Limit, "LIMIT", Length(5))),
+        (100, either(Column::Borrowed, "BORROWED", "BORROW", 0)),
+        (90, either(Column::Throttled, "THROTTLED", "WAIT", 0)),
+        (44, (Column::Idle, "IDLE", Length(4))),
+        (100, (Column::MemoryBar, "MEMORY", Fill(4))),
         (0, (Column::Memory, "GiB", Length(11))),
         (if has_swapping { 56 } else { u16::MAX }, either(Column::SwappedOut, "SWAPPED", "OUT", 4)),
-        (100, (Column::Refused, "REFUSED", Length(7))),
-        (if has_swapping { 85 } else { 76 }, (Column::History, "HISTORY", Fill(2))),
+        (130, (Column::Refused, "REFUSED", Length(7))),
+        (115, (Column::History, "HISTORY", Fill(4))),
+        (72, (Column::Command, "COMMAND", Fill(9))),
     ];
     all.into_iter().filter(|(least, _)| width >= *least).map(|(_, column)| column).collect()
 }
@@ -66,7 +74,6 @@ fn columns(width: u16, has_swapping: bool) -> Vec<(Column, &'static str, Constra
 pub fn rows(app: &App, width: u16) -> Vec<Row<'_>> {
     let mut rows = Vec::new();
     for gpu in app.snapshot.iter().flat_map(|snapshot| &snapshot.gpus) {
-        rows.push(Row::Title(gpu));
         rows.extend(Subject::all_on(gpu).map(Row::Subject));
         let error = gpu.error.iter().map(|error| format!("Unreadable: {error}"));
         for note in error.chain(words::cautions(gpu).map(String::from)) {
@@ -74,6 +81,9 @@ pub fn rows(app: &App, width: u16) -> Vec<Row<'_>> {
             rows.extend(lines.into_iter().map(Row::Note));
         }
     }
+    let queue = app.snapshot.as_ref().and_then(|it| it.queue.as_deref()).unwrap_or_default();
+    rows.extend((!queue.is_empty()).then_some(Row::QueueTitle(queue.len())));
+    rows.extend(queue.iter().map(Row::Waiting));
     rows.push(Row::End);
     rows
 }
@@ -95,13 +105,23 @@ pub fn draw(frame: &mut Frame, area: Rect, app: &App, rows: &[Row]) -> usize {
     // A row either side stays in view, so the title and the notes around the selection do.
     let scroll = app.list_scroll.min(at.saturating_sub(1)).max((at + 2).saturating_sub(height));
     let is_last = !rows[at + 1..].iter().any(|row| matches!(row, Row::Subject(_)));
-    let most = rows.len().saturating_sub(height);
+    // The last frame's bottom isn't worth a scroll.
+    let most = (rows.len() - 1).saturating_sub(height);
     let scroll = if is_last { most } else { scroll.min(most) }.min(at);
 
     for ((index, row), line) in rows.iter().enumerate().skip(scroll).zip(body.rows()) {
         frame.render_widget(look::frame().borders(Borders::LEFT | Borders::RIGHT), line);
         match row {
-            Row::Title(gpu) => title(frame, line, gpu, if index == 0 { "╭╮" } else { "├┤" }),
+            Row::Subject(subject @ Subject { part: Part::Whole, .. }) => {
+                rule(frame, line, if index == 0 { "╭╮" } else { "├┤" });
+                title(frame, line, *subject, index == at);
+            }
+            Row::QueueTitle(count) => {
+                rule(frame, line, "├┤");
+                let title = look::title(&format!("Queue: {count} waiting")).bold();
+                frame.render_widget(title, line.inner(Margin::new(1, 0)));
+            }
+            Row::Waiting(job) => waiting(frame, line.inner(Margin::new(2, 0)), job),
             Row::End => rule(frame, line, "╰╯"),
             Row::Note(note) => {
                 frame.render_widget(note.as_str().fg(WARNING), line.inner(Margin::new(2, 0)));
@@ -114,10 +134,10 @@ pub fn draw(frame: &mut Frame, area: Rect, app: &App, rows: &[Row]) -> usize {
                     }
                     frame.render_widget(text, *cell);
                 }
-                if index == at {
-                    frame.render_widget("▸".bold(), line.inner(Margin::new(1, 0)));
-                }
             }
+        }
+        if index == at {
+            frame.render_widget("▸".bold(), line.inner(Margin::new(1, 0)));
         }
     }
     if most > 0 {
@@ -134,19 +154,56 @@ fn rule(frame: &mut Frame, line: Rect, corners: &str) {
     frame.render_widget(text.fg(FAINT), line);
 }
 
-fn title(frame: &mut Frame, line: Rect, gpu: &GpuStatus, corners: &str) {
-    rule(frame, line, corners);
-    let name = gpu.name.as_ref().map(|name| look::title(name));
-    let name =
-        Line::from_iter([look::title(&words::gpu_title(gpu)).bold()].into_iter().chain(name));
-    let power = Line::from_iter(words::power(gpu).map(|power| look::title(&power)));
-    let titles = Block::new().title(name).title(power.right_aligned());
-    frame.render_widget(titles, line.inner(Margin::new(1, 0)));
+/// A GPU's totals. Its power and its model follow as far as they fit.
+fn title(frame: &mut Frame, line: Rect, subject: Subject, is_selected: bool) {
+    let (gpu, (used, size)) = (subject.gpu, subject.memory_bytes());
+    let out = subject.swapped_out_bytes().filter(|bytes| *bytes > 0);
+    let free = gpu.grantable_bytes.map(|bytes| {
+        format!("{} {}", Bytes(bytes), if gpu.is_awaited { "kept" } else { "to grant" })
+    });
+    let facts = [
+        subject.received().map(|share| format!("{} busy", percent(share))),
+        Some(format!("{} / {} GiB", gib(used), gib(size))),
+        out.map(|bytes| format!("{} out", gib(Some(bytes)))),
+        free,
+        words::power(gpu),
+    ];
+    let name = words::gpu_title(gpu).fg(Color::Reset).bold();
+    let facts = look::title(&Vec::from_iter(facts.into_iter().flatten()).join(" · "));
+    let left = Line::from_iter([
+        " ".into(),
+        if is_selected { name.reversed() } else { name },
+        " ".into(),
+        facts,
+    ]);
+    let area = line.inner(Margin::new(1, 0));
+    let model = gpu.name.as_deref().map(look::title);
+    let model = model.filter(|model| left.width() + model.width() < area.width.into());
+    frame.render_widget(
+        Block::new().title(left).title(Line::from_iter(model).right_aligned()),
+        area,
+    );
+}
+
+fn waiting(frame: &mut Frame, line: Rect, job: &QueuedJob) {
+    use Constraint::{Fill, Length};
+    let [name, user, waited, wants, command] =
+        Layout::horizontal([Fill(7), Fill(4), Length(4), Fill(15), Fill(9)]).spacing(1).areas(line);
+    let asks = format!("{}: {}", crate::queue::waiting_for(job), job.request.summary());
+    let text = |text: &str, area: Rect| words::cut(text, area.width.into());
+    frame.render_widget(look::shorten(&job.name, name.width), name);
+    frame.render_widget(text(&job.user, user), user);
+    frame.render_widget(Line::from(short_age(job.waited_seconds)).right_aligned(), waited);
+    frame.render_widget(text(&asks, wants).fg(WARNING), wants);
+    let arguments = job.command_line.as_deref().map(words::job_command);
+    frame.render_widget(text(&arguments.unwrap_or_default(), command), command);
 }
 
 fn aligned(column: Column, text: Line) -> Line {
     match column {
-        Column::Name | Column::ShareBar | Column::MemoryBar => text,
+        Column::Name | Column::User | Column::ShareBar | Column::MemoryBar | Column::Command => {
+            text
+        }
         _ => text.right_aligned(),
     }
 }
@@ -162,12 +219,22 @@ fn cell(column: Column, subject: Subject, app: &App, width: u16) -> Line<'static
         Column::Name => {
             Some(Span::styled(look::shorten(subject.name(), width), name_style(subject)))
         }
+        Column::User => {
+            tenant.and_then(words::users).map(|users| words::cut(&users, width.into()).into())
+        }
+        Column::Idle => tenant.and_then(|tenant| match tenant.idle_seconds {
+            None => Some(MISSING.into()),
+            Some(_) => words::idle_seconds(tenant).map(|idle| short_age(idle).fg(WARNING)),
+        }),
+        Column::Command => {
+            tenant.and_then(words::command).map(|it| words::cut(&it, width.into()).into())
+        }
         Column::ShareBar => {
             let Some(promised) = subject.promised() else { return Line::default() };
-            let mark = if tenant.is_some() { promised } else { 1.0 };
-            return look::bar(subject.received().unwrap_or(0.0), mark, RECEIVED, width);
+            return look::bar(subject.received().unwrap_or(0.0), promised, RECEIVED, width);
         }
         Column::Received => Some(subject.received().map_or(MISSING.into(), percent).bold()),
+        Column::Promised if tenant.is_some_and(words::has_no_share) => Some(words::REST.dim()),
         Column::Promised => Some(subject.promised().map_or(MISSING.into(), percent).into()),
         Column::Limit => {
             tenant.and_then(|t| t.settings.compute_limit.value).map(|limit| percent(limit).into())
@@ -206,11 +273,15 @@ fn cell(column: Column, subject: Subject, app: &App, width: u16) -> Line<'static
 
 fn name_style(subject: Subject) -> Style {
     match subject.part {
-        Part::Whole => Style::new().bold().italic(),
         Part::Unmanaged => Style::new().fg(WARNING).italic(),
         Part::Tenant(tenant) if tenant.processes.is_empty() => Style::new().dim(),
-        Part::Tenant(_) => Style::new(),
+        _ => Style::new(),
     }
+}
+
+/// In four columns.
+fn short_age(seconds: f64) -> String {
+    words::age(seconds).replace(" min", "m").replace(' ', "")
 }
 
 /// In four columns.

@@ -16,7 +16,7 @@ pub struct Process<'a> {
     /// Its tenant where several tenants' are listed, and otherwise its user.
     owner: Span<'a>,
     used_bytes: Option<u64>,
-    command: Option<&'a str>,
+    command: Option<String>,
     whereabouts: Option<String>,
 }
 
@@ -36,7 +36,7 @@ impl<'a> Process<'a> {
                 pid: words::pid(process),
                 owner: owner(Span::raw(&tenant.name), process.user.as_deref()),
                 used_bytes: Some(process.used_bytes),
-                command: process.command.as_deref(),
+                command: command(process.command_line.as_deref(), process.command.as_deref()),
                 whereabouts: process.swap.and_then(words::whereabouts),
             })
         });
@@ -44,11 +44,15 @@ impl<'a> Process<'a> {
             pid: process.pid,
             owner: owner("unmanaged".fg(WARNING).italic(), process.user.as_deref()),
             used_bytes: process.used_bytes,
-            command: process.command.as_deref(),
+            command: command(process.command_line.as_deref(), process.command.as_deref()),
             whereabouts: None,
         });
         members.chain(others).collect()
     }
+}
+
+fn command(arguments: Option<&[String]>, name: Option<&str>) -> Option<String> {
+    arguments.map(words::command_line).or(name.map(String::from))
 }
 
 /// Returns the first one that shows.
@@ -69,7 +73,7 @@ pub fn draw(frame: &mut Frame, area: Rect, all: &[Process], owner: &str, scroll:
             right(process.pid.to_string()),
             Line::styled(look::shorten(&process.owner.content, width), process.owner.style),
             right(process.used_bytes.map_or(MISSING.into(), |bytes| Bytes(bytes).to_string())),
-            whereabouts.chain([process.command.unwrap_or(MISSING).into()]).collect(),
+            whereabouts.chain([process.command.as_deref().unwrap_or(MISSING).into()]).collect(),
         ])
     });
     let headings = [right("PID".into()), owner.into(), right("MEMORY".into()), "COMMAND".into()];

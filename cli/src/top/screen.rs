@@ -17,10 +17,12 @@ const DETAILS_HEIGHT: u16 = 8;
 
 const HELP: &[(&str, &str)] = &[
     ("GOT, RECEIVED", "The part of the GPU's time that the tenant had just now."),
-    ("DUE, PROMISED", "The part that it is due while it has work waiting."),
+    ("DUE, PROMISED", "Its guaranteed part. `rest` is what the others leave."),
     ("BORROW, BORROWED", "What it had beyond that, from time that others left idle."),
     ("WAIT, THROTTLED", "The part of the time for which its launches were held."),
     ("GPU TIME", "■ received, in cyan where borrowed. ─ promised, unused."),
+    ("IDLE", "For how long it has had no GPU work."),
+    ("to grant, kept", "The largest free quota; `kept` for a job in the queue."),
     ("MEMORY, GiB", "What it holds against its quota. Red from 90%."),
     ("HISTORY", "The share received, one column for each sample."),
     ("unmanaged", "Processes on the GPU that gpufrac doesn't limit."),
@@ -54,9 +56,9 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
         (View::List, Some(subject)) => {
             let rows = list::rows(app, body.width);
             let wanted = u16::try_from(rows.len() + 1).unwrap_or(u16::MAX);
-            let least = (body.height / 3).max(DETAILS_HEIGHT);
-            let has_room = body.height >= DETAILS_HEIGHT + wanted.min(DETAILS_HEIGHT + 2);
-            let height = if has_room { wanted.min(body.height - least) } else { body.height };
+            // The list comes first: the details get only what it leaves.
+            let has_room = body.height.saturating_sub(wanted) >= DETAILS_HEIGHT;
+            let height = if has_room { wanted } else { body.height };
             let [upper, lower] = Layout::vertical([Length(height), Fill(1)]).areas(body);
             details::draw(frame, lower, app, subject);
             app.list_scroll = list::draw(frame, upper, app, &rows);
@@ -76,8 +78,11 @@ fn heading(snapshot: Option<&Snapshot>) -> Line<'static> {
         (tenants().map(|tenant| tenant.processes.len()).sum(), "process", "processes"),
     ];
     let counts = counts.map(|(n, one, many)| format!("{n} {}", if n == 1 { one } else { many }));
+    let waiting = snapshot.queue.as_ref().map(Vec::len).filter(|count| *count > 0);
+    let waiting = waiting.map(|count| format!(", {count} waiting")).unwrap_or_default();
     let daemon = format!(" · {}", words::daemon(snapshot));
-    Line::from_iter([name, format!(" {}", counts.join(", ")).into(), daemon.dim()])
+    let counts = format!(" {}", counts.join(", "));
+    Line::from_iter([name, counts.into(), waiting.fg(WARNING), daemon.dim()])
 }
 
 fn warning(app: &App, width: u16) -> Text<'static> {
@@ -113,7 +118,7 @@ fn help(frame: &mut Frame, area: Rect, has_swapping: bool) {
     let line = |(term, meaning): &(&str, &'static str)| {
         Line::from_iter([format!("{term:18}").bold(), Span::raw(*meaning)])
     };
-    let block = look::frame().title(look::title("Help").bold()).padding(Padding::uniform(1));
+    let block = look::frame().title(look::title("Help").bold()).padding(Padding::horizontal(1));
     let text = Paragraph::new(Text::from_iter(entries.map(line))).wrap(Wrap { trim: false });
     frame.render_widget(text.block(block), area);
 }

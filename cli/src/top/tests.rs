@@ -1,7 +1,8 @@
 use super::app::App;
 use super::screen;
 use gpufrac_host::snapshot::{
-    GpuStatus, ProcessStatus, ProcessSwap, Snapshot, TenantStatus, TenantSwap, UnmanagedProcess,
+    GpuStatus, ProcessStatus, ProcessSwap, QueuedJob, Setting, SettingSource, Snapshot,
+    TenantSettings, TenantStatus, TenantSwap, UnmanagedProcess,
 };
 use gpufrac_policy::swap::Residence;
 use ratatui::Terminal;
@@ -20,6 +21,11 @@ fn tenant(name: &str, received: f64) -> TenantStatus {
         throttled_share: Some(0.25),
         used_bytes: 3 << 29,
         quota_bytes: Some(4 << 30),
+        idle_seconds: Some(0.0),
+        settings: TenantSettings {
+            compute: Setting { value: Some(0.2), source: SettingSource::Grant },
+            ..TenantSettings::default()
+        },
         processes: (7000..7040).map(process).collect(),
         ..TenantStatus::default()
     }
@@ -53,7 +59,7 @@ fn drawn(app: &mut App, width: u16, height: u16) -> String {
 
 /// The words and figures of the selected row.
 fn selected(app: &mut App) -> String {
-    let screen = drawn(app, 80, 24);
+    let screen = drawn(app, 100, 24);
     let row = screen.lines().find_map(|line| line.split_once('▸')).expect(&screen).1;
     let words = row.split_whitespace().filter(|word| word.is_ascii());
     words.collect::<Vec<_>>().join(" ")
@@ -64,11 +70,10 @@ fn press(app: &mut App, keys: &[KeyCode]) {
 }
 
 #[test]
-fn a_row_has_every_figure_at_80_columns_and_a_missing_reading_is_not_zero() {
+fn a_row_has_every_figure_and_a_missing_reading_is_not_zero() {
     let fresh = TenantStatus { received_share: None, throttled_share: None, ..tenant("new", 0.0) };
     let mut app = app(1, &[tenant("chat", 0.5), fresh]);
-    assert_eq!(selected(&mut app), "in all 50% 40% 3.0 / 80.0");
-    assert!(drawn(&mut app, 80, 24).contains("312 of 700 W"));
+    assert_eq!(selected(&mut app), "GPU 0 50% busy 3.0 / 80.0 GiB 312 of 700 W");
     let wanted = ["chat 50% 20% +30% 25% 1.5 / 4.0", "new - 20% 1.5 / 4.0", "unmanaged - - -"];
     for row in wanted {
         press(&mut app, &[KeyCode::Down]);
@@ -84,10 +89,10 @@ fn what_is_swapped_out_counts_against_its_quota_but_not_against_the_card() {
     away.processes[0].swap =
         Some(ProcessSwap { residence: Residence::SwappedOut, ..<_>::default() });
     let mut app = app(1, &[away, tenant("chat", 0.5)]);
-    assert_eq!(selected(&mut app), "in all 50% 40% 1.5 / 80.0 1.5");
+    assert_eq!(selected(&mut app), "GPU 0 50% busy 1.5 / 80.0 GiB 1.5 out 312 of 700 W");
     press(&mut app, &[KeyCode::Down]);
     assert_eq!(selected(&mut app), "away 0% 20% 25% 1.5 / 4.0 1.5");
-    let screen = drawn(&mut app, 80, 24);
+    let screen = drawn(&mut app, 100, 24);
     for wanted in ["OUT", "□□─", "swaps: 1 out and 0 in", "swapped out: "] {
         assert!(screen.contains(wanted), "{wanted}\n{screen}");
     }
@@ -101,7 +106,7 @@ fn the_selection_follows_its_tenant_and_then_falls_back_on_its_gpu() {
     press(&mut app, &[KeyCode::Up]);
     assert!(selected(&mut app).starts_with("b 30%"));
     app.take_in(Ok(snapshot(2, &[tenant("a", 0.1)])));
-    assert!(selected(&mut app).starts_with("in all"));
+    assert!(selected(&mut app).starts_with("GPU 1"));
     assert!(drawn(&mut app, 80, 24).contains("GPU-1"));
 }
 
@@ -117,6 +122,49 @@ fn every_tenant_and_process_of_a_crowd_can_be_reached() {
     assert!(!drawn(&mut app, 80, 24).contains("7039"));
     press(&mut app, &[KeyCode::Enter, KeyCode::End]);
     assert!(drawn(&mut app, 80, 24).contains("7039"));
+}
+
+#[test]
+fn four_gpus_with_twelve_students_and_a_queue_fit_80_by_24() {
+    let student = |number: u32| {
+        let user = format!("stud{number:02}");
+        let mut tenant = tenant(&format!("user:{user}"), 0.3);
+        tenant.processes[0].command_line = Some(vec!["python".into(), "train.py".into()]);
+        tenant.settings.compute = Setting::default();
+        TenantStatus { user: Some(user), idle_seconds: Some(9000.0), ..tenant }
+    };
+    let job = |position| QueuedJob {
+        position,
+        name: format!("sweep-{position}"),
+        uid: 7,
+        user: "carol".into(),
+        pid: None,
+        command_line: Some(["gpufrac", "run", "--wait", "--", "./sweep"].map(String::from).into()),
+        priority: gpufrac_api::Text(<_>::default()),
+        request: serde_json::from_str(r#"{"memory": "20GiB"}"#).unwrap(),
+        waited_seconds: 600.0,
+        waiting_for: gpufrac_api::Wait::Room,
+        waiting_because: String::new(),
+        awaits: Vec::new(),
+    };
+    let mut lab = Snapshot { queue: Some((1..=4).map(job).collect()), ..snapshot(4, &[]) };
+    for (gpu, first) in lab.gpus.iter_mut().zip([0, 3, 6, 9]) {
+        gpu.tenants = (first..first + 3).map(student).collect();
+        (gpu.unmanaged, gpu.grantable_bytes) = (Some(Vec::new()), Some(16 << 30));
+    }
+    let mut app = App::new(Duration::from_secs(1));
+    app.take_in(Ok(lab));
+    let screen = drawn(&mut app, 80, 24);
+    let words =
+        |line: &str| Vec::from_iter(line.split_whitespace().filter(|it| it.is_ascii())).join(" ");
+    let lines: Vec<_> = screen.lines().map(words).collect();
+    let students = (0..12)
+        .map(|n| format!("user:stud{n:02} stud{n:02} 30% rest 2h 1.5 / 4.0 python train.py"));
+    let jobs = (1..=4).map(|n| format!("sweep-{n} carol 10m room: memory 20 GiB ./sweep"));
+    for wanted in students.chain(jobs) {
+        assert!(lines.contains(&wanted), "{wanted}\n{screen}");
+    }
+    assert_eq!(screen.matches("16 GiB to grant").count(), 4, "{screen}");
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! Asking the daemon. Every call blocks, and makes a connection of its own.
 
 use crate::{
-    ApiError, CONNECTION_TIMEOUT, GpuView, GrantView, LONG_POLL_TIMEOUT, Pick, Request, SOCKET,
-    daemon_pid, socket_in,
+    ApiError, CONNECTION_TIMEOUT, Evict, EvictionView, GpuView, GrantView, LONG_POLL_TIMEOUT, Pick,
+    Request, SOCKET, daemon_pid, socket_in,
 };
 use anyhow::{Context, Result, ensure};
 use gpufrac_policy::TenantName;
@@ -101,6 +101,20 @@ impl Client {
     pub fn start_job(&self, name: &TenantName, request: &Request) -> Result<GrantView> {
         gpufrac_settings::tag_as_job();
         self.call(Method::PUT, &path("jobs", name), request)
+    }
+
+    /// Takes a waiting job out of the queue, and returns it.
+    pub fn cancel(&self, name: &TenantName) -> Result<GrantView> {
+        self.call(Method::DELETE, &path("jobs", name), &())
+    }
+
+    /// Starts to end the tenant's processes. The daemon finishes that by itself.
+    pub fn evict(&self, name: &TenantName, terms: &Evict) -> Result<EvictionView> {
+        self.call(Method::PUT, &path("evictions", name), terms)
+    }
+
+    pub fn eviction(&self, name: &TenantName) -> Result<EvictionView> {
+        self.call(Method::GET, &path("evictions", name), &())
     }
 
     pub fn pick(&self, pick: &Pick) -> Result<GpuView> {

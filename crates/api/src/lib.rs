@@ -2,6 +2,7 @@
 //! folder.
 
 mod client;
+mod describe;
 mod lock;
 #[cfg(feature = "axum")]
 mod response;
@@ -13,7 +14,10 @@ pub use client::{Client, Unreachable, Unresponsive};
 pub use gpufrac_table::Folder;
 pub use lock::{DaemonLock, LOCK_FILE, daemon_pid, ofd_lock};
 pub use text::{Text, abbreviate};
-pub use types::{ApiError, Code, GpuGrantView, GpuView, GrantView, Kind, Pick, Request};
+pub use types::{
+    ApiError, Code, Evict, EvictionView, GpuGrantView, GpuView, GrantView, Kind, Pick, Request,
+    Wait,
+};
 
 use std::fs::File;
 use std::os::fd::AsRawFd;

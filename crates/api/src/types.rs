@@ -2,7 +2,9 @@
 
 use crate::Text;
 use gpufrac_policy::mig::Profile;
-use gpufrac_policy::{Compute, GpuSelector, Memory, Mode, PerGpu, Priority, Share, Swap};
+use gpufrac_policy::{
+    Compute, GpuSelector, Memory, Mode, PerGpu, Placement, Priority, Share, Swap,
+};
 use gpufrac_settings::Layer;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -31,9 +33,19 @@ pub struct Request {
     pub labels: Option<BTreeMap<String, String>>,
     /// A job that doesn't fit joins the queue.
     pub wait: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub placement: Option<Text<Placement>>,
+    /// Like a job, a lasting grant is refused memory that processes hold without a grant.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub must_be_free: bool,
 }
 
 impl Request {
+    /// Such a job only joins a tenant.
+    pub fn asks_for_nothing(&self) -> bool {
+        *self == Self { wait: self.wait, ..Self::default() }
+    }
+
     pub fn for_amounts(layer: &Layer) -> Self {
         Self {
             fraction: layer.fraction.clone().map(Text),
@@ -94,6 +106,8 @@ pub struct GrantView {
     /// From 1, while it waits.
     pub queue_position: Option<usize>,
     pub waiting_because: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waiting_for: Option<Wait>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -142,6 +156,45 @@ pub struct Pick {
     pub among: Option<Vec<String>>,
 }
 
+/// What a job in the queue is waiting for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Wait {
+    /// No GPU has enough free.
+    Room,
+    /// It would fit, but that room is kept for a job ahead of it.
+    Turn,
+    /// Its user or its tenant has as much as the config allows.
+    Allowance,
+    /// Its process is stopped, as by Ctrl-Z.
+    Resume,
+    /// The config or the machine has changed so that it can't start, and may change back.
+    Config,
+}
+
+impl fmt::Display for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// The body of an eviction.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Evict {
+    /// From SIGTERM to SIGKILL.
+    pub grace_seconds: Option<f64>,
+    /// Only this user's processes are ended.
+    pub owner_uid: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EvictionView {
+    pub name: String,
+    /// The processes that have yet to end, in the daemon's PID namespace.
+    pub pids: Vec<u32>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Code {
@@ -166,30 +219,5 @@ pub struct ApiError {
 impl Code {
     pub fn because(self, error: impl fmt::Display) -> ApiError {
         ApiError { code: self, error: format!("{error:#}") }
-    }
-}
-
-/// One line for each GPU.
-impl fmt::Display for GrantView {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let percent = |part: f64| format!("{:.1}%", part * 100.0);
-        for grant in &self.gpus {
-            let size = grant.memory_bytes.map(|bytes| gpufrac_policy::Bytes(bytes).to_string());
-            let (priority, mode) = (grant.priority.0, grant.mode.0);
-            let parts = [
-                size.or(grant.memory_part.map(percent)).map(|memory| format!("memory {memory}")),
-                grant.swap.then(|| "swappable".into()),
-                grant.compute.map(|share| format!("share {}", percent(share))),
-                (!grant.is_metered).then(|| "compute off".into()),
-                grant.compute_limit.map(|limit| format!("limit {}", percent(limit))),
-                (priority != Priority::Normal).then(|| format!("{priority} priority")),
-                (mode == Mode::Observe).then(|| "observed only".into()),
-                self.owner_uid.map(|uid| format!("for user {uid}")),
-            ];
-            let parts: Vec<_> = parts.into_iter().flatten().collect();
-            let gpu = grant.index.map_or(grant.uuid.clone(), |index| format!("GPU {index}"));
-            writeln!(f, "{gpu}: {}: {}", self.name, parts.join(", "))?;
-        }
-        Ok(())
     }
 }

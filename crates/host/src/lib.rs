@@ -1,6 +1,8 @@
 //! This machine: its GPUs through NVML, their MIG layouts and power limits, its processes and users,
 //! and [snapshots](snapshot) of what each tenant gets. The daemon and the commands both use it.
 
+pub mod bin;
+pub mod eviction;
 pub mod files;
 pub mod mig;
 pub mod nvml;

@@ -37,8 +37,19 @@ pub fn status_field(pid: u32, name: &str) -> Option<String> {
     status.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().into()))
 }
 
+/// The PID that a process in a container knows itself by. `None` for one in our own namespace.
+pub(crate) fn inner_pid(pid: u32) -> Option<u32> {
+    status_field(pid, "NSpid")?.split_whitespace().skip(1).last()?.parse().ok()
+}
+
+/// `procfs` would open every process, and hide the PIDs of those that have just exited.
+pub(crate) fn all_pids() -> impl Iterator<Item = u32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
 /// `None` once it has ended, even if nobody has reaped it.
-fn start_time(pid: u32) -> Option<u64> {
+pub(crate) fn start_time(pid: u32) -> Option<u64> {
     let stat = Stat::from_file(format!("/proc/{pid}/stat")).ok()?;
     // A process whose first thread has exited looks like a zombie too.
     (!matches!((stat.state, stat.num_threads), ('Z' | 'X', 0 | 1))).then_some(stat.starttime)
@@ -58,6 +69,12 @@ impl ProcessTree {
     pub fn is_alive(&self) -> bool {
         start_time(self.pid) == Some(self.started)
     }
+
+    /// Whether the watched process is stopped, as by Ctrl-Z or a debugger.
+    pub fn is_stopped(&self) -> bool {
+        let stat = Stat::from_file(format!("/proc/{}/stat", self.pid));
+        stat.is_ok_and(|stat| matches!(stat.state, 'T' | 't'))
+    }
 }
 
 /// For each of `trees` that has a process left, the tree with that one watched, by tag.
@@ -67,17 +84,14 @@ pub fn successors(trees: &[ProcessTree]) -> HashMap<u64, ProcessTree> {
     // A process may fork and exit between the listing and our look at it.
     for _ in 0..MAX_SEARCH_ROUNDS {
         let seen_before = seen.len();
-        // `procfs` would open every process, and hide the PIDs of those that have just exited.
-        let entries = (!wanted.is_empty()).then(|| fs::read_dir("/proc").ok()).flatten();
-        for entry in entries.into_iter().flatten().flatten() {
-            let pid = entry.file_name().to_str().and_then(|name| name.parse().ok());
-            let Some(pid) = pid.filter(|pid| seen.insert(*pid)) else { continue };
+        let pids = (!wanted.is_empty()).then(all_pids).into_iter().flatten();
+        for pid in pids.filter(|pid| seen.insert(*pid)) {
             let Some((&tag, &&tree)) = tag_of(pid).and_then(|it| wanted.get_key_value(&it)) else {
                 continue;
             };
             // Another user could copy the tag. Root owns the entry of a set-user-ID process.
             let is_theirs = |owner| tree.uid == 0 || owner == 0 || owner == tree.uid;
-            if entry.metadata().is_ok_and(|found| is_theirs(found.uid()))
+            if fs::metadata(format!("/proc/{pid}")).is_ok_and(|found| is_theirs(found.uid()))
                 && let Some(started) = start_time(pid)
             {
                 found.insert(tag, ProcessTree { pid, started, ..tree });

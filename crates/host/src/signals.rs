@@ -28,14 +28,21 @@ impl Signals {
 
     /// The signal that arrived, if one did. May return early without one.
     pub fn wait(&self, timeout: Duration) -> Option<c_int> {
+        self.wait_for_sender(timeout).map(|(signal, _)| signal)
+    }
+
+    /// The same, with the user who sent it. That is root if the kernel did.
+    pub fn wait_for_sender(&self, timeout: Duration) -> Option<(c_int, u32)> {
         let timeout = libc::timespec {
             tv_sec: timeout.as_secs().try_into().unwrap_or(i32::MAX.into()),
             tv_nsec: timeout.subsec_nanos().into(),
         };
-        // SAFETY: the set and the time-out are valid, and the details may be declined.
-        let signal =
-            unsafe { libc::sigtimedwait(&raw const self.0, null_mut(), &raw const timeout) };
-        (signal > 0).then_some(signal)
+        // SAFETY: the set and the time-out are valid, and so is a `siginfo_t` of zeroes.
+        unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            let signal = libc::sigtimedwait(&raw const self.0, &raw mut info, &raw const timeout);
+            (signal > 0).then(|| (signal, info.si_uid()))
+        }
     }
 
     /// Lets them act as usual again. Safe to call between `fork` and `exec`.

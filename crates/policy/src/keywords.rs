@@ -57,6 +57,16 @@ keywords! {
 }
 
 keywords! {
+    /// How the daemon chooses among the GPUs that a tenant fits on.
+    Placement, "spread, pack or auto" { #[default] Auto = "auto", Spread = "spread", Pack = "pack" }
+}
+
+keywords! {
+    /// What is done to an idle tenant whose room a job waits for. Both swap it out if that is enough.
+    OnIdle, "swap or evict" { #[default] Swap = "swap", Evict = "evict" }
+}
+
+keywords! {
     LogLevel, "off, error, warn, info or debug" {
         Off = "off", Error = "error", #[default] Warn = "warn", Info = "info", Debug = "debug"
     }

@@ -2,10 +2,11 @@
 //!
 //! A tenant with a memory quota takes the GPU that it fills best, which keeps large gaps open for
 //! large jobs. One without lives on what grants leave, so it takes the GPU where they leave most.
-//! Before either, it takes the GPU where the least has to be swapped out.
+//! One that is spread takes the least busy GPU instead. Before any of these, it takes the GPU where
+//! the least has to be swapped out.
 
 use crate::swap::MARGIN;
-use crate::{Bytes, Limits, Share};
+use crate::{Bytes, Limits, Placement, Share};
 use std::cmp::Reverse;
 
 /// Rounding fractions down leaves a few bytes, which are no use to anyone.
@@ -92,6 +93,7 @@ pub struct Offer {
     pub free: Amount,
     /// How much of `free` swappable tenants want. It may be more than there is.
     pub shared: Bytes,
+    pub load: Load,
 }
 
 impl Offer {
@@ -111,12 +113,45 @@ impl Offer {
 
 /// The positions of the `count` offers that fit best, in rising order. `None` if too few fit.
 pub fn best_fit(offers: &[Offer], count: usize) -> Option<Vec<usize>> {
-    let chosen = first(offers, count, |offer @ Offer { need, .. }| {
-        let left = offer.unshared().less(*need);
-        let memory = if need.memory == Bytes(0) { !left.memory.0 } else { left.memory.0 };
-        offer.fits().then_some((offer.overflow(), memory, left.compute))
+    choose(offers, count, Placement::Pack)
+}
+
+/// The same by `placement`. [`Placement::Auto`] takes the least busy and then the best fit, so that
+/// it still packs GPUs that are equally busy.
+pub fn choose(offers: &[Offer], count: usize, placement: Placement) -> Option<Vec<usize>> {
+    let chosen = first(offers, count, |offer @ Offer { need, load, .. }| {
+        let Amount { memory, compute } = offer.unshared().less(*need);
+        let (memory, compute) = (memory.0, compute.billionths());
+        let rank = match placement {
+            Placement::Spread => (*load, (!compute).into(), !memory),
+            _ => (
+                if placement == Placement::Auto { *load } else { Load::default() },
+                if need.memory == Bytes(0) { !memory } else { memory },
+                compute.into(),
+            ),
+        };
+        offer.fits().then_some((offer.overflow(), rank))
     });
     (chosen.len() == count).then_some(chosen)
+}
+
+/// How much of a GPU's time is wanted, in tenths. Finer steps would place jobs by noise.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Load(u32);
+
+impl Load {
+    /// From the share that each tenant has lately received. One that is `None` is too new to tell,
+    /// or can't be measured, and is taken to want the whole GPU.
+    #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]
+    pub fn of(shares: &[Option<f64>]) -> Self {
+        const SATURATED: f64 = 0.8;
+        const ACTIVE: f64 = 0.05;
+        // On a full GPU, a tenant gets less than it would take.
+        let is_full = shares.iter().flatten().sum::<f64>() >= SATURATED;
+        let wanted =
+            |share: &Option<f64>| share.filter(|it| !is_full || *it < ACTIVE).unwrap_or(1.0);
+        Self((shares.iter().map(wanted).sum::<f64>() * 10.0).round() as u32)
+    }
 }
 
 /// The offer that fits with the most to spare.
@@ -158,7 +193,8 @@ mod tests {
     }
 
     fn offers(need: (u64, u32), free: &[(u64, u32)]) -> Vec<Offer> {
-        let offer = |free| Offer { need: amount(need), free: amount(free), shared: Bytes(0) };
+        let (shared, load) = Default::default();
+        let offer = |free| Offer { need: amount(need), free: amount(free), shared, load };
         free.iter().copied().map(offer).collect()
     }
 
@@ -189,6 +225,21 @@ mod tests {
         assert_eq!(choose([4, 0, 0]), (0, 2));
         assert_eq!(choose([5, 0, 30]), (2, 1));
         assert_eq!(choose([9, 15, 50]), (1, 1));
+    }
+
+    #[test]
+    fn spreading_goes_by_load_and_then_by_room() {
+        let mut offers = offers((6, 0), &[(10, 100), (20, 100), (40, 100), (5, 100)]);
+        let mut chosen = |shares: [&[Option<f64>]; 4]| {
+            offers.iter_mut().zip(shares).for_each(|(it, shares)| it.load = Load::of(shares));
+            [Placement::Pack, Placement::Auto, Placement::Spread]
+                .map(|placement| choose(&offers, 1, placement).unwrap()[0])
+        };
+        assert_eq!(chosen([&[Some(0.01)], &[], &[], &[]]), [0, 0, 2]);
+        assert_eq!(chosen([&[None], &[], &[], &[]]), [0, 1, 2]);
+        // Three quiet servers are less busy than one trainer, and one trainer less than two.
+        assert_eq!(chosen([&[Some(1.0)], &[Some(0.1); 3], &[Some(0.5); 2], &[]]), [0, 1, 1]);
+        assert_eq!(chosen([&[Some(0.5); 2], &[Some(1.0)], &[Some(0.3); 3], &[]]), [0, 1, 1]);
     }
 
     #[test]

@@ -33,6 +33,12 @@ pub struct GrantRecord {
     /// What a job in the queue asked for. It has no GPU yet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub waiting: Option<Box<Request>>,
+    /// When a job joined the queue, or started if it has. On the table's clock, which starts at boot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub since_ms: Option<u64>,
+    /// For a job that has no grant of its own: the tenant whose `max_jobs` it counts against.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub member_of: Option<Text<TenantName>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -145,6 +151,8 @@ impl GrantRecord {
             mig_devices: Vec::new(),
             trees: Vec::new(),
             waiting: None,
+            since_ms: None,
+            member_of: None,
         }
     }
 
@@ -190,6 +198,7 @@ impl GrantRecord {
             gpus: self.gpus.iter().map(|grant| grant.view(cards, reserve)).collect(),
             queue_position: None,
             waiting_because: None,
+            waiting_for: None,
         }
     }
 }

@@ -98,7 +98,7 @@ impl Folder {
         Ok(())
     }
 
-    pub(crate) fn live_path(&self, gpu: GpuUuid) -> PathBuf {
+    pub fn live_path(&self, gpu: GpuUuid) -> PathBuf {
         self.path.join(format!("{gpu}{LIVE_SUFFIX}"))
     }
 

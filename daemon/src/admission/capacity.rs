@@ -12,6 +12,7 @@ pub(crate) struct Request<'a> {
     /// In the config. `None` if it was made through the API.
     pub line: Option<usize>,
     pub limits: Limits,
+    pub is_job: bool,
 }
 
 impl Request<'_> {
@@ -82,9 +83,12 @@ fn check_memory(card: &Card, memory: Bytes, reserve: Bytes, requests: &[Request]
         if reserve.0 > 0 { " after the reserve" } else { "" },
         itemise(requests, |limits| quota(limits).map(|quota| quota.to_string()))
     );
+    // A job may have borrowed the room of a swappable tenant that was idle.
+    let lasting: Vec<_> = requests.iter().filter(|request| !request.is_job).copied().collect();
+    let total: Bytes = lasting.iter().filter_map(|request| quota(&request.limits)).sum();
     for request in requests.iter().filter(|request| request.limits.is_swappable()) {
         let memory = room_beside(&request.limits, [], usable, usable.saturating_sub(total));
-        let fixed = || itemise(requests, |limits| quota(limits).map(|quota| quota.to_string()));
+        let fixed = || itemise(&lasting, |limits| quota(limits).map(|quota| quota.to_string()));
         ensure!(
             request.limits.quota(usable).is_none()
                 || Amount::needed(&request.limits, usable).fits(Amount::whole(memory)),

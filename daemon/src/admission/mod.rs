@@ -13,13 +13,14 @@ use anyhow::{Result, ensure};
 use capacity::check_all_have_memory;
 use gpufrac_host::Card;
 use gpufrac_policy::mig::Model;
-use gpufrac_policy::{Bytes, GpuSelector, Grant, Grants, Limits, MAX_GPUS, Source, is_system_user};
+use gpufrac_policy::{Bytes, GpuSelector, Grant, Grants, Limits, MAX_GPUS, Source};
 use gpufrac_settings::Layer;
 use gpufrac_table::MAX_GRANTS;
 
 impl<'a> Request<'a> {
     fn of(tenant: &'a TenantConfig, card: &Card) -> Option<Self> {
-        Some(Self { name: &tenant.name, line: Some(tenant.line), limits: limits_on(tenant, card)? })
+        let limits = limits_on(tenant, card)?;
+        Some(Self { name: &tenant.name, line: Some(tenant.line), limits, is_job: false })
     }
 }
 
@@ -71,10 +72,7 @@ pub(crate) fn check_count(grants: usize) -> Result<()> {
 
 /// They are set aside only while in use, so each need only fit an empty card.
 fn members_grants(config: &Config, group: &GroupConfig, cards: &[Card]) -> Result<Vec<Grant>> {
-    let members = group.members.iter().flat_map(|members| &members.users);
-    let is_ours = |uid| config.group_of(uid).is_some_and(|first| std::ptr::eq(first, group));
-    let members: Vec<_> =
-        members.filter(|(uid, _)| !is_system_user(**uid) && is_ours(**uid)).collect();
+    let members = config.users_of(group);
     let mut grants = Vec::new();
     for card in cards {
         let Some(request) = Request::of(&group.tenant, card) else { continue };

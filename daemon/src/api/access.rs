@@ -64,7 +64,7 @@ pub async fn check(
     if request.method() == Method::PUT && path.starts_with("/v1/jobs/") {
         let (head, body) = request.into_parts();
         if let Ok(body) = axum::body::to_bytes(body, MAX_BODY_BYTES).await
-            && read_body(&body).is_ok_and(|asked: Request| asked == Request::default())
+            && read_body(&body).is_ok_and(|asked: Request| asked.asks_for_nothing())
         {
             return next.run(axum::extract::Request::from_parts(head, body.into())).await;
         }

@@ -8,7 +8,8 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{get, post, put};
 use axum::{Extension, Json, Router};
 use gpufrac_api::{
-    ApiError, Code, GpuView, GrantView, LONG_POLL_TIMEOUT, Pick, Request, abbreviate,
+    ApiError, Code, Evict, EvictionView, GpuView, GrantView, LONG_POLL_TIMEOUT, Pick, Request,
+    abbreviate,
 };
 use gpufrac_policy::TenantName;
 use gpufrac_settings::TenantSetting;
@@ -22,7 +23,8 @@ pub fn router(registry: Shared) -> Router {
         .route("/v1/gpus", get(gpus))
         .route("/v1/grants", get(grants))
         .route("/v1/grants/{name}", get(grant).put(set).patch(set).delete(remove))
-        .route("/v1/jobs/{name}", put(start_job))
+        .route("/v1/jobs/{name}", put(start_job).delete(cancel))
+        .route("/v1/evictions/{name}", get(eviction).put(evict))
         .route("/v1/pick", post(pick))
         .fallback(unknown)
         .with_state(registry)
@@ -76,6 +78,27 @@ async fn start_job(
     let job = registry.lock().start_job(caller, &name, &request)?;
     let status = if job.queue_position.is_some() { StatusCode::ACCEPTED } else { StatusCode::OK };
     Ok((status, Json(job)))
+}
+
+async fn cancel(
+    State(registry): State<Shared>,
+    Extension(caller): Extension<Caller>,
+    Name(name): Name,
+) -> Answer<GrantView> {
+    registry.reconciled().cancel(caller, &name).map(Json)
+}
+
+async fn evict(
+    State(registry): State<Shared>,
+    Extension(caller): Extension<Caller>,
+    Name(name): Name,
+    Body(asked): Body<Evict>,
+) -> Answer<EvictionView> {
+    registry.reconciled().evict(caller, &name, &asked).map(Json)
+}
+
+async fn eviction(State(registry): State<Shared>, Name(name): Name) -> Json<EvictionView> {
+    Json(registry.lock().eviction(&name))
 }
 
 async fn pick(

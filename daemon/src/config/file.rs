@@ -2,13 +2,15 @@
 
 use super::source::{Source, Unparsed};
 use super::value::{Amounts, Parsed};
-use super::{Config, GroupConfig, Members, TenantConfig, parsers};
+use super::{Config, GroupConfig, Members, TenantConfig, Terms, parsers};
 use crate::hardware::Hardware;
 use crate::metrics::Listen;
 use anyhow::{Result, bail, ensure};
 use gpufrac_host::{InstanceSelector, nvml::Watts, power, users};
 use gpufrac_policy::mig::Profile;
-use gpufrac_policy::{Compute, Expected, GpuSelector, Memory, Mode, Priority, Share, TenantName};
+use gpufrac_policy::{
+    Compute, Expected, GpuSelector, Memory, Mode, OnIdle, Placement, Priority, Share, TenantName,
+};
 use gpufrac_settings::Layer;
 use serde::Deserialize;
 use std::collections::{BTreeMap, HashMap};
@@ -24,6 +26,8 @@ pub struct File {
     slices: Unparsed,
     admin_group: Unparsed,
     state_dir: Unparsed,
+    placement: Option<Parsed<Placement>>,
+    queue_ageing: Unparsed,
     tenants: Option<Tables>,
     groups: Option<Tables>,
     metrics: Option<Metrics>,
@@ -47,6 +51,10 @@ struct Table {
     priority: Option<Parsed<Priority>>,
     mode: Option<Parsed<Mode>>,
     swap: Unparsed,
+    idle_timeout: Unparsed,
+    on_idle: Option<Spanned<Parsed<OnIdle>>>,
+    max_time: Unparsed,
+    max_jobs: Unparsed,
     gpu: Option<Parsed<parsers::Gpus, GpuSelector>>,
     instance: Option<Parsed<InstanceSelector>>,
     owner: Unparsed,
@@ -93,6 +101,8 @@ impl File {
             reserve: source.parse(self.reserve, parsers::size_or_nothing)?.unwrap_or_default(),
             admins: source.parse(self.admin_group, Members::of)?,
             state_dir: source.parse(self.state_dir, parsers::absolute_path)?,
+            placement: self.placement.map(|it| it.0).unwrap_or_default(),
+            queue_ageing: source.parse(self.queue_ageing, parsers::duration)?,
             metrics: self.metrics.and_then(|it| it.listen).map(|it| it.0).unwrap_or_default(),
             hardware: Hardware { layout: layout.transpose()?, power },
             tenants: in_order(self.tenants, |name, table| table.tenant(source, name, slices))?,
@@ -142,7 +152,7 @@ impl Table {
         ensure!(
             group.members.is_some() || !group.tenant.has_amount(),
             "line {line}: only a Unix group's members get tenants, so [groups.\"*\"] takes gpu, \
-             swap and the max_ keys alone"
+             swap, idle_timeout, on_idle and the max_ keys alone"
         );
         Ok(group)
     }
@@ -151,7 +161,16 @@ impl Table {
         let parts = [span(&self.fraction), span(&self.slices), span(&self.profile)];
         only_one(source, "fraction, slices and profile", &parts)?;
         let sliced = source.parse(self.slices, |count| parsers::slices(count, slices))?;
+        if let Some(span) = span(&self.on_idle).filter(|_| self.idle_timeout.is_none()) {
+            return Err(source.invalid(span, Expected("an idle_timeout beside it")));
+        }
         Ok(TenantConfig {
+            terms: Terms {
+                idle_timeout: source.parse(self.idle_timeout, parsers::duration)?,
+                on_idle: self.on_idle.map(|it| it.into_inner().0).unwrap_or_default(),
+                max_time: source.parse(self.max_time, parsers::duration)?,
+                max_jobs: source.parse(self.max_jobs, parsers::max_jobs)?,
+            },
             name: TenantName::lossy(key.get_ref()),
             line: source.line(key.span()),
             owner_uid: source.parse(self.owner, users::parse_user)?,

@@ -3,21 +3,27 @@
 mod file;
 mod parsers;
 mod source;
+mod terms;
 #[cfg(test)]
 mod tests;
 mod value;
+
+pub use terms::Terms;
 
 use crate::hardware::Hardware;
 use crate::metrics::Listen;
 use anyhow::{Context, Result, ensure};
 use gpufrac_host::{InstanceSelector, users};
-use gpufrac_policy::{Bytes, Expected, GpuSelector, Memory, Priority, TenantName};
+use gpufrac_policy::{
+    Bytes, Expected, GpuSelector, Memory, Placement, Priority, TenantName, is_system_user,
+};
 use gpufrac_settings::Layer;
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use toml::de::{DeTable, Deserializer};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -29,6 +35,10 @@ pub struct Config {
     /// Who may change anyone's grants, besides root and the daemon's own user.
     pub admins: Option<Members>,
     pub state_dir: Option<PathBuf>,
+    /// For requests that don't say.
+    pub placement: Placement,
+    /// For how long a job has to wait to rise by one priority. `None` for the default.
+    pub queue_ageing: Option<Duration>,
     pub metrics: Listen,
     pub hardware: Hardware,
     /// In the file's order.
@@ -47,6 +57,7 @@ pub struct TenantConfig {
     /// Only on these MIG devices of theirs.
     pub instance: Option<InstanceSelector>,
     pub amounts: Layer,
+    pub terms: Terms,
 }
 
 impl TenantConfig {
@@ -114,6 +125,23 @@ impl Config {
         let has_user = |members: &Members| members.users.contains_key(&uid);
         (self.groups.iter().find(|group| group.members.as_ref().is_some_and(has_user)))
             .or_else(|| self.groups.iter().find(|group| group.members.is_none()))
+    }
+
+    /// The IDs and logins of the people whom `group`'s table covers.
+    pub(crate) fn users_of<'a>(&self, group: &'a GroupConfig) -> Vec<(&'a u32, &'a String)> {
+        let members = group.members.iter().flat_map(|members| &members.users);
+        let is_ours = |uid| self.group_of(uid).is_some_and(|first| std::ptr::eq(first, group));
+        members.filter(|(uid, _)| !is_system_user(**uid) && is_ours(**uid)).collect()
+    }
+
+    pub(crate) fn tenant(&self, name: &TenantName) -> Option<&TenantConfig> {
+        self.tenants.iter().find(|tenant| tenant.name == *name)
+    }
+
+    /// Whether any tenant or group has such terms.
+    pub(crate) fn has_terms(&self, such: impl Fn(&Terms) -> bool) -> bool {
+        let groups = self.groups.iter().map(|group| &group.tenant);
+        self.tenants.iter().chain(groups).any(|tenant| such(&tenant.terms))
     }
 
     pub(crate) fn is_admin(&self, uid: u32) -> bool {

@@ -4,6 +4,7 @@ use gpufrac_host::mig::LayoutFile;
 use gpufrac_policy::{Bytes, Expected, GpuSelector, Memory, PerGpu, Share, Swap, TenantName};
 use gpufrac_settings::TenantSetting;
 use std::path::PathBuf;
+use std::time::Duration;
 
 pub struct Gpus(pub Vec<GpuSelector>);
 
@@ -74,4 +75,17 @@ pub fn max_compute(text: &str) -> Result<u64, Expected> {
     };
     (text.parse().ok().map(|share: Share| share.billionths().into()).or_else(of_many))
         .ok_or(Expected("a part of one GPU such as \"50%\", a number of GPUs such as 1.5, or 0"))
+}
+
+/// A bare number is refused: taking minutes for seconds would end jobs early.
+pub fn duration(text: &str) -> Result<Duration, Expected> {
+    const MAX: Duration = Duration::from_secs(3653 * 86_400);
+    let time = humantime::parse_duration(text.trim()).ok();
+    (time.filter(|time| (Duration::from_secs(1)..=MAX).contains(time))).ok_or(Expected(
+        "a time with its unit, from a second to 10 years, such as \"30m\" or \"2d\"",
+    ))
+}
+
+pub fn max_jobs(text: &str) -> Result<usize, Expected> {
+    text.trim().parse().map_err(|_| Expected("a whole number of jobs, such as 2"))
 }

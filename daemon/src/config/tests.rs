@@ -29,7 +29,16 @@ fn every_key_is_read() {
     };
     assert_eq!(read.amounts, amounts);
     assert_eq!(read.gpus, [GpuSelector::Index(1), GpuSelector::Index(2)]);
-    assert_eq!(read.owner_uid, Some(0));
+    assert_eq!((read.owner_uid, read.terms), (Some(0), Terms::default()));
+    let terms = Terms {
+        idle_timeout: Some(Duration::from_secs(5400)),
+        on_idle: gpufrac_policy::OnIdle::Evict,
+        max_time: Some(Duration::from_secs(2 * 86_400)),
+        max_jobs: Some(3),
+    };
+    let keys =
+        "fraction = 1\nidle_timeout = '1h 30m'\non_idle = 'evict'\nmax_time = '2d'\nmax_jobs = 3";
+    assert_eq!(tenant(keys).terms, terms);
     assert_eq!(tenant("fraction = 1\nowner = 1234").owner_uid, Some(1234));
 }
 
@@ -126,6 +135,17 @@ fn a_mistake_is_named_with_its_line() {
         ("tenants = 1", "line 1: `tenants = 1` is not valid: expected a [tenants.NAME]"),
         ("state_dir = 'state'", "line 1: `state_dir = 'state'` is not valid"),
         ("[metrics]\nlisten = 9747", "line 2: `listen = 9747` is not valid"),
+        (
+            "[groups.root]\nidle_timeout = 30",
+            "line 2: `idle_timeout = 30` is not valid: expected a t",
+        ),
+        ("[groups.root]\nmax_time = '0s'", "line 2: `max_time = '0s'` is not valid"),
+        ("[groups.root]\nmax_jobs = -1", "line 2: `max_jobs = -1` is not valid"),
+        (
+            "[groups.root]\non_idle = 'evict'",
+            "line 2: `on_idle = 'evict'` is not valid: expected an i",
+        ),
+        ("placement = 'even'", "line 1: `placement = 'even'` is not valid: expected spread, pack"),
         ("# nothing\n", "it is empty"),
         ("reserve =\u{a0}'1G'", "line 1: `reserve =\\u{a0}'1G'` is not valid TOML"),
         ("reserve = '10%'", "line 1: `reserve = '10%'` is not valid"),

@@ -2,7 +2,7 @@
 
 use super::labels::{self, LabelSet};
 use anyhow::Result;
-use gpufrac_host::snapshot::{GpuStatus, ProcessSwap, Snapshot, TenantStatus};
+use gpufrac_host::snapshot::{GpuStatus, ProcessSwap, QueuedJob, Snapshot, TenantStatus};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, prometheus_text};
 use prometheus_client::metrics::MetricType;
@@ -18,6 +18,12 @@ const GPU_GAUGES: &[Family<GpuStatus>] = &[
     ("gpu_memory_bytes", "The GPU's memory, as CUDA reports it.", |gpu| float(gpu.memory_bytes)),
     ("gpu_memory_reserved_bytes", "Memory that is given to nobody.", |gpu| {
         float(gpu.reserve_bytes)
+    }),
+    ("gpu_grantable_memory_bytes", "The largest quota that could be granted now.", |gpu| {
+        float(gpu.grantable_bytes)
+    }),
+    ("gpu_grantable_ratio", "The largest share that could be granted now.", |it| {
+        it.grantable_share
     }),
     ("gpu_unmanaged_memory_bytes", "Memory held by processes outside gpufrac.", |gpu| {
         float(gpu.unmanaged_bytes())
@@ -59,6 +65,7 @@ const TENANT_GAUGES: &[Family<TenantStatus>] = &[
     ("tenant_memory_used_bytes", "Memory held, contexts included.", |t| float(t.used_bytes)),
     ("tenant_memory_quota_bytes", "Memory allowed.", |tenant| float(tenant.quota_bytes)),
     ("tenant_processes", "Processes on the GPU.", |tenant| Some(tenant.processes.len() as f64)),
+    ("tenant_idle_seconds", "Time since it last had GPU work.", |tenant| tenant.idle_seconds),
     ("tenant_swappable", "1 if its memory may be swapped out.", |tenant| {
         tenant.swap.map(|_| tenant.settings.swap.value.into())
     }),
@@ -71,6 +78,14 @@ const TENANT_GAUGES: &[Family<TenantStatus>] = &[
     ("tenant_unswappable_processes", "Processes that an obstacle keeps resident.", |tenant| {
         count_processes(tenant, |swap| swap.obstacle.is_some())
     }),
+];
+
+const QUEUE_GAUGE: Family<Snapshot> =
+    ("queue_jobs", "Jobs that wait in the queue.", |it| Some(it.queue.as_ref()?.len() as f64));
+
+const JOB_GAUGES: &[Family<QueuedJob>] = &[
+    ("queue_position", "A waiting job's place, from 1.", |job| Some(job.position as f64)),
+    ("queue_waited_seconds", "For how long a job has waited.", |job| Some(job.waited_seconds)),
 ];
 
 fn count_processes(tenant: &TenantStatus, counts: fn(&ProcessSwap) -> bool) -> Option<f64> {
@@ -115,6 +130,9 @@ impl Collector for Scrape {
         write(&mut encoder, MetricType::Gauge, GPU_GAUGES, &gpus)?;
         write(&mut encoder, MetricType::Gauge, CARD_GAUGES, &cards)?;
         write(&mut encoder, MetricType::Gauge, TENANT_GAUGES, &tenants_so_far)?;
+        write(&mut encoder, MetricType::Gauge, &[QUEUE_GAUGE], &[(LabelSet::new(), &self.0)])?;
+        let jobs = self.0.queue.iter().flatten().map(|job| (labels::of_job(job), job));
+        write(&mut encoder, MetricType::Gauge, JOB_GAUGES, &Vec::from_iter(jobs))?;
         // A job often ends on a refusal, which the next scrape has to see.
         tenants_so_far.extend(tenants(|gpu| &gpu.departed));
         write(&mut encoder, MetricType::Counter, TENANT_COUNTERS, &tenants_so_far)

@@ -1,6 +1,6 @@
 //! What tells one series from another.
 
-use gpufrac_host::snapshot::{GpuStatus, TenantStatus};
+use gpufrac_host::snapshot::{GpuStatus, QueuedJob, TenantStatus};
 
 pub type LabelSet = Vec<(String, String)>;
 
@@ -30,7 +30,20 @@ pub fn of_tenant(gpu: &GpuStatus, tenant: &TenantStatus) -> LabelSet {
         }
         labels.push((name, value.clone()));
     }
+    // A grant's own label of that name says better whom it is for, as when root makes it for a pod.
+    if labels.iter().all(|(name, _)| name != "user") {
+        labels.push(("user".into(), tenant.user.clone().unwrap_or_default()));
+    }
     labels
+}
+
+pub fn of_job(job: &QueuedJob) -> LabelSet {
+    vec![
+        ("tenant".into(), job.name.clone()),
+        ("user".into(), job.user.clone()),
+        ("priority".into(), job.priority.0.to_string()),
+        ("waiting_for".into(), job.waiting_for.to_string()),
+    ]
 }
 
 #[cfg(test)]
@@ -46,7 +59,7 @@ mod tests {
         assert_eq!(
             names.join(" "),
             "gpu uuid tenant tenant_id label_ label_1st label___name__ a_b label_a_b label_job pod \
-             label_tenant"
+             label_tenant user"
         );
     }
 }

@@ -4,9 +4,10 @@ use super::place::GrantSpec;
 use super::{Registry, Result};
 use crate::admission::limits_on;
 use crate::config::GroupConfig;
+use crate::count;
 use gpufrac_api::{Code, Text};
 use gpufrac_host::Card;
-use gpufrac_policy::{Bytes, Compute, Mode, Share, Swap};
+use gpufrac_policy::{Bytes, Compute, Mode, Priority, Share, Swap};
 use gpufrac_store::GpuGrant;
 
 /// Over several GPUs, so compute may pass one.
@@ -17,8 +18,15 @@ struct Total {
 }
 
 impl Registry {
-    fn group_that_limits(&self, uid: u32) -> Option<&GroupConfig> {
+    pub(super) fn group_that_limits(&self, uid: u32) -> Option<&GroupConfig> {
         self.config.group_of(uid).filter(|_| !self.config.is_admin(uid))
+    }
+
+    /// For the jobs of `uid` that don't say.
+    pub(super) fn default_priority(&self, uid: u32) -> Priority {
+        let group = self.group_that_limits(uid);
+        let max = group.and_then(|group| group.max_priority.or(group.tenant.amounts.priority));
+        max.unwrap_or_default().min(Priority::Normal)
     }
 
     /// For the grants of `uid` that don't say.
@@ -40,7 +48,7 @@ impl Registry {
             if grant.priority.is_some() {
                 return forbid(format!("have {} priority", limits.priority()));
             }
-            grant.priority = Some(Text(gpufrac_policy::Priority::Low));
+            grant.priority = Some(Text(Priority::Low));
         }
         if limits.mode() == Mode::Observe && theirs.mode() != Mode::Observe {
             return forbid("lift its limits with mode observe".into());
@@ -121,6 +129,14 @@ impl Registry {
             .dynamic
             .iter()
             .filter(|it| it.creator_uid == Some(spec.uid) && it.name != spec.record.name);
+        let running = others.clone().filter(|record| !record.gpus.is_empty()).count();
+        let max_jobs = group.tenant.terms.max_jobs.filter(|_| spec.old.is_none());
+        if let Some(max) = max_jobs.filter(|max| running >= *max) {
+            let (group, jobs) = (&group.tenant.name, count(max, "job"));
+            let why =
+                format!("group {group} allows you {jobs} at once, counting grants from `set`");
+            return if max == 0 { Err(Code::Forbidden.because(why)) } else { Ok(Some(why)) };
+        }
         Ok(excess(self.total(others.flat_map(|record| &record.gpus).chain(wanted))))
     }
 }

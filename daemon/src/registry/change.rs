@@ -1,10 +1,12 @@
 //! Making, resizing and dropping grants, and who may.
 
-use super::bins::Level;
-use super::place::{GrantSpec, Placement, available};
+use super::place::{Fit, GrantSpec, available};
 use super::{Caller, MAX_GRANTS_PER_USER, MAX_RECORDS, Registry, Result, labels};
 use crate::admission::check_count;
+use crate::log;
 use gpufrac_api::{Code, GrantView, Kind, Request};
+use gpufrac_host::bin::Level;
+use gpufrac_host::snapshot::login;
 use gpufrac_host::users;
 use gpufrac_policy::TenantName;
 use gpufrac_store::GrantRecord;
@@ -28,6 +30,10 @@ impl Registry {
             let error = format!("job {name} is still waiting; end it and start it again instead");
             return Err(Code::Conflict.because(error));
         }
+        if let Some(tenant) = old.as_ref().and_then(|old| old.member_of.as_ref()) {
+            let error = format!("job {name} has no grant of its own; change tenant {}", tenant.0);
+            return Err(Code::Conflict.because(error));
+        }
         let mut record = match &old {
             Some(old) if old.creator_uid.is_some() => old.clone(),
             _ => self.new_record(caller, name, Kind::Set)?,
@@ -39,13 +45,13 @@ impl Registry {
         }
 
         let is_admin = self.config.is_admin(caller.uid);
-        let awaited = if is_admin { Vec::new() } else { self.queue.awaited.clone() };
+        let awaited = if is_admin { Vec::new() } else { self.queue.awaited() };
         let (old, uid) = (old.as_ref(), caller.uid);
         let spec = GrantSpec { record: &record, request, old, amends, uid, awaited: &awaited };
-        let bins = self.bins(Some(name));
+        let bins = self.bins_for(&record, |_| true);
         let gpus = match self.place(&spec, &bins)? {
-            Placement::Fits(gpus) => gpus,
-            Placement::Later { why, .. } => return Err(Code::NoRoom.because(why)),
+            Fit::Now(gpus) => gpus,
+            Fit::Later { why, .. } => return Err(Code::NoRoom.because(why)),
         };
         let ceiling = old.map_or(Ok(None), |old| self.ceiling_after(caller, old, &gpus))?;
         let mut placed = GrantRecord { gpus, ceiling, ..record.clone() };
@@ -59,6 +65,7 @@ impl Registry {
         }
         if Some(&placed) != old {
             self.commit(placed, &spec)?;
+            log(format_args!("{} set {name}: {}", login(uid), self.view(name)?.summary()));
         }
         self.view(name)
     }
@@ -81,6 +88,9 @@ impl Registry {
             fits.map_err(|error| Code::NoRoom.because(error))?;
             registry.publish().map_err(|error| Code::Failed.because(error))
         })?;
+        let verb = if old.waiting.is_some() { "cancelled" } else { "removed" };
+        log(format_args!("{} {verb} {name}", login(caller.uid)));
+        self.advance_queue();
         Ok(Some(view))
     }
 
@@ -168,7 +178,7 @@ impl Registry {
         if !self.published.has_users() {
             return Ok(());
         }
-        let bins = self.bins_of(|card| record.on(card.uuid).is_some(), Some(&record.name.0));
+        let bins = self.bins_for(record, |card| record.on(card.uuid).is_some());
         for (bin, grant) in bins.iter().filter_map(|it| Some((it, record.on(it.card.uuid)?))) {
             if !available(spec, bin, &grant.limits(), Level::Ungranted).fits() {
                 let error = format!("a user has just taken the room on GPU {}", bin.card.index);

@@ -95,7 +95,8 @@ impl Registry {
         let (name, mut requests) = (&record.name.0, self.requests());
         requests.values_mut().for_each(|on_gpu| on_gpu.retain(|request| request.name != name));
         for grant in gpus {
-            let request = admission::Request { name, line: None, limits: grant.limits() };
+            let is_job = record.kind == Kind::Job;
+            let request = admission::Request { name, line: None, limits: grant.limits(), is_job };
             requests.entry(grant.gpu.0).or_default().push(request);
         }
         let requests_on = |card: &Card| requests.get(&card.uuid).cloned().unwrap_or_default();
@@ -112,7 +113,8 @@ impl Registry {
             let name = &record.name.0;
             let line = lines.get(name).copied().filter(|_| record.kind == Kind::Config);
             for grant in &record.gpus {
-                let request = admission::Request { name, line, limits: grant.limits() };
+                let is_job = record.kind == Kind::Job;
+                let request = admission::Request { name, line, limits: grant.limits(), is_job };
                 requests.entry(grant.gpu.0).or_default().push(request);
             }
         }

@@ -47,6 +47,7 @@ impl Registry {
     pub fn rewrite(&mut self) -> anyhow::Result<()> {
         self.is_stale = true;
         self.publish()?;
+        self.publish_queue()?;
         gpufrac_store::prepare(&self.store.dir, &self.folder)?;
         [Kind::Set, Kind::Job].into_iter().try_for_each(|it| self.store.save(&self.dynamic, it))?;
         self.is_stale = false;

@@ -1,24 +1,18 @@
-//! Grants that last as long as a process tree, and the queue for them.
-//!
-//! Jobs are tried in the order in which they came. One that doesn't fit keeps everyone after it off
-//! the GPUs where it is nearest to fitting, so it can't starve, and the other GPUs stay busy.
+//! Grants that last as long as a process tree.
 
-use super::bins::Bin;
-use super::place::{GrantSpec, Placement};
+use super::place::{Fit, GrantSpec};
 use super::{Caller, Registry, Result, Scan, labels};
-use gpufrac_api::{Code, GrantView, Kind, Request};
-use gpufrac_host::process_tree::{self, ProcessTree};
+use crate::{count, log};
+use gpufrac_api::{Code, GrantView, Kind, Request, Text, Wait};
+use gpufrac_host::bin::Bin;
+use gpufrac_host::process_tree::{self, ProcessTree, status_field};
+use gpufrac_host::snapshot::login;
 use gpufrac_host::{Card, is_among};
 use gpufrac_policy::{GpuSelector, GpuUuid, TenantName};
+use gpufrac_settings::tag_of;
 use gpufrac_store::GrantRecord;
-use std::collections::{HashMap, HashSet, VecDeque};
-
-/// As of the last attempt to place the waiting jobs.
-#[derive(Default)]
-pub struct Queue {
-    pub awaited: Vec<GpuUuid>,
-    pub reasons: HashMap<TenantName, String>,
-}
+use gpufrac_table::now_ms;
+use std::collections::HashSet;
 
 impl Registry {
     /// Admits a job, or adds the caller to the tenant of that name.
@@ -68,14 +62,17 @@ impl Registry {
                 Err(Code::NoRoom.because(format!("tenant {name} is still waiting for room")))
             }
             Some((Kind::Job, _)) => self.join_job(name, tree()?),
+            Some(_) if self.max_jobs(name).is_some() => {
+                return self.join_counted(caller, name, request.wait, tree()?);
+            }
             Some(_) => Ok(()),
-            None if request == Request::default() => self.view(name).map(drop),
+            None if request.asks_for_nothing() => self.view(name).map(drop),
             None if name.login().is_some()
                 || request.owner_uid.is_some_and(|it| it != caller.uid) =>
             {
                 Err(Code::Forbidden.because("a job is its caller's, and isn't named user:…"))
             }
-            None => self.admit_job(caller, name, request, tree()?),
+            None => self.admit_job(self.new_job(caller, name, tree()?)?, request),
         }?;
         self.view(name)
     }
@@ -90,26 +87,69 @@ impl Registry {
         })
     }
 
-    fn admit_job(
+    /// A tenant that has `max_jobs` counts each caller as a job of its own, with no grant. Returns
+    /// that job while it waits.
+    fn join_counted(
         &mut self,
         caller: Caller,
-        name: &TenantName,
-        request: Request,
+        tenant: &TenantName,
+        wait: bool,
         tree: ProcessTree,
-    ) -> Result<()> {
+    ) -> Result<GrantView> {
+        let parent = status_field(tree.pid, "PPid").and_then(|pid| tag_of(pid.parse().ok()?));
+        let is_ours = |it: &ProcessTree| {
+            it.uid == tree.uid
+                && ((it.pid, it.started) == (tree.pid, tree.started)
+                    || (parent.is_some() && it.tag == parent))
+        };
+        // A `run` inside such a job is part of it, and must not wait for it to end.
+        let enclosing = self.members_of(tenant).find(|job| job.trees.iter().any(is_ours));
+        let name = if let Some(name) = enclosing.map(|job| job.name.0.clone()) {
+            self.join_job(&name, tree)?;
+            name
+        } else {
+            let stem = String::from_iter(tenant.as_str().chars().take(TenantName::MAX_BYTES / 5));
+            let name = TenantName::lossy(&format!("{stem}/{}", tree.pid));
+            if self.find(&name).is_some() {
+                return Err(Code::Conflict.because(format!("the name {name} is taken; try again")));
+            }
+            let job = self.new_job(caller, &name, tree)?;
+            let job = GrantRecord { member_of: Some(Text(tenant.clone())), ..job };
+            self.admit_job(job, Request { wait, ..Request::default() })?;
+            name
+        };
+        self.view(if self.is_waiting(&name) { &name } else { tenant })
+    }
+
+    fn members_of(&self, tenant: &TenantName) -> impl Iterator<Item = &GrantRecord> {
+        self.dynamic
+            .iter()
+            .filter(move |job| job.member_of.as_ref().is_some_and(|it| it.0 == *tenant))
+    }
+
+    fn max_jobs(&self, tenant: &TenantName) -> Option<usize> {
+        self.config.tenant(tenant)?.terms.max_jobs
+    }
+
+    fn new_job(&self, caller: Caller, name: &TenantName, tree: ProcessTree) -> Result<GrantRecord> {
+        let record = self.new_record(caller, name, Kind::Job)?;
+        Ok(GrantRecord { trees: vec![tree], since_ms: Some(now_ms()), ..record })
+    }
+
+    fn admit_job(&mut self, job: GrantRecord, request: Request) -> Result<()> {
         let labels = request.labels.clone().unwrap_or_default();
         labels::check(&labels)?;
-        let job =
-            GrantRecord { labels, trees: vec![tree], ..self.new_record(caller, name, Kind::Job)? };
-        let awaited = self.queue.awaited.clone();
+        let job = GrantRecord { labels, ..job };
+        let awaited = self.awaited_ahead_of(&job, &request);
         let spec = spec(&job, &request, &awaited);
-        let outcome = match self.place(&spec, &self.bins_for(&request))? {
-            Placement::Fits(gpus) => self.commit(GrantRecord { gpus, ..job.clone() }, &spec),
-            Placement::Later { why, .. } => Err(Code::NoRoom.because(why)),
+        let outcome = match self.fit_job(&spec, &self.bins_for_job(&job, &request))? {
+            Fit::Now(gpus) => self.begin(GrantRecord { gpus, ..job.clone() }, &spec),
+            Fit::Later { why, .. } => Err(Code::NoRoom.because(why)),
         };
         if !(request.wait && outcome.as_ref().is_err_and(|it| it.code == Code::NoRoom)) {
             return outcome;
         }
+        let line = format!("{} queued {}: {}", login(spec.uid), job.name.0, request.summary());
         // Only the entries that name a GPU are kept, which bounds what is stored.
         let among = self.cards.iter().filter(|card| is_among(card, request.among.as_ref()));
         let among = request.among.as_ref().map(|_| among.map(|card| card.id.clone()).collect());
@@ -118,55 +158,42 @@ impl Registry {
             registry.dynamic.push(GrantRecord { waiting, ..job });
             Ok(())
         })?;
+        log(line);
         self.advance_queue();
+        Ok(())
+    }
+
+    pub(super) fn fit_job(&self, spec: &GrantSpec, bins: &[Bin]) -> Result<Fit> {
+        let Some(Text(tenant)) = &spec.record.member_of else { return self.place(spec, bins) };
+        let running = self.members_of(tenant).filter(|job| job.waiting.is_none()).count();
+        let Some(max) = self.max_jobs(tenant).filter(|max| running >= *max) else {
+            return Ok(Fit::Now(Vec::new()));
+        };
+        let why = format!("tenant {tenant} may run {} at once", count(max, "job"));
+        if max == 0 {
+            Err(Code::Forbidden.because(why))
+        } else {
+            Ok(Fit::later(Wait::Allowance, why))
+        }
+    }
+
+    /// Puts a job that fits in force.
+    pub(super) fn begin(&mut self, job: GrantRecord, spec: &GrantSpec) -> Result<()> {
+        let name = job.name.0.clone();
+        self.commit(GrantRecord { since_ms: Some(now_ms()), waiting: None, ..job }, spec)?;
+        let amounts = Some(self.view(&name)?.summary()).filter(|it| !it.is_empty());
+        let amounts = amounts.unwrap_or_else(|| spec.request.summary());
+        log(format_args!("{} started {name}: {amounts}", login(spec.uid)));
         Ok(())
     }
 
     /// Reading a GPU's table takes a system call for each process, so a job that names its GPUs
     /// is spared the others.
-    fn bins_for(&self, request: &Request) -> Vec<Bin<'_>> {
+    fn bins_for_job(&self, job: &GrantRecord, request: &Request) -> Vec<Bin<'_>> {
         let has_list = request.amounts().selectors().any(|gpu| gpu != GpuSelector::Any);
         let is_named = |card: &Card| request.gpu.iter().any(|gpu| gpu.0.matches(card.gpu()));
-        self.bins_of(|card| request.gpu.is_empty() || has_list || is_named(card), None)
-    }
-
-    pub fn is_waiting(&self, name: &TenantName) -> bool {
-        self.dynamic.iter().any(|job| job.waiting.is_some() && job.name.0 == *name)
-    }
-
-    /// Starts the waiting jobs that fit now.
-    pub(super) fn advance_queue(&mut self) {
-        let mut queue = Queue::default();
-        let waiting = self.dynamic.iter().filter(|job| job.waiting.is_some());
-        let mut waiting: VecDeque<_> = waiting.cloned().collect();
-        while !waiting.is_empty() {
-            let bins = self.bins(None);
-            let mut fitting = None;
-            while fitting.is_none()
-                && let Some(mut job) = waiting.pop_front()
-            {
-                let request = job.waiting.take().unwrap_or_default();
-                match self.place(&spec(&job, &request, &queue.awaited), &bins) {
-                    Ok(Placement::Fits(gpus)) => {
-                        fitting = Some((GrantRecord { gpus, ..job }, request));
-                    }
-                    Ok(Placement::Later { why, awaits }) => {
-                        queue.awaited.extend(awaits);
-                        queue.awaited.sort();
-                        queue.awaited.dedup();
-                        queue.reasons.insert(job.name.0, why);
-                    }
-                    // The config has changed under it, and may change back.
-                    Err(error) => drop(queue.reasons.insert(job.name.0, error.error)),
-                }
-            }
-            if let Some((job, request)) = fitting
-                && let Err(error) = self.commit(job.clone(), &spec(&job, &request, &queue.awaited))
-            {
-                queue.reasons.insert(job.name.0, error.error);
-            }
-        }
-        self.queue = queue;
+        let may_get = |card: &Card| request.gpu.is_empty() || has_list || is_named(card);
+        self.bins_for(job, |card| job.member_of.is_none() && may_get(card))
     }
 
     /// Drops the jobs that have no process left. Returns whether any record changed.
@@ -188,7 +215,11 @@ impl Registry {
             }
         }
         let ended = self.ended_jobs();
-        self.dynamic.retain(|job| !ended.contains(&job.name.0));
+        for job in self.dynamic.extract_if(.., |job| ended.contains(&job.name.0)) {
+            let what = if job.waiting.is_some() { "left the queue" } else { "ended" };
+            let user = job.creator_uid.map(login).unwrap_or_default();
+            log(format_args!("{user}'s job {} {what}", job.name.0));
+        }
         !lost.is_empty() || !ended.is_empty()
     }
 
@@ -207,7 +238,11 @@ impl Registry {
     }
 }
 
-fn spec<'a>(job: &'a GrantRecord, request: &'a Request, awaited: &'a [GpuUuid]) -> GrantSpec<'a> {
+pub(super) fn spec<'a>(
+    job: &'a GrantRecord,
+    request: &'a Request,
+    awaited: &'a [GpuUuid],
+) -> GrantSpec<'a> {
     let uid = job.creator_uid.unwrap_or(u32::MAX);
     GrantSpec { record: job, request, old: None, amends: false, uid, awaited }
 }

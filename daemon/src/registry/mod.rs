@@ -8,12 +8,15 @@ mod bins;
 mod ceiling;
 mod change;
 mod configure;
+mod evict;
 mod files;
 mod follow;
 mod jobs;
 mod labels;
 mod pick;
 mod place;
+mod queue;
+mod reclaim;
 mod views;
 
 pub use views::preview;
@@ -66,14 +69,15 @@ pub struct Registry {
     config: Config,
     /// The config's tenants and users.
     configured: Vec<GrantRecord>,
-    /// Made through the API. Oldest first, which is the order of the queue. One overrides a
-    /// configured grant of the same name.
+    /// Made through the API. Oldest first. One overrides a configured grant of the same name.
     dynamic: Vec<GrantRecord>,
     store: Store,
     published: Grants,
     /// The files may lag behind the records, since writing them failed.
     is_stale: bool,
-    queue: jobs::Queue,
+    queue: queue::Queue,
+    evictions: Vec<evict::Pending>,
+    reclaimed: reclaim::Memory,
     picks: pick::Picks,
     monitor: Monitor,
     /// Changes whenever the grants are published.
@@ -121,7 +125,9 @@ impl Registry {
             dynamic: store.load(|line| log(line))?,
             store,
             is_stale: false,
-            queue: jobs::Queue::default(),
+            queue: queue::Queue::default(),
+            evictions: Vec::new(),
+            reclaimed: reclaim::Memory::default(),
             picks: pick::Picks::new(),
             monitor,
             changes: watch::Sender::new(()),
@@ -130,6 +136,11 @@ impl Registry {
         registry.configure(config).with_context(|| {
             format!("the config does not fit beside the grants stored in {state_dir:?}")
         })?;
+        for job in registry.dynamic.iter_mut().filter(|record| record.kind == Kind::Job) {
+            job.since_ms.get_or_insert_with(gpufrac_table::now_ms);
+        }
+        registry.publish_queue()?;
+        registry.advance_queue();
         Ok(Shared(Arc::new(Mutex::new(registry))))
     }
 
@@ -160,6 +171,16 @@ impl Registry {
         }
         if has_changed || scan != Scan::Quick {
             self.advance_queue();
+        }
+    }
+
+    /// The daemon's periodic work.
+    pub fn tick(&mut self, scan: Scan) {
+        // A job that has just been ended must be gone before anyone else is, for the same room.
+        let scan = if self.advance_evictions() { Scan::Full } else { scan };
+        self.reconcile(scan);
+        if scan != Scan::Quick {
+            self.reclaim();
         }
     }
 }

@@ -1,8 +1,8 @@
 //! Telling a user which GPU has room for their own tenant.
 
-use super::bins::{Bin, Level};
 use super::{Registry, Result};
 use gpufrac_api::{Code, GpuView, Pick};
+use gpufrac_host::bin::{Bin, Level};
 use gpufrac_host::is_among;
 use gpufrac_policy::placement::{self, Amount};
 use gpufrac_policy::{GpuUuid, Limits};
@@ -42,7 +42,7 @@ impl Registry {
                 offer.shared = offer.shared.saturating_add(shared);
                 offer.free = offer.free.less(Amount::of(theirs, usable));
             }
-            if self.queue.awaited.contains(&bin.card.uuid) {
+            if self.queue.awaited().contains(&bin.card.uuid) {
                 offer.free = Amount::default();
             }
         }

@@ -1,12 +1,12 @@
 //! From a request to the grants that answer it, or to the reason why there are none.
 
-use super::bins::{Bin, Level};
 use super::{Registry, Result};
 use crate::admission::{amounts_on, can_swap};
-use gpufrac_api::{Code, Kind, Request};
+use gpufrac_api::{Code, Kind, Request, Wait};
+use gpufrac_host::bin::{Bin, Level};
 use gpufrac_host::{Card, is_among, list_cards};
 use gpufrac_policy::placement::{self, Amount, Offer};
-use gpufrac_policy::{Bytes, GpuSelector, GpuUuid, Limits};
+use gpufrac_policy::{Bytes, GpuSelector, GpuUuid, Limits, Placement};
 use gpufrac_settings::Layer;
 use gpufrac_store::{GpuGrant, GrantRecord};
 
@@ -24,9 +24,16 @@ pub struct GrantSpec<'a> {
     pub awaited: &'a [GpuUuid],
 }
 
-pub enum Placement {
-    Fits(Vec<GpuGrant>),
-    Later { why: String, awaits: Vec<GpuUuid> },
+pub enum Fit {
+    Now(Vec<GpuGrant>),
+    Later { wait: Wait, why: String, awaits: Vec<GpuUuid> },
+}
+
+impl Fit {
+    /// It keeps nobody off any GPU meanwhile.
+    pub fn later(wait: Wait, why: String) -> Self {
+        Self::Later { wait, why, awaits: Vec::new() }
+    }
 }
 
 struct Candidate<'a> {
@@ -36,18 +43,27 @@ struct Candidate<'a> {
 }
 
 impl Registry {
-    pub(super) fn place(&self, spec: &GrantSpec, bins: &[Bin]) -> Result<Placement> {
+    pub(super) fn place(&self, spec: &GrantSpec, bins: &[Bin]) -> Result<Fit> {
         let amounts = spec.request.amounts();
         if amounts.fraction.is_some() && amounts.profile.is_some() {
             return Err(Code::Invalid.because("give a fraction or a profile, not both"));
         }
         let (bins, count) = self.choices(spec, &amounts, bins)?;
         let candidates = self.candidates(spec, &amounts, &bins, count)?;
+        let is_job = spec.record.kind == Kind::Job && spec.old.is_none();
+        // A share holds beside any neighbour. Without one, a job is only as fast as its GPU is free.
+        let has_share = candidates.iter().any(|it| it.limits.share().is_some());
+        let placement = match spec.request.placement.map_or(self.config.placement, |it| it.0) {
+            Placement::Auto if has_share || !is_job => Placement::Pack,
+            placement => placement,
+        };
         let fit = |offer: &dyn Fn(&Bin, &Limits) -> Offer| {
             let offers: Vec<_> = candidates.iter().map(|it| offer(it.bin, &it.limits)).collect();
             // A user's own grant covers every device, and takes room only where it is in use.
-            placement::best_fit(&offers, count).filter(|chosen| {
-                spec.record.is_a_users_own() || fit_together(&candidates, &offers, chosen)
+            [placement, Placement::Pack].into_iter().find_map(|placement| {
+                placement::choose(&offers, count, placement).filter(|chosen| {
+                    spec.record.is_a_users_own() || fit_together(&candidates, &offers, chosen)
+                })
             })
         };
         let grants = |chosen: &[usize]| chosen.iter().map(|at| candidates[*at].grant).collect();
@@ -59,28 +75,28 @@ impl Registry {
             let error = format!("tenant {} could never fit: {sizes}", spec.record.name.0);
             return Err(Code::Invalid.because(error));
         };
-        // A grant is a promise, and is served before those who have none. A job starts now, so
+        // A grant can be a promise, which is served before those who have none. A job starts now, so
         // the memory has to be there.
-        let is_job = spec.record.kind == Kind::Job && spec.old.is_none();
+        let must_be_free = is_job || spec.request.must_be_free;
         let chosen = fit(&|bin, limits| available(spec, bin, limits, Level::Free));
         let promised = || fit(&|bin, limits| available(spec, bin, limits, Level::Ungranted));
-        let chosen = chosen.or_else(|| promised().filter(|_| !is_job));
+        let chosen = chosen.or_else(|| promised().filter(|_| !must_be_free));
         let wanted: Vec<_> = grants(chosen.as_ref().unwrap_or(&if_empty));
         if let Some(why) = self.check_allowance(spec, &wanted)? {
-            return Ok(Placement::Later { why, awaits: Vec::new() });
+            return Ok(Fit::later(Wait::Allowance, why));
         }
         if chosen.is_some() {
             return Ok(match self.check_host_for(spec.record, &wanted) {
-                Ok(()) => Placement::Fits(wanted),
+                Ok(()) => Fit::Now(wanted),
                 Err(error) => {
                     let why = format!("no room for tenant {}: {error:#}", spec.record.name.0);
-                    Placement::Later { why, awaits: Vec::new() }
+                    Fit::later(Wait::Room, why)
                 }
             });
         }
         let free = itemise(&candidates, |bin, limits| {
             let note = spec.awaited.contains(&bin.card.uuid).then_some(", kept for a waiting job");
-            let free = bin.offer(limits, if is_job { Level::Free } else { Level::Ungranted }).free;
+            let free = bin.offer(limits, Level::Free).free;
             format!(
                 "{} free{}{}",
                 bin.describe(free),
@@ -89,8 +105,13 @@ impl Registry {
             )
         });
         let on = if count > 1 { format!(" on {count} GPUs") } else { String::new() };
-        let why = format!("no room for tenant {}{on}: {free}", spec.record.name.0);
-        Ok(Placement::Later { why, awaits: awaits(&candidates, count) })
+        let mut why = format!("no room for tenant {}{on}: {free}", spec.record.name.0);
+        if !is_job && promised().is_some() {
+            why += ". Processes with no grant hold the rest; --force grants it all the same";
+        }
+        let is_behind = fit(&|bin, limits| bin.offer(limits, Level::Free)).is_some();
+        let wait = if is_behind { Wait::Turn } else { Wait::Room };
+        Ok(Fit::Later { wait, why, awaits: awaits(&candidates, count) })
     }
 
     /// The GPUs to choose from, and how many of them.

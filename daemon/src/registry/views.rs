@@ -1,21 +1,56 @@
 //! The grants as the API and the commands show them.
 
 use super::{Registry, Result};
-use crate::Config;
-use crate::admission::{admit, check_host, overflow_of};
-use gpufrac_api::{Code, GrantView};
+use crate::admission::{admit, check_host, limits_on, overflow_of};
+use crate::config::GroupConfig;
+use crate::{Config, count};
+use gpufrac_api::{Code, GrantView, Kind};
 use gpufrac_host::Card;
 use gpufrac_policy::placement::{swappable_quota, takes_what_is_left};
-use gpufrac_policy::{Bytes, Grants, TenantName};
-use gpufrac_store::GrantRecord;
+use gpufrac_policy::{Bytes, Grants, Memory, TenantName};
+use gpufrac_store::{GpuGrant, GrantRecord};
 use std::path::Path;
 
-/// The grants that `config` would make on its own.
-pub fn preview(config: &Config, cards: &[Card], sysroot: &Path) -> anyhow::Result<Vec<GrantView>> {
+/// What `config` would grant on its own: a line for each tenant and GPU, and one for each group.
+pub fn preview(config: &Config, cards: &[Card], sysroot: &Path) -> anyhow::Result<Vec<String>> {
     let grants = admit(config, cards)?;
     check_host(overflow_of(config, cards), sysroot)?;
-    let configured = GrantRecord::configured(&grants.entries);
-    Ok(configured.iter().map(|record| view_among(&grants, record, cards)).collect())
+    let mut lines = Vec::new();
+    for record in GrantRecord::configured(&grants.entries) {
+        let Some(tenant) = config.tenant(&record.name.0) else { continue };
+        lines.extend(view_among(&grants, &record, cards).to_string().lines().map(String::from));
+        let terms = Vec::from_iter(tenant.terms.describe()).join("; ");
+        lines.extend((!terms.is_empty()).then(|| format!("tenant {}: {terms}", tenant.name)));
+    }
+    lines.extend(config.groups.iter().map(|group| group_line(config, group, &grants, cards)));
+    Ok(lines)
+}
+
+fn group_line(config: &Config, group: &GroupConfig, grants: &Grants, cards: &[Card]) -> String {
+    let GroupConfig { members, tenant, max_memory, max_compute, max_priority } = group;
+    let title = match members {
+        Some(_) => {
+            format!("group {} ({})", tenant.name, count(config.users_of(group).len(), "user"))
+        }
+        None => "everyone else".into(),
+    };
+    let grant = |card: &Card| Some(GpuGrant::new(card.uuid, &limits_on(tenant, card)?));
+    let gpus = cards.iter().filter_map(grant).collect();
+    let own = GrantRecord { gpus, ..GrantRecord::new(&tenant.name, Kind::User, None) };
+    let own = tenant.has_amount().then(|| view_among(grants, &own, cards).summary());
+    let size = |memory| match memory {
+        Memory::Bytes(bytes) => bytes.to_string(),
+        Memory::Part(part) => format!("{part} of a GPU's memory"),
+    };
+    let most = [
+        max_memory.map(size),
+        max_compute.map(|billionths| format!("{}% of a GPU's time", billionths as f64 / 1e7)),
+        max_priority.map(|priority| format!("{priority} priority")),
+    ];
+    let most = Vec::from_iter(most.into_iter().flatten()).join(", ");
+    let most = (!most.is_empty()).then(|| format!("may ask for {most}"));
+    let parts = Vec::from_iter(own.into_iter().chain(most).chain(tenant.terms.describe()));
+    format!("{title}: {}", if parts.is_empty() { "no bounds".into() } else { parts.join("; ") })
 }
 
 /// A quota that is the most possible is shown as what the other `grants` make it.
@@ -34,23 +69,26 @@ fn view_among(grants: &Grants, record: &GrantRecord, cards: &[Card]) -> GrantVie
 
 impl Registry {
     pub fn views(&self) -> Vec<GrantView> {
-        let mut positions = 1..;
-        self.records().map(|record| self.view_of(record, || positions.next())).collect()
+        self.records().map(|record| self.view_of(record)).collect()
     }
 
     pub fn view(&self, name: &TenantName) -> Result<GrantView> {
         let missing = || Code::NotFound.because(format!("tenant {name} has no grant"));
-        let mut waiting = self.dynamic.iter().filter(|job| job.waiting.is_some());
-        let position = || waiting.position(|job| job.name.0 == *name).map(|at| at + 1);
-        self.find(name).map(|record| self.view_of(record, position)).ok_or_else(missing)
+        self.find(name).map(|record| self.view_of(record)).ok_or_else(missing)
     }
 
-    fn view_of(&self, record: &GrantRecord, position: impl FnOnce() -> Option<usize>) -> GrantView {
+    fn view_of(&self, record: &GrantRecord) -> GrantView {
         let view = view_among(&self.published, record, &self.cards);
         if record.waiting.is_none() {
             return view;
         }
-        let waiting_because = self.queue.reasons.get(&record.name.0).cloned();
-        GrantView { queue_position: position(), waiting_because, ..view }
+        let queue = &self.queue.0;
+        let at = queue.iter().position(|job| job.name == view.name).unwrap_or(queue.len());
+        GrantView {
+            queue_position: Some(at + 1),
+            waiting_because: queue.get(at).map(|job| job.because.clone()),
+            waiting_for: queue.get(at).map(|job| job.waiting_for),
+            ..view
+        }
     }
 }

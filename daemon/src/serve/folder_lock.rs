@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use gpufrac_api::{DaemonLock, LOCK_FILE, SOCKET, daemon_pid};
-use gpufrac_host::snapshot::RECENT_FILE;
+use gpufrac_host::snapshot::{RECENT_FILE, queue};
 use gpufrac_store::{STATE_DIR, STATE_PATH_FILE};
 use gpufrac_table::{Folder, current_uid};
 use std::fs::{self, File, Permissions};
@@ -66,7 +66,8 @@ impl FolderLock {
 /// In a folder that all may write, anyone could have left something under a name of ours. It is
 /// moved rather than removed, since it may be a folder with anything in it.
 pub(super) fn move_foreign_files(folder: &Folder) -> Result<()> {
-    for name in [LOCK_FILE, "grants", SOCKET, STATE_DIR, STATE_PATH_FILE, RECENT_FILE] {
+    let published = ["grants", RECENT_FILE, queue::FILE_NAME];
+    for name in [LOCK_FILE, SOCKET, STATE_DIR, STATE_PATH_FILE].into_iter().chain(published) {
         let path = folder.path().join(name);
         if fs::symlink_metadata(&path).is_ok_and(|found| !folder.may_grant(found.uid())) {
             let aside = format!("{name}.foreign-{:016x}", RandomState::new().hash_one(name));

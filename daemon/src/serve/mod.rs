@@ -11,6 +11,7 @@ use crate::{Config, log};
 use anyhow::{Result, ensure};
 use folder_lock::move_foreign_files;
 use gpufrac_api::{GrantView, Kind};
+use gpufrac_host::snapshot::{login, queue};
 use gpufrac_host::{Signals, users};
 use gpufrac_policy::GpuUuid;
 use std::collections::BTreeSet;
@@ -80,7 +81,8 @@ impl Daemon {
     pub fn serve(mut self, signals: Signals, reread: impl Fn() -> Result<Config>) -> Result<()> {
         let (sender, mut received) = tokio::sync::mpsc::channel(1);
         std::thread::spawn(move || {
-            let arrivals = std::iter::repeat_with(|| signals.wait(Duration::MAX)).flatten();
+            let arrivals =
+                std::iter::repeat_with(|| signals.wait_for_sender(Duration::MAX)).flatten();
             arrivals.into_iter().try_for_each(|signal| sender.blocking_send(signal))
         });
         let Some(runtime) = self.runtime.take() else { return Ok(()) };
@@ -88,7 +90,7 @@ impl Daemon {
             let mut was_failing = false;
             for period in 1u64.. {
                 match tokio::time::timeout(TICK_PERIOD, received.recv()).await {
-                    Ok(Some(libc::SIGHUP)) => self.reload(&reread),
+                    Ok(Some((libc::SIGHUP, sender))) => self.reload(&reread, sender),
                     Ok(_) => break,
                     Err(_) => {}
                 }
@@ -106,7 +108,7 @@ impl Daemon {
         })
     }
 
-    fn reload(&mut self, reread: impl Fn() -> Result<Config>) {
+    fn reload(&mut self, reread: impl Fn() -> Result<Config>, sender: u32) {
         let outcome = reread().and_then(|config| {
             ensure!(
                 gpufrac_store::choose_state_dir(config.state_dir.as_deref(), &self.lock.folder)
@@ -125,7 +127,7 @@ impl Daemon {
         match outcome {
             Ok(()) => {
                 self.report();
-                log("reloaded the config");
+                log(format_args!("{} reloaded the config", login(sender)));
             }
             Err(error) => log(format_args!("the old config stays in force: {error:#}")),
         }
@@ -142,7 +144,8 @@ impl Daemon {
         let stamp = fs::symlink_metadata(folder.path().join("grants")).ok();
         let stamp = stamp.map(|found| (found.ino(), found.ctime(), found.ctime_nsec()));
         let is_lost = (stamp.is_none() || stamp != self.grants_stamp) && !registry.is_published();
-        if is_lost || registry.is_stale() || !self.state_dir.exists() {
+        let has_rest = self.state_dir.exists() && folder.path().join(queue::FILE_NAME).exists();
+        if is_lost || registry.is_stale() || !has_rest {
             move_foreign_files(folder)?;
             registry.rewrite()?;
         }
@@ -158,7 +161,7 @@ impl Daemon {
         if period.is_multiple_of(CARDS_EVERY) {
             registry.refresh_cards();
         }
-        registry.reconcile(scan);
+        registry.tick(scan);
         let users_stamp = users::files_stamp();
         if users_stamp != self.users_stamp || period.is_multiple_of(GROUPS_EVERY) {
             registry.refresh_members()?;

@@ -6,6 +6,7 @@
 mod monitor;
 mod observer;
 mod processes;
+pub mod queue;
 mod rates;
 mod recent;
 mod sampler;
@@ -15,9 +16,10 @@ mod totals;
 
 pub use monitor::Monitor;
 pub use observer::Observer;
-pub use processes::{command, login};
-pub use rates::counter_increase;
-pub use recent::FILE_NAME as RECENT_FILE;
+pub use processes::{command, command_line, login};
+pub use queue::QueuedJob;
+pub use rates::{Activity, counter_increase};
+pub use recent::{FILE_NAME as RECENT_FILE, Recent};
 pub use sampler::Tables;
 pub use swap::{ProcessSwap, TenantSwap};
 
@@ -41,6 +43,8 @@ pub struct Snapshot {
     /// Why GPUs have no names, and why only those in the table are listed.
     pub nvml_error: Option<String>,
     pub gpus: Vec<GpuStatus>,
+    /// The waiting jobs, in order. `None` unless a daemon is running.
+    pub queue: Option<Vec<QueuedJob>>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -57,6 +61,12 @@ pub struct GpuStatus {
     /// As CUDA reports it.
     pub memory_bytes: Option<u64>,
     pub reserve_bytes: u64,
+    /// The largest fixed quota that `run` and `set` could get here now.
+    pub grantable_bytes: Option<u64>,
+    /// The same for a share.
+    pub grantable_share: Option<f64>,
+    /// What is free here is kept for a job in the queue.
+    pub is_awaited: bool,
     /// The whole card's, for a MIG device too.
     pub power_watts: Option<f64>,
     pub power_limit_watts: Option<f64>,
@@ -99,17 +109,24 @@ pub struct TenantStatus {
     /// Tells apart tenants that have the same name.
     pub id: String,
     pub name: String,
+    /// Whom its grant is for, or without a grant whose processes it has. `None` if its grant is
+    /// open to anyone.
+    pub user: Option<String>,
     pub is_granted: bool,
     /// Its processes are MPS clients, so their launches are left alone.
     pub is_under_mps: bool,
     pub labels: Labels,
-    /// What it is due while it has work waiting. `None` if its launches are left alone.
+    /// What it is due while it has work waiting. `None` if its launches are left alone, or if it has
+    /// neither a share nor a process.
     pub promised_share: Option<f64>,
     pub received_share: Option<f64>,
     /// What it received beyond its promise, from time that others left idle.
     pub borrowed_share: Option<f64>,
     /// The part of the interval for which its launches waited.
     pub throttled_share: Option<f64>,
+    /// Since it last had GPU work here. `None` if its launches are left alone. With no process here,
+    /// it is known only while a daemon is watching.
+    pub idle_seconds: Option<f64>,
     /// Like `throttled_seconds` and `refusals`, it never falls while one observer sees the tenant.
     pub gpu_seconds: f64,
     pub throttled_seconds: f64,
@@ -175,6 +192,8 @@ pub struct ProcessStatus {
     /// In the observer's, where that is known.
     pub local_pid: Option<u32>,
     pub command: Option<String>,
+    /// Its arguments, if the reader may see them in `/proc`.
+    pub command_line: Option<Vec<String>>,
     pub uid: u32,
     /// The login, or the number if it has none.
     pub user: Option<String>,
@@ -194,6 +213,7 @@ impl ProcessStatus {
 pub struct UnmanagedProcess {
     pub pid: u32,
     pub command: Option<String>,
+    pub command_line: Option<Vec<String>>,
     pub user: Option<String>,
     pub used_bytes: Option<u64>,
 }

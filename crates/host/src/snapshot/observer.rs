@@ -1,7 +1,7 @@
 //! Snapshots for a command.
 
 use super::rates::Counters;
-use super::recent::Recent;
+use super::recent::{self, Recent};
 use super::sampler::{Sample, Sampler};
 use super::{Snapshot, processes};
 use crate::Nvml;
@@ -22,11 +22,13 @@ impl Observer {
     }
 
     pub fn snapshot(&mut self) -> Result<Snapshot> {
-        self.sampler.recent = Recent::read(&self.sampler.folder).unwrap_or_default();
+        let recent: Option<Recent> =
+            recent::read_published(&self.sampler.folder, recent::FILE_NAME);
         let Sample { mut snapshot, counters, .. } =
-            self.sampler.take(Some(&self.nvml), self.last.as_ref())?;
+            self.sampler.take(Some(&self.nvml), &recent.unwrap_or_default(), self.last.as_ref())?;
         self.last = Some(counters);
-        snapshot.gpus.iter_mut().for_each(processes::add_names);
+        let mut logins = processes::Logins::default();
+        snapshot.gpus.iter_mut().for_each(|gpu| processes::add_names(gpu, &mut logins));
         Ok(snapshot)
     }
 }

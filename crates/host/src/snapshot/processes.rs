@@ -2,26 +2,38 @@
 
 use super::{GpuStatus, ProcessStatus, UnmanagedProcess};
 use crate::nvml::GpuProcess;
-use crate::process_tree::status_field;
-use gpufrac_policy::TenantName;
+use crate::process_tree::inner_pid;
 use gpufrac_policy::swap::Residence;
+use gpufrac_policy::{TenantName, printable};
 use std::collections::HashMap;
 use std::fs;
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 
 /// What the shim's own children call themselves.
 const SHIM_CHILD: &str = "gpufrac-swap";
 
-/// Fills in commands and users, which takes a read of `/proc` for each process.
-pub fn add_names(gpu: &mut GpuStatus) {
-    let mut logins = HashMap::new();
-    let mut user = |uid| logins.entry(uid).or_insert_with(|| login(uid)).clone();
+/// So that a snapshot asks the directory service once for each user.
+#[derive(Default)]
+pub struct Logins(HashMap<u32, String>);
+
+impl Logins {
+    pub fn of(&mut self, uid: u32) -> String {
+        self.0.entry(uid).or_insert_with(|| login(uid)).clone()
+    }
+}
+
+/// Fills in commands and users, which takes reads of `/proc` for each process.
+pub fn add_names(gpu: &mut GpuStatus, logins: &mut Logins) {
+    let mut user = |uid| logins.of(uid);
     for process in gpu.tenants.iter_mut().flat_map(|tenant| &mut tenant.processes) {
         process.command = process.local_pid.and_then(command);
+        process.command_line = process.local_pid.and_then(command_line);
         process.user = Some(user(process.uid));
     }
     for process in gpu.unmanaged.iter_mut().flatten() {
         process.command = command(process.pid);
+        process.command_line = command_line(process.pid);
         let found = fs::metadata(format!("/proc/{}", process.pid));
         process.user = found.ok().map(|found| user(found.uid()));
     }
@@ -39,9 +51,14 @@ pub fn command(pid: u32) -> Option<String> {
     Some(TenantName::lossy(&String::from_utf8_lossy(&name)).to_string())
 }
 
-/// The PID that a process in a container knows itself by. `None` for one in our own namespace.
-fn inner_pid(pid: u32) -> Option<u32> {
-    status_field(pid, "NSpid")?.split_whitespace().skip(1).last()?.parse().ok()
+/// Its first 4 KiB, safe to print. The reader asks the kernel itself, so `hidepid` hides it as usual.
+pub fn command_line(pid: u32) -> Option<Vec<String>> {
+    const MAX_BYTES: usize = 4096;
+    let mut bytes = [0; MAX_BYTES];
+    let length = fs::File::open(format!("/proc/{pid}/cmdline")).ok()?.read(&mut bytes).ok()?;
+    let text = String::from_utf8_lossy(&bytes[..length]);
+    let text = Some(text.trim_end_matches('\0')).filter(|text| !text.is_empty())?;
+    Some(text.split('\0').map(printable).collect())
 }
 
 /// Gives tenants' processes in containers their local PIDs, and lists the rest as unmanaged.
@@ -64,7 +81,7 @@ pub fn attribute(gpu: &mut GpuStatus, mut listed: Vec<GpuProcess>) {
             members.swap_remove(contained).local_pid = Some(pid);
         } else {
             let used_bytes = used.map(|used| used.0);
-            unmanaged.push(UnmanagedProcess { pid, command: None, user: None, used_bytes });
+            unmanaged.push(UnmanagedProcess { pid, used_bytes, ..<_>::default() });
         }
     }
     // A tenant's process that has memory on the card is on NVML's list under some PID.

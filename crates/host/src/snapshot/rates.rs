@@ -1,4 +1,4 @@
-//! Shares, as the increase in the table's counters between two moments.
+//! Shares and idle times, from the table's counters at two moments.
 
 use gpufrac_policy::TenantKey;
 use gpufrac_table::{GpuSnapshot, TenantSnapshot, now_ns};
@@ -30,14 +30,30 @@ pub struct Counters {
 struct GpuCounters {
     /// NVML can take a while between one GPU and the next.
     at_ns: u64,
-    /// GPU time and time throttled, by the tenant's key.
-    tenants_ns: BTreeMap<u64, (u64, u64)>,
+    /// By the tenant's key.
+    tenants: BTreeMap<u64, TenantCounters>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct TenantCounters {
+    gpu_time_ns: u64,
+    throttled_ns: u64,
+    /// When it last had work, or was first seen. It is handed from one reading to the next, since
+    /// the table forgets a tenant's processes.
+    active_at_ns: u64,
 }
 
 #[derive(Clone, Copy)]
 pub struct Rates {
     pub received: f64,
     pub throttled: f64,
+}
+
+/// What a tenant has lately done on one GPU.
+#[derive(Clone, Copy, Default)]
+pub struct Activity {
+    pub received: Option<f64>,
+    pub idle: Option<Duration>,
 }
 
 impl Counters {
@@ -49,22 +65,53 @@ impl Counters {
         Duration::from_nanos(now_ns.saturating_sub(self.at_ns))
     }
 
+    fn of(&self, gpu: &str, tenant: TenantKey) -> Option<(u64, TenantCounters)> {
+        let gpu = self.gpus.get(gpu)?;
+        Some((gpu.at_ns, *gpu.tenants.get(&tenant.0)?))
+    }
+
     /// Takes in a `table` that has just been read.
-    pub fn insert(&mut self, gpu: &str, table: &GpuSnapshot) {
-        let counters = |t: &TenantSnapshot| (t.tenant.key.0, (t.gpu_time_ns, t.throttled_ns));
-        let tenants_ns = table.tenants.iter().map(counters).collect();
-        self.gpus.insert(gpu.to_string(), GpuCounters { at_ns: now_ns(), tenants_ns });
+    pub fn insert(&mut self, gpu: &str, table: &GpuSnapshot, earlier: Option<&Self>) {
+        let at_ns = now_ns();
+        let counters = |entry: &TenantSnapshot| {
+            let idle = idle_time(earlier, gpu, entry).unwrap_or_default();
+            let active_at_ns = at_ns.saturating_sub(idle.as_nanos().try_into().unwrap_or(0));
+            let TenantSnapshot { gpu_time_ns, throttled_ns, .. } = *entry;
+            (entry.tenant.key.0, TenantCounters { gpu_time_ns, throttled_ns, active_at_ns })
+        };
+        let tenants = table.tenants.iter().map(counters).collect();
+        self.gpus.insert(gpu.to_string(), GpuCounters { at_ns, tenants });
     }
 
     /// A tenant that came after `since` has none.
     pub fn rates(&self, since: &Self, gpu: &str, tenant: TenantKey) -> Option<Rates> {
-        let (now, then) = (self.gpus.get(gpu)?, since.gpus.get(gpu)?);
-        let elapsed_ns = now.at_ns.checked_sub(then.at_ns).filter(|ns| *ns > 0)?;
+        let ((now_ns, now), (then_ns, then)) = (self.of(gpu, tenant)?, since.of(gpu, tenant)?);
+        let elapsed_ns = now_ns.checked_sub(then_ns).filter(|ns| *ns > 0)?;
         // Work is billed in batches, so a short interval can hold more than its length.
         let rate = |now_ns: u64, then_ns: u64| {
             Some((now_ns.checked_sub(then_ns)? as f64 / elapsed_ns as f64).min(1.0))
         };
-        let (now, then) = (now.tenants_ns.get(&tenant.0)?, then.tenants_ns.get(&tenant.0)?);
-        Some(Rates { received: rate(now.0, then.0)?, throttled: rate(now.1, then.1)? })
+        Some(Rates {
+            received: rate(now.gpu_time_ns, then.gpu_time_ns)?,
+            throttled: rate(now.throttled_ns, then.throttled_ns)?,
+        })
+    }
+}
+
+/// The table's figure for `entry`, less whatever work an `earlier` reading shows that it has missed.
+pub fn idle_time(
+    earlier: Option<&Counters>,
+    gpu: &str,
+    entry: &TenantSnapshot,
+) -> Option<Duration> {
+    let seen = earlier.and_then(|it| it.of(gpu, entry.tenant.key)).map(|(then_ns, then)| {
+        let has_worked = then.gpu_time_ns != entry.gpu_time_ns;
+        let active_at_ns = if has_worked { then_ns } else { then.active_at_ns };
+        Duration::from_nanos(now_ns().saturating_sub(active_at_ns))
+    });
+    if entry.processes.is_empty() {
+        seen.filter(|_| entry.tenant.limits.is_metered())
+    } else {
+        entry.idle.map(|idle| seen.map_or(idle, |seen| seen.min(idle)))
     }
 }

@@ -7,10 +7,13 @@ use super::{
 use gpufrac_policy::{Compute, Limits, Share, Source, Sourced};
 use gpufrac_table::{GpuSnapshot, ProcessSnapshot, TenantSnapshot};
 
-/// All but its totals and labels.
+/// All but its totals, labels, user and idle time.
 pub fn status(entry: &TenantSnapshot, gpu: &GpuSnapshot, rates: Option<Rates>) -> TenantStatus {
     let tenant = &entry.tenant;
-    let promised_share = tenant.limits.is_metered().then(|| tenant.entitled.as_f64());
+    // Those without a share divide what is left only among those of them that are there.
+    let has_claim = tenant.limits.share().is_some() || !entry.processes.is_empty();
+    let promised_share =
+        (tenant.limits.is_metered() && has_claim).then(|| tenant.entitled.as_f64());
     let metered = rates.zip(promised_share);
     TenantStatus {
         id: format!("{:016x}", tenant.key.0),
@@ -18,7 +21,7 @@ pub fn status(entry: &TenantSnapshot, gpu: &GpuSnapshot, rates: Option<Rates>) -
         is_granted: tenant.grant.is_some(),
         is_under_mps: tenant.is_under_mps,
         promised_share,
-        received_share: metered.map(|(rates, _)| rates.received),
+        received_share: rates.filter(|_| tenant.limits.is_metered()).map(|rates| rates.received),
         borrowed_share: metered.map(|(rates, promised)| (rates.received - promised).max(0.0)),
         throttled_share: metered.map(|(rates, _)| rates.throttled),
         used_bytes: entry.used.0,
@@ -60,6 +63,7 @@ fn process(process: &ProcessSnapshot, limits: &Limits) -> ProcessStatus {
         pid: process.pid,
         local_pid: process.shares_pid_namespace.then_some(process.pid),
         command: None,
+        command_line: None,
         user: None,
         uid: process.owner_uid,
         used_bytes: process.held.0,

@@ -72,6 +72,7 @@ impl MonotonicTotals {
             entry.identity = TenantStatus {
                 id: tenant.id.clone(),
                 name: tenant.name.clone(),
+                user: tenant.user.clone(),
                 is_granted: tenant.is_granted,
                 labels: tenant.labels.clone(),
                 swap: tenant.swap.map(|_| TenantSwap::default()),
