@@ -41,7 +41,9 @@ impl Registry {
         let user = if is_admin { asked.owner_uid } else { Some(caller.uid) };
         let forbidden = |whose: u32| {
             let (whose, admins) = (login(whose), self.config.describe_admins());
-            Code::Forbidden.because(format!("only {whose} or {admins} can evict tenant {name}"))
+            Code::Forbidden.because(format!(
+                "tenant {name} is {whose}'s, so only they and {admins} can evict it"
+            ))
         };
         if let Some(other) = asked.owner_uid.filter(|other| Some(*other) != user) {
             return Err(forbidden(other));

@@ -125,14 +125,17 @@ fn a_fraction_becomes_bytes_on_a_mig_device_and_where_nvml_reports_no_memory() {
 fn a_process_outside_the_table_is_unmanaged_with_its_memory() {
     let rig = rig();
     let _tenant = Job::run(&rig, "--fraction 0.1");
-    let mut unmanaged = Job::start(&mut rig.bare(program(&rig)));
+    let path = program(&rig);
+    let mut unmanaged = Job::start(&mut rig.bare(&path));
     assert_eq!(unmanaged.process.ask("1024"), GRANTED);
     let pid = unmanaged.process.pid();
     let listed_bytes = rig.machine.record().process(pid, 0).listed_bytes;
     let gpu = status(&rig)["gpus"][0].take();
     let user = gpu["tenants"][0]["processes"][0]["user"].as_str().unwrap();
-    let wanted =
-        json!([{ "pid": pid, "command": "cli_tenant", "user": user, "used_bytes": listed_bytes }]);
+    let wanted = json!([{
+        "pid": pid, "command": "cli_tenant", "command_line": [path], "user": user,
+        "used_bytes": listed_bytes,
+    }]);
     assert_eq!((&gpu["unmanaged"], &gpu["unmanaged_is_uncertain"]), (&wanted, &json!(false)));
     assert!(text(&rig).contains(&format!("Unmanaged: {pid} cli_tenant (1.51 GiB)")));
 }

@@ -181,3 +181,27 @@ fn an_address_that_is_bad_or_taken_stops_the_daemon_and_off_opens_no_port() {
     eventually("the daemon", || daemon.stderr().contains("serving").then_some(()));
     assert!(!daemon.stderr().contains("metrics at"));
 }
+
+#[test]
+fn it_shows_the_queue_and_each_tenants_user_and_idle_time() {
+    let rig = Rig::default();
+    let daemon = Daemon::start(&rig, "tenants.open.compute = 0.25");
+    let user = Process::run(Command::new("id").arg("-un")).stdout.trim().to_owned();
+    let (_idle, user) = (load(&rig, "TENANT=idle MEMORY=2G"), format!("user=\"{user}\""));
+    let is_empty = |scrape: &Scrape| {
+        scrape.0.lines().any(|line| line.replace("{}", "") == "gpufrac_queue_jobs 0.0")
+    };
+    assert!(is_empty(&daemon.scrape()), "{}", daemon.scrape().0);
+    let mut command = cli(&rig, "run --wait --fraction 0.7 --tenant");
+    let mut running = Process::start(&mut cli(&rig, "run --tenant first --compute 0.5 cat"));
+    running.ask("started");
+    let _waiter = Process::start(command.args([ODD_NAME, "true"]));
+    let scrape = eventually("a queue", || Some(daemon.scrape()).filter(|it| !is_empty(it)));
+    let labels = format!("{user},priority=\"normal\",waiting_for=\"room\"");
+    assert_eq!(scrape.one("queue_position", &labels), 1.0);
+    assert!(scrape.one("queue_waited_seconds", &labels) < 600.0);
+    assert_eq!(scrape.one("gpu_grantable_ratio", "gpu=\"0\""), 0.25);
+    assert_eq!(scrape.all("tenant_processes", &user), [0.0, 1.0]);
+    assert_eq!(scrape.one("tenant_processes", "user=\"\""), 0.0);
+    assert!(scrape.one("tenant_idle_seconds", "tenant=\"idle\"") > 0.0);
+}

@@ -1,12 +1,6 @@
 use super::*;
 use gpufrac_sim::Spec;
 
-fn waiting(rig: &Rig, flags: &str, position: usize) -> Process {
-    let job = Process::start(cli(rig, &format!("run --wait {flags} --")).arg(program(rig)));
-    hear(&job, &format!("number {position} in the queue"));
-    job
-}
-
 #[test]
 fn a_job_takes_the_gpu_that_it_fits_best_and_is_told_what_is_free_if_none() {
     let rig = rig();

@@ -1,5 +1,7 @@
 //! A shared server with real Unix users, who exist only in a private mount namespace.
 
+mod operating;
+
 use super::*;
 use gpufrac_sim::Spec;
 use gpufrac_tests::{PrivateRoot, product_dir};

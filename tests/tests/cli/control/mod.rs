@@ -1,10 +1,14 @@
 //! Admission, live changes and the control API, as users and programs meet them.
 
 mod api;
+mod evict;
 mod grants;
 mod jobs;
 mod lab;
 mod limits;
+mod placement;
+mod queue;
+mod reclaim;
 mod suspended;
 mod swap;
 mod upgrade;
@@ -14,6 +18,7 @@ use serde_json::json;
 use std::fs;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
 
 const NO_TENANTS: &str = "[tenants]";
 
@@ -42,6 +47,25 @@ fn http(rig: &Rig, method_and_path: &str, body: &str) -> (u16, Value) {
 fn granted(rig: &Rig) -> Vec<String> {
     let grants = gpufrac_table::Folder::locate(Some(&rig.table_dir())).grants().unwrap().unwrap();
     grants.entries.iter().map(|grant| grant.name.to_string()).collect()
+}
+
+fn waiting(rig: &Rig, flags: &str, position: usize) -> Process {
+    let job = Process::start(cli(rig, &format!("run --wait {flags} --")).arg(program(rig)));
+    hear(&job, &format!("number {position} in the queue"));
+    job
+}
+
+/// Each waiting job's name, and what it waits for.
+fn queue(rig: &Rig) -> Vec<String> {
+    let jobs = json(&mut cli(rig, "queue --json"));
+    let job = |job: &Value| format!("{} {}", job["name"], job["waiting_for"]).replace('"', "");
+    jobs.as_array().unwrap().iter().map(job).collect()
+}
+
+/// The signal that ended it.
+#[track_caller]
+fn signal_of(process: &mut Process) -> Option<i32> {
+    eventually("a process to end", || process.ending()).signal()
 }
 
 #[track_caller]
