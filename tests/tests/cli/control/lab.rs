@@ -154,6 +154,20 @@ fn twelve_users_share_four_gpus_and_a_large_job_waits_its_turn() {
 
 #[test]
 #[ignore = "needs root, to be several users"]
+fn pick_prefers_a_gpu_only_if_it_has_room_and_the_user_is_on_no_other() {
+    let lab = Lab::open();
+    let _daemon = lab.daemon();
+    let pick = |flags| lab.run(2000, &format!("gpufrac pick {flags}")).succeeded().stdout;
+    lab.run(ROOT, "gpufrac set full --gpu 3 --memory 20G").succeeded();
+    let flags = ["--prefer 2", "--prefer 3", "--prefer 9", "--prefer ''", "--need-tenant"];
+    assert_eq!(flags.map(pick), ["2\n", "0\n", "0\n", "0\n", "0\n"]);
+    let _job = Job::start(&mut lab.shell(2000, "exec gpufrac run --gpu 1 tenant"));
+    assert_eq!(pick("--prefer 2"), "1\n");
+    assert_refused(&lab.run(GUEST, "gpufrac pick --need-tenant"), 1, "no tenant of your own");
+}
+
+#[test]
+#[ignore = "needs root, to be several users"]
 fn users_manage_their_own_grants_within_their_allowance() {
     let lab = Lab::open();
     let _daemon = lab.daemon();
