@@ -21,7 +21,8 @@ pub struct Bin<'a> {
     pub ungranted: Amount,
     /// Less the memory that processes hold beyond their grants or without one, and can't swap out.
     pub free: Amount,
-    /// The tenant that was left out of these figures has a process here.
+    /// The tenant that was left out of these figures has a process here. A user's counts only if it
+    /// holds memory, since it may have been refused a place.
     pub is_in_use: bool,
     /// Those whose own tenants are set aside here.
     pub users: Vec<u32>,
@@ -181,7 +182,7 @@ impl<'a> Bin<'a> {
         let (mut users, mut shared) = (Vec::new(), Bytes(0));
         for TenantSnapshot { tenant, used, processes, .. } in tenants {
             if Some(&tenant.name) == outlook.except {
-                is_in_use |= !processes.is_empty();
+                is_in_use |= !processes.is_empty() && !tenant.is_away();
                 continue;
             } else if outlook.ended.contains(&tenant.key) {
                 continue;

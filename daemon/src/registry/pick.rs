@@ -5,7 +5,7 @@ use gpufrac_api::{Code, GpuView, Pick};
 use gpufrac_host::bin::{Bin, Level};
 use gpufrac_host::is_among;
 use gpufrac_policy::placement::{self, Amount};
-use gpufrac_policy::{GpuUuid, Limits, Tenant};
+use gpufrac_policy::{GpuUuid, Limits};
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
@@ -46,13 +46,8 @@ impl Registry {
                 offer.free = Amount::default();
             }
         }
-        // Where they already are, they take nothing more. A process that was refused a place, or
-        // has no context, holds none.
-        let has_a_place = |bin: &Bin| {
-            let is_theirs = |tenant: &Tenant| tenant.user == Some(uid) && tenant.is_present;
-            bin.is_in_use && self.tenants_on(bin.card).iter().any(|it| is_theirs(&it.tenant))
-        };
-        let chosen = (bins.iter().position(has_a_place))
+        // Where they already are, they take nothing more.
+        let chosen = (bins.iter().position(|bin| bin.is_in_use))
             .or_else(|| placement::roomiest(&after_picks))
             .or_else(|| placement::roomiest(&offers));
         let Some(at) = chosen else {

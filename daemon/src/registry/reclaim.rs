@@ -171,7 +171,7 @@ impl Registry {
                 chosen.map(|(idler, _)| idler.key)
             };
             let ended = Vec::from_iter(those(Action::Evict).chain(leaving.iter().copied()));
-            let dormant = Vec::from_iter(those(Action::Swap));
+            let dormant = Vec::from_iter(those(Action::Swap).chain(ended.iter().copied()));
             self.bins_from(&readings, Outlook { except: None, ended: &ended, dormant: &dormant })
         };
         let mut actions: Vec<_> = idlers.iter().filter_map(|it| it.actions().last()).collect();

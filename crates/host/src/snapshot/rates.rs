@@ -38,6 +38,7 @@ struct GpuCounters {
 struct TenantCounters {
     gpu_time_ns: u64,
     throttled_ns: u64,
+    used_bytes: u64,
     /// When it last had work, or was first seen. It is handed from one reading to the next, since
     /// the table forgets a tenant's processes.
     active_at_ns: u64,
@@ -76,8 +77,11 @@ impl Counters {
         let counters = |entry: &TenantSnapshot| {
             let idle = idle_time(earlier, gpu, entry).unwrap_or_default();
             let active_at_ns = at_ns.saturating_sub(idle.as_nanos().try_into().unwrap_or(0));
-            let TenantSnapshot { gpu_time_ns, throttled_ns, .. } = *entry;
-            (entry.tenant.key.0, TenantCounters { gpu_time_ns, throttled_ns, active_at_ns })
+            let TenantSnapshot { gpu_time_ns, throttled_ns, used, .. } = *entry;
+            (
+                entry.tenant.key.0,
+                TenantCounters { gpu_time_ns, throttled_ns, used_bytes: used.0, active_at_ns },
+            )
         };
         let tenants = table.tenants.iter().map(counters).collect();
         self.gpus.insert(gpu.to_string(), GpuCounters { at_ns, tenants });
@@ -105,7 +109,8 @@ pub fn idle_time(
     entry: &TenantSnapshot,
 ) -> Option<Duration> {
     let seen = earlier.and_then(|it| it.of(gpu, entry.tenant.key)).map(|(then_ns, then)| {
-        let has_worked = then.gpu_time_ns != entry.gpu_time_ns;
+        // Loading a model launches no kernel.
+        let has_worked = then.gpu_time_ns != entry.gpu_time_ns || entry.used.0 > then.used_bytes;
         let active_at_ns = if has_worked { then_ns } else { then.active_at_ns };
         Duration::from_nanos(now_ns().saturating_sub(active_at_ns))
     });
