@@ -3,6 +3,7 @@
 mod driver;
 mod finding;
 mod folder;
+mod room;
 mod round_trip;
 mod shell;
 mod trial;
@@ -12,10 +13,12 @@ pub use driver::first_gpu;
 use crate::host::{self, Host};
 use crate::libraries;
 use crate::preload::State;
+use crate::run::numbering::{Numbering, VISIBLE_DEVICES};
 use anyhow::{Result, anyhow};
 use finding::{Finding, Report};
 use gpufrac_host::{Card, Nvml};
 use gpufrac_settings::{Settings, VARIABLES};
+use room::Target;
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::{Command, ExitCode};
@@ -38,7 +41,7 @@ fn probe(word: &str) -> Result<String, &'static str> {
     is_probe.then(|| word.into()).ok_or("doctor takes only flags")
 }
 
-type Trial = fn(&Lab) -> Result<Finding>;
+type Trial = fn(&Lab, &Target) -> Result<Finding>;
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     if args.probe.is_some() {
@@ -49,7 +52,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let host = args.host.open(&settings)?;
     let mut report = Report::new(host.simulator.is_some(), args.json);
 
-    let nvml = host.nvml();
+    let (nvml, numbering) = (host.nvml(), Numbering::of(&host));
     let cards = nvml.as_ref().map_err(|error| anyhow!("{error:#}")).and_then(Nvml::cards);
     let gpus: Vec<_> = cards.iter().flatten().map(Card::gpu).collect();
     report.add("shell", shell::check(&read, &host.folder, &gpus));
@@ -71,17 +74,24 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         .ok()
         .filter(|_| can_try)
         .map(|(preload, _)| Lab::new(&host, nvml.as_ref().ok(), &settings, preload));
-    let trials: [(_, Trial); 4] = [
-        ("hooks", driver::check_hooks),
-        ("quota", trial::quota),
-        ("limit", trial::limit),
-        ("swap", round_trip::check),
-    ];
+    let blocked = || Finding::skipped("needs what failed above", None);
+    let (hooks, (gpu, target)) = match &lab {
+        None => (blocked(), (blocked(), None)),
+        Some(Err(error)) => (Finding::explained(error), (blocked(), None)),
+        Some(Ok(lab)) => (
+            driver::check_hooks(lab).unwrap_or_else(trial::broke),
+            room::choose(lab, &numbering).unwrap_or_else(|error| (trial::broke(error), None)),
+        ),
+    };
+    report.add("hooks", hooks);
+    report.add("gpu", gpu);
+    let place = lab.and_then(Result::ok).zip(target);
+    let trials: [(_, Trial); 3] =
+        [("quota", trial::quota), ("limit", trial::limit), ("swap", round_trip::check)];
     for (name, trial) in trials {
-        let finding = match &lab {
-            None => Finding::skipped("needs what failed above", None),
-            Some(Err(error)) => Finding::explained(error),
-            Some(Ok(lab)) => trial(lab).unwrap_or_else(|error| trial::broke(&error)),
+        let finding = match &place {
+            None => Finding::skipped("needs a GPU to run on", None),
+            Some((lab, target)) => trial(lab, target).unwrap_or_else(trial::broke),
         };
         report.add(name, finding);
     }
@@ -139,6 +149,12 @@ impl<'a> Lab<'a> {
         self.host.enter(&mut command);
         command.env("GPUFRAC_DIR", self.table.path());
         command.env("LD_PRELOAD", &self.preload);
+        Ok(command)
+    }
+
+    fn child_on(&self, target: &Target) -> Result<Command> {
+        let mut command = self.child()?;
+        command.envs(target.id.iter().map(|id| (VISIBLE_DEVICES, id)));
         Ok(command)
     }
 }

@@ -1,6 +1,6 @@
 //! Swapping a child out and in again. Swapping is optional, so only a child that is harmed fails.
 
-use super::{Finding, Lab, trial};
+use super::{Finding, Lab, Target, trial};
 use crate::swap::{self, Errand, Outcome};
 use anyhow::{Context, Result};
 use gpufrac_bench::load::{Load, PATTERN_BYTES, Probe, Shape};
@@ -14,13 +14,9 @@ const MIN_FREE: Bytes = Bytes::mib(4096);
 const TIMEOUT: Duration = Duration::from_secs(30);
 const UNSWAPPED: &str = "leave swap off on this machine, and report this with the driver's version";
 
-pub fn check(lab: &Lab) -> Result<Finding> {
+pub fn check(lab: &Lab, target: &Target) -> Result<Finding> {
     let not_tried = |why: String| Ok(Finding::note(format!("swapping was not tried: {why}")));
-    if trial::in_the_way(lab)?.is_some() {
-        return not_tried("the test would have to join a tenant that has jobs".into());
-    }
-    let gpu = super::first_gpu(lab.host, std::iter::empty());
-    let free = || lab.nvml.zip(gpu).and_then(|(nvml, gpu)| nvml.free_memory(gpu));
+    let free = || lab.nvml.and_then(|nvml| nvml.free_memory(target.uuid));
     match free() {
         None => return not_tried("NVML doesn't give the card's free memory".into()),
         Some(free) if free < MIN_FREE => {
@@ -28,7 +24,7 @@ pub fn check(lab: &Lab) -> Result<Finding> {
         }
         Some(_) => {}
     }
-    let mut command = lab.child()?;
+    let mut command = lab.child_on(target)?;
     command.env("GPUFRAC_MEMORY", trial::QUOTA.0.to_string()).env("GPUFRAC_SWAP", "on");
     let mut load = Load::spawn(command.env("GPUFRAC_LOG", "warn"), &Shape::default())?;
     let finding = round_trip(lab, &mut load, free)?;

@@ -59,7 +59,7 @@ pub fn check(settings: &Result<Settings>, folder: &Folder, gpus: &[Gpu]) -> Find
 }
 
 /// The tenant that the shell's programs are in, if they share one.
-pub fn tenant(settings: &Settings, folder: &Folder) -> Option<TenantName> {
+fn tenant(settings: &Settings, folder: &Folder) -> Option<TenantName> {
     let asked = declared_tenant(settings).map(|(_, name)| name);
     let grants = folder.grants().ok().flatten().unwrap_or_default();
     grants.tenant_for(current_uid(), asked.as_ref()).cloned().or(asked)

@@ -1,6 +1,6 @@
-//! Really meeting a quota and a limit, in an ordinary CUDA program on the first visible GPU.
+//! Really meeting a quota and a limit, in an ordinary CUDA program.
 
-use super::{Finding, Lab, is_apart, shell};
+use super::{Finding, Lab, Target};
 use crate::text::percent;
 use anyhow::{Result, ensure};
 use gpufrac_bench::load::{Load, Shape};
@@ -26,7 +26,7 @@ const MIN_FREE_SHARE: f64 = 0.1;
 const NOT_ENFORCED: &str = "reinstall gpufrac, and take other CUDA interposers out of LD_PRELOAD \
     and /etc/ld.so.preload; a tenant in `observe` mode is never held";
 
-pub fn broke(error: &anyhow::Error) -> Finding {
+pub fn broke(error: anyhow::Error) -> Finding {
     Finding::failed(
         format!("{error:#}"),
         "the test needs 1 GiB free on the GPU, in the default compute mode: see `nvidia-smi`, or \
@@ -34,39 +34,14 @@ pub fn broke(error: &anyhow::Error) -> Finding {
     )
 }
 
-/// The strictest member sets a tenant's limits, so a child that had to join running jobs would
-/// impose its own on them.
-pub fn in_the_way(lab: &Lab) -> Result<Option<Finding>> {
-    let folder = &lab.host.folder;
-    let mut settings = lab.settings.clone();
-    settings.environment.tenant = None;
-    let Some(name) = shell::tenant(&settings, folder).filter(|_| !is_apart(&settings)) else {
-        return Ok(None);
-    };
-    let grants = folder.grants()?.unwrap_or_default();
-    for gpu in folder.gpus()? {
-        let tenants = folder.snapshot(gpu, None, &grants, None)?.tenants;
-        if tenants.iter().any(|entry| entry.tenant.name == name && !entry.processes.is_empty()) {
-            return Ok(Some(Finding::skipped(
-                format!("the test would have to join tenant {name}, and would limit its jobs"),
-                Some("try again once they have ended"),
-            )));
-        }
-    }
-    Ok(None)
-}
-
-fn start(lab: &Lab, setting: &str, value: &str) -> Result<Load> {
-    let mut command = lab.child()?;
+fn start(lab: &Lab, target: &Target, setting: &str, value: &str) -> Result<Load> {
+    let mut command = lab.child_on(target)?;
     command.env(setting, value).env("GPUFRAC_LOG", "warn");
     Load::spawn(&mut command, &Shape::saturating(KERNEL_NS))
 }
 
-pub fn quota(lab: &Lab) -> Result<Finding> {
-    if let Some(skipped) = in_the_way(lab)? {
-        return Ok(skipped);
-    }
-    let mut load = start(lab, "GPUFRAC_MEMORY", &QUOTA.0.to_string())?;
+pub fn quota(lab: &Lab, target: &Target) -> Result<Finding> {
+    let mut load = start(lab, target, "GPUFRAC_MEMORY", &QUOTA.0.to_string())?;
     let seen = Bytes(load.ready()?.memory.total_bytes as u64);
     let filled = load.fill(BLOCK_BYTES, MAX_BLOCKS)?;
     let held = Bytes(filled.held_bytes as u64);
@@ -81,11 +56,8 @@ pub fn quota(lab: &Lab) -> Result<Finding> {
     )))
 }
 
-pub fn limit(lab: &Lab) -> Result<Finding> {
-    if let Some(skipped) = in_the_way(lab)? {
-        return Ok(skipped);
-    }
-    let (free, _) = share(lab, 1.0, WINDOW / 2)?;
+pub fn limit(lab: &Lab, target: &Target) -> Result<Finding> {
+    let (free, _) = share(lab, target, 1.0, WINDOW / 2)?;
     if free < MIN_FREE_SHARE {
         return Ok(Finding::skipped(
             format!("with no limit a child got only {}, too little to test one", percent(free)),
@@ -93,7 +65,7 @@ pub fn limit(lab: &Lab) -> Result<Finding> {
         ));
     }
     let limit = (free * LIMITED_PART * 100.0).round() / 100.0;
-    let (limited, said) = share(lab, limit, WINDOW)?;
+    let (limited, said) = share(lab, target, limit, WINDOW)?;
     let found = format!(
         "a child got {} of the GPU's time under a limit of {}, and {} with none",
         percent(limited),
@@ -112,8 +84,8 @@ pub fn limit(lab: &Lab) -> Result<Finding> {
 }
 
 /// The part of the GPU's time that a greedy child gets, by its kernels' own count, and its stderr.
-fn share(lab: &Lab, limit: f64, window: Duration) -> Result<(f64, String)> {
-    let mut load = start(lab, "GPUFRAC_COMPUTE_LIMIT", &limit.to_string())?;
+fn share(lab: &Lab, target: &Target, limit: f64, window: Duration) -> Result<(f64, String)> {
+    let mut load = start(lab, target, "GPUFRAC_COMPUTE_LIMIT", &limit.to_string())?;
     load.go()?;
     sleep(WARM_UP);
     let (before_ns, since) = (load.progress()?.work_ns, Instant::now());

@@ -1,7 +1,9 @@
 //! `gpufrac doctor`: each failure, and its advice.
 
 use super::*;
+use gpufrac_policy::{Bytes, Grant, Grants, Limits, Source, Sourced};
 use gpufrac_sim::{Fault, Spec};
+use gpufrac_table::Folder;
 use gpufrac_tests::{PrivateRoot, product_dir, shim};
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -53,7 +55,7 @@ fn a_healthy_machine_really_meets_a_quota_and_a_limit() {
     let mut command = cli(&rig, "doctor --simulate");
     let text = unwrapped(&Process::run(command.env_remove("LD_LIBRARY_PATH")).succeeded().stdout);
     assert!(text.ends_with("Limits hold on the SIMULATED GPU. No real one was tried."), "{text}");
-    assert_eq!(text.split(' ').filter(|word| *word == "ok").count(), 10, "{text}");
+    assert_eq!(text.split(' ').filter(|word| *word == "ok").count(), 11, "{text}");
     assert!(text.contains("its 256 MiB of data was intact"), "{text}");
     let record = rig.machine.record();
     let children: Vec<_> = record.processes.iter().map(|process| &process.gpus[0]).collect();
@@ -133,14 +135,103 @@ fn a_driver_that_crashes_or_offers_what_the_shim_cannot_hold() {
     assert!(text.contains("an odd [2J GPU") && text.contains("to do: "), "{text}");
 }
 
-#[test]
-fn a_full_card_is_not_taken_for_a_quota() {
-    let rig = Rig::new(&Spec { memory_bytes: 2 * GIB, ..Spec::default() });
-    let mut hog = Process::start(rig.bare(job(&rig)).args("hold 800 say 0 await 0".split(' ')));
+/// Holds that much on one GPU, beside its context, until it is dropped.
+fn hog(rig: &Rig, gpu: &str, mib: u32) -> Process {
+    let mut command = rig.bare(job(rig));
+    command.env("CUDA_VISIBLE_DEVICES", gpu).args(format!("hold {mib} say 0 await 0").split(' '));
+    let mut hog = Process::start(&mut command);
     hog.line();
+    hog
+}
+
+/// The GPUs on which kernels have run.
+fn worked_on(rig: &Rig) -> Vec<usize> {
+    let record = rig.machine.record();
+    let has_work = |gpu: &usize| record.processes.iter().any(|it| it.gpus[*gpu].busy_ns > 0);
+    (0..record.gpus.len()).filter(has_work).collect()
+}
+
+#[test]
+fn it_passes_over_a_full_card_and_says_what_each_has_free_when_all_are() {
+    let rig = Rig::new(&Spec { gpus: 2, memory_bytes: 2 * GIB, ..Spec::default() });
+    let _first = hog(&rig, "0", 800);
     Doctor::run(&mut cli(&rig, ""))
-        .says("quota", "failed", &["ran out of memory", "1 GiB free"])
+        .says("gpu", "ok", &["run on GPU 1"])
+        .says("quota", "ok", &[])
         .says("swap", "note", &["was not tried", "4 GiB free"]);
+    assert_eq!(worked_on(&rig), [1]);
+    Doctor::run(cli(&rig, "").env("CUDA_VISIBLE_DEVICES", "0")).says(
+        "gpu",
+        "failed",
+        &["unset CUDA_VISIBLE_DEVICES, since GPU 1 has room"],
+    );
+
+    let _second = hog(&rig, "1", 1000);
+    Doctor::run(&mut cli(&rig, ""))
+        .says("gpu", "failed", &["1 GiB doesn't fit", "GPU 0 has 7", "MiB free, GPU 1 has 5"])
+        .says("hooks", "ok", &[])
+        .says("quota", "skipped", &[]);
+}
+
+#[test]
+fn without_nvml_a_full_card_is_not_taken_for_a_quota() {
+    let rig = Rig::new(&Spec { memory_bytes: 2 * GIB, ..Spec::default() });
+    let _hog = hog(&rig, "0", 800);
+    let nvml = rig.driver_dir().join("libnvidia-ml.so.1");
+    fs::remove_file(&nvml).unwrap();
+    fs::write(nvml, "junk").unwrap();
+    Doctor::run(&mut cli(&rig, "")).says("gpu", "ok", &["the first GPU"]).says(
+        "quota",
+        "failed",
+        &["ran out of memory", "1 GiB free"],
+    );
+}
+
+#[test]
+fn it_keeps_out_of_granted_memory_where_it_can() {
+    let rig = Rig::new(&Spec { gpus: 2, ..Spec::default() });
+    let _daemon = start_daemon(&rig, "[tenants.all]\nfraction = 1\ngpu = 0\n");
+    Doctor::run(&mut cli(&rig, "")).says("gpu", "ok", &["run on GPU 1"]).says("quota", "ok", &[]);
+    assert_eq!(worked_on(&rig), [1]);
+}
+
+#[test]
+fn a_user_is_tried_where_their_grant_fits_or_told_that_it_fits_nowhere() {
+    const ALICE: u32 = 1001;
+    let rig = Rig::new(&Spec { gpus: 3, memory_bytes: 24 * GIB, ..Spec::default() });
+    let Some(root) = PrivateRoot::new(&rig) else { return };
+    let gpus = rig.machine.record().gpus;
+    let grant = |name: &str, owner_uid, gpu: usize, gib| {
+        let memory_bytes = Some(Sourced::new(Bytes(gib * GIB), Source::Grant));
+        let (name, gpu) = (name.parse().unwrap(), gpus[gpu].uuid.parse().unwrap());
+        Grant { name, gpu, owner_uid, limits: Limits { memory_bytes, ..Limits::default() } }
+    };
+    // Alice may use the first two GPUs, of which others are granted this much.
+    let publish = |taken: [u64; 2]| {
+        let on =
+            |gpu| [grant("user:alice", Some(ALICE), gpu, 8), grant("big", None, gpu, taken[gpu])];
+        let grants = Grants { entries: [on(0), on(1)].concat(), ..Grants::default() };
+        Folder::locate(Some(&root.outside(Folder::SYSTEM))).publish_grants(&grants).unwrap();
+    };
+    let as_alice = |command: &mut Command| root.enter_as(ALICE, command.env_remove("GPUFRAC_DIR"));
+    let doctor = || Doctor::run(&mut as_alice(&mut cli(&rig, "")));
+
+    publish([19, 16]);
+    doctor().says("gpu", "ok", &["run on GPU 1"]).says("quota", "ok", &[]);
+    assert_eq!(worked_on(&rig), [1]);
+    publish([19, 24]);
+    let said = [
+        "user:alice's grant of 8 GiB doesn't fit",
+        "GPU 0 has 5 GiB free, GPU 1 has 0 B free",
+        "leave out: GPU 2",
+    ];
+    doctor().says("gpu", "failed", &said).says("quota", "skipped", &[]);
+
+    publish([1, 16]);
+    let mut notebook = rig.tenant(job(&rig), "");
+    let mut notebook = Process::start(&mut as_alice(notebook.args(["say", "0", "await", "0"])));
+    notebook.line();
+    doctor().says("gpu", "ok", &["run on GPU 1"]).says("quota", "ok", &[]);
 }
 
 #[test]
@@ -217,7 +308,7 @@ fn it_leaves_alone_the_jobs_of_a_tenant_that_it_would_have_to_join() {
     job.args("say 0 await 0".split(' ')).env("LD_PRELOAD", shim());
     let mut job = Process::start(&mut root.enter(&job));
     job.line();
-    Doctor::run(&mut root.enter(&cli(&rig, ""))).says("quota", "skipped", &["join tenant box"]);
+    Doctor::run(&mut root.enter(&cli(&rig, ""))).says("gpu", "skipped", &["join tenant box"]);
     job.finish().succeeded();
     Doctor::run(&mut root.enter(&cli(&rig, ""))).says("quota", "ok", &[]);
 
