@@ -12,13 +12,14 @@ const FINISHED: &str = "usage.jsonl";
 /// What [`FINISHED`] becomes when it is full.
 const OLDER: &str = "usage.old.jsonl";
 const RUNNING: &str = "usage.running.jsonl";
-/// About 12,000 intervals.
-const FULL_BYTES: u64 = 4 << 20;
+/// About 75,000 intervals, which twelve tenants that never leave take eight months to write.
+const FULL_BYTES: u64 = 32 << 20;
 
 /// Fields may be added to an [`Interval`]; one that changes meaning raises this.
 pub const VERSION: u32 = 1;
 
-/// One tenant on one GPU, from its first process's arrival to its last one's exit.
+/// One hour, by the clock, of a *stay*: a tenant's time on one GPU, from its first process's arrival
+/// to its last one's exit. The first release wrote a whole stay as one interval.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Interval {
@@ -32,6 +33,9 @@ pub struct Interval {
     /// In milliseconds since the Unix epoch.
     pub first_seen_ms: u64,
     pub last_seen_ms: u64,
+    /// When its stay began, unless it is the stay's first interval.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub arrived_ms: Option<u64>,
     /// For how long a daemon watched it.
     pub seconds: f64,
     pub gpu_seconds: f64,
@@ -44,6 +48,17 @@ pub struct Interval {
     pub held_byte_seconds: f64,
     /// Memory that was swapped out doesn't count.
     pub used_byte_seconds: f64,
+    /// For how long it kept memory from others while it was idle. `None` if that couldn't be told.
+    pub idle_seconds: Option<f64>,
+    /// That memory, which is its grant or else its use, times that time.
+    pub idle_byte_seconds: f64,
+}
+
+impl Interval {
+    /// The same for all the intervals of a stay.
+    pub fn stay_began_ms(&self) -> u64 {
+        self.arrived_ms.unwrap_or(self.first_seen_ms)
+    }
 }
 
 #[derive(Debug, Default)]
@@ -52,15 +67,22 @@ pub struct History {
     pub intervals: Vec<Interval>,
     /// Lines that are damaged, or of another version.
     pub skipped_lines: usize,
+    /// How far back it reaches. Anything earlier was never recorded, or may have been dropped.
+    pub begins_ms: Option<u64>,
 }
 
 /// `None` if no daemon has kept a record in `dir`.
 pub fn read(dir: &Path) -> Result<Option<History>> {
     let (mut intervals, mut skipped_lines, mut exists) = (BTreeMap::<_, Interval>::new(), 0, false);
+    let mut kept_since_ms = None;
     // In the order in which an interval moves, so that one that moves meanwhile is seen.
     for name in [RUNNING, FINISHED, OLDER] {
         let Some(found) = read_file(&dir.join(name))? else { continue };
         (exists, skipped_lines) = (true, skipped_lines + found.skipped_lines);
+        if name == OLDER {
+            // Intervals are filed as they end, so all that were dropped had ended by then.
+            kept_since_ms = found.intervals.first().map(|interval| interval.last_seen_ms);
+        }
         for interval in found.intervals {
             // An interval can be in two files, or twice in one after a crash.
             let key = (interval.first_seen_ms, interval.gpu.clone(), interval.id.clone());
@@ -69,7 +91,9 @@ pub fn read(dir: &Path) -> Result<Option<History>> {
             }
         }
     }
-    Ok(exists.then(|| History { intervals: intervals.into_values().collect(), skipped_lines }))
+    let intervals: Vec<_> = intervals.into_values().collect();
+    let begins_ms = kept_since_ms.or(intervals.first().map(|interval| interval.first_seen_ms));
+    Ok(exists.then_some(History { intervals, skipped_lines, begins_ms }))
 }
 
 pub fn read_running(dir: &Path) -> Result<Vec<Interval>> {
@@ -106,8 +130,12 @@ fn append<'a>(path: &Path, intervals: impl IntoIterator<Item = &'a Interval>) ->
 }
 
 pub fn add_finished(dir: &Path, intervals: &[Interval]) -> io::Result<()> {
+    add_up_to(FULL_BYTES, dir, intervals)
+}
+
+fn add_up_to(full_bytes: u64, dir: &Path, intervals: &[Interval]) -> io::Result<()> {
     let path = dir.join(FINISHED);
-    if append(&path, intervals)?.metadata()?.len() >= FULL_BYTES {
+    if append(&path, intervals)?.metadata()?.len() >= full_bytes {
         fs::rename(path, dir.join(OLDER))?;
     }
     Ok(())
@@ -133,27 +161,27 @@ mod tests {
             version: VERSION,
             name: "n".repeat(128),
             first_seen_ms,
+            last_seen_ms: first_seen_ms,
             seconds,
             ..Interval::default()
         }
     }
 
     #[test]
-    fn the_record_is_bounded_and_keeps_the_newest() {
+    fn the_record_is_bounded_keeps_the_newest_and_knows_how_far_back_it_is_whole() {
+        const FULL: u64 = 1 << 16;
         let dir = tempfile::tempdir().unwrap();
-        for batch in 0..40 {
-            let intervals: Vec<_> =
-                (0..1000).map(|index| interval(batch * 1000 + index, 1.0)).collect();
-            add_finished(dir.path(), &intervals).unwrap();
+        for ms in 1..1000 {
+            add_up_to(FULL, dir.path(), &[interval(ms, 1.0)]).unwrap();
         }
+        // A long stay that is kept says nothing of the short ones beside it.
+        add_finished(dir.path(), &[Interval { last_seen_ms: 1000, ..interval(0, 1.0) }]).unwrap();
         let files = fs::read_dir(&dir).unwrap();
         let size: u64 = files.map(|file| file.unwrap().metadata().unwrap().len()).sum();
-        assert!((FULL_BYTES..2 * FULL_BYTES + (1 << 19)).contains(&size), "{size}");
-        let kept = read(dir.path()).unwrap().unwrap().intervals;
-        let newest = 40_000 - kept.len() as u64..40_000;
-        assert!(
-            kept.len() < 30_000 && kept.iter().map(|interval| interval.first_seen_ms).eq(newest)
-        );
+        assert!((FULL..2 * FULL + 1000).contains(&size), "{size}");
+        let history = read(dir.path()).unwrap().unwrap();
+        let kept = history.intervals.iter().map(|interval| interval.first_seen_ms);
+        assert!(kept.eq([0].into_iter().chain(history.begins_ms.unwrap()..1000)));
     }
 
     #[test]

@@ -5,8 +5,13 @@ use gpufrac_policy::swap::Residence;
 use gpufrac_policy::{Bytes, GpuUuid, Share, TenantKey};
 use gpufrac_store::usage::{Interval, VERSION};
 use gpufrac_table::{Counters, GpuSnapshot, TenantSnapshot, Totals};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
+
+/// Intervals end on the hour, so that a report on any span counts what happened within it.
+const INTERVAL_MS: u64 = 3_600_000;
+/// A shorter pause is part of the work, such as loading data or saving a checkpoint.
+const IDLE_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy)]
 pub struct SampleTime {
@@ -24,8 +29,9 @@ pub struct Tracker {
 
 struct OpenInterval {
     interval: Interval,
-    /// The slot and PID of each process at the last sample, for the peaks that they leave behind.
-    processes: Vec<(usize, u32)>,
+    /// The peak of each process at the last sample, by its slot and PID. A peak lasts as long as its
+    /// process and a little longer, so it belongs to the interval in which it rose.
+    peaks: BTreeMap<(usize, u32), Bytes>,
 }
 
 impl Tracker {
@@ -37,7 +43,7 @@ impl Tracker {
     /// Carries on with an interval that an earlier daemon saved.
     pub fn resume(&mut self, interval: Interval) {
         if let Ok(key) = u64::from_str_radix(&interval.id, 16) {
-            self.open.insert(TenantKey(key), OpenInterval { interval, processes: Vec::new() });
+            self.open.insert(TenantKey(key), OpenInterval { interval, peaks: BTreeMap::new() });
         }
     }
 
@@ -53,30 +59,27 @@ impl Tracker {
         counters: Counters,
         now: SampleTime,
     ) -> Vec<Interval> {
-        for open in self.open.values_mut() {
-            open.note_peaks(&counters);
-            open.processes.clear();
-        }
+        let mut ended = Vec::new();
         let (tenants, usable) = table.map_or((&[][..], Bytes(0)), |it| (&it.tenants, it.usable));
+        let mut left = std::mem::take(&mut self.open);
         for entry in tenants.iter().filter(|entry| !entry.processes.is_empty()) {
-            let open = self.open.entry(entry.tenant.key).or_insert_with(|| begin(gpu, entry, now));
-            let pids = entry.processes.iter().map(|process| process.pid);
-            open.processes.extend(entry.tenant.members.iter().copied().zip(pids));
-            open.note_peaks(&counters);
+            let mut open = left.remove(&entry.tenant.key).unwrap_or_else(|| begin(gpu, entry, now));
+            ended.extend(open.cut(now));
+            open.follow(entry, &counters);
             extend(&mut open.interval, entry, usable, now);
+            self.open.insert(entry.tenant.key, open);
         }
+        left.values_mut().for_each(|open| open.note_peaks(&counters));
         let earlier = self.accounts.as_ref().unwrap_or(&counters.accounts);
-        for (key, open) in &mut self.open {
+        for (key, open) in self.open.iter_mut().chain(&mut left) {
             let [before_ns, now_ns] = [earlier, &counters.accounts]
                 .map(|accounts| accounts.get(key).map_or(0, |account| account.gpu_time_ns));
             let elapsed = Duration::from_secs_f64(now.elapsed_seconds);
             open.interval.gpu_seconds += counter_increase(before_ns, now_ns, elapsed) as f64 / 1e9;
         }
         self.accounts = Some(counters.accounts);
-        let (ended, open): (BTreeMap<_, _>, _) = (std::mem::take(&mut self.open).into_iter())
-            .partition(|(_, open)| open.processes.is_empty());
-        self.open = open;
-        ended.into_values().map(|open| open.interval).collect()
+        ended.extend(left.into_values().map(|open| open.interval));
+        ended
     }
 }
 
@@ -90,13 +93,45 @@ fn begin(gpu: GpuUuid, entry: &TenantSnapshot, now: SampleTime) -> OpenInterval 
         first_seen_ms: now.unix_ms,
         ..Interval::default()
     };
-    OpenInterval { interval, processes: Vec::new() }
+    OpenInterval { interval, peaks: BTreeMap::new() }
 }
 
 impl OpenInterval {
+    /// If `now` is in another hour, returns the interval and begins its stay's next.
+    fn cut(&mut self, now: SampleTime) -> Option<Interval> {
+        let earlier = &self.interval;
+        if earlier.first_seen_ms / INTERVAL_MS == now.unix_ms / INTERVAL_MS {
+            return None;
+        }
+        let next = Interval {
+            version: VERSION,
+            id: earlier.id.clone(),
+            name: earlier.name.clone(),
+            uid: earlier.uid,
+            gpu: earlier.gpu.clone(),
+            first_seen_ms: now.unix_ms,
+            arrived_ms: Some(earlier.stay_began_ms()),
+            ..Interval::default()
+        };
+        Some(std::mem::replace(&mut self.interval, next))
+    }
+
+    /// Notes the peaks of the tenant's processes, and of those that have just left it.
+    fn follow(&mut self, entry: &TenantSnapshot, counters: &Counters) {
+        let living: BTreeSet<_> = entry.processes.iter().map(|it| (it.member, it.pid)).collect();
+        for &process in &living {
+            self.peaks.entry(process).or_default();
+        }
+        self.note_peaks(counters);
+        self.peaks.retain(|process, _| living.contains(process));
+    }
+
     fn note_peaks(&mut self, counters: &Counters) {
-        for &(slot, pid) in &self.processes {
-            if let Some(slot) = counters.slots.get(slot).filter(|slot| slot.pid == pid) {
+        for (&(slot, pid), known) in &mut self.peaks {
+            if let Some(slot) =
+                counters.slots.get(slot).filter(|it| it.pid == pid && it.peak > *known)
+            {
+                *known = slot.peak;
                 self.interval.peak_bytes = self.interval.peak_bytes.max(slot.peak.0);
             }
         }
@@ -117,6 +152,17 @@ fn extend(interval: &mut Interval, entry: &TenantSnapshot, usable: Bytes, now: S
     let on_host = entry.processes.iter().filter(|it| it.swap.residence == Residence::SwappedOut);
     let used = entry.used.saturating_sub(on_host.map(|process| process.held).sum()).0;
     let set_aside = quota.filter(|_| !tenant.limits.is_swappable());
-    interval.held_byte_seconds += set_aside.unwrap_or(used) as f64 * seconds;
+    let held = set_aside.unwrap_or(used);
+    interval.held_byte_seconds += held as f64 * seconds;
     interval.used_byte_seconds += used as f64 * seconds;
+    if let Some(idle) = entry.idle {
+        // Others may use the rest of a quota that no grant backs.
+        let kept = if tenant.has_granted_memory() { held } else { used };
+        let idle = idle.saturating_sub(IDLE_AFTER).as_secs_f64().min(seconds);
+        *interval.idle_seconds.get_or_insert(0.0) += if kept > 0 { idle } else { 0.0 };
+        interval.idle_byte_seconds += kept as f64 * idle;
+    }
 }
+
+#[cfg(test)]
+mod tests;

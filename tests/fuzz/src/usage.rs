@@ -11,8 +11,10 @@ pub fn run(input: &[u8]) {
         history.intervals.iter().any(|interval| interval.id == "kept"),
         "a bad line spoilt a good one"
     );
+    assert!(history.begins_ms.is_some_and(|ms| ms <= 12_345_678_901_234_567));
     for interval in history.intervals {
         assert_eq!(interval.version, usage::VERSION);
-        assert!([interval.seconds, interval.gpu_seconds].iter().all(|seconds| seconds.is_finite()));
+        let seconds = [interval.seconds, interval.gpu_seconds, interval.idle_byte_seconds];
+        assert!(seconds.into_iter().chain(interval.idle_seconds).all(f64::is_finite));
     }
 }
