@@ -76,7 +76,7 @@ enum Command {
     SwapIn(swap::Args),
     /// Print the GPU with the most room for you
     Pick(pick::Args),
-    /// Total GPU-hours and memory per user
+    /// Total GPU-hours and memory per user or group
     Usage(usage::Args),
     /// Load the shim into every program on this machine, or stop doing so
     Preload(preload::Args),

@@ -1,64 +1,120 @@
 //! The totals, for people.
 
-use super::totals::{Oversized, Report, User};
+use super::HOUR;
+use super::range::local;
+use super::totals::{Report, Totals};
+use super::waste::{Idle, Oversized};
 use crate::text::gib;
 use gpufrac_policy::Bytes;
 use gpufrac_text::{Table, left, right, wrap};
-use std::time::{Duration, UNIX_EPOCH};
 
-const MAX_OVERSIZED: usize = 10;
+const MAX_NAMED: usize = 10;
 
-pub fn lines(report: &Report, is_recent_only: bool) -> Vec<String> {
-    let mut lines = match report.from_ms.zip(report.to_ms) {
-        Some((from, to)) => vec![format!("From {} to {} UTC", time(from), time(to)), String::new()],
-        None if is_recent_only => vec!["No tenant has been recorded in that time.".into()],
-        None => vec!["No tenant has been recorded yet.".into()],
+pub fn lines(report: &Report) -> Vec<String> {
+    let mut paragraphs = match report.from_ms.zip(report.to_ms) {
+        Some((from, to)) => {
+            vec![vec![format!("From {} to {}", time(from), time(to))], totals(report)]
+        }
+        None if report.range.since_ms.or(report.range.until_ms).is_some() => {
+            vec![vec!["No tenant has been recorded in that time.".into()]]
+        }
+        None => vec![vec!["No tenant has been recorded yet.".into()]],
     };
-    if !report.users.is_empty() {
-        let figures = ["JOBS", "GPU-H USED", "HELD", "GiB-H USED", "HELD", "PEAK"].map(right);
-        let columns = Vec::from_iter([left("USER")].into_iter().chain(figures));
-        lines.extend(Table::new(&columns, 2, report.users.iter().map(user)).wrapped().lines(""));
+    if !report.idle.is_empty() {
+        let figures = ["HOURS IDLE", "GiB-H IDLE"];
+        let rows = report.idle.iter().map(idle);
+        paragraphs.push(vec!["Jobs that held memory while idle:".into()]);
+        paragraphs.push(ranking("LAST SEEN", &figures, rows));
     }
     if !report.oversized.is_empty() {
-        lines.extend(["", "Jobs that held far more than they used:", ""].map(String::from));
-        let figures = ["HOURS", "PEAK / QUOTA", "TIME / SHARE"].map(right);
-        let columns = Vec::from_iter(["JOB", "USER", "DATE"].map(left).into_iter().chain(figures));
-        let rows = report.oversized.iter().take(MAX_OVERSIZED).map(job);
-        lines.extend(Table::new(&columns, 2, rows).wrapped().lines(""));
-        let more = match report.oversized.len().saturating_sub(MAX_OVERSIZED) {
-            0 => String::new(),
-            count => format!("--json lists {count} more. "),
-        };
-        lines.extend([String::new(), format!("{more}`gpufrac advise` sizes a job.")]);
+        let figures = ["HOURS", "PEAK / QUOTA", "TIME / SHARE"];
+        let rows = report.oversized.iter().map(oversized);
+        paragraphs.push(vec!["Jobs that held far more than they used:".into()]);
+        paragraphs.push(ranking("DATE", &figures, rows));
+        paragraphs.push(vec!["`gpufrac advise` sizes a job.".into()]);
     }
-    if report.skipped_lines > 0 {
-        let note = format!(
-            "Lines of the record that are damaged or from another version, and left out: {}.",
-            report.skipped_lines
-        );
-        lines.push(String::new());
-        lines.extend(wrap(&note, "", ""));
+    paragraphs.extend(notes(report).iter().map(|note| wrap(note, "", "")));
+    paragraphs.join(&String::new())
+}
+
+/// What the figures don't say for themselves.
+pub fn notes(report: &Report) -> Vec<String> {
+    let earliest_bound = report.range.since_ms.or(report.range.until_ms);
+    let begins = report.record_begins_ms.filter(|ms| earliest_bound.is_some_and(|it| it < *ms));
+    let overlaps = report.groups.iter().flatten().any(|group| group.users_in_other_groups > 0);
+    let (unmetered, skipped) = (report.unmetered_gib_hours, report.skipped_lines);
+    let notes = [
+        begins.map(|ms| {
+            format!("The record reaches back only to {}, so earlier use is missing.", time(ms))
+        }),
+        overlaps.then(|| {
+            "A user who is in several groups counts in each, so the groups add up to more than \
+             was used."
+                .into()
+        }),
+        (unmetered >= 0.005).then(|| {
+            format!(
+                "Idleness is unknown for {unmetered:.2} of the GiB-hours held: those had compute \
+                 off, ran under MPS or were recorded by an older version."
+            )
+        }),
+        (skipped > 0).then(|| {
+            format!(
+                "Lines of the record that are damaged or from another version, and left out: \
+                 {skipped}."
+            )
+        }),
+    ];
+    notes.into_iter().flatten().collect()
+}
+
+fn time(unix_ms: u64) -> String {
+    local(unix_ms).strftime("%F %R %Z").to_string()
+}
+
+fn day(unix_ms: u64) -> String {
+    local(unix_ms).strftime("%m-%d").to_string()
+}
+
+fn totals(report: &Report) -> Vec<String> {
+    let (title, mut rows): (_, Vec<_>) = match &report.groups {
+        Some(groups) => ("GROUP", groups.iter().map(|it| row(&it.name, &it.totals)).collect()),
+        None => ("USER", report.users.iter().map(|it| row(&it.name, &it.totals)).collect()),
+    };
+    if rows.len() > 1 {
+        rows.push(row("in all", &report.total));
     }
+    let figures = ["JOBS", "GPU-H USED", "HELD", "GiB-H USED", "HELD", "IDLE", "PEAK"].map(right);
+    let columns = Vec::from_iter([left(title)].into_iter().chain(figures));
+    Table::new(&columns, 2, rows).wrapped().lines("")
+}
+
+fn row(name: &str, totals: &Totals) -> Vec<String> {
+    let hours = totals.hours().map(|hours| hours.map_or("-".into(), |it| format!("{it:.2}")));
+    let peak = Bytes(totals.peak_bytes).to_string();
+    [&[name.into(), totals.jobs.to_string()][..], &hours, &[peak]].concat()
+}
+
+/// The first rows of a list of jobs.
+fn ranking(
+    date: &str,
+    figures: &[&str],
+    rows: impl ExactSizeIterator<Item = Vec<String>>,
+) -> Vec<String> {
+    let names = ["JOB", "USER", date].map(left);
+    let columns = Vec::from_iter(names.into_iter().chain(figures.iter().copied().map(right)));
+    let more = rows.len().saturating_sub(MAX_NAMED);
+    let mut lines = Table::new(&columns, 2, rows.take(MAX_NAMED)).wrapped().lines("");
+    lines.extend((more > 0).then(|| format!("--json lists {more} more.")));
     lines
 }
 
-/// To the minute.
-fn time(unix_ms: u64) -> String {
-    // The formatter stops at the year 9999.
-    let since_epoch = Duration::from_millis(unix_ms.min(253_402_300_799_000));
-    let text = humantime::format_rfc3339_seconds(UNIX_EPOCH + since_epoch).to_string();
-    format!("{} {}", &text[..10], &text[11..16])
+fn idle(job: &Idle) -> Vec<String> {
+    let [hours, gib_hours] = [job.hours, job.gib_hours].map(|hours| format!("{hours:.2}"));
+    vec![job.name.clone(), job.user.clone(), day(job.last_seen_ms), hours, gib_hours]
 }
 
-fn user(user: &User) -> Vec<String> {
-    let hours = [user.gpu_hours, user.held_gpu_hours, user.gib_hours, user.held_gib_hours];
-    ([user.name.clone(), user.jobs.to_string()].into_iter())
-        .chain(hours.map(|hours| format!("{hours:.2}")))
-        .chain([Bytes(user.peak_bytes).to_string()])
-        .collect()
-}
-
-fn job(job: &Oversized) -> Vec<String> {
+fn oversized(job: &Oversized) -> Vec<String> {
     let memory = (job.quota_bytes.filter(|_| job.in_memory))
         .map(|quota| format!("{:.1} / {:.1} GiB", gib(job.peak_bytes), gib(quota)));
     let share = (job.in_time)
@@ -66,8 +122,8 @@ fn job(job: &Oversized) -> Vec<String> {
     vec![
         job.name.clone(),
         job.user.clone(),
-        time(job.first_seen_ms)[5..10].into(),
-        format!("{:.2}", job.seconds / 3600.0),
+        day(job.first_seen_ms),
+        format!("{:.2}", job.seconds / HOUR),
         memory.unwrap_or("-".into()),
         share.unwrap_or("-".into()),
     ]

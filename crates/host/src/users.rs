@@ -1,7 +1,7 @@
 //! Unix users and groups.
 
 use gpufrac_policy::Expected;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 use std::time::SystemTime;
 use uzers::os::unix::GroupExt;
@@ -22,6 +22,19 @@ pub fn members_of(group: &str) -> Option<BTreeMap<u32, String>> {
     let listed = group.members().iter().map(|login| login.to_string_lossy().into_owned());
     members.extend(listed.filter_map(|login| Some((uid_of(&login)?, login))));
     Some(members)
+}
+
+/// The names of a user's groups, except for a private one: their primary group, if it has their
+/// name and no other member.
+pub fn shared_groups_of(uid: u32) -> BTreeSet<String> {
+    let Some(user) = uzers::get_user_by_uid(uid) else { return BTreeSet::new() };
+    let is_private = |group: &uzers::Group| {
+        group.gid() == user.primary_group_id()
+            && group.name() == user.name()
+            && group.members().iter().all(|member| member == user.name())
+    };
+    let groups = user.groups().unwrap_or_default().into_iter().filter(|it| !is_private(it));
+    groups.map(|group| group.name().to_string_lossy().into()).collect()
 }
 
 /// A user's name or numeric ID.
