@@ -34,7 +34,7 @@ impl Poller {
         };
         report(recorder.resume());
         let mut sample = move |is_last| {
-            report(monitor.sample().and_then(|tables| recorder.record(&tables, is_last)));
+            report(monitor.sample().and_then(|it| recorder.record(it, &monitor.recent(), is_last)));
         };
         sample(false);
         let (stop, stopped) = channel();

@@ -2,7 +2,7 @@
 
 use super::tracker::{SampleTime, Tracker};
 use anyhow::{Context, Result, anyhow};
-use gpufrac_host::snapshot::Tables;
+use gpufrac_host::snapshot::{Recent, Tables};
 use gpufrac_policy::GpuUuid;
 use gpufrac_store::usage;
 use gpufrac_table::Folder;
@@ -37,9 +37,13 @@ impl Recorder {
         Ok(())
     }
 
-    pub fn record(&mut self, tables: &Tables, is_last: bool) -> Result<()> {
-        for &gpu in tables.keys() {
+    pub fn record(&mut self, mut tables: Tables, recent: &Recent, is_last: bool) -> Result<()> {
+        for (&gpu, table) in &mut tables {
             self.gpus.entry(gpu).or_insert_with(|| Tracker::new(self.sampled.is_some()));
+            let Ok(table) = table else { continue };
+            // The idle time that `status` shows, which knows of work that the table has forgotten.
+            let activity = recent.activity(gpu, &table.tenants);
+            table.tenants.iter_mut().zip(activity).for_each(|(entry, it)| entry.idle = it.idle);
         }
         let now = SampleTime {
             unix_ms: SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis().try_into()?,

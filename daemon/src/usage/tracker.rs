@@ -10,8 +10,8 @@ use std::time::Duration;
 
 /// Intervals end on the hour, so that a report on any span counts what happened within it.
 const INTERVAL_MS: u64 = 3_600_000;
-/// A shorter pause is part of the work, such as loading data or saving a checkpoint.
-const IDLE_AFTER: Duration = Duration::from_secs(60);
+/// A shorter pause is part of the work. It is also when `status` starts to call a tenant idle.
+const IDLE_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
 pub struct SampleTime {

@@ -79,7 +79,7 @@ fn a_resumed_stay_is_not_spread_over_the_hours_without_a_daemon() {
 fn only_a_long_pause_is_idle_and_it_costs_what_others_cannot_use() {
     for (source, gib) in [(Source::Grant, 8), (Source::Environment, 1)] {
         let mut notebook = Notebook::new(source);
-        let pauses = [10, 10, IDLE_AFTER.as_secs(), IDLE_AFTER.as_secs() + 100, 10];
+        let pauses = [4, 4, IDLE_AFTER.as_secs(), IDLE_AFTER.as_secs() + 100, 4];
         let idle_times = pauses.into_iter().flat_map(|pause| (0..=pause).step_by(2));
         for (idle, second) in idle_times.zip((0..).step_by(2)) {
             notebook.sample(second, Some(idle));
