@@ -24,6 +24,24 @@ enum gpufrac_status {
 
 enum gpufrac_priority { GPUFRAC_LOW = -1, GPUFRAC_NORMAL = 0, GPUFRAC_HIGH = 1 };
 
+/* The limit that a request for memory met. Later versions may add causes. */
+enum gpufrac_refusal {
+    GPUFRAC_REFUSAL_UNKNOWN = 0,   /* The shim is too old to say. */
+    GPUFRAC_REFUSAL_NONE = 1,      /* Nothing has been refused. */
+    GPUFRAC_REFUSAL_QUOTA = 2,     /* The tenant's quota, which a subtenant shares with its parent. */
+    GPUFRAC_REFUSAL_SUBTENANT = 3, /* The quota of a subtenant that this process is in. */
+    GPUFRAC_REFUSAL_GRANTS = 4,    /* What the daemon's grants to others leave of the card. */
+    GPUFRAC_REFUSAL_CARD = 5       /* The card is full, or too small. */
+};
+
+/* Where a quota was set. */
+enum gpufrac_source {
+    GPUFRAC_SOURCE_NONE = 0,
+    GPUFRAC_SOURCE_GRANT = 1,
+    GPUFRAC_SOURCE_FILE = 2, /* /etc/gpufrac/env */
+    GPUFRAC_SOURCE_ENVIRONMENT = 3
+};
+
 /* One tenant on one GPU. New fields only ever go at the end. */
 struct gpufrac_info {
     uint64_t size;          /* How much of this struct the shim knew. The rest is zero. */
@@ -46,6 +64,13 @@ struct gpufrac_info {
     uint64_t swap_outs;         /* Times that one of the tenant's processes was swapped out, */
     uint64_t swap_ins;          /* and was swapped in. */
     uint64_t swap_time_ns;      /* Time that those swaps took, both ways. */
+
+    /* The last request that this process was refused here, or would have been if is_observing. */
+    int32_t refusal_cause;        /* An enum gpufrac_refusal. */
+    int32_t refusal_source;       /* An enum gpufrac_source, if the cause is a quota. */
+    uint64_t refusal_bytes;       /* What it asked for; 0 if only the driver knew. */
+    uint64_t refusal_used_bytes;  /* What was held at the time, */
+    uint64_t refusal_limit_bytes; /* of the most that the cause allowed. */
 };
 
 /* Describes this process's tenant on the GPU with CUDA ordinal `device`, and returns an

@@ -6,7 +6,7 @@ use crate::session::Session;
 use gpufrac_driver::cuda::*;
 use gpufrac_policy::swap::Residence;
 use gpufrac_policy::{Bytes, Mode, Priority, Share, TenantName};
-use gpufrac_table::TenantSnapshot;
+use gpufrac_table::{Refusal, RefusalCause, TenantSnapshot};
 use std::ffi::c_int;
 use std::panic::catch_unwind;
 
@@ -40,6 +40,38 @@ struct Info {
     swap_outs: u64,
     swap_ins: u64,
     swap_time_ns: u64,
+    refusal: LastRefusal,
+}
+
+/// The fields whose names begin with `refusal_`.
+#[repr(C)]
+#[derive(Default)]
+struct LastRefusal {
+    cause: i32,
+    source: i32,
+    bytes: u64,
+    used_bytes: u64,
+    limit_bytes: u64,
+}
+
+impl LastRefusal {
+    fn new(refusal: Option<Refusal>) -> Self {
+        let Some(Refusal { cause, requested, used, limit }) = refusal else {
+            return Self { cause: 1, ..Self::default() };
+        };
+        Self {
+            cause: match cause {
+                RefusalCause::Quota(_) => 2,
+                RefusalCause::Subtenant => 3,
+                RefusalCause::Grants => 4,
+                RefusalCause::Card => 5,
+            },
+            source: cause.source().map_or(0, |source| source as i32 + 1),
+            bytes: requested.0,
+            used_bytes: used.0,
+            limit_bytes: limit.0,
+        }
+    }
 }
 
 /// Fills as much of `info` as both sides know, so that either may be the newer.
@@ -131,5 +163,6 @@ fn query(device: CUdevice) -> Result<Info, Failure> {
         swap_outs: totals.swap_outs,
         swap_ins: totals.swap_ins,
         swap_time_ns: totals.swap_ns,
+        refusal: LastRefusal::new(joined.and_then(|gpu| gpu.member.last_refusal())),
     })
 }

@@ -26,11 +26,13 @@ static void query(int device) {
     printf("status=%d card=%" PRIu64 " quota=%" PRIu64 " used=%" PRIu64 " process=%" PRIu64
            " refusals=%" PRIu64 " share=%g limit=%g priority=%d observing=%d"
            " swappable=%d is_out=%d out=%" PRIu64 " outs=%" PRIu64 " ins=%" PRIu64 " timed=%d"
-           " tenant=%s\n",
+           " refusal=%d,%d,%" PRIu64 ",%" PRIu64 ",%" PRIu64 " tenant=%s\n",
            status, info.card_bytes / MIB, info.quota_bytes / MIB, info.used_bytes / MIB,
            info.process_bytes / MIB, info.refusals, info.share, info.limit, info.priority,
            info.is_observing, info.is_swappable, info.is_swapped_out, info.swapped_out_bytes / MIB,
-           info.swap_outs, info.swap_ins, info.swap_time_ns > 0, info.tenant);
+           info.swap_outs, info.swap_ins, info.swap_time_ns > 0, info.refusal_cause,
+           info.refusal_source, info.refusal_bytes / MIB, info.refusal_used_bytes / MIB,
+           info.refusal_limit_bytes / MIB, info.tenant);
 }
 
 /* As a program would that was built with a header whose struct has `size` bytes. */

@@ -2,6 +2,7 @@
 
 use crate::layout::{Account, MAX_PROCESSES};
 use crate::live::{Live, bounded};
+use crate::refusal::Refusal;
 use gpufrac_policy::{Roster, TenantKey};
 use gpufrac_scheduler::is_in_debt;
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,6 +14,8 @@ pub struct Totals {
     pub gpu_time_ns: u64,
     pub throttled_ns: u64,
     pub refusals: u64,
+    /// `None` too where a shim that doesn't keep it has used the account since.
+    pub last_refusal: Option<Refusal>,
     pub swap_outs: u64,
     pub swap_ins: u64,
     /// The time that those swaps took, both ways.
@@ -36,7 +39,8 @@ impl Live {
             let totals = Totals {
                 gpu_time_ns: account.gpu_time_ns.load(Relaxed),
                 throttled_ns: account.throttled_ns.load(Relaxed),
-                refusals: account.refusals.load(Relaxed),
+                refusals: account.refusals.load(SeqCst),
+                last_refusal: account.last_refusal(),
                 swap_outs: account.swap_outs.load(Relaxed),
                 swap_ins: account.swap_ins.load(Relaxed),
                 swap_ns: account.swap_ns.load(Relaxed),
@@ -96,7 +100,7 @@ impl Account {
         let Self { vtime, share_bucket, limit_bucket, rates, .. } = self;
         let words = [gpu_time_ns, throttled_ns, refusals, vtime, share_bucket, limit_bucket, rates];
         let swaps = [&self.swap_outs, &self.swap_ins, &self.swap_ns];
-        let unused = self.retired.iter().chain(&self.more_retired);
-        words.into_iter().chain(swaps).chain(unused).for_each(|word| word.store(0, SeqCst));
+        let rest = self.retired.iter().chain(&self.last_refusal);
+        words.into_iter().chain(swaps).chain(rest).for_each(|word| word.store(0, SeqCst));
     }
 }

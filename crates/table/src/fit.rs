@@ -1,21 +1,32 @@
 //! Whether a claim fits beside what the other slots hold and are claiming.
 
 use crate::member::State;
+use crate::refusal::RefusalCause;
 use crate::roster_snapshot::RosterSnapshot;
-use gpufrac_policy::{Budget, Bytes, Shortage, Source, Tenant};
+use gpufrac_policy::{Budget, Bytes, Shortage, Tenant};
 
 /// Why a claim did not fit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OverQuota {
     pub used: Bytes,
     pub quota: Bytes,
-    /// Where the quota was set. `None` if it is just what the card, or its grants, leave.
-    pub source: Option<Source>,
+    pub cause: RefusalCause,
     /// Set if the claim is a user's first here, and the GPU has no room for their grant.
     pub shortage: Option<Shortage>,
     /// Its quotas have room, but the card has none until a swappable tenant makes way. `used` and
     /// `quota` are then what this process holds, and the most that it could.
     pub is_card_full: bool,
+}
+
+impl OverQuota {
+    pub(crate) fn new(used: Bytes, quota: Bytes, cause: RefusalCause) -> Self {
+        Self { used, quota, cause, shortage: None, is_card_full: false }
+    }
+
+    /// A user whose grant doesn't fit may have nothing.
+    pub(crate) fn on_arrival(shortage: Option<Shortage>) -> Self {
+        Self { shortage, ..Self::new(Bytes(0), Bytes(0), RefusalCause::Grants) }
+    }
 }
 
 /// What a set of slots holds, and what other processes among them are claiming.
@@ -82,21 +93,15 @@ impl State {
         if matches!(fit, Fit::Over(_)) {
             return fit;
         }
-        for (holdings, &Budget { quota, source, .. }) in self.budgets() {
+        for (holdings, budget @ &Budget { quota, .. }) in self.budgets() {
             let needed = holdings.held.saturating_add(claim);
-            let refusal = OverQuota {
-                used: holdings.held,
-                quota,
-                source,
-                shortage: None,
-                is_card_full: false,
-            };
+            let refusal = || OverQuota::new(holdings.held, quota, self.cause(budget));
             if needed > quota {
-                return Fit::Over(refusal);
+                return Fit::Over(refusal());
             } else if needed.saturating_add(holdings.pending) > quota {
                 let must_withdraw = holdings.has_lower_rival
                     || matches!(fit, Fit::Collides { must_withdraw: true, .. });
-                fit = Fit::Collides { must_withdraw, otherwise: refusal };
+                fit = Fit::Collides { must_withdraw, otherwise: refusal() };
             }
         }
         fit
@@ -118,14 +123,23 @@ impl State {
             None => {
                 let must_withdraw = (roster.tenants.iter())
                     .any(|other| other.user.is_some() && holdings(other).has_lower_rival);
-                Fit::Collides { must_withdraw, otherwise: self.arrival_refusal(with_arrivals) }
+                Fit::Collides { must_withdraw, otherwise: OverQuota::on_arrival(with_arrivals) }
             }
-            shortage => Fit::Over(self.arrival_refusal(shortage)),
+            shortage => Fit::Over(OverQuota::on_arrival(shortage)),
         }
     }
 
-    pub(crate) fn arrival_refusal(&self, shortage: Option<Shortage>) -> OverQuota {
-        let Budget { quota, source, .. } = self.snapshot.budgets[0];
-        OverQuota { used: Bytes(0), quota, source, shortage, is_card_full: false }
+    #[cold]
+    fn cause(&self, budget: &Budget) -> RefusalCause {
+        let roster = self.snapshot.roster();
+        let whole = &roster.tenants[self.snapshot.tenant_index];
+        match budget.source {
+            Some(source) if budget.quota == whole.quota && budget.members == whole.members => {
+                RefusalCause::Quota(source)
+            }
+            Some(_) => RefusalCause::Subtenant,
+            None if roster.ungranted_memory.is_some() => RefusalCause::Grants,
+            None => RefusalCause::Card,
+        }
     }
 }

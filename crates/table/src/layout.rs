@@ -127,7 +127,8 @@ pub(crate) struct Account {
     pub throttled_ns: AtomicU64,
     pub retired: [AtomicU64; 3],
     pub refusals: AtomicU64,
-    pub more_retired: [AtomicU64; 2],
+    /// Shared with version 1, as `refusal.rs` describes.
+    pub last_refusal: [AtomicU64; 2],
     pub vtime: AtomicU64,
     pub share_bucket: AtomicU64,
     pub limit_bucket: AtomicU64,

@@ -5,6 +5,7 @@ use crate::error::Error;
 use crate::folder::{Folder, file_id};
 use crate::live::Live;
 use crate::mapping::pid_namespace;
+use crate::refusal::Refusal;
 use crate::roster_snapshot::RosterSnapshot;
 use crate::slot::OwnProcess;
 use gpufrac_policy::swap::Status;
@@ -34,6 +35,7 @@ pub(crate) struct State {
     pub grants: Grants,
     /// `None` until it first takes part in swapping. As with `held`, the slot gets a copy.
     pub swap: Option<Status>,
+    pub last_refusal: Option<Refusal>,
     grants_stamp: Option<Stamp>,
 }
 
@@ -71,6 +73,7 @@ impl Member {
             scan_cursor: slot,
             grants,
             swap: None,
+            last_refusal: None,
             grants_stamp,
         });
         Ok(Self { folder: folder.clone(), process, state })

@@ -12,7 +12,7 @@ use crate::clock::{now_ns, pause};
 use crate::fit::{Fit, OverQuota};
 use crate::member::{Member, State};
 use gpufrac_policy::Bytes;
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Release, SeqCst};
 
 /// How long a claim waits for a rival to make up its mind. Only a stopped one takes this long.
 const COLLISION_TIMEOUT_NS: u64 = 200_000_000;
@@ -137,17 +137,5 @@ impl Member {
                 holdings.held.saturating_add(wanted) <= budget.quota
                     || (budget.source.is_some() && holdings.held <= paid)
             })
-    }
-
-    /// Counts an allocation that was refused, or that would have been in `observe` mode.
-    pub fn count_refusal(&self) {
-        let snapshot = self.roster_snapshot();
-        snapshot.own_slot().refusals.fetch_add(1, Relaxed);
-        // A job that is refused often dies at once, so its account keeps the count too.
-        let live = snapshot.live;
-        if live.has_our_scheduler() {
-            let account = live.open_account(snapshot.tenant().key, snapshot.roster(), now_ns());
-            live.layout().schedule.accounts[account].refusals.fetch_add(1, Relaxed);
-        }
     }
 }

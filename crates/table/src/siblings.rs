@@ -11,6 +11,7 @@ use crate::fit::{Fit, Holdings, OverQuota};
 use crate::folder::Folder;
 use crate::live::Live;
 use crate::member::{Member, State};
+use crate::refusal::RefusalCause;
 use gpufrac_policy::{Bytes, GpuUuid, Grants, Roster, Shortage, TenantName};
 use std::collections::BTreeMap;
 
@@ -113,18 +114,12 @@ impl Member {
             // A user's first claim is for their whole grant, and comes before ungranted use.
             Some(wanted) => {
                 let shortage = Some(Shortage::Memory { wanted, left: room });
-                (wanted, users.pending, state.arrival_refusal(shortage))
+                (wanted, users.pending, OverQuota::on_arrival(shortage))
             }
             None => {
                 let used = ungranted.held.saturating_add(state.held);
                 let pending = users.pending.saturating_add(ungranted.pending);
-                let refusal = OverQuota {
-                    used,
-                    quota: room,
-                    source: None,
-                    shortage: None,
-                    is_card_full: false,
-                };
+                let refusal = OverQuota::new(used, room, RefusalCause::Grants);
                 (used.saturating_add(claim), pending, refusal)
             }
         };

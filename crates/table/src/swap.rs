@@ -11,6 +11,7 @@ use crate::folder::Folder;
 use crate::futex;
 use crate::live::Live;
 use crate::member::{Member, State};
+use crate::refusal::RefusalCause;
 use crate::roster_snapshot::RosterSnapshot;
 use crate::scheduler_slot::Futex;
 use crate::swap_slot::SwapRequest;
@@ -61,8 +62,10 @@ impl State {
         }
         let room = self.room(false);
         let quota = self.held.saturating_add(room.unwrap_or_default());
-        let refusal =
-            OverQuota { used: self.held, quota, source: None, shortage: None, is_card_full: true };
+        let refusal = OverQuota {
+            is_card_full: true,
+            ..OverQuota::new(self.held, quota, RefusalCause::Card)
+        };
         if room < Some(claim) {
             return Fit::Over(refusal);
         }

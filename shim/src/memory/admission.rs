@@ -9,7 +9,7 @@ use crate::swap::report;
 use crate::swap::shortfall::{self, Need};
 use gpufrac_driver::cuda::*;
 use gpufrac_policy::Bytes;
-use gpufrac_table::OverQuota;
+use gpufrac_table::{OverQuota, Refusal};
 use std::sync::atomic::Ordering::Relaxed;
 
 /// Refusals after the first that are logged, at `debug`.
@@ -80,7 +80,8 @@ fn refuse(gpu: &GpuMemory, request_bytes: u64, refusal: OverQuota) -> Status {
         // After a fault, "out of memory" would have a framework free its cache and try again.
         calls::check_health()?;
     }
-    gpu.member.count_refusal();
+    let OverQuota { cause, used, quota: limit, .. } = refusal;
+    gpu.member.note_refusal(Refusal { cause, requested: Bytes(request_bytes), used, limit });
     let earlier = gpu.refusals.fetch_add(1, Relaxed);
     if earlier <= MAX_LOGGED {
         let line = format!(
@@ -97,7 +98,7 @@ fn refuse(gpu: &GpuMemory, request_bytes: u64, refusal: OverQuota) -> Status {
 fn explain(
     gpu: &GpuMemory,
     request: Bytes,
-    OverQuota { used, quota, source, shortage, is_card_full }: OverQuota,
+    OverQuota { used, quota, cause, shortage, is_card_full }: OverQuota,
 ) -> String {
     let id = &gpu.id;
     if let Some(shortage) = shortage {
@@ -110,6 +111,6 @@ fn explain(
         );
     }
     let unset = "which is all that the card and its grants leave";
-    let source = source.map_or(unset.into(), |source| format!("set by {source}"));
+    let source = cause.source().map_or(unset.into(), |source| format!("set by {source}"));
     format!("{request} on {id}: it uses {used} of its quota of {quota}, {source}")
 }

@@ -1,4 +1,5 @@
-//! Saying who holds the card's memory, when the driver refuses what the quota allows.
+//! Noting a refusal and saying who holds the card's memory, when the driver refuses what the quota
+//! allows.
 
 use super::calls;
 use super::gpu::{Charge, GpuMemory};
@@ -7,7 +8,7 @@ use crate::driver::nvml::Device;
 use crate::swap::shortfall::{self, Need};
 use gpufrac_driver::cuda::*;
 use gpufrac_policy::{Bytes, TenantName};
-use gpufrac_table::{ProcessSnapshot, TenantSnapshot};
+use gpufrac_table::{ProcessSnapshot, Refusal, RefusalCause, TenantSnapshot};
 use std::cmp::Reverse;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -19,23 +20,20 @@ const ROUNDING_BYTES: u64 = 32 << 20;
 /// The driver gave `error` for a call that `claim` was to pay for.
 #[cold]
 pub fn report(claim: &Charge, error: CUresult) {
-    explain_once(claim.gpu(), error, claim.bytes(), Some(claim.bytes()).filter(|&it| it > 0));
+    note(claim.gpu(), error, claim.bytes(), Some(claim.bytes()).filter(|&it| it > 0));
 }
 
 /// Likewise for a call whose need only the driver knows. `claimed_bytes` were claimed as a guess.
 #[cold]
 pub fn report_unsized(gpu: &GpuMemory, claimed_bytes: u64, error: CUresult) {
-    explain_once(gpu, error, claimed_bytes, None);
+    note(gpu, error, claimed_bytes, None);
 }
 
-fn explain_once(gpu: &GpuMemory, error: CUresult, claimed_bytes: u64, request_bytes: Option<u64>) {
+fn note(gpu: &GpuMemory, error: CUresult, claimed_bytes: u64, request_bytes: Option<u64>) {
     if error != CUDA_ERROR_OUT_OF_MEMORY {
         return;
     }
     let is_swappable = gpu.member.roster_snapshot().tenant().limits.is_swappable();
-    if gpu.has_reported_full_card.load(Relaxed) && !is_swappable {
-        return;
-    }
     let used_bytes = (gpu.nvml.device().and_then(Device::used_bytes))
         .or_else(|| calls::card_used_bytes().filter(|_| current_device() == Ok(gpu.device)))
         .unwrap_or_else(|| gpu.member.held_by_all().0.saturating_sub(claimed_bytes));
@@ -44,10 +42,17 @@ fn explain_once(gpu: &GpuMemory, error: CUresult, claimed_bytes: u64, request_by
     // The driver has other reasons to say so, such as a pool's own limit or the host's memory.
     let is_full = free_bytes < room_bytes
         && request_bytes.is_none_or(|bytes| free_bytes < bytes.saturating_add(ROUNDING_BYTES));
-    if is_full && is_swappable && shortfall::defer(gpu.gpu, Need::AtLeast(gpu.member.held())) {
+    if !is_full || (is_swappable && shortfall::defer(gpu.gpu, Need::AtLeast(gpu.member.held()))) {
         return;
     }
-    if is_full && !gpu.has_reported_full_card.swap(true, Relaxed) {
+    let used = gpu.member.used_and_free().0.saturating_sub(Bytes(claimed_bytes));
+    gpu.member.note_refusal(Refusal {
+        cause: RefusalCause::Card,
+        requested: Bytes(request_bytes.unwrap_or(0)),
+        used,
+        limit: used.saturating_add(Bytes(free_bytes)),
+    });
+    if !gpu.has_reported_full_card.swap(true, Relaxed) {
         log!(
             Warn,
             "tenant {} was refused {} on {}: its quota has room, but the card has only {} free; {}",

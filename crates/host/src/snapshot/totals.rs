@@ -39,7 +39,8 @@ impl Counter {
 
 impl Entry {
     fn read(&mut self, totals: Totals, now_ns: u64) {
-        let Totals { gpu_time_ns, throttled_ns, refusals, swap_outs, swap_ins, swap_ns } = totals;
+        let Totals { gpu_time_ns, throttled_ns, refusals, swap_outs, swap_ins, swap_ns, .. } =
+            totals;
         // A newcomer's account can be as old as the clock.
         let elapsed = Duration::from_nanos(now_ns.saturating_sub(self.seen_at_ns));
         let values = [gpu_time_ns, throttled_ns, refusals, swap_outs, swap_ins, swap_ns];

@@ -4,6 +4,7 @@
 use super::busy_process::{BusyProcess, NOW};
 use super::*;
 use crate::layout::*;
+use crate::{Refusal, RefusalCause};
 use gpufrac_scheduler::{SharedState, State, Word};
 use std::mem::offset_of;
 use std::os::fd::AsRawFd;
@@ -16,6 +17,13 @@ const SLOT_WORDS_AT: usize = 393_728;
 const ACCOUNTS_AT: usize = 459_264;
 
 const EVERY_LIMIT: &str = "MEMORY=3G COMPUTE=0.25 COMPUTE_LIMIT=0.5 PRIORITY=high MODE=observe";
+
+const REFUSAL: Refusal = Refusal {
+    cause: RefusalCause::Quota(Source::File),
+    requested: Bytes(12_345),
+    used: Bytes::mib(500),
+    limit: Bytes::mib(8192),
+};
 
 fn text(bytes: &[u8; 8]) -> u64 {
     u64::from_le_bytes(*bytes)
@@ -113,7 +121,7 @@ fn a_member_writes_these_words_in_this_file() {
     let table = Table::new();
     let member = table.join("träining", EVERY_LIMIT);
     member.reserve(Bytes(5000)).unwrap();
-    member.count_refusal();
+    member.note_refusal(REFUSAL);
     let path = table.folder.path().join("GPU-07070707-0707-0707-0707-070707070707.live");
     assert_eq!(path.metadata().unwrap().len(), FILE_BYTES as u64);
     let header = [text(b"gpufracL"), 1, 2, CARD.0, 2, 1, 1];
@@ -129,6 +137,31 @@ fn a_member_writes_these_words_in_this_file() {
         &zeros_but(16, &[(0, crate::mapping::pid_namespace()), (1, 5000)]),
     ];
     assert_eq!(table.words(SLOTS_AT, 48), expected.concat());
+}
+
+#[test]
+fn a_refusal_is_these_words_and_the_first_schedulers_rates_are_none() {
+    use RefusalCause::*;
+    let table = Table::new();
+    let member = table.join("a", "");
+    let read = || table.folder.counters(GPU).unwrap().accounts[&process("a", "").key].last_refusal;
+    let quotas = [Source::Grant, Source::File, Source::Environment].map(Quota);
+    for (cause, code) in quotas.into_iter().chain([Subtenant, Grants, Card]).zip(1..) {
+        let refusal = Refusal { cause, ..REFUSAL };
+        member.note_refusal(refusal);
+        let words = [code, code << 56 | 12_345, code << 56 | 8192 << 28 | 500];
+        assert_eq!(table.words(ACCOUNTS_AT + 48, 3), words);
+        assert_eq!([read(), member.last_refusal()], [Some(refusal); 2]);
+    }
+    member.note_refusal(Refusal { requested: Bytes(u64::MAX), ..REFUSAL });
+    assert_eq!(read(), Some(Refusal { requested: Bytes((1 << 56) - 1), ..REFUSAL }));
+
+    for (offset, count) in [(56, 1), (64, 1), (56, 2)] {
+        member.note_refusal(REFUSAL);
+        let rates = to_bytes(&vec![1_000_000_000; count]);
+        table.file().write_all_at(&rates, (ACCOUNTS_AT + offset) as u64).unwrap();
+        assert_eq!([read(), member.last_refusal()], [None, Some(REFUSAL)]);
+    }
 }
 
 /// Runs a lock command on one byte, and returns the lock that it leaves.
@@ -288,7 +321,7 @@ fn a_later_scheduler_keeps_its_words_and_quotas_still_hold() {
     let [first, second] = ["a", "a"].map(|name| table.join(name, "MEMORY=1000M"));
     first.reserve(Bytes::mib(600)).unwrap();
     assert!(second.reserve(Bytes::mib(600)).is_err());
-    second.count_refusal();
+    second.note_refusal(REFUSAL);
     let slot = second.scheduler_slot(None);
     slot.store(Word::Lease, 1);
     second.upkeep().unwrap();

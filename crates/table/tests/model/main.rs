@@ -29,6 +29,8 @@ mod layout;
 mod live;
 #[path = "../../src/member.rs"]
 mod member;
+#[path = "../../src/refusal.rs"]
+mod refusal;
 #[path = "../../src/reservation.rs"]
 mod reservation;
 #[path = "../../src/roster_snapshot.rs"]
