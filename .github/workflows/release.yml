@@ -22,6 +22,7 @@ jobs:
           path: |
             target/dist/*.tar.gz
             target/dist/*.deb
+            target/dist/*.whl
             target/dist/SHA256SUMS
       - name: Draft the release
         if: github.ref_type == 'tag'
@@ -30,4 +31,5 @@ jobs:
         # The tarballs' pattern matches nothing, and this fails, if the tag isn't the version.
         run: >-
           gh release create "$GITHUB_REF_NAME" --draft --generate-notes
-          target/dist/gpufrac-"${GITHUB_REF_NAME#v}"-*.tar.gz target/dist/*.deb target/dist/SHA256SUMS
+          target/dist/gpufrac-"${GITHUB_REF_NAME#v}"-*.tar.gz target/dist/*.deb
+          target/dist/*.whl target/dist/SHA256SUMS
