@@ -1,7 +1,9 @@
 //! From what a job used to what it should ask for. The JSON form is public.
 
 use super::job::Ending;
+use super::limit::LimitKind;
 use super::meter::Measured;
+use super::next::{Invocation, NextStep};
 use gpufrac_host::Card;
 use gpufrac_policy::mig::Model;
 use gpufrac_policy::{Bytes, GpuUuid, Share};
@@ -17,6 +19,8 @@ const COMPUTE_STEP_PERCENT: u64 = 5;
 const NEGLIGIBLE: f64 = 0.05;
 /// Names a profile for cards that have none of their own.
 const REFERENCE_MODEL: &str = "H100-80";
+const ALLOWANCE: &str = "You may not be allowed that much of the GPU's time. If the daemon refuses \
+    it, give only --memory: the job then gets the time that others' shares leave.";
 
 #[derive(Debug, Serialize)]
 pub struct Advice {
@@ -25,8 +29,11 @@ pub struct Advice {
     pub seconds: f64,
     pub ended: Ending,
     pub gpus: Vec<GpuUse>,
+    /// The job failed, or was refused memory and didn't carry on. Its figures then say nothing of
+    /// what it needs, so there is no size, no profile and no verdict on sharing.
+    pub is_cut_short: bool,
     /// For each GPU that it uses.
-    pub recommended: Size,
+    pub recommended: Option<Size>,
     /// It is under half of every GPU that it used, in memory and in time.
     pub should_share: bool,
     pub preallocates: bool,
@@ -36,6 +43,8 @@ pub struct Advice {
     pub profile_at_full_speed: Option<String>,
     /// Reasons to trust the figures less.
     pub caveats: Vec<String>,
+    /// Set if it was refused memory.
+    pub next: Option<NextStep>,
 }
 
 #[derive(Debug, Serialize)]
@@ -49,6 +58,16 @@ pub struct GpuUse {
     pub gpu_seconds: f64,
     pub share: f64,
     pub busiest_share: Option<f64>,
+    pub refusals: u64,
+    pub last_refusal: Option<RefusalView>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct RefusalView {
+    pub requested_bytes: Option<u64>,
+    pub used_bytes: u64,
+    pub limit_bytes: u64,
+    pub limit: LimitKind,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -75,16 +94,27 @@ impl Measured {
         Size { fraction: fraction as f64 / 100.0, memory_bytes, compute: compute as f64 / 100.0 }
     }
 
-    fn caveats(&self) -> impl Iterator<Item = String> {
+    fn caveats(&self, is_cut_short: bool) -> impl Iterator<Item = String> {
         let matters = |seconds: f64| seconds > NEGLIGIBLE * self.seconds;
         let is_limited = self.limit.is_some() && matters(self.throttled_seconds);
         let joined = self.joined.as_ref().map(|name| {
             format!("It had to join tenant {name}, whose other processes are in these figures.")
         });
-        let held = self
-            .seen
-            .filter(|seen| *seen < self.usable)
-            .map(|seen| format!("Grants or this machine's settings held it to {seen} of memory."));
+        let held = match (&self.refusals.last, &self.seen) {
+            (Some(last), _) => Some(format!(
+                "It was refused {} with {} in use. The limit was {}.",
+                if last.requested.0 > 0 { last.requested.to_string() } else { "memory".into() },
+                last.used,
+                last.limit
+            )),
+            (None, Some(seen)) if seen.bytes < self.usable => {
+                Some(format!("The limit on its memory was {seen}."))
+            }
+            _ => None,
+        };
+        let carried_on = (self.refusals.count > 0 && self.has_carried_on()).then(|| {
+            "It carried on with less, so it may use more, and run faster, where it can.".into()
+        });
         let slowed = (is_limited || matters(self.neighbours_gpu_seconds)).then(|| {
             format!(
                 "It was held back for {:.1} s, and other tenants computed for {:.1} s. Alone \
@@ -94,7 +124,8 @@ impl Measured {
         });
         let brief = (self.busiest_share.is_none())
             .then(|| "It used the GPU for under a second, too briefly to time well.".into());
-        [joined, held, slowed, brief].into_iter().flatten()
+        let on_time = [slowed, brief].into_iter().filter(move |_| !is_cut_short);
+        [held, carried_on, joined].into_iter().chain(on_time).flatten()
     }
 }
 
@@ -105,6 +136,7 @@ impl Advice {
         seconds: f64,
         ended: Ending,
         is_simulated: bool,
+        invocation: &Invocation,
     ) -> Self {
         let card = |uuid: GpuUuid| cards.iter().find(|card| card.uuid == uuid);
         measured.sort_by_key(|(uuid, _)| card(*uuid).map(|card| card.index));
@@ -129,10 +161,24 @@ impl Advice {
         let compute = recommended.compute.to_string().parse().unwrap_or(Share::WHOLE);
         let at_full_speed = own_model.and_then(|model| model.smallest_profile(memory, compute));
 
-        let failed = matches!(ended, Ending::Exit(1..) | Ending::Signal(_))
-            .then(|| format!("The job failed ({ended}), so a whole run may need more."));
-        let mut caveats: Vec<_> = all().flat_map(Measured::caveats).chain(failed).collect();
+        let is_cut_short =
+            ended.is_failure() || all().any(|it| it.refusals.count > 0 && !it.has_carried_on());
+        let ending = match ended {
+            _ if ended.is_failure() => Some(format!("The job failed ({ended}).")),
+            Ending::Duration | Ending::Interrupt(_) if !is_cut_short => {
+                Some("It was stopped, so this covers only what it had done by then.".into())
+            }
+            _ => None,
+        };
+        let mut caveats: Vec<_> =
+            all().flat_map(|it| it.caveats(is_cut_short)).chain(ending).collect();
         caveats.dedup();
+        // By default, a user's allowance of time is in proportion to that of memory.
+        let is_time_heavy =
+            all().any(|it| recommended.compute * it.usable.0 as f64 > it.seen_bytes().0 as f64);
+        if invocation.has_allowance && is_time_heavy && !is_cut_short {
+            caveats.push(ALLOWANCE.into());
+        }
         let gpu_use = |(uuid, measured): &(GpuUuid, Measured)| GpuUse {
             uuid: card(*uuid).map_or_else(|| uuid.to_string(), |card| card.id.clone()),
             index: card(*uuid).map(|card| card.index),
@@ -143,6 +189,13 @@ impl Advice {
             gpu_seconds: measured.gpu_seconds,
             share: measured.share(),
             busiest_share: measured.busiest_share,
+            refusals: measured.refusals.count,
+            last_refusal: measured.refusals.last.as_ref().map(|last| RefusalView {
+                requested_bytes: Some(last.requested.0).filter(|bytes| *bytes > 0),
+                used_bytes: last.used.0,
+                limit_bytes: last.limit.bytes.0,
+                limit: last.limit.kind,
+            }),
         };
         Self {
             version: VERSION,
@@ -150,12 +203,15 @@ impl Advice {
             seconds,
             ended,
             gpus: measured.iter().map(gpu_use).collect(),
-            recommended,
-            should_share: all().all(|it| it.peak.0 < it.card.0 / 2 && it.share() < 0.5),
+            is_cut_short,
+            recommended: Some(recommended).filter(|_| !is_cut_short),
+            should_share: !is_cut_short
+                && all().all(|it| it.peak.0 < it.card.0 / 2 && it.share() < 0.5),
             preallocates: all().any(|measured| measured.preallocates),
-            profile,
-            profile_at_full_speed: at_full_speed.map(|name| name.to_string()),
+            profile: profile.filter(|_| !is_cut_short),
+            profile_at_full_speed: at_full_speed.filter(|_| !is_cut_short).map(|it| it.to_string()),
             caveats,
+            next: invocation.next_step(&all().collect::<Vec<_>>()),
         }
     }
 }
@@ -174,13 +230,14 @@ mod tests {
             gpu_seconds: 10.0 * share,
             ..Measured::default()
         };
-        Advice::new(vec![(GpuUuid([1; 16]), measured)], &[], 10.0, Ending::Exit(0), false)
+        let gpus = vec![(GpuUuid([1; 16]), measured)];
+        Advice::new(gpus, &[], 10.0, Ending::Exit(0), false, &Invocation::default())
     }
 
     #[test]
     fn the_fraction_covers_the_larger_need_with_its_margin() {
         let sizes = [(10_240, 0.01), (1024, 0.3), (40_000, 1.0), (600, 0.0)].map(|(mib, share)| {
-            let size = advice(mib, share).recommended;
+            let size = advice(mib, share).recommended.unwrap();
             (size.fraction, size.memory_bytes >> 20, size.compute)
         });
         let wanted =

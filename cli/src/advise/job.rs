@@ -7,6 +7,7 @@ use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_
 use serde::Serialize;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
@@ -28,6 +29,10 @@ pub enum Ending {
 }
 
 impl Ending {
+    pub fn is_failure(self) -> bool {
+        matches!(self, Self::Exit(1..) | Self::Signal(_))
+    }
+
     pub fn status(self) -> u8 {
         let status = match self {
             Self::Exit(code) => code,
@@ -56,6 +61,8 @@ pub struct Job {
     /// When the command itself exited, until its stragglers have been mentioned.
     exited: Option<Instant>,
     interrupt: Option<c_int>,
+    /// The command failed by itself, and left processes running.
+    has_failed: bool,
 }
 
 /// Call it before any thread starts.
@@ -63,6 +70,22 @@ pub fn hold_signals() -> Signals {
     // SAFETY: it installs no handler. A caller that ignores this signal would cost us the status.
     unsafe { libc::signal(SIGCHLD, libc::SIG_DFL) };
     Signals::block(&[SIGCHLD, SIGINT, SIGTERM, SIGHUP])
+}
+
+/// Runs `work`, which may wait for long, before there is a job. A held signal ends this process.
+pub fn interruptibly<T>(signals: Signals, work: impl FnOnce() -> T) -> T {
+    let (working, done) = mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            while done.recv_timeout(STOP_POLL) == Err(RecvTimeoutError::Timeout) {
+                if let Some(signal) = signals.wait(Duration::ZERO).filter(|it| *it != SIGCHLD) {
+                    std::process::exit(Ending::Interrupt(signal).status().into());
+                }
+            }
+        });
+        let _working = working;
+        work()
+    })
 }
 
 impl Job {
@@ -77,13 +100,14 @@ impl Job {
             });
         }
         let pid = command.spawn()?.id().cast_signed();
-        Ok(Self { pid, signals, status: None, exited: None, interrupt: None })
+        Ok(Self { pid, signals, status: None, exited: None, interrupt: None, has_failed: false })
     }
 
     /// Returns whether the job goes on, after at most `most`.
     pub fn wait(&mut self, most: Duration) -> bool {
         self.interrupt = self.signals.wait(most).filter(|signal| *signal != SIGCHLD);
         let goes_on = self.reap() && self.interrupt.is_none();
+        self.has_failed |= goes_on && self.status.is_some_and(|status| !status.success());
         if goes_on && self.exited.take_if(|then| then.elapsed() > QUIET_STRAGGLING).is_some() {
             say("measuring the processes that the command left running; Ctrl-C stops them");
         }
@@ -94,7 +118,7 @@ impl Job {
     pub fn end(mut self) -> Ending {
         let interrupt = self.interrupt;
         let has_rest = self.reap();
-        let ending = match (interrupt, self.status) {
+        let ending = match (interrupt.filter(|_| !self.has_failed), self.status) {
             (Some(signal), _) => Ending::Interrupt(signal),
             (None, Some(status)) if !has_rest || !status.success() => {
                 status.code().map_or(Ending::Signal(status.signal().unwrap_or(0)), Ending::Exit)

@@ -1,20 +1,25 @@
-//! `gpufrac advise`: runs a job as a tenant with no limits, and sizes it by what it used.
+//! `gpufrac advise`: runs a job without the caller's limits, and sizes it by what it used.
 
 mod advice;
 mod job;
+mod launch;
+mod limit;
 mod meter;
+mod next;
 mod render;
 
+use crate::host;
+use crate::run::cannot_run;
+use crate::run::gpus::GpuFlag;
 use crate::run::tenant::make_up_name;
-use crate::run::{cannot_run, gpus};
-use crate::{host, libraries};
 use anyhow::{Result, ensure};
-use gpufrac_settings::{Layer, Settings, TenantSetting, VARIABLES};
+use gpufrac_policy::{Memory, PerGpu};
 use job::Job;
 use meter::Meter;
+use next::Invocation;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
-use std::process::Command;
+use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 const POLL_PERIOD: Duration = Duration::from_millis(50);
@@ -27,6 +32,18 @@ pub struct Args {
     /// Stop the job after this long: 90, 90s or 5m
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     duration: Option<Duration>,
+    /// Measure it with this quota, which the daemon grants within your allowance: 20GiB or 25%
+    #[arg(long, value_name = "M")]
+    memory: Option<PerGpu<Memory>>,
+    /// Show it only these GPUs: nvidia-smi indices or UUIDs
+    #[arg(long, value_name = "G", value_delimiter = ',')]
+    gpu: Vec<GpuFlag>,
+    /// Take --memory on each of N GPUs, which the daemon chooses
+    #[arg(long, value_name = "N", conflicts_with = "gpu", requires = "memory")]
+    gpus: Option<NonZeroUsize>,
+    /// If --memory doesn't fit, queue until it does
+    #[arg(long, requires = "memory")]
+    wait: bool,
     /// Print JSON, and send the job's output to stderr
     #[arg(long)]
     json: bool,
@@ -45,38 +62,13 @@ pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
 pub fn run(args: &Args) -> Result<u8> {
     let signals = job::hold_signals();
     let mut settings = host::read_settings()?;
-    let name = make_up_name("advise".as_ref());
-    settings.environment.tenant = Some(TenantSetting::Named(name.clone()));
-    let preload = libraries::preload_for_job()?;
     let host = args.host.open(&settings)?;
     host.folder.create()?;
-    // NVML only adds the cards' names.
+    // NVML only adds the cards' names and numbers.
     let cards = host.cards().unwrap_or_default();
-
-    libraries::warn_if_out_of_reach(&args.command[0]);
-    let mut command = Command::new(&args.command[0]);
-    let kept = ["GPUFRAC_LOG", "GPUFRAC_SYSROOT"];
-    for variable in VARIABLES.into_iter().filter(|variable| !kept.contains(variable)) {
-        command.env_remove(variable);
-    }
-    command.args(&args.command[1..]).env("LD_PRELOAD", preload);
-    // A tenant with no limit is only sampled. The whole card as its limit has all its work timed.
-    command.env("GPUFRAC_TENANT", name.as_str()).env("GPUFRAC_COMPUTE_LIMIT", "1");
-    // This outranks other tools' variables. It also keeps swappable tenants off the card.
-    if settings.has_foreign_variables {
-        command.env("GPUFRAC_MEMORY", "100%");
-    }
-    host.enter(&mut command);
-    gpus::keep_on_cuda(&mut command);
-    if args.json {
-        command.stdout(io::stderr());
-    }
-
-    let tree = crate::run::nesting::hand_down(false, &mut command);
-    if !settings.is_contained {
-        settings.levels = Settings::new(Layer::default(), tree, |_| None)?.levels;
-    }
-    let mut meter = Meter::new(&host.folder, &settings)?;
+    let name = make_up_name("advise".as_ref());
+    let mut command = launch::prepare(args, &name, &host, &mut settings, signals)?;
+    let mut meter = Meter::new(&host.folder, &settings, &cards)?;
     let mut job = match Job::start(&mut command, signals) {
         Ok(job) => job,
         Err(error) => return Ok(cannot_run(&command, &error)),
@@ -95,7 +87,9 @@ pub fn run(args: &Args) -> Result<u8> {
         "the job ({ending}) was not seen to use a GPU, so there is nothing to size; if it did use \
          one, check that it keeps LD_PRELOAD and its environment, and run `gpufrac doctor`"
     );
-    let advice = advice::Advice::new(measured, &cards, seconds, ending, host.simulator.is_some());
+    let invocation = Invocation::new(args, &settings, &host.folder);
+    let is_simulated = host.simulator.is_some();
+    let advice = advice::Advice::new(measured, &cards, seconds, ending, is_simulated, &invocation);
     let text = match args.json {
         true => serde_json::to_string_pretty(&advice)?,
         false => render::lines(&advice).join("\n"),

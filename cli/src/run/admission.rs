@@ -16,7 +16,7 @@ use std::time::Duration;
 /// How often a waiting job looks for a daemon that has gone.
 const RETRY_PERIOD: Duration = Duration::from_millis(250);
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct Flags {
     /// Show it only these GPUs: nvidia-smi indices or UUIDs [default: the daemon chooses]
     #[arg(long, value_name = "G", value_delimiter = ',')]
@@ -26,7 +26,7 @@ pub struct Flags {
     pub gpus: Option<NonZeroUsize>,
     /// If nothing fits, queue until something does
     #[arg(long)]
-    wait: bool,
+    pub wait: bool,
     /// spread for the least busy GPU, or pack for the fullest [default: spread unless it has a share]
     #[arg(long, value_name = "HOW", conflicts_with = "gpu")]
     placement: Option<Placement>,

@@ -1,7 +1,7 @@
 //! `gpufrac run`: checks everything, then becomes the command, so that the PID, the signals and
 //! the exit status are the command's own.
 
-mod admission;
+pub mod admission;
 pub mod gpus;
 pub mod limits;
 pub mod nesting;

@@ -16,6 +16,8 @@ int main(int count, char **words) {
         if (!strcmp(verb, "hold") || !strcmp(verb, "spike")) {
             CHECK(cuMemAlloc_v2(&block, number * MIB));
             if (!strcmp(verb, "spike")) CHECK(cuMemFree_v2(block));
+        } else if (!strcmp(verb, "try")) {
+            cuMemAlloc_v2(&block, number * MIB);
         } else if (!strcmp(verb, "percent")) {
             CHECK(cuMemGetInfo_v2(&free_bytes, &total_bytes));
             CHECK(cuMemAlloc_v2(&block, total_bytes / 100 * number));

@@ -3,6 +3,7 @@
 mod doctor;
 mod gpu_check;
 mod manuals;
+mod refusals;
 mod sizing;
 mod usage;
 

@@ -5,7 +5,7 @@ use gpufrac_sim::Spec;
 use std::path::Path;
 
 /// Runs `script` in a shell, where `$0` is `job.c`.
-fn advise(rig: &Rig, flags: &str, script: &str) -> Command {
+pub fn advise(rig: &Rig, flags: &str, script: &str) -> Command {
     let mut command = cli(rig, &format!("advise {flags} -- sh -c"));
     command.arg(script).arg(job(rig));
     command
@@ -105,16 +105,6 @@ fn each_gpu_is_reported_and_the_advice_fits_the_larger_need() {
 }
 
 #[test]
-fn grants_still_hold_and_the_report_says_so() {
-    let rig = Rig::default();
-    let _daemon = start_daemon(&rig, "[tenants.big]\nfraction = 0.9\n");
-    let finished = Process::run(&mut advise(&rig, "--json", "$0 hold 1000 hold 20000"));
-    let caveats = json(&finished)["caveats"].to_string();
-    assert!(caveats.contains("held it to 7.9") && caveats.contains("job failed"), "{caveats}");
-    assert_eq!(finished.status.code(), Some(1));
-}
-
-#[test]
 fn a_duration_or_a_signal_stops_the_whole_tree_and_still_reports() {
     let rig = Rig::default();
     let server = "setsid $0 hold 2000 say 0 sleep 600000 & wait";
@@ -126,10 +116,9 @@ fn a_duration_or_a_signal_stops_the_whole_tree_and_still_reports() {
         }
         let finished = process.finish();
         assert_eq!(finished.status.code(), Some(status), "{finished:?}");
-        assert!(
-            finished.stdout.contains(ended) && finished.stdout.contains("2.47 GiB"),
-            "{finished:?}"
-        );
+        for wanted in [ended, "2.47 GiB", "--memory 2.75GiB", "It was stopped"] {
+            assert!(finished.stdout.contains(wanted), "{finished:?}");
+        }
         assert!(!Path::new("/proc").join(pid).exists());
     }
 }
@@ -142,6 +131,9 @@ fn the_status_is_the_jobs_unless_there_is_nothing_to_size() {
         (advise(&rig, "", "true"), 125, "not seen to use a GPU"),
         (cli(&rig, "advise -- /no/such/program"), 127, "cannot run"),
         (cli(&rig, "advise --duration 0 -- true"), 2, "expected a time above 0"),
+        (cli(&rig, "advise --wait -- true"), 2, "--memory"),
+        (cli(&rig, "advise --wait --memory 1G -- true"), 125, "need a daemon"),
+        (cli(&rig, "advise --gpu 7 -- true"), 125, "there is no GPU 7"),
         (cli(&rig, "advise --duration soon -- true"), 2, "such as 90s"),
     ] {
         let finished = Process::run(&mut command);

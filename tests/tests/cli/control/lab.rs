@@ -109,6 +109,21 @@ impl Lab {
 
 #[test]
 #[ignore = "needs root, to be several users"]
+fn advise_measures_a_job_above_a_students_quota_and_within_their_allowance() {
+    let lab = Lab::open();
+    let _daemon = lab.daemon();
+    let run = |command: &str| lab.run(2000, &format!("echo 12288 | {command}"));
+    let refused = run("gpufrac advise tenant").succeeded().stdout;
+    assert!(refused.contains("user:u2000") && !refused.contains("gpufrac run"), "{refused}");
+    let sized = run(refused.lines().last().unwrap()).succeeded().stdout;
+    let mut closer = sized.lines().filter_map(|line| line.strip_prefix("Or, closer:"));
+    let closer = run(&closer.next().unwrap().replace("...", "tenant")).succeeded().stdout;
+    assert_eq!(closer.lines().last(), Some(GRANTED));
+    assert_refused(&run("gpufrac advise --memory 21GiB tenant"), 125, "allows you 20 GiB");
+}
+
+#[test]
+#[ignore = "needs root, to be several users"]
 fn twelve_users_share_four_gpus_and_a_large_job_waits_its_turn() {
     let lab = Lab::open();
     let daemon = lab.daemon();
