@@ -4,7 +4,8 @@ use crate::text::percent;
 use crate::{Cli, Command};
 use clap::Parser;
 use gpufrac_host::snapshot::{
-    GpuStatus, ProcessStatus, ProcessSwap, SettingSource, Snapshot, TenantSettings, TenantStatus,
+    GpuStatus, IDLE_AFTER, ProcessStatus, ProcessSwap, SettingSource, Snapshot, TenantSettings,
+    TenantStatus,
 };
 use gpufrac_policy::Bytes;
 use gpufrac_policy::swap::{Obstacle, Residence};
@@ -14,8 +15,6 @@ use gpufrac_text::display_width;
 pub const MISSING: &str = "-";
 /// In place of the share of a tenant that has none, and so lives on what the others leave.
 pub const REST: &str = "rest";
-/// A shorter pause is part of a program's work.
-const NOTABLE_IDLE_SECONDS: f64 = 10.0;
 /// Two lines of `status`. The JSON has more.
 const COMMAND_WIDTH: usize = 130;
 pub const NO_GPUS: &str =
@@ -71,7 +70,7 @@ pub fn users(tenant: &TenantStatus) -> Option<String> {
 
 /// `None` while it is busy, or if that is unknown.
 pub fn idle_seconds(tenant: &TenantStatus) -> Option<f64> {
-    tenant.idle_seconds.filter(|seconds| *seconds >= NOTABLE_IDLE_SECONDS)
+    tenant.idle_seconds.filter(|seconds| *seconds >= IDLE_AFTER.as_secs_f64())
 }
 
 /// That of the process that holds the most, or the first of those.

@@ -189,7 +189,7 @@ fn waiting(frame: &mut Frame, line: Rect, job: &QueuedJob) {
     use Constraint::{Fill, Length};
     let [name, user, waited, wants, command] =
         Layout::horizontal([Fill(7), Fill(4), Length(4), Fill(15), Fill(9)]).spacing(1).areas(line);
-    let asks = format!("{}: {}", crate::queue::waiting_for(job), job.request.summary());
+    let asks = format!("for {}: {}", crate::queue::waiting_for(job), job.request.summary());
     let text = |text: &str, area: Rect| words::cut(text, area.width.into());
     frame.render_widget(look::shorten(&job.name, name.width), name);
     frame.render_widget(text(&job.user, user), user);

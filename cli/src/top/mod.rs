@@ -37,7 +37,7 @@ pub struct Args {
 }
 
 enum News {
-    Sample(Result<Snapshot>),
+    Sample(Box<Result<Snapshot>>),
     Input(Event),
     Signal(i32),
     Failure(anyhow::Error),
@@ -59,7 +59,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let mut pause = Duration::ZERO;
     report(&sender, move || {
         thread::sleep(std::mem::replace(&mut pause, interval));
-        Some(News::Sample(observer.snapshot()))
+        Some(News::Sample(observer.snapshot().into()))
     });
     report(&sender, move || signals.wait(Duration::from_secs(3600)).map(News::Signal));
     report(&sender, || Some(event::read().map_or_else(|e| News::Failure(e.into()), News::Input)));
@@ -68,7 +68,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     loop {
         terminal.0.draw(|frame| screen::draw(frame, &mut app))?;
         match news.recv()? {
-            News::Sample(sample) => app.take_in(sample),
+            News::Sample(sample) => app.take_in(*sample),
             News::Input(Event::Key(key)) => match app.press(key) {
                 Some(Request::Quit) => return Ok(ExitCode::SUCCESS),
                 Some(Request::Suspend) => terminal.suspend()?,

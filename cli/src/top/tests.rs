@@ -160,7 +160,7 @@ fn four_gpus_with_twelve_students_and_a_queue_fit_80_by_24() {
     let lines: Vec<_> = screen.lines().map(words).collect();
     let students = (0..12)
         .map(|n| format!("user:stud{n:02} stud{n:02} 30% rest 2h 1.5 / 4.0 python train.py"));
-    let jobs = (1..=4).map(|n| format!("sweep-{n} carol 10m room: memory 20 GiB ./sweep"));
+    let jobs = (1..=4).map(|n| format!("sweep-{n} carol 10m for room: memory 20 GiB ./sweep"));
     for wanted in students.chain(jobs) {
         assert!(lines.contains(&wanted), "{wanted}\n{screen}");
     }

@@ -1,5 +1,6 @@
 //! Following one GPU's tenants from each sample of the table to the next.
 
+use gpufrac_host::snapshot::IDLE_AFTER;
 use gpufrac_host::snapshot::counter_increase;
 use gpufrac_policy::swap::Residence;
 use gpufrac_policy::{Bytes, GpuUuid, Share, TenantKey};
@@ -10,8 +11,6 @@ use std::time::Duration;
 
 /// Intervals end on the hour, so that a report on any span counts what happened within it.
 const INTERVAL_MS: u64 = 3_600_000;
-/// A shorter pause is part of the work. It is also when `status` starts to call a tenant idle.
-const IDLE_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
 pub struct SampleTime {

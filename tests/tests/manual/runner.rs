@@ -14,8 +14,13 @@ use std::process::Command;
 use std::time::Duration;
 
 /// The words that differ between runs. `_` stands for what differs, and `*` for any other word.
-const VARYING: [&str; 13] = [
+const VARYING: [&str; 18] = [
     "(PID _",
+    "to PID _",
+    "idle for _",
+    "_ s room",
+    "_ s a job ahead",
+    "user: _",
     "processes: _",
     "greedy-_",
     "MIG-_",

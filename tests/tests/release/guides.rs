@@ -6,11 +6,12 @@ mod runner;
 use super::*;
 use gpufrac_sim::{DIR_VARIABLE, Spec};
 
-/// Puts the driver where NVIDIA's would be, and builds the guides' program.
+/// Puts the driver where NVIDIA's would be, and builds the guides' programs.
 const SET_UP: &str = r#"
     chmod -R a+rwX gpu
     cp gpu/libcuda.so.1 gpu/libnvidia-ml.so.1 /usr/lib && ldconfig
     cc "$1/examples/greedy.c" -ldl -o /usr/local/bin/greedy
+    cc "$1/examples/model.c" -ldl -o /usr/local/bin/model
 "#;
 
 /// Runs `page` once `script` has prepared the machine.
@@ -36,10 +37,16 @@ fn the_guide_to_installing_runs_as_shown() {
 #[test]
 #[ignore = "needs root, podman and scripts/package"]
 fn the_guide_to_a_labs_server_runs_as_shown() {
-    let users = "groupadd students
+    // The wheel is a zip of the package, so unpacking it installs it.
+    let script = format!(
+        "groupadd students
         useradd --uid 2001 --groups students alice
-        useradd --uid 2002 --groups students bob";
-    follow("docs/guides/lab.md", 2, users);
+        useradd --uid 2002 --groups students bob
+        useradd --uid 2003 --groups students carol
+        /usr/bin/python3 -m zipfile --extract {:?}/gpufrac-*.whl /usr/lib/python3/dist-packages",
+        dist_dir()
+    );
+    follow("docs/guides/lab.md", 2, &script);
 }
 
 #[test]

@@ -26,8 +26,11 @@ pub use swap::{ProcessSwap, TenantSwap};
 use gpufrac_policy::swap::Residence;
 use serde::Serialize;
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 pub const VERSION: u32 = 1;
+/// Reports call a tenant idle after this long. A shorter pause is part of its work.
+pub const IDLE_AFTER: Duration = Duration::from_secs(10);
 
 /// What a grant's maker says about it, such as its namespace and pod.
 pub type Labels = BTreeMap<String, String>;
@@ -61,7 +64,7 @@ pub struct GpuStatus {
     /// As CUDA reports it.
     pub memory_bytes: Option<u64>,
     pub reserve_bytes: u64,
-    /// The largest fixed quota that `run` and `set` could get here now.
+    /// The largest fixed quota that `run` and `set` could get here now. `None` with no daemon.
     pub grantable_bytes: Option<u64>,
     /// The same for a share.
     pub grantable_share: Option<f64>,

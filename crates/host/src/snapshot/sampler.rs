@@ -103,7 +103,7 @@ impl Sampler {
         Bin::share_memory(&mut pass.bins);
         let awaited: BTreeSet<_> =
             snapshot.queue.iter().flatten().flat_map(|it| &it.awaits).collect();
-        for bin in &pass.bins {
+        for bin in pass.bins.iter().filter(|_| snapshot.daemon.is_some()) {
             if let Some(gpu) = snapshot.gpus.iter_mut().find(|gpu| gpu.uuid == bin.card.id) {
                 let free = bin.grantable();
                 gpu.grantable_bytes = bin.card.memory.map(|_| free.memory.0);
