@@ -19,3 +19,30 @@ pub(crate) fn wait(futex: &AtomicU32, seen: u32, timeout: Duration) {
         libc::syscall(libc::SYS_futex, futex.as_ptr(), libc::FUTEX_WAIT, seen, &raw const timeout)
     };
 }
+
+/// Whether a robust futex that holds `word` is some living thread's.
+pub(crate) fn has_owner(word: u32) -> bool {
+    word & libc::FUTEX_TID_MASK != 0
+}
+
+/// The calling thread's robust list: an empty ring, an offset, and the one futex that it is taking.
+/// It replaces the C library's, and is never freed.
+pub(crate) struct RobustThread(*mut [usize; 3]);
+
+impl RobustThread {
+    pub(crate) fn new() -> Self {
+        Self(Box::into_raw(Box::default()))
+    }
+
+    /// Returns what to store in `futex` to own it. If this thread dies as its owner, the kernel
+    /// takes the owner out and wakes one waiter.
+    pub(crate) fn adopt(&mut self, futex: &'static AtomicU32) -> u32 {
+        // SAFETY: the list is ours alone, and both it and the futex outlive the thread.
+        let id = unsafe {
+            self.0.write([self.0.expose_provenance(), 0, futex.as_ptr().expose_provenance()]);
+            libc::syscall(libc::SYS_set_robust_list, self.0, size_of::<[usize; 3]>());
+            libc::syscall(libc::SYS_gettid)
+        };
+        u32::try_from(id).unwrap_or(libc::FUTEX_TID_MASK) | libc::FUTEX_WAITERS
+    }
+}

@@ -51,7 +51,12 @@ pub(crate) struct Header {
     pub swap_speed: AtomicU64,
     /// How the trial of a round trip ended, and with which driver. The shim gives it its meaning.
     pub swap_trial: AtomicU64,
-    _spare: [AtomicU64; 20],
+    /// The robust futex that sleepers wait on. Its owner watches the file for them.
+    pub watcher: AtomicU32,
+    _more_padding: AtomicU32,
+    /// When the watcher's term ends, in milliseconds.
+    pub watched_until: AtomicU64,
+    _spare: [AtomicU64; 18],
 }
 
 /// One process on this GPU. Only its owner writes it, except that anyone may mark it dead or ask

@@ -24,6 +24,7 @@ mod live;
 mod liveness;
 mod mapping;
 mod member;
+mod notifier;
 mod refusal;
 mod reservation;
 mod roster_snapshot;
@@ -38,6 +39,7 @@ mod swap_slot;
 #[cfg(test)]
 mod tests;
 mod upkeep;
+mod watch;
 
 use std::sync::atomic;
 
@@ -58,3 +60,4 @@ pub use scheduler_slot::{Futex, SchedulerSlot};
 pub use snapshot::{GpuSnapshot, ProcessSnapshot, TenantSnapshot};
 pub use staging::replace_file;
 pub use swap_slot::SwapRequest;
+pub use watch::{SLEEP_PERIOD, UPKEEP_PERIOD};

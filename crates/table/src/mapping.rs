@@ -115,7 +115,7 @@ impl Mapping {
                 header.scheduler_version.store(SCHEDULER_VERSION, SeqCst);
                 header.memory_version.store(MEMORY_VERSION, SeqCst);
                 header.magic.store(MAGIC, SeqCst);
-                mapping.skip_epochs();
+                mapping.announce_damage();
             }
         }
         Ok(Some(mapping))
@@ -142,7 +142,7 @@ impl Mapping {
         let is_cut = is_short || self.has_lost_pages();
         let repaired = if is_cut && self.is_current() { self.map_again() } else { Ok(()) };
         if is_cut || self.layout().header.magic.load(SeqCst) != MAGIC {
-            self.skip_epochs();
+            self.announce_damage();
         }
         repaired.map_err(|error| Cause::Io(error).at(&self.path))
     }
@@ -162,9 +162,11 @@ impl Mapping {
         Ok(())
     }
 
-    /// An epoch that starts again from 0 could reach one that a member remembers as current.
-    fn skip_epochs(&self) {
-        self.layout().header.epoch.fetch_add(crate::now_ns(), SeqCst);
+    fn announce_damage(&self) {
+        let header = &self.layout().header;
+        // An epoch that starts again from 0 could reach one that a member remembers as current.
+        header.epoch.fetch_add(crate::now_ns(), SeqCst);
+        header.wake_sleepers();
     }
 
     pub(crate) fn path(&self) -> &Path {

@@ -92,6 +92,10 @@ impl Member {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub(crate) fn live(&self) -> &'static Live {
+        self.lock().snapshot.live
+    }
+
     /// The state, with a roster that is up to date.
     pub(crate) fn current(&self) -> MutexGuard<'_, State> {
         let mut state = self.lock();

@@ -100,8 +100,9 @@ impl Live {
 }
 
 impl Member {
-    fn live(&self) -> &'static Live {
-        self.lock().snapshot.live
+    /// Whether it has a status, which it must keep repeating or count as stopped.
+    pub fn takes_part_in_swapping(&self) -> bool {
+        self.lock().swap.is_some()
     }
 
     /// Calls `look` with the card as it is now, and this process's number on it.

@@ -60,7 +60,7 @@ fn no_field_of_the_live_file_moves() {
     assert_fields!(Schedule, FILE_BYTES - SCHEDULE_AT,
         header 0, slots SLOT_WORDS_AT - SCHEDULE_AT, accounts ACCOUNTS_AT - SCHEDULE_AT);
     assert_fields!(Header, 256, magic 0, memory_version 8, scheduler_version 16, card_bytes 24,
-        epoch 32, slots_used 40, accounts_used 48, context_bytes 56);
+        epoch 32, slots_used 40, accounts_used 48, context_bytes 56, watcher 96, watched_until 104);
     assert_fields!(Slot, 384, state 0, held_bytes 8, goal_bytes 16, refusals 24, key 32,
         is_named 40, owner_uid 48, pid 56, limits 64, name 128, pid_namespace 256, peak_bytes 264,
         former_peak_bytes 272, is_under_mps 280);

@@ -96,10 +96,10 @@ fn a_rival_stopped_in_mid_claim_is_waited_for_once_and_costs_only_its_claim() {
 #[test]
 fn the_dead_are_found_behind_a_member_that_is_stopped() {
     let table = Table::new();
-    let [member, _stopped, _too] = ["a", "b", "c"].map(|name| table.join(name, ""));
-    leave_corpse(&table, 3, "dead", Bytes(0));
+    let (member, _stopped) = (table.join("a", ""), [(); 40].map(|()| table.join("b", "")));
+    leave_corpse(&table, 41, "dead", Bytes(0));
     (0..3).for_each(|_| member.upkeep().unwrap());
-    assert_eq!(member.roster_snapshot().roster().tenants.len(), 3);
+    assert_eq!(member.roster_snapshot().roster().tenants.len(), 2);
 }
 
 #[test]
