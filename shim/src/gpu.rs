@@ -6,11 +6,38 @@ use gpufrac_driver::cuda::*;
 use gpufrac_policy::swap::{Activity, Wait};
 use gpufrac_policy::{Bytes, GpuUuid, MAX_GPUS};
 use gpufrac_table::{Folder, Member, now_ms};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
 use std::sync::{Mutex, Once, OnceLock};
 use std::thread::Thread;
 
-/// Set once the helper thread has been started. `None` if it couldn't be.
-pub type HelperThread = OnceLock<Option<Thread>>;
+/// Something has wanted the helper thread since it last looked.
+const WANTED: u8 = 0;
+const UNWANTED: u8 = 1;
+const ASLEEP: u8 = 2;
+
+/// The means of waking the helper thread.
+#[derive(Default)]
+pub struct HelperThread {
+    /// Set once it has been started. `None` if it couldn't be.
+    pub handle: OnceLock<Option<Thread>>,
+    state: AtomicU8,
+}
+
+impl HelperThread {
+    pub fn is_asleep(&self) -> bool {
+        self.state.load(SeqCst) == ASLEEP
+    }
+
+    /// Whether it has been wanted since the last call.
+    pub fn take_news(&self) -> bool {
+        self.state.compare_exchange(WANTED, UNWANTED, SeqCst, SeqCst).is_ok()
+    }
+
+    /// Unless there is news.
+    pub fn fall_asleep(&self) {
+        _ = self.state.compare_exchange(UNWANTED, ASLEEP, SeqCst, SeqCst);
+    }
+}
 
 pub struct Gpu {
     pub device: CUdevice,
@@ -26,6 +53,8 @@ pub struct Gpu {
     pub folder: Folder,
     pub member: Member,
     pub helper: &'static HelperThread,
+    /// A thread keeps watch on its table, as one must before the helper sleeps.
+    pub is_watched: AtomicBool,
     pub swap: GpuSwap,
 }
 
@@ -91,7 +120,17 @@ impl Gpu {
 
     /// Makes the helper thread run its ticks now, and so learn when they next want to run.
     pub fn wake_helper(&self) {
-        self.helper.get().into_iter().flatten().for_each(Thread::unpark);
+        self.helper.state.store(WANTED, SeqCst);
+        self.helper.handle.get().into_iter().flatten().for_each(Thread::unpark);
+    }
+
+    /// The program isn't idle. If the helper was asleep, the table is put right before the call goes on.
+    #[cold]
+    pub fn note_call(&self) {
+        if self.helper.state.swap(WANTED, SeqCst) == ASLEEP {
+            _ = self.member.upkeep();
+            self.wake_helper();
+        }
     }
 }
 

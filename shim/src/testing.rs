@@ -28,6 +28,7 @@ pub fn join(dir: &Path, device: CUdevice, settings: &str) -> &'static Gpu {
         folder,
         member,
         helper,
+        is_watched: false.into(),
         swap: Default::default(),
     }))
 }

@@ -17,6 +17,14 @@ pub fn schedule(entry: &StreamEntry, kernel: Kernel, pass: Pass) -> Status {
     pass()
 }
 
+/// As [`schedule`], for a launch that may be the first since the helper thread fell asleep. A grant
+/// may have turned metering on since then.
+#[cold]
+pub fn schedule_afresh(entry: &StreamEntry, kernel: Kernel, pass: Pass) -> Status {
+    entry.gpu.refresh_slot(&mut entry.gpu.lock());
+    schedule(entry, kernel, pass)
+}
+
 #[cold]
 fn sampled_launch(entry: &StreamEntry, kernel: Kernel, pass: Pass) -> Status {
     let (gpu, id) = (entry.gpu, entry.id());

@@ -86,6 +86,12 @@ impl Compute {
         self.gpus().any(GpuCompute::has_work)
     }
 
+    /// Whether no scheduler has work to follow, or a launch waiting.
+    pub fn is_idle(&self) -> bool {
+        let mut states = self.gpus().map(GpuCompute::lock);
+        states.all(|state| state.scheduler.next_review().is_none() && state.waiting_threads == 0)
+    }
+
     pub fn is_capturing(&self) -> bool {
         self.captures.are_open()
     }

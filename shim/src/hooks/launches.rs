@@ -1,7 +1,7 @@
 //! Every export that launches. Memory checks a kernel's first launch, and compute sees them all.
 
 use super::prologue::limited;
-use crate::compute::launch::schedule;
+use crate::compute::launch::{schedule, schedule_afresh};
 use crate::compute::{Stream, StreamEntry};
 use crate::driver::device_count;
 use crate::loader::hook::Call;
@@ -100,7 +100,7 @@ fn check_memory(
     work: Work,
     pass: Pass,
 ) -> Status {
-    let pass = || schedule(entry, work.kernel(), pass);
+    let pass = || schedule_afresh(entry, work.kernel(), pass);
     check_launch(memory, memory.on(entry.gpu.gpu), stream.context(), work.code, &pass)
 }
 

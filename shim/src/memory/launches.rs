@@ -50,7 +50,9 @@ pub fn check_launch(
     pass: Pass,
 ) -> Status {
     let (checked, key) = (&memory.checked, code.key(ContextTag::of(context)));
-    let Some(epoch) = checked.begin(key) else { return pass() };
+    let epoch = checked.begin(key);
+    gpu.note_call();
+    let Some(epoch) = epoch else { return pass() };
     let frames = match code {
         Code::Function(function) => Vec::from_iter(local::frame_of(memory, context, function)?),
         Code::Graph(exec) => memory.graphs.frames_of(exec),
@@ -59,5 +61,6 @@ pub fn check_launch(
     // The driver may have taken more on its own account, such as the heap for `malloc`.
     gpu.implicit.mark_stale();
     checked.insert(epoch, key);
+    gpu.note_call();
     Ok(())
 }

@@ -100,8 +100,19 @@ pub fn free_async(memory: &Memory, address: u64, pass: Pass) -> Status {
 /// The block stays until the stream gets there, which NVML will show.
 #[cold]
 fn free_plain_async(memory: &Memory, address: u64, pass: Pass) -> Status {
-    let mark_stale = |_: &_| memory.gpus.iter().for_each(|gpu| gpu.implicit.mark_stale());
-    blocks::free(memory, address, pass).inspect(mark_stale).unwrap_or_else(pass)
+    blocks::free(memory, address, pass).inspect(|_| mark_stale(memory)).unwrap_or_else(pass)
+}
+
+/// Makes the next allocation or query on each GPU measure its implicit memory first.
+pub fn mark_stale(memory: &Memory) {
+    memory.gpus.iter().for_each(|gpu| gpu.implicit.mark_stale());
+}
+
+/// Sends the next launch, allocation and query down slow paths that they have anyway. Those call
+/// `note_call` once they have opened the fast path again, so that no use of it goes unreported.
+pub fn expect_call(memory: &Memory) {
+    memory.checked.empty_cache();
+    memory.gpus.iter().for_each(|gpu| gpu.implicit.expect_call());
 }
 
 /// For the helper thread. Returns when to call it next.

@@ -12,10 +12,11 @@ use crate::memory::{self, Memory};
 use crate::{Status, gate, swap};
 use gpufrac_driver::cuda::*;
 use gpufrac_settings::Settings;
-use helper::Helper;
+use helper::{Duties, Helper};
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::time::Instant;
 use tenancy::Tenancy;
 
 pub struct Session {
@@ -75,11 +76,10 @@ impl Session {
     #[cold]
     #[inline(never)]
     pub fn join(device: CUdevice) -> Status<&'static Gpu> {
-        let Self { tenancy, memory, compute, helper, .. } =
-            Self::running().ok_or(CUDA_ERROR_NOT_INITIALIZED)?;
+        let session = Self::running().ok_or(CUDA_ERROR_NOT_INITIALIZED)?;
+        let Self { tenancy, memory, compute, helper, .. } = session;
         let gpu = tenancy.join(device, &helper.thread)?;
-        let tick = || memory::tick(memory).into_iter().chain(compute.tick()).min();
-        helper.start(|| tenancy.upkeep(), move || gate::if_open(tick).flatten(), stop_threads);
+        helper.start(session, stop_threads);
         gpu.swap.joined.call_once(|| {
             let services = swap::Services {
                 has_work: Box::new(|| compute.has_work()),
@@ -90,7 +90,34 @@ impl Session {
             swap::join(gpu, services);
         });
         memory.on(gpu);
+        gpu.note_call();
         Ok(gpu)
+    }
+}
+
+impl Duties for Session {
+    fn upkeep(&self) {
+        self.tenancy.upkeep();
+    }
+
+    fn tick(&self, is_asleep: bool) -> Option<Instant> {
+        let tick = || {
+            let next_sample = memory::tick(&self.memory).filter(|_| !is_asleep);
+            next_sample.into_iter().chain(self.compute.tick()).min()
+        };
+        gate::if_open(tick).flatten()
+    }
+
+    fn expect_call(&self) {
+        memory::expect_call(&self.memory);
+    }
+
+    fn prepare_to_sleep(&self) -> bool {
+        let may_sleep = self.compute.is_idle() && self.tenancy.start_watches();
+        if may_sleep {
+            memory::mark_stale(&self.memory);
+        }
+        may_sleep
     }
 }
 

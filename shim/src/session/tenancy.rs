@@ -3,7 +3,7 @@
 
 use crate::driver::{AnyDevice, card_bytes, device_count, is_under_mps, nvml, uuid_of};
 use crate::gpu::{Gpu, HelperThread, PerGpu};
-use crate::{Status, lock};
+use crate::{Status, lock, threads};
 use gpufrac_driver::cuda::*;
 use gpufrac_policy::{Declaration, GpuUuid, Grants, MAX_GPUS};
 use gpufrac_settings::Settings;
@@ -130,8 +130,9 @@ impl Tenancy {
             tenant.quota,
             tenant.entitled
         );
-        let swap = Default::default();
-        let gpu = Gpu { device, uuid, id, card, is_under_mps, folder, member, helper, swap };
+        let (is_watched, swap) = Default::default();
+        let gpu =
+            Gpu { device, uuid, id, card, is_under_mps, folder, member, helper, is_watched, swap };
         Ok(place.get_or_init(|| Box::leak(Box::new(gpu))))
     }
 
@@ -144,6 +145,18 @@ impl Tenancy {
                 );
             }
         }
+    }
+
+    /// Leaves the upkeep of each table to a thread that waits for damage. False if the upkeep has to go
+    /// on every second, as it does for the neighbours of a process that takes part in swapping.
+    pub fn start_watches(&self) -> bool {
+        self.gpus.iter().all(|gpu| {
+            let start = || threads::spawn("gpufrac-watch", Box::new(|| gpu.member.keep_watch()));
+            let is_watched = !gpu.member.takes_part_in_swapping()
+                && (gpu.is_watched.load(Relaxed) || start().is_ok());
+            gpu.is_watched.fetch_or(is_watched, Relaxed);
+            is_watched
+        })
     }
 }
 

@@ -6,8 +6,7 @@ use super::readiness::Readiness;
 use super::shortfall::{LONG_WAIT, MEASURE_PERIOD};
 use super::{measure, report};
 use crate::gpu::Gpu;
-use crate::threads::with_signals_blocked;
-use crate::{companion, gate};
+use crate::{companion, gate, threads};
 use gpufrac_driver::cuda::CUDA_ERROR_OPERATING_SYSTEM;
 use gpufrac_policy::swap::{Ms, Obstacle, Plan, Residence, Verdict, Wait};
 use gpufrac_table::{SwapRequest, now_ms};
@@ -69,7 +68,7 @@ pub(super) fn start(gpu: &'static Gpu, services: Services) {
         drop(is_prepared);
         swapper.run();
     };
-    match with_signals_blocked(|| thread::Builder::new().name("gpufrac-swap".into()).spawn(run)) {
+    match threads::spawn("gpufrac-swap", Box::new(run)) {
         Ok(_) => _ = prepared.recv(),
         Err(error) => log!(Warn, "cannot start a thread, so this process stays resident: {error}"),
     }

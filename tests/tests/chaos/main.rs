@@ -9,6 +9,7 @@ mod faults;
 mod garbage;
 mod node;
 mod recovery;
+mod sleep;
 mod swapping;
 mod tenant;
 mod truncation;

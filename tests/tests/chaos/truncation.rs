@@ -185,6 +185,17 @@ fn a_job_survives_whatever_it_has_done_with_its_signals() {
 }
 
 #[test]
+fn a_sleeping_job_survives_what_it_has_done_with_its_signals_meanwhile() {
+    let lab = Lab::shared();
+    let mut job = lab.start(&["open 0"]);
+    crate::sleep::await_sleep(&[job.pid()]);
+    assert_eq!([job.ask("report"), job.ask("block")], ["0", "0"]);
+    lab.live_file(0).set_len(0).unwrap();
+    assert_eq!([job.ask("alloc 1000"), job.ask("alloc 3000")], ["0", "2"]);
+    job.finish().succeeded();
+}
+
+#[test]
 fn a_programs_own_sigbus_goes_where_it_would_without_the_shim() {
     let lab = Lab::shared();
     for steps in [["recover", "open 0"], ["open 0", "recover"]] {

@@ -213,6 +213,8 @@ impl Drop for Charge {
 const FRESH: u8 = 0;
 const STALE: u8 = 1;
 const SAMPLING: u8 = 2;
+/// Fresh, but the helper thread wants to hear of the next call.
+const EXPECTING: u8 = 3;
 
 /// What is charged for the GPU's implicit memory, and whether that is up to date.
 #[derive(Default)]
@@ -260,6 +262,10 @@ impl ImplicitCharge {
         self.freshness.store(STALE, Relaxed);
     }
 
+    pub fn expect_call(&self) {
+        _ = self.freshness.compare_exchange(FRESH, EXPECTING, SeqCst, SeqCst);
+    }
+
     /// Makes the next refusal or query measure it first.
     pub fn mark_shrunk(&self) {
         self.may_fall.store(true, SeqCst);
@@ -272,10 +278,16 @@ impl ImplicitCharge {
 
     /// It stays stale until `measure` is done, so that no other thread's allocation slips in first.
     #[cold]
-    pub fn refresh_with(&self, measure: impl FnOnce()) {
-        self.freshness.store(SAMPLING, SeqCst);
-        measure();
-        _ = self.freshness.compare_exchange(SAMPLING, FRESH, SeqCst, SeqCst);
+    pub fn refresh_with(&self, gpu: &Gpu, measure: impl FnOnce()) {
+        // Fresh if another thread has just been here.
+        if let Err(STALE | SAMPLING) =
+            self.freshness.compare_exchange(EXPECTING, FRESH, SeqCst, SeqCst)
+        {
+            self.freshness.store(SAMPLING, SeqCst);
+            measure();
+            _ = self.freshness.compare_exchange(SAMPLING, FRESH, SeqCst, SeqCst);
+        }
+        gpu.note_call();
     }
 
     /// Undoes [`Charge::into_implicit`].

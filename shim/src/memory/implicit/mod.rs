@@ -143,7 +143,7 @@ impl BeforeContext {
 #[inline]
 pub fn refresh_if_stale(memory: &Memory, gpu: GpuRef) {
     if gpu.implicit.is_stale() {
-        gpu.implicit.refresh_with(move || {
+        gpu.implicit.refresh_with(gpu, move || {
             if !nvml::measure(memory, gpu) {
                 estimate_stacks(memory, gpu);
             }

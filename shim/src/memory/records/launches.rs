@@ -73,6 +73,18 @@ impl Checked {
         let mut state = lock(&self.state);
         state.epoch += 1;
         state.keys.clear();
-        self.cache.as_flattened().iter().for_each(|entry| entry.store(0, Relaxed));
+        self.zero_cache();
+    }
+
+    /// Has each key's next launch call [`Self::begin`].
+    pub fn empty_cache(&self) {
+        let _state = lock(&self.state);
+        self.zero_cache();
+    }
+
+    /// Pages that have never been written stay shared.
+    fn zero_cache(&self) {
+        let used = self.cache.as_flattened().iter().filter(|entry| entry.load(Relaxed) != 0);
+        used.for_each(|entry| entry.store(0, Relaxed));
     }
 }
