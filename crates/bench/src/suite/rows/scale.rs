@@ -15,11 +15,14 @@ use std::time::{Duration, Instant};
 const ROUNDS: usize = 21;
 /// The daemon is watched for 15 s by default, with one scrape in that time, as is usual.
 const STRETCH: f64 = 10.0;
+/// An idle process is watched for this many times as long: a minute, which is how long it sleeps.
+const IDLE_WINDOWS: u32 = 4;
 
 struct Costs {
     daemon_mib: f64,
     daemon_cores: f64,
     process_mib: f64,
+    wakeups_a_minute: f64,
     status_ms: Vec<f64>,
     scrape_ms: Vec<f64>,
     run_ms: Vec<f64>,
@@ -54,9 +57,16 @@ fn group(prefix: &str, factor: u8, tenants: usize) -> Vec<Row> {
                 Figure::new("% of a core", 100.0 * costs.daemon_cores).at_most(factor),
             ]
         }),
-        row("process", "an idle process's own memory, the simulator's included", |costs, _| {
-            vec![Figure::new("MiB", costs.process_mib)]
-        }),
+        row(
+            "process",
+            "an idle process's memory, with the simulator's, and wake-ups",
+            |costs, _| {
+                vec![
+                    Figure::new("MiB", costs.process_mib),
+                    Figure::new("wake-ups a minute", costs.wakeups_a_minute),
+                ]
+            },
+        ),
         row("status", "the time of `status`", |it, factor| times(&it.status_ms, 50.0 * factor)),
         row("scrape", "the time of a scrape", |it, factor| times(&it.scrape_ms, 50.0 * factor)),
         row("run", "the time that `run` adds", |it, factor| times(&it.run_ms, 20.0 * factor)),
@@ -75,19 +85,38 @@ fn measure(trial: &Trial, size: Size) -> Result<Costs> {
     interrupt::sleep(trial.window)?;
     let daemon_cores = (cpu_time(pid)? - cpu_before).div_duration_f64(began.elapsed());
 
+    // It has fallen asleep by now, and the jobs below shouldn't wake it.
+    let (idle_since, wakeups_before) = (Instant::now(), wakeups(crowd.newest_pid())?);
     let status_ms = rounds(|| time_ms(|| output(&mut crowd.stage.gpufrac("status"))))?;
     let scrape_ms = rounds(|| time_ms(|| scrape(&crowd)))?;
     let run_ms = rounds(|| {
         let mut admitted = crowd.stage.gpufrac("run --memory 256MiB --compute 1/200 -- true");
         Ok(time_ms(|| output(&mut admitted))? - time_ms(|| output(&mut Command::new("true")))?)
     })?;
+    interrupt::sleep((IDLE_WINDOWS * trial.window).saturating_sub(idle_since.elapsed()))?;
+    let woken = wakeups(crowd.newest_pid())?.saturating_sub(wakeups_before);
+    let wakeups_a_minute = woken as f64 * 60.0 / idle_since.elapsed().as_secs_f64();
     let status = |pid: u32| Process::new(pid.cast_signed())?.status();
     let mib = |kib: Option<u64>| {
         kib.context("the kernel hides a process's memory").map(|kib| kib as f64 / 1024.0)
     };
     let (daemon_mib, process_mib) =
         (mib(status(pid)?.vmhwm)?, mib(status(crowd.newest_pid())?.rssanon)?);
-    Ok(Costs { daemon_mib, daemon_cores, process_mib, status_ms, scrape_ms, run_ms })
+    Ok(Costs {
+        daemon_mib,
+        daemon_cores,
+        process_mib,
+        wakeups_a_minute,
+        status_ms,
+        scrape_ms,
+        run_ms,
+    })
+}
+
+/// How often the process's threads have gone back to waiting.
+fn wakeups(pid: u32) -> Result<u64> {
+    let threads = Process::new(pid.cast_signed())?.tasks()?;
+    threads.map(|thread| Ok(thread?.status()?.voluntary_ctxt_switches.unwrap_or(0))).sum()
 }
 
 fn rounds(mut round: impl FnMut() -> Result<f64>) -> Result<Vec<f64>> {
