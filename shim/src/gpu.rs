@@ -115,6 +115,8 @@ impl Gpu {
             status.idle_at = own.activity.idle_at();
             status.turn_began_at = own.activity.turn_began_at();
         });
+        // The helper repeats the status, and may have fallen asleep while this call was waiting.
+        self.note_call();
         result
     }
 

@@ -37,6 +37,8 @@ fn growth_since(
     before: &Usage,
     estimate: impl FnOnce() -> u64,
 ) -> Growth {
+    // The helper may have fallen asleep during a long call, and its next sample is wanted.
+    gpu.note_call();
     if !nvml::measure(memory, gpu) {
         let bytes = estimate();
         gpu.implicit.has_estimates.store(true, SeqCst);
@@ -58,6 +60,7 @@ pub fn measure(memory: &Memory, gpu: GpuRef, call: impl FnOnce() -> Status) -> S
     let after = Usage::new(gpu, calls::card_used_bytes());
     // Asking the card is a hundred times cheaper than asking NVML, and most calls take nothing.
     if after.surplus_since(&before) == Some(0) && allow_for_neighbours(gpu, &before) {
+        gpu.note_call();
         return Ok(Growth::default());
     }
     Ok(growth_since(memory, gpu, &before, || {
