@@ -14,10 +14,11 @@ use std::process::Command;
 use std::time::Duration;
 
 /// The words that differ between runs. `_` stands for what differs, and `*` for any other word.
-const VARYING: [&str; 18] = [
+const VARYING: [&str; 19] = [
     "(PID _",
     "to PID _",
     "idle for _",
+    "back only to _ _",
     "_ s room",
     "_ s a job ahead",
     "user: _",
