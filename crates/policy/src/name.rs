@@ -4,15 +4,14 @@ use crate::Expected;
 use std::fmt;
 use std::str::FromStr;
 
-/// No login has a colon, so users and named tenants never share a name.
-const USER_PREFIX: &str = "user:";
-
 /// Text that is safe to print: no control characters, and short enough for the table.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TenantName(String);
 
 impl TenantName {
     pub const MAX_BYTES: usize = 128;
+    /// No login has a colon, so users and named tenants never share a name.
+    pub const USER_PREFIX: &str = "user:";
 
     /// For text that nobody chose as a name, such as a host name or bytes from the table.
     pub fn lossy(text: &str) -> Self {
@@ -31,12 +30,12 @@ impl TenantName {
 
     /// The tenant that a user's processes are in unless they name another grant.
     pub fn of_user(login: &str) -> Self {
-        Self::lossy(&format!("{USER_PREFIX}{login}"))
+        Self::lossy(&format!("{}{login}", Self::USER_PREFIX))
     }
 
     /// The user's login, if this is the name of a user's own tenant.
     pub fn login(&self) -> Option<&str> {
-        self.0.strip_prefix(USER_PREFIX)
+        self.0.strip_prefix(Self::USER_PREFIX)
     }
 
     pub fn as_str(&self) -> &str {

@@ -6,7 +6,6 @@ pub use crate::liveness::Hold;
 
 use crate::accounting::Accounting;
 use crate::engine::Engine;
-use crate::machine::export_byte;
 use crate::sync::{Guard, index};
 use crate::{Machine, Timing, clock, liveness};
 use std::fs::File;
@@ -139,7 +138,7 @@ impl Client {
         let _guard = self.lock();
         let id = self.or_after_sweep(|| self.accounting().free_export());
         let id = id.ok_or(ErrorKind::OutOfMemory)?;
-        liveness::lock(&file, export_byte(id))?;
+        liveness::lock(&file, id)?;
         let hold = Hold::new(file)?;
         self.accounting().export(id, self.slot, gpu, bytes, contents_id);
         Ok(Import { id, gpu, bytes, contents_id, hold })
@@ -148,7 +147,7 @@ impl Client {
     /// An open file that holds an export, wherever it is passed. Its position names the export.
     pub fn shareable_handle(&self, id: usize) -> io::Result<File> {
         let mut file = self.machine.reopen()?;
-        liveness::lock(&file, export_byte(id))?;
+        liveness::lock(&file, id)?;
         file.seek(SeekFrom::Start(id as u64))?;
         Ok(file)
     }
@@ -161,7 +160,7 @@ impl Client {
         let export =
             self.accounting().exports.get(id).filter(|export| is_ours && export.bytes.get() > 0);
         let export = export.ok_or(ErrorKind::InvalidInput)?;
-        liveness::lock(&file, export_byte(id))?;
+        liveness::lock(&file, id)?;
         let (gpu, bytes) = (export.gpu.link(), export.bytes.get());
         Ok(Import { id, gpu, bytes, contents_id: export.contents_id.get(), hold: Hold::new(file)? })
     }

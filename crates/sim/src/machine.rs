@@ -27,7 +27,7 @@ pub const CUDA_LIBRARY: &str = "libgpufrac_sim_cuda.so";
 pub const NVML_LIBRARY: &str = "libgpufrac_sim_nvml.so";
 
 const FILE_NAME: &str = "machine";
-const MAGIC: u64 = u64::from_le_bytes(*b"gpusim05");
+const MAGIC: u64 = u64::from_le_bytes(*b"gpusim06");
 
 #[repr(C)]
 pub(crate) struct Shared {
@@ -241,7 +241,7 @@ impl Machine {
         guard
     }
 
-    /// A new open file, for the locks that show what is held.
+    /// A new open file, for the locks that show which exports are held: one byte for each.
     pub(crate) fn reopen(&self) -> io::Result<File> {
         File::open(&self.path)
     }
@@ -256,16 +256,6 @@ impl fmt::Debug for Machine {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.debug_struct("Machine").field("dir", &self.dir).finish_non_exhaustive()
     }
-}
-
-/// The first bytes of the machine's file stand for NVML's hold on each GPU.
-pub(crate) fn nvml_byte(gpu: usize) -> usize {
-    gpu
-}
-
-/// The bytes after those stand for exports.
-pub(crate) fn export_byte(id: usize) -> usize {
-    nvml_byte(MAX_GPUS) + id
 }
 
 fn not_a_machine() -> io::Error {

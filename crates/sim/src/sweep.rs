@@ -1,6 +1,6 @@
 //! Finding the processes that have died, and clearing away what they held.
 
-use crate::machine::{Shared, export_byte};
+use crate::machine::Shared;
 use crate::{MAX_GPUS, MAX_PARTS, Machine, Spec, liveness};
 use std::fs::{self, File};
 use std::io;
@@ -22,11 +22,17 @@ fn alive_path(dir: &Path, slot: usize) -> PathBuf {
     dir.join(format!("{ALIVE_DIR}/{}", slot / SLOTS_PER_FILE))
 }
 
+/// NVML's hold on a GPU is a lock on the first byte of this.
+fn attached_path(dir: &Path, gpu: usize) -> PathBuf {
+    dir.join(format!("{ALIVE_DIR}/nvml-{gpu}"))
+}
+
 /// Makes `dir` too, if need be.
 pub(crate) fn create_lock_files(dir: &Path, spec: &Spec) -> io::Result<()> {
     fs::create_dir_all(dir.join(ALIVE_DIR))?;
-    for slot in (0..spec.process_slots()).step_by(SLOTS_PER_FILE) {
-        File::options().append(true).create(true).open(alive_path(dir, slot))?;
+    let alive = (0..spec.process_slots()).step_by(SLOTS_PER_FILE).map(|slot| alive_path(dir, slot));
+    for path in alive.chain((0..spec.gpus).map(|gpu| attached_path(dir, gpu))) {
+        File::options().append(true).create(true).open(path)?;
     }
     Ok(())
 }
@@ -35,6 +41,11 @@ impl Machine {
     /// A new open file, for taking the lock that shows that `slot`'s process is alive.
     pub(crate) fn open_alive(&self, slot: usize) -> io::Result<File> {
         File::open(alive_path(self.dir(), slot))
+    }
+
+    /// The same for NVML's hold on `gpu`.
+    pub(crate) fn open_attached(&self, gpu: usize) -> io::Result<File> {
+        File::open(attached_path(self.dir(), gpu))
     }
 
     /// Frees what dead processes hold. Needs the lock; `caller` is known to be alive.
@@ -78,7 +89,7 @@ impl Machine {
         self.bury_dead(suspects);
         let mut exports = accounting.live_exports().peekable();
         let Some(file) = exports.peek().and_then(|_| self.reopen().ok()) else { return };
-        for id in exports.filter(|&id| liveness::is_released(&file, &self.path, export_byte(id))) {
+        for id in exports.filter(|&id| liveness::is_released(&file, &self.path, id)) {
             // The file is missing if the memory was never mapped.
             fs::remove_file(self.contents_path(accounting.exports[id].contents_id.get())).ok();
             accounting.drop_export(id);

@@ -21,7 +21,9 @@ pub(crate) fn encode_name(name: &TenantName) -> [u64; NAME_WORDS] {
 
 pub(crate) fn decode_name(words: [u64; NAME_WORDS]) -> TenantName {
     let bytes = words.map(u64::to_le_bytes);
-    TenantName::lossy(String::from_utf8_lossy(bytes.as_flattened()).trim_end_matches('\0'))
+    // Most names fill few words, and a large machine decodes thousands.
+    let used = words.iter().rposition(|word| *word != 0).map_or(0, |last| last + 1);
+    TenantName::lossy(String::from_utf8_lossy(bytes[..used].as_flattened()).trim_end_matches('\0'))
 }
 
 fn encode<T>(limit: Option<Sourced<T>>, value: impl Fn(T) -> u64) -> u64 {

@@ -9,7 +9,7 @@ use crate::encoding::{
 use crate::error::{Cause, Error};
 use crate::folder::{Folder, open};
 use crate::live::Live;
-use gpufrac_policy::{Bytes, Declaration, GpuUuid, Grant, Grants};
+use gpufrac_policy::{Bytes, Declaration, GpuUuid, Grant, Grants, TenantName};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{BufReader, ErrorKind, Read};
@@ -92,10 +92,23 @@ fn decode(record: &Record) -> Grant {
 
 fn may_cover(process: &Declaration) -> impl Fn(&Record) -> bool {
     let (name, owner) = (encode_name(&process.name), u64::from(process.owner_uid));
+    let is_a_users = |record: &Record| {
+        record[NAME_AT].to_le_bytes().starts_with(TenantName::USER_PREFIX.as_bytes())
+    };
     move |record| {
-        words_at(record, NAME_AT) == name
-            || (record[OWNER_AT] == owner && decode(record).user().is_some())
+        words_at(record, NAME_AT) == name || (record[OWNER_AT] == owner && is_a_users(record))
     }
+}
+
+/// The GPUs whose grants differ, with their siblings. `None` if the change affects every GPU.
+fn changed_gpus(old: &Grants, new: &Grants) -> Option<Vec<GpuUuid>> {
+    let mut by_gpu = BTreeMap::<_, [Vec<_>; 2]>::new();
+    for (side, grants) in [old, new].into_iter().enumerate() {
+        grants.entries.iter().for_each(|it| by_gpu.entry(it.gpu).or_default()[side].push(it));
+    }
+    let changed = by_gpu.into_iter().filter(|(_, [old, new])| old != new);
+    let gpus = changed.flat_map(|(gpu, _)| new.siblings_of(gpu).chain([gpu]));
+    (old.reserve == new.reserve && old.siblings == new.siblings).then(|| gpus.collect())
 }
 
 impl Folder {
@@ -103,7 +116,7 @@ impl Folder {
         self.path().join("grants")
     }
 
-    /// Replaces every grant, and tells running shims to read them again.
+    /// Replaces every grant, and tells the shims on the GPUs that this affects to read them again.
     pub fn publish_grants(&self, grants: &Grants) -> Result<(), Error> {
         let path = self.grants_path();
         let sets = (0..).zip(&grants.siblings);
@@ -113,6 +126,7 @@ impl Folder {
             return Err(Cause::TooManyGrants.at(&path));
         }
         self.create()?;
+        let changed = self.grants().ok().flatten().and_then(|old| changed_gpus(&old, grants));
         let mut header = [0; RECORD_WORDS];
         header[..4].copy_from_slice(&[MAGIC, VERSION, records.len() as u64, grants.reserve.0]);
         let records = [header].into_iter().chain(records);
@@ -120,7 +134,8 @@ impl Folder {
         self.stage(&mut &bytes[..], 0o644, |staged| fs::rename(staged, &path))
             .map_err(|error| Cause::Io(error).at(&path))?;
         // A shim whose file can't be told still finds the new grants at its next upkeep.
-        for live in self.gpus()?.into_iter().filter_map(|gpu| Live::open(self, gpu, true).ok()?) {
+        let gpus = changed.map_or_else(|| self.gpus(), Ok)?;
+        for live in gpus.into_iter().filter_map(|gpu| Live::open(self, gpu, true).ok()?) {
             live.announce_change();
             live.wake_all();
             live.wake_swappers();

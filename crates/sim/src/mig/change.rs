@@ -2,7 +2,6 @@
 
 use super::{ComputeInstance, GpuInstance};
 use crate::liveness::{self, Hold};
-use crate::machine::nvml_byte;
 use crate::{MAX_PARTS, Machine, Profile};
 use gpufrac_driver::nvml::*;
 use std::io;
@@ -46,8 +45,8 @@ fn lowest_unused(from: u32, used: impl Iterator<Item = u32>) -> u32 {
 impl Machine {
     /// NVML's hold on a GPU, which keeps its mode from changing.
     pub fn attach(&self, gpu: usize) -> io::Result<Hold> {
-        let file = self.reopen()?;
-        liveness::lock(&file, nvml_byte(gpu))?;
+        let file = self.open_attached(gpu)?;
+        liveness::lock(&file, 0)?;
         Hold::new(file)
     }
 
@@ -67,7 +66,7 @@ impl Machine {
         if self.mig_mode(gpu).current == is_on {
             return Ok(());
         }
-        let is_detached = self.reopen().is_ok_and(|file| !liveness::is_held(&file, nvml_byte(gpu)));
+        let is_detached = self.open_attached(gpu).is_ok_and(|file| !liveness::is_held(&file, 0));
         Refused::InUse.unless(is_detached && self.is_idle(gpu))?;
         Refused::InUse.unless(self.gpu_instances(gpu).next().is_none())?;
         Refused::ResetRequired.unless(!self.spec().mig_needs_reset)?;

@@ -146,3 +146,24 @@ fn damaged_or_newer_grants_stop_a_join_before_it_takes_a_slot() {
         assert!(table.snapshot().tenants.is_empty());
     }
 }
+
+#[test]
+fn only_the_gpus_that_a_change_affects_are_told() {
+    let (table, other) = (Table::new(), GpuUuid([8; 16]));
+    let mut grants = Grants { entries: vec![grant("a", "MEMORY=1000M")], ..Grants::default() };
+    let member = table.join("a", "");
+    let mut is_told = |change: &dyn Fn(&mut Grants)| {
+        let before = member.roster_snapshot();
+        change(&mut grants);
+        table.folder.publish_grants(&grants).unwrap();
+        !before.is_current()
+    };
+    let elsewhere = |grants: &mut Grants| {
+        let name = format!("t{}", grants.entries.len());
+        grants.entries.push(Grant { gpu: other, ..grant(&name, "MEMORY=1M") });
+    };
+    assert!(is_told(&|_| ()) && !is_told(&elsewhere));
+    assert!(is_told(&|grants| grants.reserve = Bytes::mib(1)));
+    assert!(is_told(&|grants| drop(grants.entries.remove(0))));
+    assert!(is_told(&|grants| grants.siblings = vec![vec![GPU, other]]) && is_told(&elsewhere));
+}

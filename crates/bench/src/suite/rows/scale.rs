@@ -2,6 +2,7 @@
 
 use super::{MS, Row, times};
 use crate::interrupt;
+use crate::stats::percentile;
 use crate::suite::crowd::{Crowd, GPUS, PROCESSES_EACH, Size, output};
 use crate::suite::finding::{Figure, Finding};
 use crate::suite::lab::Trial;
@@ -13,6 +14,8 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 const ROUNDS: usize = 21;
+/// On a machine ten times the size.
+const MAX_GROWTH: f64 = 12.0;
 /// The daemon is watched for 15 s by default, with one scrape in that time, as is usual.
 const STRETCH: f64 = 10.0;
 /// An idle process is watched for this many times as long: a minute, which is how long it sleeps.
@@ -28,25 +31,57 @@ struct Costs {
     run_ms: Vec<f64>,
 }
 
+/// One size of machine. Gathering its crowd takes longest, so the rows share one.
+struct Scale {
+    factor: u8,
+    size: Size,
+    costs: OnceCell<Result<Costs>>,
+}
+
+impl Scale {
+    fn new(factor: u8, tenants: usize) -> Rc<Self> {
+        let (gpus, tenants) = (GPUS * usize::from(factor), tenants * usize::from(factor));
+        let size = Size { gpus, tenants, kernel_ns: 20 * MS };
+        Rc::new(Self { factor, size, costs: OnceCell::new() })
+    }
+
+    fn costs(&self, trial: &Trial) -> Result<&Costs> {
+        let costs = self.costs.get_or_init(|| measure(trial, self.size));
+        costs.as_ref().map_err(|error| anyhow!("{error:#}"))
+    }
+}
+
 /// The usual size, and on request ten times that.
 pub fn rows(tenants: usize) -> Vec<Row> {
-    let tenfold = group("tenfold", 10, tenants).into_iter().map(Row::on_request);
-    group("scale", 1, tenants).into_iter().chain(tenfold).collect()
+    let (usual, tenfold) = (Scale::new(1, tenants), Scale::new(10, tenants));
+    let (mut rows, mut larger) = (group("scale", &usual), group("tenfold", &tenfold));
+    let growth = move |trial: &Trial| {
+        let (small, large) = (usual.costs(trial)?, tenfold.costs(trial)?);
+        let figure = |name, of: fn(&Costs) -> &[f64]| {
+            let median = |costs| percentile(of(costs), 50).unwrap_or(f64::NAN);
+            Figure::new(name, median(large) / median(small)).at_most(MAX_GROWTH)
+        };
+        Ok(Finding::new(vec![
+            figure("times for `status`", |costs| &costs.status_ms),
+            figure("times for `run`", |costs| &costs.run_ms),
+        ]))
+    };
+    let about = "how much longer the commands take on a machine ten times the size";
+    larger
+        .push(Row::new("tenfold-growth", about, growth).ours_only().simulated().stretched(STRETCH));
+    rows.extend(larger.into_iter().map(Row::on_request));
+    rows
 }
 
 /// Costs may grow in step with the machine, and no faster.
-fn group(prefix: &str, factor: u8, tenants: usize) -> Vec<Row> {
-    let (gpus, tenants) = (GPUS * usize::from(factor), tenants * usize::from(factor));
-    let size = Size { gpus, tenants, kernel_ns: 20 * MS };
-    // Gathering the crowd takes longest, so the rows share one.
-    let costs = Rc::new(OnceCell::new());
+fn group(prefix: &str, scale: &Rc<Scale>) -> Vec<Row> {
+    let Size { gpus, tenants, .. } = scale.size;
     let row = |name, about: &str, figures: fn(&Costs, f64) -> Vec<Figure>| {
-        let costs = Rc::clone(&costs);
+        let scale = Rc::clone(scale);
         let processes = tenants * PROCESSES_EACH;
         let about = format!("{about}, with {gpus} GPUs, {tenants} tenants, {processes} processes");
-        let find = move |trial: &Trial| match costs.get_or_init(|| measure(trial, size)) {
-            Ok(costs) => Ok(Finding::new(figures(costs, factor.into()))),
-            Err(error) => Err(anyhow!("{error:#}")),
+        let find = move |trial: &Trial| {
+            Ok(Finding::new(figures(scale.costs(trial)?, scale.factor.into())))
         };
         Row::new(format!("{prefix}-{name}"), about, find).ours_only().simulated().stretched(STRETCH)
     };
