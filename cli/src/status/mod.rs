@@ -27,6 +27,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let host = args.host.open_for_caller()?;
     let mut observer = Observer::new(host.folder.clone(), host.nvml());
+    observer.every_command_line = args.json;
     let mut snapshot = observer.snapshot()?;
     let is_measured = snapshot.interval_seconds.is_some();
     let interval_ms = args.interval_ms.unwrap_or(if is_measured { 0 } else { INTERVAL_MS });

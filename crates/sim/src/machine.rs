@@ -7,7 +7,7 @@ use crate::fault::Faults;
 use crate::mig::StoredMig;
 use crate::spec::StoredSpec;
 use crate::sync::{Futex, Guard, RobustMutex, Word};
-use crate::{DEVICES, Fault, MAX_GPUS, Spec, Utilisation, clock, sweep};
+use crate::{Fault, MAX_GPUS, Spec, Utilisation, clock, sweep};
 use memmap2::{Advice, MmapRaw};
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -38,8 +38,8 @@ pub(crate) struct Shared {
     pub futex: Futex,
     pub next_patrol_ns: Word,
     pub patrol_cursor: Word,
-    /// When a query last looked for dead processes on each device.
-    pub swept_at_ns: [Word; DEVICES],
+    /// When a query last looked for dead processes in a crowd.
+    pub swept_at_ns: Word,
     denies_privileges: Word,
     lost: [Word; MAX_GPUS],
     /// Zero for the default.

@@ -39,7 +39,7 @@ impl Machine {
                 card.part.zip(other.part).is_none_or(|(own, other)| own.parent == other.parent)
             })
             .collect();
-        self.sweep_devices(&sharers.iter().map(|card| card.device()).collect::<Vec<_>>());
+        self.sweep_devices(sharers.iter().map(|card| card.device()), None);
         let period_ns = spec.timing.nvml_sample_ns;
         let period = (engine.now_ns() / period_ns).saturating_sub(1);
         let percent = |busy_ns: u64, salt: usize| match utilisation {

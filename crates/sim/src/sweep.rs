@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 /// A process locks the byte at its slot's number in one of this folder's files. The kernel keeps a
 /// file's locks in a list, so with a single file, testing them all would take quadratic time.
 const ALIVE_DIR: &str = "alive";
-const SLOTS_PER_FILE: usize = 256;
+const SLOTS_PER_FILE: usize = 32;
 /// Testing for life takes a system call for each process, and holds up all of them. So beyond this
 /// many, a query notices a death up to a period late. An allocation and the record never do.
 const CROWD: usize = 100;
@@ -54,8 +54,27 @@ impl Machine {
     }
 
     /// The same before a query, for the processes that hold something on these devices.
-    pub(crate) fn sweep_devices(&self, devices: &[usize]) {
-        self.sweep_among(devices.iter().flat_map(|&device| self.suspects_on(device)));
+    pub(crate) fn sweep_devices(
+        &self,
+        devices: impl Iterator<Item = usize>,
+        caller: Option<usize>,
+    ) {
+        let Shared { accounting, engine, swept_at_ns, .. } = self.shared();
+        if accounting.living().nth(CROWD).is_none() {
+            let holders = devices.flat_map(|device| {
+                accounting.living_on(device).filter(move |&slot| {
+                    let account = &accounting.processes[slot].accounts[device];
+                    account.holds_any() || account.saved_bytes() > 0
+                })
+            });
+            self.sweep_among(holders.filter(|&slot| Some(slot) != caller));
+        } else if engine.now_ns() >= swept_at_ns.get() + CROWDED_SWEEP_NS {
+            // In the slots' order, each file is opened once.
+            swept_at_ns.set(engine.now_ns());
+            self.sweep(caller);
+        } else {
+            self.sweep_among(std::iter::empty());
+        }
     }
 
     /// The same, for those that may hold some of the memory that `device` allocates from.
@@ -64,24 +83,7 @@ impl Machine {
             let first = device - nth % MAX_PARTS;
             first..first + MAX_PARTS
         });
-        self.sweep_among(
-            devices.flat_map(|it| self.suspects_on(it)).filter(|&slot| slot != caller),
-        );
-    }
-
-    fn suspects_on(&self, device: usize) -> impl Iterator<Item = usize> {
-        let Shared { accounting, engine, swept_at_ns, .. } = self.shared();
-        let is_due = engine.now_ns() >= swept_at_ns[device].get() + CROWDED_SWEEP_NS;
-        if is_due {
-            swept_at_ns[device].set(engine.now_ns());
-        }
-        let living = (is_due || accounting.living().nth(CROWD).is_none())
-            .then(|| accounting.living_on(device));
-        let holds_any = move |&slot: &usize| {
-            let account = &accounting.processes[slot].accounts[device];
-            account.holds_any() || account.saved_bytes() > 0
-        };
-        living.into_iter().flatten().filter(holds_any)
+        self.sweep_devices(devices, Some(caller));
     }
 
     pub(crate) fn sweep_among(&self, suspects: impl Iterator<Item = usize>) {

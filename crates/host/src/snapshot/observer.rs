@@ -14,11 +14,13 @@ pub struct Observer {
     sampler: Sampler,
     nvml: Result<Nvml>,
     last: Option<Counters>,
+    /// If false, each tenant's largest process is the only one whose command line is read.
+    pub every_command_line: bool,
 }
 
 impl Observer {
     pub fn new(folder: Folder, nvml: Result<Nvml>) -> Self {
-        Self { sampler: Sampler::new(folder), nvml, last: None }
+        Self { sampler: Sampler::new(folder), nvml, last: None, every_command_line: true }
     }
 
     pub fn snapshot(&mut self) -> Result<Snapshot> {
@@ -28,7 +30,10 @@ impl Observer {
             self.sampler.take(Some(&self.nvml), &recent.unwrap_or_default(), self.last.as_ref())?;
         self.last = Some(counters);
         let mut logins = processes::Logins::default();
-        snapshot.gpus.iter_mut().for_each(|gpu| processes::add_names(gpu, &mut logins));
+        snapshot
+            .gpus
+            .iter_mut()
+            .for_each(|gpu| processes::add_names(gpu, &mut logins, self.every_command_line));
         Ok(snapshot)
     }
 }

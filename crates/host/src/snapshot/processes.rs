@@ -5,6 +5,7 @@ use crate::nvml::GpuProcess;
 use crate::process_tree::inner_pid;
 use gpufrac_policy::swap::Residence;
 use gpufrac_policy::{TenantName, printable};
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::fs;
 use std::io::Read;
@@ -24,11 +25,20 @@ impl Logins {
 }
 
 /// Fills in commands and users, which takes reads of `/proc` for each process.
-pub fn add_names(gpu: &mut GpuStatus, logins: &mut Logins) {
+pub fn add_names(gpu: &mut GpuStatus, logins: &mut Logins, every_command_line: bool) {
     let mut user = |uid| logins.of(uid);
+    for tenant in &mut gpu.tenants {
+        let mut largest_first: Vec<_> = tenant.processes.iter_mut().collect();
+        largest_first.sort_by_key(|process| Reverse(process.used_bytes));
+        for process in largest_first {
+            process.command_line = process.local_pid.and_then(command_line);
+            if process.command_line.is_some() && !every_command_line {
+                break;
+            }
+        }
+    }
     for process in gpu.tenants.iter_mut().flat_map(|tenant| &mut tenant.processes) {
         process.command = process.local_pid.and_then(command);
-        process.command_line = process.local_pid.and_then(command_line);
         process.user = Some(user(process.uid));
     }
     for process in gpu.unmanaged.iter_mut().flatten() {

@@ -5,11 +5,18 @@ use super::{procfs, record};
 use crate::Tree;
 use gpufrac_table::{Folder, pid_namespace};
 use std::fs;
-use std::path::Path;
 
 /// A record's name goes on with its PID.
 fn prefix() -> String {
     format!("job-{}-", pid_namespace())
+}
+
+/// A large machine has thousands to test, and this is much quicker than a look at `/proc`.
+fn has_ended(pid: &str) -> bool {
+    let Some(pid) = pid.parse().ok().filter(|pid| *pid > 0) else { return true };
+    // SAFETY: it takes integers, and signal 0 is never sent.
+    let is_missing = unsafe { libc::kill(pid, 0) } != 0;
+    is_missing && std::io::Error::last_os_error().raw_os_error() == Some(libc::ESRCH)
 }
 
 /// Records that this process is about to become a job, and removes the records of those that
@@ -19,7 +26,7 @@ pub fn record_job(folder: &Folder, tree: &Tree) {
     for entry in fs::read_dir(folder.path()).into_iter().flatten().flatten() {
         let name = entry.file_name();
         let pid = name.to_str().and_then(|name| name.strip_prefix(&prefix));
-        if pid.is_some_and(|pid| !Path::new("/proc").join(pid).exists()) {
+        if pid.is_some_and(has_ended) {
             let _ = fs::remove_file(entry.path());
         }
     }

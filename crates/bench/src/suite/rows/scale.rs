@@ -122,13 +122,16 @@ fn measure(trial: &Trial, size: Size) -> Result<Costs> {
 
     // It has fallen asleep by now, and the jobs below shouldn't wake it.
     let (idle_since, wakeups_before) = (Instant::now(), wakeups(crowd.newest_pid())?);
-    let status_ms = rounds(|| time_ms(|| output(&mut crowd.stage.gpufrac("status"))))?;
-    let scrape_ms = rounds(|| time_ms(|| scrape(&crowd)))?;
-    let run_ms = rounds(|| {
-        let mut admitted = crowd.stage.gpufrac("run --memory 256MiB --compute 1/200 -- true");
-        Ok(time_ms(|| output(&mut admitted))? - time_ms(|| output(&mut Command::new("true")))?)
-    })?;
-    interrupt::sleep((IDLE_WINDOWS * trial.window).saturating_sub(idle_since.elapsed()))?;
+    let [mut status_ms, mut scrape_ms, mut run_ms] = [const { Vec::new() }; 3];
+    // Over the whole window, since a shared host's speed changes from one second to the next.
+    while run_ms.is_empty() || idle_since.elapsed() < IDLE_WINDOWS * trial.window {
+        status_ms.extend(rounds(|| time_ms(|| output(&mut crowd.stage.gpufrac("status"))))?);
+        scrape_ms.extend(rounds(|| time_ms(|| scrape(&crowd)))?);
+        run_ms.extend(rounds(|| {
+            let mut admitted = crowd.stage.gpufrac("run --memory 256MiB --compute 1/200 -- true");
+            Ok(time_ms(|| output(&mut admitted))? - time_ms(|| output(&mut Command::new("true")))?)
+        })?);
+    }
     let woken = wakeups(crowd.newest_pid())?.saturating_sub(wakeups_before);
     let wakeups_a_minute = woken as f64 * 60.0 / idle_since.elapsed().as_secs_f64();
     let status = |pid: u32| Process::new(pid.cast_signed())?.status();
