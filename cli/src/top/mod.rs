@@ -2,6 +2,7 @@
 
 mod app;
 mod chart;
+mod columns;
 mod details;
 mod history;
 mod list;
