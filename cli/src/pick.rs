@@ -10,7 +10,7 @@ use gpufrac_policy::TenantName;
 use std::cell::LazyCell;
 
 #[derive(clap::Args)]
-#[command(after_help = "Example: export CUDA_VISIBLE_DEVICES=$(gpufrac pick)\n\n\
+#[command(after_help = "Example: gpu=$(gpufrac pick) && export CUDA_VISIBLE_DEVICES=$gpu\n\n\
     It prints the GPU's number, or its UUID where CUDA doesn't count as nvidia-smi does.")]
 pub struct Args {
     /// Print JSON, with what the GPU has free

@@ -47,7 +47,8 @@ impl Registry {
         let is_admin = self.config.is_admin(caller.uid);
         let awaited = if is_admin { Vec::new() } else { self.queue.awaited() };
         let (old, uid) = (old.as_ref(), caller.uid);
-        let spec = GrantSpec { record: &record, request, old, amends, uid, awaited: &awaited };
+        let spec =
+            GrantSpec { record: &record, request, old, amends, uid, awaited: &awaited, ended: &[] };
         let bins = self.bins_for(&record, |_| true);
         let gpus = match self.place(&spec, &bins)? {
             Fit::Now(gpus) => gpus,

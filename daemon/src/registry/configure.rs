@@ -1,11 +1,12 @@
 //! Following the config, the machine's cards and its groups as they change.
 
 use super::Registry;
+use super::place::GrantSpec;
 use crate::admission::{self, admit};
 use crate::{Config, log};
 use gpufrac_api::{Kind, Request};
 use gpufrac_host::{Card, list_cards};
-use gpufrac_policy::{GpuSelector, GpuUuid, TenantName};
+use gpufrac_policy::{GpuSelector, GpuUuid, TenantKey, TenantName};
 use gpufrac_store::{GpuGrant, GrantRecord};
 use std::collections::{HashMap, HashSet};
 
@@ -82,10 +83,10 @@ impl Registry {
         admission::check_host(admission::overflow(&self.cards, reserve, requests_on), &self.sysroot)
     }
 
-    /// Fails if giving `record` these grants would leave more to swap out than the host can hold.
+    /// Fails if giving `spec`'s record these grants would leave more to swap out than the host can hold.
     pub(super) fn check_host_for(
         &self,
-        record: &GrantRecord,
+        &GrantSpec { record, ended, .. }: &GrantSpec,
         gpus: &[GpuGrant],
     ) -> anyhow::Result<()> {
         let mut all = self.records().flat_map(|record| &record.gpus).chain(gpus);
@@ -93,7 +94,12 @@ impl Registry {
             return Ok(());
         }
         let (name, mut requests) = (&record.name.0, self.requests());
-        requests.values_mut().for_each(|on_gpu| on_gpu.retain(|request| request.name != name));
+        let stays = |other: &TenantName| {
+            let has_gone = ended.contains(&TenantKey::granted(other))
+                && self.find(other).is_some_and(|it| self.goes_when_evicted(it));
+            other != name && !has_gone
+        };
+        requests.values_mut().for_each(|on_gpu| on_gpu.retain(|request| stays(request.name)));
         for grant in gpus {
             let is_job = record.kind == Kind::Job;
             let request = admission::Request { name, line: None, limits: grant.limits(), is_job };

@@ -58,12 +58,21 @@ impl Registry {
             }
             _ => target?,
         };
+        if stranger.is_none() && self.is_waiting(name) {
+            let error =
+                format!("job {name} has not started; `gpufrac cancel` takes it out of the queue");
+            return Err(Code::Conflict.because(error));
+        }
         if let Some(job) = record.filter(|it| it.kind == Kind::Job && stranger.is_none()) {
             (target.trees, target.owner_uid) = (job.trees.clone(), owner);
         }
         if record.is_none() && target.members.is_empty() {
-            let error = format!("there is no tenant {name}; `gpufrac status` lists the tenants");
-            return Err(Code::NotFound.because(error));
+            let own = TenantName::of_user(name.as_str());
+            let hint = match self.find(&own) {
+                Some(_) => format!("that user's own is {own}"),
+                None => "`gpufrac status` lists the tenants".into(),
+            };
+            return Err(Code::NotFound.because(format!("there is no tenant {name}; {hint}")));
         }
         match self.evictions.iter_mut().find(|it| (&it.name, it.cause) == (name, cause)) {
             Some(pending) => pending.eviction.hasten(grace),

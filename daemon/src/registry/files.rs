@@ -9,7 +9,8 @@ use std::collections::BTreeMap;
 
 impl Registry {
     pub(super) fn publish(&mut self) -> anyhow::Result<()> {
-        let entries: Vec<_> = self.records().flat_map(GrantRecord::grants).collect();
+        let claims = self.reclaimed.claims.iter().filter(|claim| self.is_waiting(&claim.name.0));
+        let entries: Vec<_> = self.records().chain(claims).flat_map(GrantRecord::grants).collect();
         let siblings = self.siblings(&entries);
         let grants = Grants { reserve: self.config.reserve, entries, siblings };
         check_count(grants.entries.len())?;

@@ -55,7 +55,8 @@ impl Registry {
         };
         match self.find(name).map(|found| (found.kind, found.owner_uid)) {
             Some((_, Some(owner))) if owner != caller.uid => {
-                let error = format!("tenant {name} is for user {owner} only; choose another name");
+                let error =
+                    format!("tenant {name} is for user {} only; choose another name", login(owner));
                 Err(Code::Forbidden.because(error))
             }
             Some(_) if self.is_waiting(name) && !request.wait => {
@@ -149,7 +150,10 @@ impl Registry {
         if !(request.wait && outcome.as_ref().is_err_and(|it| it.code == Code::NoRoom)) {
             return outcome;
         }
-        let line = format!("{} queued {}: {}", login(spec.uid), job.name.0, request.summary());
+        let priority =
+            request.priority.map(|it| format!(", {} priority", it.0)).unwrap_or_default();
+        let line =
+            format!("{} queued {}: {}{priority}", login(spec.uid), job.name.0, request.summary());
         // Only the entries that name a GPU are kept, which bounds what is stored.
         let among = self.cards.iter().filter(|card| is_among(card, request.among.as_ref()));
         let among = request.among.as_ref().map(|_| among.map(|card| card.id.clone()).collect());
@@ -244,5 +248,5 @@ pub(super) fn spec<'a>(
     awaited: &'a [GpuUuid],
 ) -> GrantSpec<'a> {
     let uid = job.creator_uid.unwrap_or(u32::MAX);
-    GrantSpec { record: job, request, old: None, amends: false, uid, awaited }
+    GrantSpec { record: job, request, old: None, amends: false, uid, awaited, ended: &[] }
 }

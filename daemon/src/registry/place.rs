@@ -6,7 +6,7 @@ use gpufrac_api::{Code, Kind, Request, Wait};
 use gpufrac_host::bin::{Bin, Level};
 use gpufrac_host::{Card, is_among, list_cards};
 use gpufrac_policy::placement::{self, Amount, Offer};
-use gpufrac_policy::{Bytes, GpuSelector, GpuUuid, Limits, Placement};
+use gpufrac_policy::{Bytes, GpuSelector, GpuUuid, Limits, Placement, TenantKey};
 use gpufrac_settings::Layer;
 use gpufrac_store::{GpuGrant, GrantRecord};
 
@@ -22,6 +22,8 @@ pub struct GrantSpec<'a> {
     pub uid: u32,
     /// GPUs that jobs ahead of it are waiting for.
     pub awaited: &'a [GpuUuid],
+    /// Tenants that count as evicted.
+    pub ended: &'a [TenantKey],
 }
 
 pub enum Fit {
@@ -86,7 +88,7 @@ impl Registry {
             return Ok(Fit::later(Wait::Allowance, why));
         }
         if chosen.is_some() {
-            return Ok(match self.check_host_for(spec.record, &wanted) {
+            return Ok(match self.check_host_for(spec, &wanted) {
                 Ok(()) => Fit::Now(wanted),
                 Err(error) => {
                     let why = format!("no room for tenant {}: {error:#}", spec.record.name.0);

@@ -5,7 +5,7 @@ use super::Registry;
 use super::bins::Reading;
 use super::evict::Cause;
 use super::jobs::spec;
-use super::place::Fit;
+use super::place::{Fit, GrantSpec};
 use super::queue::awaited_by;
 use crate::config::Terms;
 use crate::log;
@@ -28,6 +28,16 @@ pub struct Memory {
     /// When each process that has a `max_time` was first seen, by its GPU, slot and PID.
     arrivals: HashMap<(GpuUuid, usize, u32), Instant>,
     evicted: HashMap<TenantKey, Instant>,
+    /// The grants that waiting jobs will get from the evictions in progress. The shims are given
+    /// them in advance, or a program that a script restarts would have its room back first.
+    pub claims: Vec<GrantRecord>,
+}
+
+/// How a waiting job gets its room.
+struct Plan {
+    /// The job, with the grant that it will have.
+    job: GrantRecord,
+    actions: Vec<(Subject, Action)>,
 }
 
 /// A tenant that has terms, on all its GPUs.
@@ -97,7 +107,9 @@ impl Registry {
             for (entry, activity) in tenants.iter().zip(activity) {
                 let (key, name) = (entry.tenant.key, &entry.tenant.name);
                 let record = records.get(name).copied().filter(|_| entry.tenant.grant.is_some());
-                let Some((terms, owner_uid)) = self.terms_of(record, entry) else { continue };
+                let has_started = record.is_none_or(|record| record.waiting.is_none());
+                let terms = has_started.then(|| self.terms_of(record, entry)).flatten();
+                let Some((terms, owner_uid)) = terms else { continue };
                 let subject = subjects.entry(key).or_insert_with(|| {
                     let trees = record.map(|it| it.trees.clone()).unwrap_or_default();
                     Subject {
@@ -137,8 +149,18 @@ impl Registry {
     pub(super) fn reclaim(&mut self) {
         self.reclaimed.evicted.retain(|_, when| when.elapsed() < RETRY_PERIOD);
         self.end_overdue();
-        let Some((waiter, plan)) = self.plan_for_queue() else { return };
-        for (subject, action) in plan {
+        // The queue has been served since the last of them ended.
+        if self.leaving().is_empty() && !std::mem::take(&mut self.reclaimed.claims).is_empty() {
+            self.is_stale |= self.publish().is_err();
+        }
+        let Some(Plan { job, actions }) = self.plan_for_queue() else { return };
+        let waiter = job.name.0.clone();
+        if actions.iter().any(|(_, action)| *action == Action::Evict) {
+            self.reclaimed.claims.retain(|claim| claim.name != job.name);
+            self.reclaimed.claims.push(job);
+            self.is_stale |= self.publish().is_err();
+        }
+        for (subject, action) in actions {
             let idle =
                 format_duration(Duration::from_secs(subject.idle.unwrap_or_default().as_secs()));
             let about = format!("{}, idle for {idle}, to make room for {waiter}", subject.name);
@@ -157,7 +179,7 @@ impl Registry {
 
     /// For the first waiting job that idle tenants keep out: what to do to each, so that it fits.
     /// Nobody is touched unless that is enough, and those idle for the least time are spared first.
-    fn plan_for_queue(&self) -> Option<(String, Vec<(Subject, Action)>)> {
+    fn plan_for_queue(&self) -> Option<Plan> {
         let may_help = self.config.has_terms(|terms| terms.idle_timeout.is_some())
             && self.queue.0.iter().any(|waiter| waiter.waiting_for == Wait::Room);
         let readings = may_help.then(|| self.read(|_| true))?;
@@ -165,24 +187,27 @@ impl Registry {
         idlers.retain(|it| !self.reclaimed.evicted.contains_key(&it.key));
         idlers.sort_by_key(|it| it.idle);
         let leaving = self.leaving();
-        let bins = |actions: &[Action]| {
+        let outcome = |actions: &[Action]| {
             let those = |action| {
                 let chosen = idlers.iter().zip(actions).filter(move |(_, it)| **it == action);
                 chosen.map(|(idler, _)| idler.key)
             };
             let ended = Vec::from_iter(those(Action::Evict).chain(leaving.iter().copied()));
             let dormant = Vec::from_iter(those(Action::Swap).chain(ended.iter().copied()));
-            self.bins_from(&readings, Outlook { except: None, ended: &ended, dormant: &dormant })
+            let outlook = Outlook { except: None, ended: &ended, dormant: &dormant };
+            (self.bins_from(&readings, outlook), ended)
         };
         let mut actions: Vec<_> = idlers.iter().filter_map(|it| it.actions().last()).collect();
-        let at_best = bins(&actions);
+        let at_best = outcome(&actions);
         for (position, waiter) in self.queue.0.iter().enumerate() {
             let job = self.dynamic.iter().find(|job| job.name.0.as_str() == waiter.name);
             let Some(job) = job.filter(|_| waiter.waiting_for == Wait::Room) else { continue };
             let awaited = awaited_by(&self.queue.0[..position]);
-            let spec = spec(job, &waiter.request, &awaited);
-            let fits = |bins: &[_]| matches!(self.fit_job(&spec, bins), Ok(Fit::Now(_)));
-            if !fits(&at_best) {
+            let grant = |(bins, ended): &(Vec<_>, Vec<_>)| {
+                let spec = GrantSpec { ended, ..spec(job, &waiter.request, &awaited) };
+                if let Ok(Fit::Now(gpus)) = self.fit_job(&spec, bins) { Some(gpus) } else { None }
+            };
+            if grant(&at_best).is_none() {
                 continue;
             }
             // Every eviction that can be avoided is, before any swap.
@@ -191,13 +216,14 @@ impl Registry {
                     if actions[at] == strong {
                         let is_enough = |action: &Action| {
                             actions[at] = *action;
-                            *action == strong || fits(&bins(&actions))
+                            *action == strong || grant(&outcome(&actions)).is_some()
                         };
                         idlers[at].actions().find(is_enough);
                     }
                 }
             }
-            return Some((waiter.name.clone(), idlers.into_iter().zip(actions).collect()));
+            let job = GrantRecord { gpus: grant(&outcome(&actions))?, ..job.clone() };
+            return Some(Plan { job, actions: idlers.into_iter().zip(actions).collect() });
         }
         None
     }

@@ -102,7 +102,10 @@ fn explain(
 ) -> String {
     let id = &gpu.id;
     if let Some(shortage) = shortage {
-        return format!("a place on {id}: {shortage}; `gpufrac pick` names a GPU with room");
+        return format!(
+            "a place on {id}: {shortage}; `gpufrac pick` names a GPU with room, and \
+             `gpufrac run --wait --memory SIZE` queues for one"
+        );
     }
     if is_card_full {
         let (free, holders) = (quota.saturating_sub(used), report::holders(gpu, None));

@@ -85,7 +85,7 @@ fn a_job_in_a_container_or_under_slurm_gets_only_a_gpu_that_it_can_open() {
             let mut command = cli(&confined, &format!("run {flags} printenv CUDA_VISIBLE_DEVICES"));
             Process::run(command.env("GPUFRAC_DIR", rig.table_dir()).env(variable, "1"))
         };
-        for flags in ["--memory 8G", "--tenant chat"] {
+        for flags in ["--memory 8G --placement pack", "--tenant chat"] {
             assert_eq!(run(flags).succeeded().stdout.trim(), "1", "{flags}");
         }
         assert_refused(&run("--memory 1G --gpu 3"), 125, "there is no GPU 3");

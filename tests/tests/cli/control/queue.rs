@@ -36,6 +36,7 @@ fn it_lists_who_waits_for_what_and_cancel_takes_a_job_out() {
 
     assert_refused(&Process::run(&mut cli(&rig, "cancel running")), 1, "`gpufrac evict` ends");
     assert_refused(&Process::run(&mut cli(&rig, "cancel typo")), 1, "no job typo is waiting");
+    assert_refused(&Process::run(&mut cli(&rig, "evict large")), 1, "`gpufrac cancel` takes it");
     ok(&rig, "cancel large");
     hear(&large, "job large was taken out of the queue");
     assert!(small.line().starts_with(&(5 * GIB).to_string()));

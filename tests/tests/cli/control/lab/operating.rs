@@ -35,6 +35,7 @@ fn only_its_owner_or_an_administrator_ends_a_job_and_the_log_says_who() {
         ("evict big --user u2000", "is u2000's"),
         ("evict user:u2001", "is u2001's"),
         ("evict next", "is u2002's"),
+        ("evict u2001", "that user's own is user:u2001"),
         ("cancel next", "only root or group staff can cancel"),
     ] {
         assert_refused(&lab.run(2003, &format!("gpufrac {words}")), 1, wanted);
@@ -139,4 +140,31 @@ fn check_prints_one_line_for_a_group() {
     let wanted = "group students (12 users): memory 8 GiB on GPUs 0, 1, 2, 3; may ask for 20 GiB; \
         evicted after 30m idle if a job waits\neveryone else: may ask for 0 B\n";
     assert_eq!(lab.run(ROOT, "gpufrac daemon --check").succeeded().stdout, wanted);
+}
+
+#[test]
+#[ignore = "needs root, to be several users"]
+fn a_program_that_a_script_restarts_does_not_get_its_room_back_first() {
+    let lab = Lab::with_terms("idle_timeout = '1s'\non_idle = 'evict'");
+    let daemon = lab.daemon();
+    let script = "for try in 1 2; do gpufrac run --gpu 0 tenant; done; echo gave up";
+    let mut looping = Job::start(&mut lab.shell(2000, script)).process;
+    let mut next = lab.start(2001, "--wait --tenant next --memory 20G tenant");
+    assert_eq!(looping.line(), "gave up");
+    assert!(next.line().starts_with(&(20 * GIB).to_string()));
+    assert_eq!(daemon.stderr().matches("evicted").count(), 1);
+    drop(next);
+    lab.job(2000, "");
+}
+
+#[test]
+#[ignore = "needs root, to be several users"]
+fn an_idle_swappable_job_is_ended_if_the_host_could_not_hold_it() {
+    let lab = Lab::with_terms("swap = true\nidle_timeout = '1s'\non_idle = 'evict'");
+    let host = "mkdir -p /etc/host/proc && echo 'MemTotal: 1048576 kB' >/etc/host/proc/meminfo";
+    let daemon = format!("{host} && GPUFRAC_SYSROOT=/etc/host exec gpufrac daemon");
+    let _daemon = serving(&mut lab.shell(ROOT, &daemon));
+    let mut idle = lab.job(2000, "--memory 16G");
+    lab.job(ADMIN, "--wait --memory 20G");
+    assert_eq!(signal_of(&mut idle), Some(libc::SIGTERM));
 }
