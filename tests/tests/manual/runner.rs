@@ -49,7 +49,8 @@ struct Step {
 
 fn split_prompt(line: &str) -> Option<(&str, &str)> {
     let (prompt, command) = line.split_once(' ')?;
-    let user = prompt.strip_suffix(['$', '#'])?;
+    // A bare `#` heads a table's column.
+    let user = prompt.strip_suffix(['$', '#']).filter(|_| prompt != "#")?;
     user.chars().all(char::is_alphabetic).then_some((user, command))
 }
 
