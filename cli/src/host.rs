@@ -4,9 +4,10 @@ use crate::libraries;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use gpufrac_api::Client;
 use gpufrac_host::{Card, Nvml};
+use gpufrac_policy::TenantName;
 use gpufrac_settings::{FILE, Settings, VARIABLES};
 use gpufrac_sim::{DIR_VARIABLE, Machine, Spec};
-use gpufrac_table::{Folder, current_uid};
+use gpufrac_table::{Folder, TenantSnapshot, current_uid};
 use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -148,6 +149,14 @@ impl Host {
 
     pub fn cards(&self) -> Result<Vec<Card>> {
         self.nvml()?.cards()
+    }
+
+    /// The tenants called `name` on the GPUs where that name has a grant. What can't be read has none.
+    pub fn tenants_on_granted_gpus(&self, name: &TenantName) -> Vec<TenantSnapshot> {
+        let grants = self.folder.grants().ok().flatten().unwrap_or_default();
+        let own = grants.entries.iter().filter(|grant| grant.name == *name);
+        let tables = own.filter_map(|it| self.folder.snapshot(it.gpu, None, &grants, None).ok());
+        tables.flat_map(|table| table.tenants).filter(|it| it.tenant.name == *name).collect()
     }
 
     /// To end a message that finds no trace of a daemon.

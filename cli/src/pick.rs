@@ -54,9 +54,5 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// Whether the amounts of the user's `own` tenant are set aside on any GPU.
 fn has_a_place(host: &Host, own: &TenantName) -> bool {
-    let Ok(Some(grants)) = host.folder.grants() else { return false };
-    (grants.entries.iter().filter(|grant| grant.name == *own))
-        .filter_map(|grant| host.folder.snapshot(grant.gpu, None, &grants, None).ok())
-        .flat_map(|table| table.tenants)
-        .any(|entry| entry.tenant.name == *own && entry.tenant.reserved().is_some())
+    host.tenants_on_granted_gpus(own).iter().any(|entry| entry.tenant.reserved().is_some())
 }

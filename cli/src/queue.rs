@@ -56,7 +56,7 @@ pub fn lines(jobs: &[QueuedJob], indent: &str, with_reasons: bool) -> Vec<String
     let cells = |job: &QueuedJob| {
         vec![
             job.position.to_string(),
-            if is_long(job) { words::cut(&job.name, NAME_WIDTH.into()) } else { job.name.clone() },
+            words::cut(&job.name, NAME_WIDTH.into()),
             words::cut(&job.user, 16),
             job.priority.0.to_string(),
             age(job.waited_seconds),

@@ -77,10 +77,7 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// Whether the tenant is swappable, and has processes that started before it was.
 fn has_fixed_processes(host: &Host, name: &TenantName) -> bool {
-    let grants = host.folder.grants().ok().flatten().unwrap_or_default();
-    let own = grants.entries.iter().filter(|it| it.name == *name && it.limits.is_swappable());
-    let tables = own.filter_map(|grant| host.folder.snapshot(grant.gpu, None, &grants, None).ok());
-    let tenants = tables.flat_map(|table| table.tenants);
-    let ours = tenants.filter(|it| it.tenant.grant.is_some() && it.tenant.name == *name);
+    let tenants = host.tenants_on_granted_gpus(name).into_iter();
+    let ours = tenants.filter(|it| it.tenant.grant.is_some_and(|grant| grant.is_swappable()));
     ours.flat_map(|it| it.processes).any(|it| it.swap.obstacle == Some(Obstacle::StartedFixed))
 }

@@ -35,19 +35,10 @@ pub fn lines(advice: &Advice) -> Vec<String> {
     }
     // Never wrapped, so that it can be pasted.
     if let Some(command) = next.and_then(|next| next.command.as_ref()) {
-        let words: Vec<_> = command.iter().map(|word| quoted(word)).collect();
+        let words: Vec<_> = command.iter().map(|word| crate::text::quoted(word)).collect();
         lines.push(format!("  {}", words.join(" ")));
     }
     lines
-}
-
-/// As a shell would need it.
-fn quoted(word: &str) -> String {
-    let is_plain = |it: char| it.is_alphanumeric() || "_-./:,=+@%".contains(it);
-    match !word.is_empty() && word.chars().all(is_plain) {
-        true => word.into(),
-        false => format!("'{}'", word.replace('\'', r"'\''")),
-    }
 }
 
 /// A value for `--memory`. It is never more than `bytes`, which may be all that the card has.

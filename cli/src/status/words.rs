@@ -1,6 +1,6 @@
 //! The phrases that `status` and `top` share.
 
-use crate::text::percent;
+use crate::text::{percent, quoted};
 use crate::{Cli, Command};
 use clap::Parser;
 use gpufrac_host::snapshot::{
@@ -81,12 +81,7 @@ pub fn command(tenant: &TenantStatus) -> Option<String> {
 
 /// As a shell would take it, and cut short if it is long.
 pub fn command_line(arguments: &[String]) -> String {
-    let quoted = |argument: &String| {
-        let is_plain = |it: char| it.is_alphanumeric() || "_-+=.,/:@%".contains(it);
-        let is_bare = !argument.is_empty() && argument.chars().all(is_plain);
-        if is_bare { argument.clone() } else { format!("'{}'", argument.replace('\'', r"'\''")) }
-    };
-    cut(&Vec::from_iter(arguments.iter().map(quoted)).join(" "), COMMAND_WIDTH)
+    cut(&Vec::from_iter(arguments.iter().map(|word| quoted(word))).join(" "), COMMAND_WIDTH)
 }
 
 /// What a waiting process is going to run, which for `gpufrac run` follows its flags.

@@ -10,7 +10,7 @@ fn has_ended(pid: &str) -> bool {
 
 #[test]
 fn a_job_is_ended_whole_and_its_room_goes_to_the_queue() {
-    let rig = Rig::new(&Spec { gpus: 1, memory_bytes: 40 * GIB, ..Spec::default() });
+    let rig = one_gpu();
     let daemon = start_daemon(&rig, NO_TENANTS);
     let mut command = cli(&rig, "run --tenant hoarder --memory 28G sh -c");
     let script = r#"setsid env -i sleep 600 & echo $!; exec "$0""#;

@@ -116,7 +116,7 @@ fn jobs_that_start_together_never_get_the_same_room() {
 
 #[test]
 fn waiting_jobs_start_in_order_across_a_restart_and_none_overtakes_them() {
-    let rig = Rig::new(&Spec { gpus: 1, memory_bytes: 40 * GIB, ..Spec::default() });
+    let rig = one_gpu();
     let daemon = start_daemon(&rig, NO_TENANTS);
     let running = Job::run(&rig, "--memory 30G");
     let quitter = waiting(&rig, "--memory 40G", 1);

@@ -49,6 +49,10 @@ fn granted(rig: &Rig) -> Vec<String> {
     grants.entries.iter().map(|grant| grant.name.to_string()).collect()
 }
 
+fn one_gpu() -> Rig {
+    Rig::new(&Spec { gpus: 1, memory_bytes: 40 * GIB, ..Spec::default() })
+}
+
 fn waiting(rig: &Rig, flags: &str, position: usize) -> Process {
     let job = Process::start(cli(rig, &format!("run --wait {flags} --")).arg(program(rig)));
     hear(&job, &format!("number {position} in the queue"));

@@ -45,7 +45,7 @@ fn one_busy_tenant_counts_for_more_than_several_idle_ones() {
 
 #[test]
 fn set_run_and_status_agree_on_what_is_free() {
-    let rig = Rig::new(&Spec { gpus: 1, memory_bytes: 40 * GIB, ..Spec::default() });
+    let rig = one_gpu();
     let _daemon = start_daemon(&rig, "tenants.chat = { memory = '4G', compute = 0.25 }");
     let mut squatter = Job::start(&mut rig.tenant(program(&rig), "MEMORY=30G"));
     assert_eq!(squatter.process.ask("25000"), GRANTED);

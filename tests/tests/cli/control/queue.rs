@@ -2,10 +2,6 @@
 
 use super::*;
 
-fn one_gpu() -> Rig {
-    Rig::new(&Spec { gpus: 1, memory_bytes: 40 * GIB, ..Spec::default() })
-}
-
 #[test]
 fn it_lists_who_waits_for_what_and_cancel_takes_a_job_out() {
     let rig = one_gpu();

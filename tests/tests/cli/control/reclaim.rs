@@ -3,10 +3,6 @@
 use super::*;
 use gpufrac_bench::load::{Load, Shape};
 
-fn one_gpu() -> Rig {
-    Rig::new(&Spec { gpus: 1, memory_bytes: 40 * GIB, ..Spec::default() })
-}
-
 fn idle_seconds(rig: &Rig, name: &str) -> Option<f64> {
     let tenants = status(rig)["gpus"][0]["tenants"].take();
     tenants.as_array().unwrap().iter().find(|it| it["name"] == name)?["idle_seconds"].as_f64()
