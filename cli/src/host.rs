@@ -103,6 +103,13 @@ impl Host {
 
     /// The real GPUs, with a table in `dir` that no other tenant uses.
     pub fn apart(settings: &Settings, dir: &Path) -> Result<Self> {
+        if let Some(job) = &settings.job {
+            bail!(
+                "every program in Slurm job {} is held to what the job was given, so none can be put \
+                 in a table apart or on a simulated GPU; run this outside the job",
+                job.id
+            );
+        }
         if let Some(user) = &settings.user {
             bail!(
                 "every program of yours on this machine is held to tenant {}, so none can be put in \

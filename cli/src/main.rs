@@ -20,6 +20,8 @@ mod queue;
 mod remove;
 mod run;
 mod set;
+mod sizing;
+mod slurm;
 mod status;
 mod swap;
 mod text;
@@ -82,6 +84,8 @@ enum Command {
     Preload(preload::Args),
     /// Write a Container Device Interface spec for the daemon's tenants
     Cdi(cdi::Args),
+    /// Enforce Slurm's shards, and report on its jobs
+    Slurm(slurm::Args),
     /// Manage hardware MIG instances
     Mig(mig::Args),
     /// Show or set power limits
@@ -146,6 +150,7 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
         Command::SwapOut(args) => return swap::run(&args, SwapRequest::Out),
         Command::SwapIn(args) => return swap::run(&args, SwapRequest::In),
         Command::Doctor(args) => return doctor::run(&args),
+        Command::Slurm(args) => return slurm::run(&args),
         Command::Preload(args) => return preload::run(&args),
         Command::Load { shape } => gpufrac_bench::load::serve(&shape),
     }

@@ -12,6 +12,7 @@ mod metrics;
 mod registry;
 mod serve;
 mod start;
+mod sweep;
 mod usage;
 
 pub use start::{Options, run};

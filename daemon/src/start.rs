@@ -3,12 +3,12 @@
 use crate::registry::{Registry, preview};
 use crate::serve::{Daemon, FolderLock};
 use crate::usage::{Poller, Recorder};
-use crate::{Config, log, metrics};
+use crate::{Config, log, metrics, sweep};
 use anyhow::{Context, Result, ensure};
 use gpufrac_host::snapshot::Monitor;
 use gpufrac_host::{Nvml, Signals};
 use gpufrac_store::{CONFIG_PATH, Store, choose_state_dir, state_dir};
-use gpufrac_table::Folder;
+use gpufrac_table::{DAEMON_GRANTS, Folder};
 use std::collections::HashSet;
 use std::io::Write;
 use std::path::Path;
@@ -69,10 +69,11 @@ pub fn run(options: Options, open_nvml: impl FnOnce() -> Result<Nvml>) -> Result
     let listen = config.metrics;
     let monitor = Monitor::new(folder.clone(), simulator.map(Path::to_owned));
     let registry =
-        Registry::open(folder.clone(), nvml, config, &state_dir, sysroot, monitor.clone())?;
+        Registry::open(folder.clone(), nvml.clone(), config, &state_dir, sysroot, monitor.clone())?;
     let daemon = Daemon::start(lock, registry, state_dir.clone())?;
     metrics::serve(listen, monitor.clone())?;
-    let _poller = Poller::start(monitor, Recorder::new(folder.clone(), state_dir))?;
+    let _poller = Poller::start(monitor, Recorder::new(folder.clone(), state_dir, nvml))?;
+    sweep::start(folder.clone())?;
 
     daemon.report();
     let simulated = if simulator.is_some() { " for simulated GPUs" } else { "" };
@@ -86,7 +87,7 @@ pub fn run(options: Options, open_nvml: impl FnOnce() -> Result<Nvml>) -> Result
 fn without_config(folder: &Folder, why: &str) -> Result<Config> {
     let stored = Store { dir: state_dir(folder) }.load(|_| {}).unwrap_or_default();
     let stored: HashSet<_> = stored.iter().map(|record| &record.name.0).collect();
-    let grants = folder.grants()?.unwrap_or_default();
+    let grants = folder.grants_in(DAEMON_GRANTS)?.unwrap_or_default();
     ensure!(
         grants.reserve.0 == 0 && grants.entries.iter().all(|grant| stored.contains(&grant.name)),
         "{:?} has grants and {why}; give --config FILE",

@@ -1,14 +1,13 @@
 """Starts the cluster, installs the chart, and runs the checks until one fails."""
 
 import shutil
-import signal
 import sys
 import time
 from pathlib import Path
 
 from . import cluster, driver, gpus, images, pods, sandbox
 from .checks import CHECKS, gate
-from .tools import LOGS, run
+from harness import choose, run
 
 
 def set_up() -> None:
@@ -29,22 +28,18 @@ def describe_failure() -> None:
         ours = "--field-selector=metadata.namespace!=crowd"
         table = run("kubectl", "get", kind, "-A", ours, "--sort-by=.metadata.creationTimestamp")
         print(f"--- {kind}", *table.splitlines()[-30:], sep="\n")
-    print(f"--- The servers' logs are in {LOGS}")
+    print(f"--- The servers' logs are in {cluster.LOGS}")
 
 
 def main(names: list[str]) -> None:
-    known = [check.__name__ for check in CHECKS]
-    if unknown := set(names) - set(known):
-        sys.exit(f"there is no check {min(unknown)!r}; there are {', '.join(known)}")
-    # The first process of a PID namespace gets no signal that it hasn't asked for.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    checks = choose(CHECKS, names)
     sandbox.enter(cluster.NODE)
-    shutil.rmtree(LOGS, ignore_errors=True)
-    LOGS.mkdir(parents=True)
+    shutil.rmtree(cluster.LOGS, ignore_errors=True)
+    cluster.LOGS.mkdir(parents=True)
     start = time.monotonic()
     try:
         set_up()
-        for check in (each for each in CHECKS if not names or each.__name__ in names):
+        for check in checks:
             print(f"[{time.monotonic() - start:3.0f} s] {check.__name__}: {check.__doc__}")
             check()
             if check is not gate:

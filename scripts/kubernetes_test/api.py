@@ -8,7 +8,7 @@ import ssl
 import threading
 from typing import Any
 
-from .tools import WORK, Json
+from harness import WORK, Json
 
 TOKEN = secrets.token_hex(16)
 CERTIFICATE = WORK / "certificates/apiserver.crt"

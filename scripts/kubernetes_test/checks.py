@@ -8,7 +8,7 @@ from . import api, cluster, driver, gpus, pods
 from .crowd import crowd
 from .guide import guide
 from .pods import Pod, claim_spec, template
-from .tools import Json, until
+from harness import Json, busy_parts, record, simulator, until, uses
 
 # The example's templates, in an order that packs wherever the scheduler puts each.
 EXAMPLE = {"large": (0.5, 39 << 10), "medium": (0.3, 23 << 10), "small": (0.2, 15 << 10)}
@@ -25,9 +25,10 @@ def await_shares(shares: dict[int, float]) -> None:
     """By PID, of the time that its GPU is busy. A window that noise spoils is taken again."""
 
     def hold() -> bool:
-        parts, uses = gpus.busy_parts(WINDOW_SECONDS), gpus.uses()
+        parts, all_uses = busy_parts(gpus.MACHINE, WINDOW_SECONDS), uses(gpus.MACHINE)
         for pid, share in shares.items():
-            busy = sum(parts[other] for other in uses if uses[other]["uuid"] == uses[pid]["uuid"])
+            gpu = all_uses[pid]["uuid"]
+            busy = sum(parts[other] for other, use in all_uses.items() if use["uuid"] == gpu)
             assert abs(parts[pid] - share * busy) < SHARE_MARGIN * busy, (shares, parts)
         print("    shares:", ", ".join(f"{parts[p]:.3f} of {share}" for p, share in shares.items()))
         return True
@@ -38,7 +39,7 @@ def await_shares(shares: dict[int, float]) -> None:
 def publishing() -> None:
     """Each GPU is published with its memory, compute, model and UUID."""
     devices = driver.devices()
-    assert sorted(devices) == sorted(gpus.record()["uuids"]), devices
+    assert sorted(devices) == sorted(record(gpus.MACHINE)["uuids"]), devices
     for device in devices.values():
         assert device["attributes"]["model"]["string"].startswith("NVIDIA H100 80GB"), device
         capacity = {name: each["value"] for name, each in device["capacity"].items()}
@@ -124,7 +125,7 @@ def sharing() -> None:
 def escapes() -> None:
     """A pod that clears its environment, or fills it with settings, is still limited."""
     # The second GPU, so that the first is there to be opened by mistake.
-    uuid = gpus.record()["uuids"][1]
+    uuid = record(gpus.MACHINE)["uuids"][1]
     there = f'{attribute("uuid")} == "{uuid}"'
     quarter = template("quarter", claim_spec({"compute": "0.25", "memory": "2Gi"}, selector=there))
     half = template("half", claim_spec({"compute": "0.5", "memory": "3Gi"}, selector=there))
@@ -189,7 +190,7 @@ def parameters() -> None:
     plain.await_quota(1908)
 
     def limit_bites() -> bool:
-        parts = gpus.busy_parts(WINDOW_SECONDS)
+        parts = busy_parts(gpus.MACHINE, WINDOW_SECONDS)
         assert 0.2 < parts[capped.pid] < 0.35 and parts[plain.pid] > 0.6, parts
         return True
 
@@ -247,7 +248,7 @@ def overbooking() -> None:
     api.call("PATCH", f"{pods.CLAIMS}/twice/status", {"status": {"allocation": allocation}})
     second = Pod.create("second", {"resourceClaimName": "twice"})
     until("the refusal", lambda: "no room for tenant default/twice" in pods.events())
-    assert list(driver.grants()) == ["first"] and list(gpus.uses()) == [first.pid]
+    assert list(driver.grants()) == ["first"] and list(uses(gpus.MACHINE)) == [first.pid]
     first.delete()
     assert second.await_quota(4096)["uuid"] == uuid
 
@@ -279,19 +280,19 @@ def orphans() -> None:
 
     gpus.gpufrac("remove", "outsider")
     cluster.start_kubelet()
-    until("the deleted pods to end", lambda: not gpus.uses())
+    until("the deleted pods to end", lambda: not uses(gpus.MACHINE))
 
 
 def failure() -> None:
     """A GPU that fails is withdrawn, and comes back when it works."""
-    lost, sound = gpus.record()["uuids"]
-    gpus.simulator("lose", "0")
+    lost, sound = record(gpus.MACHINE)["uuids"]
+    simulator(gpus.MACHINE, "lose", "0")
     until("the withdrawal", lambda: list(driver.devices()) == [sound])
     most = template("most", claim_spec({"compute": "0.6"}))
     assert Pod.create("placed", most).await_quota(4096)["uuid"] == sound
     waiting = Pod.create("waiting", most)
     waiting.await_unplaceable()
-    gpus.simulator("find", "0")
+    simulator(gpus.MACHINE, "find", "0")
     assert waiting.await_quota(4096)["uuid"] == lost
 
 
@@ -300,7 +301,7 @@ def mig() -> None:
     until("MIG mode", lambda: [gpus.gpufrac("mig", "enable", "--gpu=1")])
     gpus.gpufrac("mig", "create", "--gpu=1", "3g.40gb", "1g.10gb")
     gpus.generate_cdi_spec()
-    whole, _, *instances = gpus.record()["uuids"]
+    whole, _, *instances = record(gpus.MACHINE)["uuids"]
     until("the instances", lambda: sorted(driver.devices()) == sorted([whole, *instances]))
     profiles = {d["attributes"]["profile"]["string"]: uuid for uuid, d in driver.devices().items()}
     assert sorted(profiles) == ["", "1g.10gb", "3g.40gb"], profiles
@@ -313,7 +314,7 @@ def mig() -> None:
 
     pods.delete_all()
     until("MIG mode to end", lambda: [gpus.gpufrac("mig", "disable", "--gpu=1")])
-    until("the whole GPUs", lambda: sorted(driver.devices()) == sorted(gpus.record()["uuids"]))
+    until("the whole GPUs", lambda: sorted(driver.devices()) == sorted(record(gpus.MACHINE)["uuids"]))
 
 
 def gate() -> None:

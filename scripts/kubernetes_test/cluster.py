@@ -6,8 +6,9 @@ import subprocess
 import uuid
 
 from . import api
-from .tools import LOGS, WORK, Json, run, until, write
+from harness import TARGET, WORK, Json, run, until, write
 
+LOGS = TARGET / "cluster/logs"
 NODE = "gpu-node"
 GATE = "DRAConsumableCapacity"
 KUBECONFIG = WORK / ".kube/config"

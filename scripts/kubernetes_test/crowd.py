@@ -5,7 +5,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from . import api, driver, pods
-from .tools import Json, until
+from harness import Json, until
 
 NODES, CLAIMS = 50, 500
 NAMESPACE = "crowd"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from . import api, gpus, images
 from .cluster import NODE
-from .tools import REPOSITORY, TARGET, Json, run, until
+from harness import REPOSITORY, TARGET, Json, run, until
 
 NAME = "gpu.gpufrac.io"
 NAMESPACE = "gpufrac"

@@ -2,10 +2,9 @@
 
 import json
 import os
-import time
 from pathlib import Path
 
-from .tools import TARGET, Json, run, write
+from harness import TARGET, Json, record, run, simulator, write
 
 # Where the daemon's container sees it too.
 MACHINE = Path("/var/lib/gpufrac/simulator")
@@ -17,10 +16,6 @@ LIBRARIES = {
 CDI_DIR = Path("/var/run/cdi")
 
 
-def simulator(*words: str) -> str:
-    return run(TARGET / "debug/examples/simulator", *words)
-
-
 def gpufrac(*words: str) -> str:
     """The command, as an administrator runs it on the node."""
     return run("env", f"LD_LIBRARY_PATH={LIBRARY_DIR}", TARGET / "release/gpufrac", *words)
@@ -28,16 +23,12 @@ def gpufrac(*words: str) -> str:
 
 def create(count: int) -> None:
     os.environ["GPUFRAC_SIM_DIR"] = str(MACHINE)
-    simulator("create", str(count))
+    simulator(MACHINE, "create", f"{count}xH100")
     (MACHINE / "machine").chmod(0o666)
     LIBRARY_DIR.mkdir()
     for name, built in LIBRARIES.items():
         (LIBRARY_DIR / name).write_bytes((TARGET / "release" / built).read_bytes())
     generate_cdi_spec()
-
-
-def record() -> Json:
-    return dict(json.loads(simulator("record")))
 
 
 def generate_cdi_spec() -> None:
@@ -54,26 +45,11 @@ def generate_cdi_spec() -> None:
         "kind": "nvidia.com/gpu",
         "devices": [
             {"name": uuid, "containerEdits": {"env": [f"CUDA_VISIBLE_DEVICES={uuid}"]}}
-            for uuid in record()["uuids"]
+            for uuid in record(MACHINE)["uuids"]
         ],
         "containerEdits": {"env": [f"GPUFRAC_SIM_DIR={MACHINE}"], "mounts": mounts},
     }
     write(CDI_DIR / "nvidia.new", json.dumps(spec)).replace(CDI_DIR / "nvidia.json")
-
-
-def uses() -> dict[int, Json]:
-    """What each living process has of its GPU, by PID."""
-    return {use["pid"]: use for use in record()["uses"]}
-
-
-def busy_parts(seconds: float) -> dict[int, float]:
-    """The part of the next seconds for which each process has its GPU."""
-    before = record()
-    time.sleep(seconds)
-    after = record()
-    earlier = {use["pid"]: use["busy_ns"] for use in before["uses"]}
-    span = after["now_ns"] - before["now_ns"]
-    return {u["pid"]: (u["busy_ns"] - earlier.get(u["pid"], 0)) / span for u in after["uses"]}
 
 
 def tenants() -> list[Json]:

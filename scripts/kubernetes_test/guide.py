@@ -6,7 +6,7 @@ from pathlib import Path
 
 from . import api, driver, images
 from .cluster import NODE
-from .tools import REPOSITORY, WORK, run, until, write
+from harness import REPOSITORY, WORK, run, until, write
 
 PAGE = REPOSITORY / "docs/guides/kubernetes.md"
 # This cluster has no pod network, and nothing takes the taints off its node.

@@ -8,7 +8,7 @@ import tarfile
 from pathlib import Path
 
 from .cluster import SANDBOX_IMAGE
-from .tools import REPOSITORY, TARGET, WORK, run, until
+from harness import REPOSITORY, TARGET, WORK, run, until
 
 TENANT_IMAGE = "localhost/tenant:test"
 SHIM = TARGET / "release/libgpufrac.so"

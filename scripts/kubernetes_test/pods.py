@@ -8,7 +8,7 @@ from pathlib import Path
 from . import api, driver, gpus
 from .cluster import NODE
 from .images import TENANT_IMAGE
-from .tools import REPOSITORY, Json, run, until
+from harness import REPOSITORY, Json, run, until, uses
 
 NAMESPACE = "default"
 PODS = f"{api.CORE}/namespaces/{NAMESPACE}/pods"
@@ -108,7 +108,7 @@ class Pod:
         """Checks what it sees, and what it got by the simulator's record, which it returns."""
         until(f"{self.name} to fill its quota", lambda: "opened" in self.output())
         assert f"with {mib} MiB" in self.output(), self.output()
-        use = gpus.uses()[self.pid]
+        use = uses(gpus.MACHINE)[self.pid]
         assert mib - 1024 <= use["peak_bytes"] >> 20 <= mib, (self, use)
         return use
 

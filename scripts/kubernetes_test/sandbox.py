@@ -1,28 +1,15 @@
 """Keeps what a kubelet and a container runtime do to a machine inside our namespaces."""
 
-import fcntl
-import os
-import socket
-import struct
 from pathlib import Path
 
-from .tools import WORK, run
+from harness import WORK, enter_namespaces, run
 
 # The kubelet sets these for the whole machine unless it finds them set.
 SYSCTLS = {"vm/overcommit_memory": 1, "kernel/panic": 10, "kernel/panic_on_oops": 1}
-SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
 
 def enter(host_name: str) -> None:
-    if os.getpid() != 1:
-        raise SystemExit("this needs namespaces of its own: run scripts/test-kubernetes")
-    socket.sethostname(host_name)
-    with socket.socket() as any_socket:
-        fcntl.ioctl(any_socket, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-    for folder in ("/run", "/var/lib", "/var/log", "/dev/shm"):
-        run("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", folder)
-    WORK.mkdir()
-
+    enter_namespaces(host_name)
     run("mount", "--bind", "-o", "ro", "/proc/sys", "/proc/sys")
     for name, value in SYSCTLS.items():
         stand_in = WORK / name.replace("/", ".")

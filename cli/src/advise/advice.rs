@@ -4,15 +4,13 @@ use super::job::Ending;
 use super::limit::LimitKind;
 use super::meter::Measured;
 use super::next::{Invocation, NextStep};
+use crate::sizing::{COMPUTE_MARGIN, memory_for};
 use gpufrac_host::Card;
 use gpufrac_policy::mig::Model;
 use gpufrac_policy::{Bytes, GpuUuid, Share};
 use serde::Serialize;
 
 const VERSION: u32 = 1;
-/// Room for a run that differs a little, in percent of what was measured.
-const MEMORY_MARGIN: u64 = 110;
-const COMPUTE_MARGIN: f64 = 120.0;
 const MEMORY_STEP: Bytes = Bytes::mib(256);
 const COMPUTE_STEP_PERCENT: u64 = 5;
 /// Waiting, or neighbours' work, below this part of the time changes nothing that matters.
@@ -85,7 +83,7 @@ impl Measured {
 
     fn size(&self) -> Size {
         let usable = self.usable.0.max(1);
-        let wanted = (self.peak.0.saturating_mul(MEMORY_MARGIN) / 100).min(usable);
+        let wanted = memory_for(self.peak).0.min(usable);
         let memory_bytes = wanted.next_multiple_of(MEMORY_STEP.0).min(usable);
         let mut steps = (1..=100 / COMPUTE_STEP_PERCENT).map(|step| step * COMPUTE_STEP_PERCENT);
         let compute = steps.find(|step| *step as f64 >= self.share() * COMPUTE_MARGIN);
@@ -151,7 +149,7 @@ impl Advice {
             .and_then(|(uuid, measured)| Model::of_card(&card(*uuid)?.name, measured.card));
         // Not capped by the card, since a profile may be of a larger one.
         let peak = all().map(|measured| measured.peak.0).max().unwrap_or(0);
-        let memory = Bytes(peak.saturating_mul(MEMORY_MARGIN) / 100);
+        let memory = memory_for(Bytes(peak));
         let profile = match own_model {
             Some(model) => model.smallest_profile(memory, Share::NONE).map(|it| it.to_string()),
             None => (Model::named(REFERENCE_MODEL).ok())

@@ -6,7 +6,7 @@ use anyhow::Result;
 use gpufrac_api::Client;
 use gpufrac_host::Card;
 use gpufrac_host::snapshot::Observer;
-use gpufrac_table::Folder;
+use gpufrac_table::{DAEMON_GRANTS, Folder};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -20,8 +20,8 @@ const STICKY: u32 = 0o1000;
 pub fn check(folder: &Folder, cards: &[Card]) -> Result<Finding> {
     folder.check_joinable(cards.iter().map(|card| card.uuid).chain(folder.gpus()?))?;
     let (path, mode) = (folder.path(), fs::metadata(folder.path())?.mode());
-    let grants = path.join("grants");
-    Ok(if grants.exists() && folder.grants()?.is_none() {
+    let grants = path.join(DAEMON_GRANTS);
+    Ok(if grants.exists() && folder.grants_in(DAEMON_GRANTS)?.is_none() {
         Finding::failed(
             format!("{grants:?} is ignored, since others could have written it"),
             "remove it and restart the daemon; it must belong to root or the folder's owner, with \
@@ -66,7 +66,7 @@ pub fn check_daemon(host: &Host) -> Finding {
         return Finding::skipped("needs the folder", None);
     };
     let Some(daemon) = snapshot.daemon else {
-        let grants = host.folder.grants().ok().flatten().unwrap_or_default();
+        let grants = host.folder.grants_in(DAEMON_GRANTS).ok().flatten().unwrap_or_default();
         let is_configured =
             host.simulator.is_none() && Path::new(gpufrac_store::CONFIG_PATH).exists();
         return if !grants.entries.is_empty() {

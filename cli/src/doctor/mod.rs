@@ -6,6 +6,7 @@ mod folder;
 mod room;
 mod round_trip;
 mod shell;
+mod slurm;
 mod trial;
 
 pub use driver::first_gpu;
@@ -68,6 +69,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         report.add("sizes", sizes);
     }
     report.add("nvml", driver::check_nvml(&cards));
+    for (name, finding) in host.simulator.is_none().then(slurm::check).unwrap_or_default() {
+        report.add(name, finding);
+    }
 
     let can_try = has_driver && read.is_ok() && (has_folder || is_apart(&settings));
     let lab = preload
@@ -115,7 +119,7 @@ fn check_library(path: Result<&Path, &anyhow::Error>) -> Finding {
 
 /// Whether children can be given a table of their own.
 fn is_apart(settings: &Settings) -> bool {
-    settings.file.dir.is_none() && settings.user.is_none()
+    settings.file.dir.is_none() && settings.user.is_none() && settings.job.is_none()
 }
 
 /// Where children run. A private table keeps full grants from starving them.

@@ -70,6 +70,10 @@ pub fn admit(
     tenant: &Tenant,
 ) -> Result<Option<Admitted>> {
     let needs_daemon = flags.wait || flags.gpus.is_some();
+    if let Some(job) = &settings.job {
+        ensure!(!needs_daemon, "--wait and --gpus can't add to what Slurm gave job {}", job.id);
+        return Ok(None);
+    }
     let Some(client) = Client::find(&host.folder) else {
         let path = host.folder.path();
         ensure!(!needs_daemon, "--wait and --gpus need a daemon, and none serves {path:?}");

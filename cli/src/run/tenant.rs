@@ -36,9 +36,12 @@ pub fn resolve(
     program: &OsStr,
     is_nested: bool,
 ) -> Result<Tenant> {
+    if let Some(job) = settings.job_without_gpus() {
+        bail!("Slurm job {job} has no GPU here; ask for one with --gres");
+    }
     let asked = settings.environment.tenant.as_ref();
     ensure!(
-        asked.is_none() || asked == settings.tenant(),
+        asked.is_none() || settings.job.is_some() || asked == settings.tenant(),
         "{FILE} sets the tenant of every process here, so no other can be named"
     );
     let grants = folder.grants()?;

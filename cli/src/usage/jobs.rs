@@ -32,6 +32,7 @@ pub fn clip(interval: Interval, range: Range) -> Option<Interval> {
         used_byte_seconds: interval.used_byte_seconds * part,
         idle_seconds: interval.idle_seconds.map(|seconds| seconds * part),
         idle_byte_seconds: interval.idle_byte_seconds * part,
+        untimed_seconds: interval.untimed_seconds * part,
         ..interval
     })
 }
@@ -73,4 +74,5 @@ fn append(stay: &mut Interval, next: &Interval) {
     stay.used_byte_seconds += next.used_byte_seconds;
     stay.idle_seconds = stay.idle_seconds.into_iter().chain(next.idle_seconds).reduce(|a, b| a + b);
     stay.idle_byte_seconds += next.idle_byte_seconds;
+    stay.untimed_seconds += next.untimed_seconds;
 }

@@ -3,6 +3,7 @@
 mod jobs;
 mod range;
 mod render;
+mod slurm;
 mod spreadsheet;
 mod totals;
 mod waste;
@@ -33,7 +34,7 @@ pub struct Args {
     /// Count up to this time or time ago, or to the end of this date
     #[arg(long, value_name = "WHEN")]
     until: Option<When>,
-    /// Give a row to each user, or to each Unix group
+    /// Give a row to each user, Unix group, Slurm account or Slurm job
     #[arg(long, value_name = "WHAT", default_value = "user")]
     by: By,
     /// Print the rows as CSV, for a spreadsheet

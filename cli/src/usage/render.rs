@@ -2,9 +2,10 @@
 
 use super::HOUR;
 use super::range::local;
-use super::totals::{Report, Totals};
+use super::slurm::SlurmJob;
+use super::totals::{By, Report, Totals};
 use super::waste::{Idle, Oversized};
-use crate::text::gib;
+use crate::text::{gib, percent};
 use gpufrac_policy::Bytes;
 use gpufrac_text::{Table, left, right, wrap};
 
@@ -32,6 +33,14 @@ pub fn lines(report: &Report) -> Vec<String> {
         paragraphs.push(vec!["Jobs that held far more than they used:".into()]);
         paragraphs.push(ranking("DATE", &figures, rows));
         paragraphs.push(vec!["`gpufrac advise` sizes a job.".into()]);
+    }
+    let small: Vec<_> = report.slurm_jobs.iter().filter(|job| job.should_share).collect();
+    if !small.is_empty() {
+        let figures = ["GPUS", "HOURS", "PEAK MEMORY", "GPU TIME"];
+        paragraphs.push(vec![
+            "Slurm jobs that had whole GPUs, and used under half the memory and time:".into(),
+        ]);
+        paragraphs.push(ranking("ACCOUNT", &figures, small.into_iter().map(should_share)));
     }
     paragraphs.extend(notes(report).iter().map(|note| wrap(note, "", "")));
     paragraphs.join(&String::new())
@@ -77,9 +86,12 @@ fn day(unix_ms: u64) -> String {
 }
 
 fn totals(report: &Report) -> Vec<String> {
-    let (title, mut rows): (_, Vec<_>) = match &report.groups {
-        Some(groups) => ("GROUP", groups.iter().map(|it| row(&it.name, &it.totals)).collect()),
-        None => ("USER", report.users.iter().map(|it| row(&it.name, &it.totals)).collect()),
+    let (groups, accounts) = (report.groups.iter().flatten(), report.accounts.iter().flatten());
+    let (title, mut rows): (_, Vec<_>) = match report.by {
+        By::User => ("USER", report.users.iter().map(|it| row(&it.name, &it.totals)).collect()),
+        By::Group => ("GROUP", groups.map(|it| row(&it.name, &it.totals)).collect()),
+        By::Account => ("ACCOUNT", accounts.map(|it| row(&it.name, &it.totals)).collect()),
+        By::Job => return slurm_jobs(&report.slurm_jobs),
     };
     if rows.len() > 1 {
         rows.push(row("in all", &report.total));
@@ -87,6 +99,31 @@ fn totals(report: &Report) -> Vec<String> {
     let figures = ["JOBS", "GPU-H USED", "HELD", "GiB-H USED", "HELD", "IDLE", "PEAK"].map(right);
     let columns = Vec::from_iter([left(title)].into_iter().chain(figures));
     Table::new(&columns, 2, rows).wrapped().lines("")
+}
+
+fn slurm_jobs(jobs: &[SlurmJob]) -> Vec<String> {
+    if jobs.is_empty() {
+        return vec!["None of the tenants was a Slurm job.".into()];
+    }
+    let figures = ["SHARDS", "GPU-H USED", "HELD", "PEAK"].map(right);
+    let columns = Vec::from_iter(["JOB", "USER", "ACCOUNT"].map(left).into_iter().chain(figures));
+    let row = |job: &SlurmJob| {
+        let Totals { gpu_hours, held_gpu_hours, peak_bytes, .. } = job.totals;
+        let shards = job.shards.map_or("whole".into(), |shards| shards.to_string());
+        let [used, held] = [gpu_hours, held_gpu_hours].map(|hours| format!("{hours:.2}"));
+        [slurm_names(job), vec![shards, used, held, Bytes(peak_bytes).to_string()]].concat()
+    };
+    Table::new(&columns, 2, jobs.iter().map(row)).wrapped().lines("")
+}
+
+fn slurm_names(job: &SlurmJob) -> Vec<String> {
+    vec![job.job_id.to_string(), job.user.clone(), job.account.clone().unwrap_or("-".into())]
+}
+
+fn should_share(job: &SlurmJob) -> Vec<String> {
+    let [memory, time] = [job.memory_part.unwrap_or_default(), job.used_share].map(percent);
+    [slurm_names(job), vec![job.gpus.to_string(), format!("{:.2}", job.hours), memory, time]]
+        .concat()
 }
 
 fn row(name: &str, totals: &Totals) -> Vec<String> {
@@ -97,11 +134,11 @@ fn row(name: &str, totals: &Totals) -> Vec<String> {
 
 /// The first rows of a list of jobs.
 fn ranking(
-    date: &str,
+    third: &str,
     figures: &[&str],
     rows: impl ExactSizeIterator<Item = Vec<String>>,
 ) -> Vec<String> {
-    let names = ["JOB", "USER", date].map(left);
+    let names = ["JOB", "USER", third].map(left);
     let columns = Vec::from_iter(names.into_iter().chain(figures.iter().copied().map(right)));
     let more = rows.len().saturating_sub(MAX_NAMED);
     let mut lines = Table::new(&columns, 2, rows.take(MAX_NAMED)).wrapped().lines("");

@@ -1,6 +1,6 @@
 //! The totals as CSV that a spreadsheet can open without running anything.
 
-use super::totals::{Report, Totals};
+use super::totals::{By, Report, Totals};
 use anyhow::Result;
 use csv::{QuoteStyle, WriterBuilder};
 
@@ -18,25 +18,52 @@ const FIGURES: [&str; 7] = [
 pub fn csv(report: &Report) -> Result<Vec<u8>> {
     // Quotes keep a name in one cell where a spreadsheet splits at semicolons too.
     let mut out = WriterBuilder::new().quote_style(QuoteStyle::NonNumeric).from_writer(Vec::new());
-    if let Some(groups) = &report.groups {
-        out.write_record(["group", "users", "users_in_other_groups"].iter().chain(&FIGURES))?;
-        for group in groups {
-            let counts = [group.users.len(), group.users_in_other_groups].map(|it| it.to_string());
-            out.write_record(row(&group.name, &counts, &group.totals))?;
+    match report.by {
+        By::User => {
+            out.write_record(["user", "uid"].iter().chain(&FIGURES))?;
+            for user in &report.users {
+                out.write_record(row(&[text(&user.name), user.uid.to_string()], &user.totals))?;
+            }
         }
-    } else {
-        out.write_record(["user", "uid"].iter().chain(&FIGURES))?;
-        for user in &report.users {
-            out.write_record(row(&user.name, &[user.uid.to_string()], &user.totals))?;
+        By::Group => {
+            out.write_record(["group", "users", "users_in_other_groups"].iter().chain(&FIGURES))?;
+            for group in report.groups.iter().flatten() {
+                let [users, shared] =
+                    [group.users.len(), group.users_in_other_groups].map(|it| it.to_string());
+                out.write_record(row(&[text(&group.name), users, shared], &group.totals))?;
+            }
+        }
+        By::Account => {
+            out.write_record(["account"].iter().chain(&FIGURES))?;
+            for account in report.accounts.iter().flatten() {
+                out.write_record(row(&[text(&account.name)], &account.totals))?;
+            }
+        }
+        By::Job => {
+            let names = ["job_id", "user", "account", "shards", "should_share"];
+            out.write_record(names.iter().chain(&FIGURES))?;
+            for job in &report.slurm_jobs {
+                let cells = [
+                    job.job_id.to_string(),
+                    text(&job.user),
+                    text(job.account.as_deref().unwrap_or_default()),
+                    job.shards.map(|shards| shards.to_string()).unwrap_or_default(),
+                    job.should_share.to_string(),
+                ];
+                out.write_record(row(&cells, &job.totals))?;
+            }
         }
     }
     Ok(out.into_inner()?)
 }
 
-fn row(name: &str, numbers: &[String], totals: &Totals) -> Vec<String> {
+fn text(name: &str) -> String {
     let is_formula = name.starts_with(['=', '+', '-', '@', '\t', '\r']);
-    let name = if is_formula { format!("'{name}") } else { name.into() };
+    if is_formula { format!("'{name}") } else { name.into() }
+}
+
+fn row(first: &[String], totals: &Totals) -> Vec<String> {
     let hours = totals.hours().map(|hours| hours.map(|it| format!("{it:.4}")).unwrap_or_default());
     let (jobs, peak) = (totals.jobs.to_string(), totals.peak_bytes.to_string());
-    [&[name], numbers, &[jobs], &hours, &[peak]].concat()
+    [first, &[jobs], &hours, &[peak]].concat()
 }

@@ -2,6 +2,7 @@
 
 use super::jobs::{self, Job};
 use super::range::Range;
+use super::slurm::{self, Account, SlurmJob};
 use super::waste::{self, Idle, Oversized};
 use super::{GIB_HOUR, HOUR};
 use gpufrac_host::snapshot::login;
@@ -15,16 +16,20 @@ const VERSION: u32 = 1;
 /// No Unix group's name has a space.
 const NO_GROUP: &str = "(no group)";
 
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum By {
     User,
     Group,
+    Account,
+    Job,
 }
 
 /// Times are in milliseconds since the Unix epoch.
 #[derive(Debug, Serialize)]
 pub struct Report {
     version: u32,
+    #[serde(skip)]
+    pub by: By,
     /// What was asked for.
     #[serde(flatten)]
     pub range: Range,
@@ -38,6 +43,11 @@ pub struct Report {
     /// The same. Only with `--by group`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub groups: Option<Vec<Group>>,
+    /// The same. Only with `--by account`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub accounts: Option<Vec<Account>>,
+    /// Those that held the most GPU-hours come first.
+    pub slurm_jobs: Vec<SlurmJob>,
     /// Of all users, each counted once.
     pub total: Totals,
     /// The costliest first.
@@ -107,11 +117,14 @@ impl Report {
         oversized.sort_by(|a, b| b.waste().total_cmp(&a.waste()));
         Self {
             version: VERSION,
+            by,
             range,
             from_ms,
             to_ms,
             record_begins_ms: history.begins_ms,
             groups: (by == By::Group).then(|| groups(&users)),
+            accounts: (by == By::Account).then(|| slurm::accounts(&jobs)),
+            slurm_jobs: slurm::jobs(&jobs),
             total: Totals::of_users(&users),
             users,
             idle,
@@ -146,7 +159,7 @@ fn groups(users: &[User]) -> Vec<Group> {
 }
 
 impl Totals {
-    fn of(job: &Job) -> Self {
+    pub(super) fn of(job: &Job) -> Self {
         let stays = job.stays.iter().map(|stay| Self {
             jobs: 0,
             gpu_hours: stay.gpu_seconds / HOUR,
@@ -163,7 +176,7 @@ impl Totals {
         users.into_iter().fold(Self::default(), |sum, user| sum.plus(&user.totals))
     }
 
-    fn plus(self, other: &Self) -> Self {
+    pub(super) fn plus(self, other: &Self) -> Self {
         let idle = self.idle_gib_hours.into_iter().chain(other.idle_gib_hours);
         Self {
             jobs: self.jobs + other.jobs,

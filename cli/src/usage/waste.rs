@@ -67,7 +67,12 @@ pub struct Oversized {
 }
 
 pub fn oversized(jobs: &[Job], user: &str) -> impl Iterator<Item = Oversized> {
-    jobs.iter().flat_map(|job| &job.stays).filter_map(move |stay| Oversized::of(stay, user))
+    // Slurm's jobs with whole GPUs have a list of their own.
+    let is_part = |stay: &&Interval| stay.slurm.as_ref().is_none_or(|job| job.shards.is_some());
+    jobs.iter()
+        .flat_map(|job| &job.stays)
+        .filter(is_part)
+        .filter_map(move |stay| Oversized::of(stay, user))
 }
 
 impl Oversized {

@@ -18,7 +18,8 @@ impl GpuGrantView {
             (priority != Priority::Normal).then(|| format!("{priority} priority")),
             (mode == Mode::Observe).then(|| "observed only".into()),
         ];
-        Vec::from_iter(parts.into_iter().flatten()).join(", ")
+        let parts = Vec::from_iter(parts.into_iter().flatten());
+        if parts.is_empty() { "no limit".into() } else { parts.join(", ") }
     }
 }
 

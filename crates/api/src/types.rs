@@ -90,6 +90,8 @@ pub enum Kind {
     User,
     Set,
     Job,
+    /// What Slurm has allocated to a job. It is no record of the daemon's.
+    Slurm,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

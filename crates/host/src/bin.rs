@@ -169,7 +169,9 @@ impl<'a> Bin<'a> {
         let (mut reclaimable, mut ungranted) = (whole, whole);
         let mut swappable = Vec::new();
         for NamedGrant { name, limits, is_lasting } in grants {
-            let taken = Amount::of(&limits, usable);
+            // A Slurm job that has the GPU to itself is granted no amount, so that nothing limits it.
+            let has_all = name.slurm_job().is_some() && !limits.has_amount();
+            let taken = if has_all { whole } else { Amount::of(&limits, usable) };
             ungranted = ungranted.less(taken);
             if is_lasting {
                 reclaimable = reclaimable.less(taken);

@@ -1,9 +1,12 @@
 //! Replacing the daemon's files whole.
 
+use anyhow::Context;
+use gpufrac_table::Folder;
 use std::fs::{self, File, Permissions};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 /// Starts the name of whatever the daemon is about to rename into place.
@@ -28,6 +31,20 @@ pub fn replace(path: &Path, contents: &[u8], durability: Durability) -> io::Resu
     staged.as_file().sync_all()?;
     staged.persist(path)?;
     File::open(dir)?.sync_all()
+}
+
+/// In a folder that all may write, anyone could have left something under one of these names. It is
+/// moved rather than removed, since it may be a folder with anything in it.
+pub fn move_foreign(folder: &Folder, names: &[&str]) -> anyhow::Result<()> {
+    for name in names {
+        let path = folder.path().join(name);
+        if fs::symlink_metadata(&path).is_ok_and(|found| !folder.may_grant(found.uid())) {
+            let aside = format!("{name}.foreign-{:016x}", RandomState::new().hash_one(name));
+            fs::rename(&path, folder.path().join(aside))
+                .with_context(|| format!("cannot move away {path:?}, which is another user's"))?;
+        }
+    }
+    Ok(())
 }
 
 /// Clears away what a daemon that was killed left half made. The caller is the folder's one daemon.

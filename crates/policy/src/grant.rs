@@ -46,6 +46,16 @@ pub struct Grants {
 }
 
 impl Grants {
+    /// Adds the grants of Slurm's jobs. Each hides any other of its name, which a user could have
+    /// made in advance.
+    pub fn add_allocations(&mut self, allocations: Vec<Grant>) {
+        let is_hidden = |name: &TenantName| {
+            name.slurm_job().is_some() && allocations.iter().any(|it| it.name == *name)
+        };
+        self.entries.retain(|grant| !is_hidden(&grant.name));
+        self.entries.extend(allocations);
+    }
+
     /// The granted tenant of a process of `uid`: the one it `asked` for if it may join that, else
     /// its user's own.
     pub fn tenant_for(&self, uid: u32, asked: Option<&TenantName>) -> Option<&TenantName> {

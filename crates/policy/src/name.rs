@@ -4,6 +4,8 @@ use crate::Expected;
 use std::fmt;
 use std::str::FromStr;
 
+const SLURM_PREFIX: &str = "slurm:";
+
 /// Text that is safe to print: no control characters, and short enough for the table.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TenantName(String);
@@ -36,6 +38,16 @@ impl TenantName {
     /// The user's login, if this is the name of a user's own tenant.
     pub fn login(&self) -> Option<&str> {
         self.0.strip_prefix(Self::USER_PREFIX)
+    }
+
+    /// The tenant of a Slurm job, on each of its nodes.
+    pub fn of_slurm_job(id: u32) -> Self {
+        Self(format!("{SLURM_PREFIX}{id}"))
+    }
+
+    /// The job's id, if this is the name of a Slurm job's tenant.
+    pub fn slurm_job(&self) -> Option<u32> {
+        self.0.strip_prefix(SLURM_PREFIX)?.parse().ok()
     }
 
     pub fn as_str(&self) -> &str {

@@ -3,7 +3,7 @@
 use crate::{Layer, LeftOut, Level, Settings, TenantSetting};
 use gpufrac_policy::mig::Model;
 use gpufrac_policy::{
-    Declaration, Gpu, Grants, Limits, MAX_SUBTENANTS, Source, Sourced, Subtenant, Swap,
+    Declaration, Gpu, Grants, Limits, MAX_SUBTENANTS, Mode, Source, Sourced, Subtenant, Swap,
 };
 
 impl Settings {
@@ -47,7 +47,7 @@ impl Settings {
             _ => grant.filter(|_| !is_users).map(|grant| grant.limits).unwrap_or_default(),
         };
         // A tenant that the program didn't choose has other programs too.
-        let is_imposed = is_users || self.is_in_files_tenant();
+        let is_imposed = is_users || self.is_in_files_tenant() || self.job.is_some();
         for (index, (level, layer)) in self.levels.iter().enumerate() {
             let limits = Limits { swap: None, ..on(layer, Source::Environment)? };
             let is_limited =
@@ -60,6 +60,13 @@ impl Settings {
             } else if limits != Limits::default() {
                 process.subtenants.push(Subtenant { key: level.key, limits });
             }
+        }
+        // A Slurm job that has whole GPUs is only measured, unless its user divides them.
+        if self.job.is_some() && grant.is_some_and(|grant| !grant.limits.has_amount()) {
+            let unlimited = (!self.has_limit()).then_some(Mode::Observe);
+            let mode = self.environment.mode.filter(|_| !self.file.has_limit()).or(unlimited);
+            let mode = mode.map(|mode| Sourced::new(mode, Source::Environment));
+            process.limits.mode = process.limits.mode.or(mode);
         }
         // The table has no word for a fallback's, and neighbours have to agree on who is swappable.
         process.limits.swap = self.swap().or(process.fallback.swap.take());

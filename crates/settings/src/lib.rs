@@ -39,7 +39,8 @@ pub struct Settings {
     /// The first level is its container's.
     pub is_contained: bool,
     pub user: Option<UserTenant>,
-    /// A daemon has published grants in its folder.
+    pub job: Option<SlurmJob>,
+    /// Somebody has published grants in its folder.
     pub has_grants: bool,
     /// The machine's folder, if a daemon has published grants there and not in the process's own.
     pub granting_dir: Option<PathBuf>,
@@ -65,6 +66,16 @@ pub struct UserTenant {
     pub name: TenantName,
     /// The daemon's folder, which the process can't swap for another.
     pub dir: PathBuf,
+}
+
+/// The Slurm job that the process is in. No setting takes it out of that job's tenant.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SlurmJob {
+    pub id: u32,
+    tenant: TenantSetting,
+    /// Whose grant it has. `None` if it has none, and so may use no GPU.
+    pub owner_uid: Option<u32>,
+    dir: PathBuf,
 }
 
 /// A per-GPU list in this source leaves the GPU out, so it can't be used.
@@ -124,7 +135,9 @@ impl Settings {
     /// Whether anything asks for a tenant or a limit. A process with neither is only kept out of
     /// what is granted.
     pub fn is_limited(&self) -> bool {
-        self.user.is_some() || self.layers().any(|(layer, _)| layer.is_active())
+        self.user.is_some()
+            || self.job.is_some()
+            || self.layers().any(|(layer, _)| layer.is_active())
     }
 
     /// False if the shim has nothing to do.
@@ -150,6 +163,11 @@ impl Settings {
         self.layers().chain(self.fallback()).any(|(layer, _)| layer.has_limit())
     }
 
+    /// The process's Slurm job, if that has no GPU on this machine.
+    pub fn job_without_gpus(&self) -> Option<u32> {
+        self.job.as_ref().filter(|job| job.owner_uid.is_none()).map(|job| job.id)
+    }
+
     pub fn scope(&self) -> Scope {
         self.file.scope.or(self.environment.scope).unwrap_or_default()
     }
@@ -167,12 +185,14 @@ impl Settings {
     }
 
     pub fn tenant(&self) -> Option<&TenantSetting> {
-        self.file.tenant.as_ref().or(self.environment.tenant.as_ref())
+        let jobs = self.job.as_ref().map(|job| &job.tenant);
+        jobs.or(self.file.tenant.as_ref()).or(self.environment.tenant.as_ref())
     }
 
     pub fn dir(&self) -> Option<&Path> {
         let users = self.user.as_ref().map(|user| user.dir.as_path());
-        users.or(self.file.dir.as_deref()).or(self.environment.dir.as_deref())
+        let jobs = self.job.as_ref().map(|job| job.dir.as_path());
+        jobs.or(users).or(self.file.dir.as_deref()).or(self.environment.dir.as_deref())
     }
 
     /// Logging grants nothing, so whoever starts the process may choose it.

@@ -9,9 +9,10 @@ use crate::spec::StoredSpec;
 use crate::sync::{Futex, Guard, RobustMutex, Word};
 use crate::{Fault, MAX_GPUS, Spec, Utilisation, clock, sweep};
 use memmap2::{Advice, MmapRaw};
-use std::ffi::OsString;
+use std::ffi::{CStr, OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -58,6 +59,17 @@ pub struct Machine {
     mapping: MmapRaw,
 }
 
+/// The folder of the file that holds this code, as the loader named it.
+fn library_dir() -> Option<PathBuf> {
+    // SAFETY: null pointers are valid there, and the name that it gives lasts while we are loaded.
+    let name = unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(library_dir as *const _, &raw mut info);
+        CStr::from_ptr(info.dli_fname.as_ref()?)
+    };
+    Some(Path::new(OsStr::from_bytes(name.to_bytes())).parent()?.into())
+}
+
 impl Machine {
     /// Makes a machine in `dir`, which is created if need be. Fails if one is already there.
     pub fn create(dir: &Path, spec: &Spec) -> io::Result<Self> {
@@ -99,10 +111,12 @@ impl Machine {
         Ok(Self { dir, path, spec, mapping })
     }
 
-    /// Opens the machine that [`DIR_VARIABLE`] names.
+    /// Opens the machine that [`DIR_VARIABLE`] names, or else the one whose folder the calling library
+    /// was loaded from. A real driver needs no variable either.
     pub fn from_env() -> io::Result<Self> {
         let unset = || io::Error::new(ErrorKind::NotFound, format!("{DIR_VARIABLE} is not set"));
-        Self::open(Path::new(&env::var_os(DIR_VARIABLE).ok_or_else(unset)?))
+        let beside = || library_dir().filter(|dir| dir.join(FILE_NAME).exists());
+        Self::open(&env::var_os(DIR_VARIABLE).map(PathBuf::from).or_else(beside).ok_or_else(unset)?)
     }
 
     pub fn dir(&self) -> &Path {

@@ -52,6 +52,25 @@ pub struct Interval {
     pub idle_seconds: Option<f64>,
     /// That memory, which is its grant or else its use, times that time.
     pub idle_byte_seconds: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slurm: Option<SlurmJob>,
+    /// For how long a Slurm job's whole GPU had work that gpufrac couldn't time.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub untimed_seconds: f64,
+}
+
+/// Its stay lasts as long as its allocation, whether or not it has a process on the GPU.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SlurmJob {
+    pub id: u32,
+    pub account: Option<String>,
+    /// `None` if it had the whole GPU.
+    pub shards: Option<u32>,
+}
+
+fn is_zero(seconds: &f64) -> bool {
+    *seconds == 0.0
 }
 
 impl Interval {

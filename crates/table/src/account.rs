@@ -1,9 +1,11 @@
 //! Finding a tenant's account with the scheduler, and opening one.
 
+use crate::error::Error;
+use crate::folder::Folder;
 use crate::layout::{Account, MAX_PROCESSES};
 use crate::live::{Live, bounded};
 use crate::refusal::Refusal;
-use gpufrac_policy::{Roster, TenantKey};
+use gpufrac_policy::{Bytes, GpuUuid, Roster, TenantKey};
 use gpufrac_scheduler::is_in_debt;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -16,6 +18,8 @@ pub struct Totals {
     pub refusals: u64,
     /// `None` too where a shim that doesn't keep it has used the account since.
     pub last_refusal: Option<Refusal>,
+    /// Only for a Slurm job, whose report comes after its processes have gone.
+    pub peak: Bytes,
     pub swap_outs: u64,
     pub swap_ins: u64,
     /// The time that those swaps took, both ways.
@@ -41,6 +45,7 @@ impl Live {
                 throttled_ns: account.throttled_ns.load(Relaxed),
                 refusals: account.refusals.load(SeqCst),
                 last_refusal: account.last_refusal(),
+                peak: Bytes(account.peak_bytes.load(Relaxed)),
                 swap_outs: account.swap_outs.load(Relaxed),
                 swap_ins: account.swap_ins.load(Relaxed),
                 swap_ns: account.swap_ns.load(Relaxed),
@@ -52,8 +57,9 @@ impl Live {
 
     /// The account of `key`, opened if need be.
     ///
-    /// The account of a tenant that has left is reused only once its debts are paid, or there is
-    /// no other, so that a job can't shed them by restarting.
+    /// The account of a tenant that has left is reused only once its debts are paid, so that a job
+    /// can't shed them by restarting, and once its grant has gone, so that its totals last as long.
+    /// Or else when there is no other.
     pub(crate) fn open_account(&self, key: TenantKey, roster: &Roster, now: u64) -> usize {
         if let Some(found) = self.find_account(key) {
             return found;
@@ -63,11 +69,13 @@ impl Live {
         let subtenants =
             present.clone().flat_map(|tenant| &tenant.subtenants).map(|(key, _)| key.0);
         let present: BTreeSet<_> = present.map(|tenant| tenant.key.0).chain(subtenants).collect();
-        for needs_no_debt in [true, false] {
+        let granted: BTreeSet<_> = roster.tenants.iter().map(|tenant| tenant.key.0).collect();
+        for is_choosy in [true, false] {
             for (index, account) in layout.schedule.accounts.iter().enumerate() {
                 // Read first: if a sibling takes this account, one of the next two steps notices.
                 let former = account.key.load(SeqCst);
-                let is_taken = present.contains(&former) || (needs_no_debt && account.owes(now));
+                let is_taken = present.contains(&former)
+                    || (is_choosy && (granted.contains(&former) || account.owes(now)));
                 if is_taken && former != key.0 {
                     continue;
                 }
@@ -88,6 +96,15 @@ impl Live {
     }
 }
 
+impl Folder {
+    /// Starts the totals of a tenant that has no process on `gpu` from zero.
+    pub fn reset_account(&self, gpu: GpuUuid, key: TenantKey) -> Result<(), Error> {
+        let Some(live) = Live::open(self, gpu, true)? else { return Ok(()) };
+        live.find_account(key).inspect(|at| live.layout().schedule.accounts[*at].reset());
+        Ok(())
+    }
+}
+
 impl Account {
     fn owes(&self, now: u64) -> bool {
         let buckets = [&self.limit_bucket, &self.share_bucket];
@@ -100,7 +117,7 @@ impl Account {
         let Self { vtime, share_bucket, limit_bucket, rates, .. } = self;
         let words = [gpu_time_ns, throttled_ns, refusals, vtime, share_bucket, limit_bucket, rates];
         let swaps = [&self.swap_outs, &self.swap_ins, &self.swap_ns];
-        let rest = self.retired.iter().chain(&self.last_refusal);
+        let rest = self.retired.iter().chain(&self.last_refusal).chain([&self.peak_bytes]);
         words.into_iter().chain(swaps).chain(rest).for_each(|word| word.store(0, SeqCst));
     }
 }

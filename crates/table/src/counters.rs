@@ -4,6 +4,7 @@
 //! slot, and GPU time in the account, until a later process takes that over.
 
 use crate::account::Totals;
+use crate::clock::now_ns;
 use crate::error::Error;
 use crate::folder::Folder;
 use crate::layout::Slot;
@@ -69,7 +70,13 @@ impl Member {
             if members.len() > 1 {
                 snapshot.live.reclaim(members.iter().copied());
             }
-            peak.fetch_max(state.holdings(members).held.0, Relaxed);
+            let (held, live, tenant) =
+                (state.holdings(members).held.0, snapshot.live, snapshot.tenant());
+            peak.fetch_max(held, Relaxed);
+            if tenant.name.slurm_job().is_some() && live.has_our_scheduler() {
+                let account = live.open_account(tenant.key, snapshot.roster(), now_ns());
+                live.layout().schedule.accounts[account].peak_bytes.fetch_max(held, Relaxed);
+            }
         }
     }
 }

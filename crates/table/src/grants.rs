@@ -1,4 +1,5 @@
-//! The grants file: a header and fixed-size records of little-endian words, replaced whole.
+//! The grants files: a header and fixed-size records of little-endian words, replaced whole. The
+//! daemon writes one and Slurm's hooks another, so that neither needs the other. Readers get both.
 //!
 //! Before the grants comes a record for each MIG compute instance that has siblings. A shim that
 //! doesn't know these reads them as grants on no GPU and for no user, and so passes them over.
@@ -14,10 +15,13 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{BufReader, ErrorKind, Read};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::Path;
 
 /// A tenant counts once for each GPU that it is granted.
 pub const MAX_GRANTS: usize = 16_384;
+
+pub const DAEMON_GRANTS: &str = "grants";
+pub const SLURM_GRANTS: &str = "slurm-grants";
 
 const MAGIC: u64 = u64::from_le_bytes(*b"gpufracG");
 /// Rises only when older readers would misread the file. New fields go in the spare words.
@@ -112,13 +116,18 @@ fn changed_gpus(old: &Grants, new: &Grants) -> Option<Vec<GpuUuid>> {
 }
 
 impl Folder {
-    pub(crate) fn grants_path(&self) -> PathBuf {
-        self.path().join("grants")
+    /// Replaces the daemon's grants, and tells the shims on the GPUs that this affects to read them again.
+    pub fn publish_grants(&self, grants: &Grants) -> Result<(), Error> {
+        self.publish(DAEMON_GRANTS, grants)
     }
 
-    /// Replaces every grant, and tells the shims on the GPUs that this affects to read them again.
-    pub fn publish_grants(&self, grants: &Grants) -> Result<(), Error> {
-        let path = self.grants_path();
+    /// The same for those of Slurm's jobs.
+    pub fn publish_allocations(&self, entries: Vec<Grant>) -> Result<(), Error> {
+        self.publish(SLURM_GRANTS, &Grants { entries, ..Grants::default() })
+    }
+
+    fn publish(&self, file: &str, grants: &Grants) -> Result<(), Error> {
+        let path = self.path().join(file);
         let sets = (0..).zip(&grants.siblings);
         let siblings = sets.flat_map(|(at, set)| set.iter().map(move |it| encode_sibling(at, *it)));
         let records: Vec<_> = siblings.chain(grants.entries.iter().map(encode)).collect();
@@ -126,7 +135,8 @@ impl Folder {
             return Err(Cause::TooManyGrants.at(&path));
         }
         self.create()?;
-        let changed = self.grants().ok().flatten().and_then(|old| changed_gpus(&old, grants));
+        let changed =
+            self.grants_in(file).ok().flatten().and_then(|old| changed_gpus(&old, grants));
         let mut header = [0; RECORD_WORDS];
         header[..4].copy_from_slice(&[MAGIC, VERSION, records.len() as u64, grants.reserve.0]);
         let records = [header].into_iter().chain(records);
@@ -143,13 +153,18 @@ impl Folder {
         Ok(())
     }
 
-    /// `None` if no daemon has published here. Only root and the folder's owner can grant, so a
+    /// `None` if nobody has published here. Only root and the folder's owner can grant, so a
     /// file that anyone else wrote, or could write, is passed over.
     pub fn grants(&self) -> Result<Option<Grants>, Error> {
         self.grants_where(&|_, _| true)
     }
 
-    /// The same, less those that are neither `process`'s nor on `gpu` or its siblings: a machine may
+    /// Those of one of the two files.
+    pub fn grants_in(&self, file: &str) -> Result<Option<Grants>, Error> {
+        self.grants_in_where(file, &|_, _| true)
+    }
+
+    /// All grants, less those that are neither `process`'s nor on `gpu` or its siblings: a machine may
     /// have thousands.
     pub fn grants_concerning(
         &self,
@@ -171,19 +186,27 @@ impl Folder {
         self.grants_where(&|record, _| is_its_own(record))
     }
 
-    /// Whether a daemon has published here. Fails if reading the grants would.
+    /// Whether anyone has published here. Fails if reading the grants would.
     pub fn check_grants(&self) -> Result<bool, Error> {
         Ok(self.grants_where(&|_, _| false)?.is_some())
     }
 
     fn grants_where(&self, keeps: Filter) -> Result<Option<Grants>, Error> {
-        self.check()?;
-        self.read_grants(keeps).map_err(|cause| cause.at(&self.grants_path()))
+        let mut grants = self.grants_in_where(DAEMON_GRANTS, keeps)?;
+        if let Some(slurms) = self.grants_in(SLURM_GRANTS)? {
+            grants.get_or_insert_default().add_allocations(slurms.entries);
+        }
+        Ok(grants)
     }
 
-    fn read_grants(&self, keeps: Filter) -> Result<Option<Grants>, Cause> {
-        let path = self.grants_path();
-        let file = open(&path, false);
+    fn grants_in_where(&self, file: &str, keeps: Filter) -> Result<Option<Grants>, Error> {
+        self.check()?;
+        let path = self.path().join(file);
+        self.read_grants(&path, keeps).map_err(|cause| cause.at(&path))
+    }
+
+    fn read_grants(&self, path: &Path, keeps: Filter) -> Result<Option<Grants>, Cause> {
+        let file = open(path, false);
         // A forgery that can't be opened is passed over too, or anyone could stop every tenant.
         let found = match file.as_ref().map_or_else(|_| path.symlink_metadata(), File::metadata) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
@@ -195,7 +218,9 @@ impl Folder {
         }
         // The first grants may have been published just after we tried to open them.
         let file = match file {
-            Err(error) if error.kind() == ErrorKind::NotFound => return self.read_grants(keeps),
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                return self.read_grants(path, keeps);
+            }
             file => file?,
         };
         let records = (found.len() / RECORD_BYTES as u64).min(MAX_GRANTS as u64 + 1);

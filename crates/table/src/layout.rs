@@ -130,7 +130,9 @@ pub(crate) struct Account {
     pub key: AtomicU64,
     pub gpu_time_ns: AtomicU64,
     pub throttled_ns: AtomicU64,
-    pub retired: [AtomicU64; 3],
+    pub retired: [AtomicU64; 2],
+    /// The most that a Slurm job has held. Version 1 has a use for the word, but is in no such job.
+    pub peak_bytes: AtomicU64,
     pub refusals: AtomicU64,
     /// Shared with version 1, as `refusal.rs` describes.
     pub last_refusal: [AtomicU64; 2],

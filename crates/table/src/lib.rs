@@ -50,7 +50,7 @@ pub use cross_gpu::CrossGpuActivity;
 pub use error::Error;
 pub use fit::OverQuota;
 pub use folder::{Folder, current_uid, file_id, open as open_file};
-pub use grants::MAX_GRANTS;
+pub use grants::{DAEMON_GRANTS, MAX_GRANTS, SLURM_GRANTS};
 pub use layout::MAX_PROCESSES;
 pub use mapping::pid_namespace;
 pub use member::Member;

@@ -3,6 +3,7 @@
 use crate::clock::now_ms;
 use crate::error::Error;
 use crate::folder::{Folder, file_id};
+use crate::grants::{DAEMON_GRANTS, SLURM_GRANTS};
 use crate::live::Live;
 use crate::mapping::pid_namespace;
 use crate::refusal::Refusal;
@@ -36,15 +37,22 @@ pub(crate) struct State {
     /// `None` until it first takes part in swapping. As with `held`, the slot gets a copy.
     pub swap: Option<Status>,
     pub last_refusal: Option<Refusal>,
-    grants_stamp: Option<Stamp>,
+    grants_stamp: Stamp,
 }
 
 /// Tells one publication of the grants from the next, even if the inode is reused.
-type Stamp = ((u64, u64), i64, i64);
+type Stamp = [Option<((u64, u64), i64, i64)>; 2];
 
-fn grants_stamp(folder: &Folder) -> Option<Stamp> {
-    let found = std::fs::symlink_metadata(folder.grants_path()).ok()?;
-    Some((file_id(&found), found.ctime(), found.ctime_nsec()))
+fn grants_stamp(folder: &Folder) -> Stamp {
+    [DAEMON_GRANTS, SLURM_GRANTS].map(|file| {
+        let found = std::fs::symlink_metadata(folder.path().join(file)).ok()?;
+        Some((file_id(&found), found.ctime(), found.ctime_nsec()))
+    })
+}
+
+/// Grants that are deleted stay in force, since losing them would lift limits.
+fn is_news(stamp: Stamp, read: Stamp) -> bool {
+    stamp.iter().zip(read).any(|(now, read)| now.is_some() && *now != read)
 }
 
 impl Member {
@@ -115,8 +123,8 @@ impl Member {
         // Read first: a change made while we work then makes the result stale, not wrong.
         let epoch = live.epoch();
         let stamp = grants_stamp(&self.folder);
-        if stamp != state.grants_stamp {
-            // Grants that are deleted or damaged stay in force: losing them would lift limits.
+        if is_news(stamp, state.grants_stamp) {
+            // Damaged grants change nothing either.
             let OwnProcess { gpu, declaration, .. } = &self.process;
             if let Ok(Some(grants)) = self.folder.grants_concerning(*gpu, declaration) {
                 (state.grants, state.grants_stamp) = (grants, stamp);
@@ -127,7 +135,7 @@ impl Member {
     }
 
     pub(crate) fn has_unread_grants(&self, state: &State) -> bool {
-        grants_stamp(&self.folder).is_some_and(|stamp| Some(stamp) != state.grants_stamp)
+        is_news(grants_stamp(&self.folder), state.grants_stamp)
     }
 
     /// Frees the slots of dead processes now. Returns whether there were any.

@@ -90,8 +90,11 @@ impl Registry {
         };
         let (mut grants, mut new_jobs, now) =
             (HashMap::<_, Vec<_>>::new(), HashSet::new(), now_ms());
-        for record in self.records().filter(|it| !it.is_a_users_own() && !is_gone(it)) {
-            let (name, is_lasting) = (&record.name.0, record.kind != Kind::Job);
+        for record in
+            self.records().chain(&self.allocated).filter(|it| !it.is_a_users_own() && !is_gone(it))
+        {
+            let (name, is_lasting) =
+                (&record.name.0, !matches!(record.kind, Kind::Job | Kind::Slurm));
             if record.since_ms.is_some_and(|since| now.saturating_sub(since) < WARM_UP_MS) {
                 new_jobs.insert(name);
             }

@@ -21,6 +21,7 @@ impl Registry {
         amends: bool,
     ) -> Result<GrantView> {
         self.look_for_new_cards(request);
+        self.check_not_allocated(name)?;
         let old = self.find(name).cloned();
         self.check_may_change(caller, name, old.as_ref())?;
         if request.wait {
@@ -73,6 +74,7 @@ impl Registry {
 
     /// Returns what was dropped. A tenant of the config's gets its own amounts back.
     pub fn remove(&mut self, caller: Caller, name: &TenantName) -> Result<Option<GrantView>> {
+        self.check_not_allocated(name)?;
         let Some(old) = self.find(name).cloned() else { return Ok(None) };
         self.check_may_change(caller, name, Some(&old))?;
         if old.creator_uid.is_none() {

@@ -5,6 +5,7 @@ use crate::admission::check_count;
 use gpufrac_api::Kind;
 use gpufrac_policy::{GpuUuid, Grant, Grants};
 use gpufrac_store::GrantRecord;
+use gpufrac_table::DAEMON_GRANTS;
 use std::collections::BTreeMap;
 
 impl Registry {
@@ -15,12 +16,18 @@ impl Registry {
         let grants = Grants { reserve: self.config.reserve, entries, siblings };
         check_count(grants.entries.len())?;
         self.folder.publish_grants(&grants)?;
-        self.published = grants;
-        let labelled = self.dynamic.iter().filter(|record| !record.labels.is_empty());
+        self.published = self.with_allocations(grants);
+        let labelled =
+            self.dynamic.iter().chain(&self.allocated).filter(|record| !record.labels.is_empty());
         let labels = labelled.map(|record| (record.name.0.to_string(), record.labels.clone()));
         self.monitor.set_labels(labels.collect());
         self.changes.send_replace(());
         Ok(())
+    }
+
+    fn with_allocations(&self, mut grants: Grants) -> Grants {
+        grants.add_allocations(self.allocated.iter().flat_map(GrantRecord::grants).collect());
+        grants
     }
 
     /// The compute instances that share memory, where any of it may be set aside. Their shims pay
@@ -37,7 +44,8 @@ impl Registry {
     }
 
     pub fn is_published(&self) -> bool {
-        self.folder.grants().is_ok_and(|found| found.as_ref() == Some(&self.published))
+        let found = self.folder.grants_in(DAEMON_GRANTS).ok().flatten();
+        found.is_some_and(|found| self.with_allocations(found) == self.published)
     }
 
     pub fn is_stale(&self) -> bool {

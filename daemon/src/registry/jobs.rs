@@ -23,6 +23,7 @@ impl Registry {
         request: &Request,
     ) -> Result<GrantView> {
         self.look_for_new_cards(request);
+        self.follow_slurm();
         // Finding that a job has ended takes a walk of `/proc`, which would be most of this one's
         // start. A newcomer that fits anyway with nobody ahead of it can do without, and so can
         // one that joins a living job.

@@ -17,6 +17,7 @@ mod pick;
 mod place;
 mod queue;
 mod reclaim;
+mod slurm;
 mod views;
 
 pub use views::preview;
@@ -71,7 +72,11 @@ pub struct Registry {
     configured: Vec<GrantRecord>,
     /// Made through the API. Oldest first. One overrides a configured grant of the same name.
     dynamic: Vec<GrantRecord>,
+    slurm: gpufrac_slurm::State,
+    /// Slurm's jobs. One hides any other grant of its name.
+    allocated: Vec<GrantRecord>,
     store: Store,
+    /// With those of Slurm's jobs.
     published: Grants,
     /// The files may lag behind the records, since writing them failed.
     is_stale: bool,
@@ -123,6 +128,8 @@ impl Registry {
             config: Config::default(),
             configured: Vec::new(),
             dynamic: store.load(|line| log(line))?,
+            slurm: gpufrac_slurm::State::default(),
+            allocated: Vec::new(),
             store,
             is_stale: false,
             queue: queue::Queue::default(),
@@ -139,6 +146,7 @@ impl Registry {
         for job in registry.dynamic.iter_mut().filter(|record| record.kind == Kind::Job) {
             job.since_ms.get_or_insert_with(gpufrac_table::now_ms);
         }
+        registry.follow_slurm();
         registry.publish_queue()?;
         registry.advance_queue();
         Ok(Shared(Arc::new(Mutex::new(registry))))
@@ -163,6 +171,7 @@ impl Registry {
 
     /// Drops the jobs that have ended, and starts those that then fit.
     pub fn reconcile(&mut self, scan: Scan) {
+        self.follow_slurm();
         let is_alive =
             if scan == Scan::Full { ProcessTree::is_alive } else { ProcessTree::pid_exists };
         let has_changed = self.drop_ended(is_alive);

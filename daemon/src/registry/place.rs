@@ -219,6 +219,7 @@ impl Registry {
                 "NVML can't report the size of GPU {index}, so give memory as a part, such as 25%"
             )));
         }
+        self.check_not_slurms(spec.uid, card)?;
         self.restrict(spec.uid, card, grant)
     }
 }

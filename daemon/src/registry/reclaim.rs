@@ -86,6 +86,10 @@ impl Registry {
         record: Option<&GrantRecord>,
         entry: &TenantSnapshot,
     ) -> Option<(Terms, Option<u32>)> {
+        // Slurm has its own.
+        if self.allocation(&entry.tenant.name).is_some() && entry.tenant.grant.is_some() {
+            return None;
+        }
         if let Some(tenant) = record.and_then(|record| self.config.tenant(&record.name.0)) {
             return Some((tenant.terms, record?.owner_uid));
         }

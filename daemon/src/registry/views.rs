@@ -69,12 +69,15 @@ fn view_among(grants: &Grants, record: &GrantRecord, cards: &[Card]) -> GrantVie
 
 impl Registry {
     pub fn views(&self) -> Vec<GrantView> {
-        self.records().map(|record| self.view_of(record)).collect()
+        self.records().chain(&self.allocated).map(|record| self.view_of(record)).collect()
     }
 
     pub fn view(&self, name: &TenantName) -> Result<GrantView> {
         let missing = || Code::NotFound.because(format!("tenant {name} has no grant"));
-        self.find(name).map(|record| self.view_of(record)).ok_or_else(missing)
+        self.allocation(name)
+            .or(self.find(name))
+            .map(|record| self.view_of(record))
+            .ok_or_else(missing)
     }
 
     fn view_of(&self, record: &GrantRecord) -> GrantView {

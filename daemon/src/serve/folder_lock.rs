@@ -1,12 +1,12 @@
 //! Locking a folder, and locking it again after it has been deleted.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use gpufrac_api::{DaemonLock, LOCK_FILE, SOCKET, daemon_pid};
+use gpufrac_host::files::move_foreign;
 use gpufrac_host::snapshot::{RECENT_FILE, queue};
 use gpufrac_store::{STATE_DIR, STATE_PATH_FILE};
-use gpufrac_table::{Folder, current_uid};
+use gpufrac_table::{DAEMON_GRANTS, Folder, current_uid};
 use std::fs::{self, File, Permissions};
-use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 
 /// The right to serve a folder, which one process has at a time.
@@ -63,17 +63,10 @@ impl FolderLock {
     }
 }
 
-/// In a folder that all may write, anyone could have left something under a name of ours. It is
-/// moved rather than removed, since it may be a folder with anything in it.
 pub(super) fn move_foreign_files(folder: &Folder) -> Result<()> {
-    let published = ["grants", RECENT_FILE, queue::FILE_NAME];
-    for name in [LOCK_FILE, SOCKET, STATE_DIR, STATE_PATH_FILE].into_iter().chain(published) {
-        let path = folder.path().join(name);
-        if fs::symlink_metadata(&path).is_ok_and(|found| !folder.may_grant(found.uid())) {
-            let aside = format!("{name}.foreign-{:016x}", RandomState::new().hash_one(name));
-            fs::rename(&path, folder.path().join(aside))
-                .with_context(|| format!("cannot move away {path:?}, which is another user's"))?;
-        }
-    }
-    Ok(())
+    let published = [DAEMON_GRANTS, RECENT_FILE, queue::FILE_NAME];
+    move_foreign(
+        folder,
+        &[&[LOCK_FILE, SOCKET, STATE_DIR, STATE_PATH_FILE][..], &published].concat(),
+    )
 }

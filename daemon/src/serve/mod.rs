@@ -65,8 +65,11 @@ impl Daemon {
     /// Logs what is granted, but for users, who may be thousands.
     pub fn report(&self) {
         let registry = self.registry.lock();
-        let (users, named): (Vec<_>, Vec<_>) =
-            registry.views().into_iter().partition(|grant| grant.kind == Kind::User);
+        let (users, named): (Vec<_>, Vec<_>) = registry
+            .views()
+            .into_iter()
+            .filter(|it| it.kind != Kind::Slurm)
+            .partition(|grant| grant.kind == Kind::User);
         named.iter().map(GrantView::to_string).collect::<String>().lines().for_each(log);
         if !users.is_empty() {
             log(format_args!("users with a tenant of their own: {}", users.len()));
@@ -141,7 +144,7 @@ impl Daemon {
             self.server = Server::start(folder, &self.registry)?;
         }
         let mut registry = self.registry.lock();
-        let stamp = fs::symlink_metadata(folder.path().join("grants")).ok();
+        let stamp = fs::symlink_metadata(folder.path().join(gpufrac_table::DAEMON_GRANTS)).ok();
         let stamp = stamp.map(|found| (found.ino(), found.ctime(), found.ctime_nsec()));
         let is_lost = (stamp.is_none() || stamp != self.grants_stamp) && !registry.is_published();
         let has_rest = self.state_dir.exists() && folder.path().join(queue::FILE_NAME).exists();

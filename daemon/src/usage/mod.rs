@@ -1,6 +1,7 @@
 //! The daemon's record of who held what, and how much of it they used.
 
 mod recorder;
+mod slurm;
 mod tracker;
 
 pub use recorder::Recorder;

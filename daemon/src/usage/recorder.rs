@@ -1,9 +1,12 @@
 //! Keeping the record, from one sample of the table to the next.
 
+use super::slurm::allocated_on;
 use super::tracker::{SampleTime, Tracker};
 use anyhow::{Context, Result, anyhow};
+use gpufrac_host::Nvml;
 use gpufrac_host::snapshot::{Recent, Tables};
 use gpufrac_policy::GpuUuid;
+use gpufrac_slurm::State;
 use gpufrac_store::usage;
 use gpufrac_table::Folder;
 use std::collections::BTreeMap;
@@ -16,6 +19,7 @@ const SAVE_PERIOD: Duration = Duration::from_secs(30);
 pub struct Recorder {
     folder: Folder,
     dir: PathBuf,
+    nvml: Nvml,
     gpus: BTreeMap<GpuUuid, Tracker>,
     sampled: Option<Instant>,
     saved: Option<Instant>,
@@ -23,8 +27,8 @@ pub struct Recorder {
 
 impl Recorder {
     /// Keeps the record of `folder`'s tenants in `dir`.
-    pub fn new(folder: Folder, dir: PathBuf) -> Self {
-        Self { folder, dir, gpus: BTreeMap::new(), sampled: None, saved: None }
+    pub fn new(folder: Folder, dir: PathBuf, nvml: Nvml) -> Self {
+        Self { folder, dir, nvml, gpus: BTreeMap::new(), sampled: None, saved: None }
     }
 
     /// Carries on with the intervals that an earlier daemon saved.
@@ -38,12 +42,15 @@ impl Recorder {
     }
 
     pub fn record(&mut self, mut tables: Tables, recent: &Recent, is_last: bool) -> Result<()> {
+        let (slurm, mut allocated) =
+            (State::read(&self.folder).unwrap_or_default(), BTreeMap::new());
         for (&gpu, table) in &mut tables {
             self.gpus.entry(gpu).or_insert_with(|| Tracker::new(self.sampled.is_some()));
             let Ok(table) = table else { continue };
             // The idle time that `status` shows, which knows of work that the table has forgotten.
             let activity = recent.activity(gpu, &table.tenants);
             table.tenants.iter_mut().zip(activity).for_each(|(entry, it)| entry.idle = it.idle);
+            allocated.insert(gpu, allocated_on(gpu, table, &slurm, &self.nvml));
         }
         let now = SampleTime {
             unix_ms: SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis().try_into()?,
@@ -54,8 +61,11 @@ impl Recorder {
         for (&gpu, tracker) in &mut self.gpus {
             let table = tables.get(&gpu).map(Result::as_ref).transpose();
             let table = table.map_err(|error| anyhow!("{error}"));
+            let jobs = allocated.remove(&gpu).unwrap_or_default();
             match table.and_then(|table| Ok((table, self.folder.counters(gpu)?))) {
-                Ok((table, counters)) => ended.extend(tracker.record(gpu, table, counters, now)),
+                Ok((table, counters)) => {
+                    ended.extend(tracker.record(gpu, table, counters, &jobs, now))
+                }
                 Err(error) => unread = Err(error),
             }
         }

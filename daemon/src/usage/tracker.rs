@@ -1,5 +1,6 @@
 //! Following one GPU's tenants from each sample of the table to the next.
 
+use super::slurm::Allocated;
 use gpufrac_host::snapshot::IDLE_AFTER;
 use gpufrac_host::snapshot::counter_increase;
 use gpufrac_policy::swap::Residence;
@@ -56,23 +57,38 @@ impl Tracker {
         gpu: GpuUuid,
         table: Option<&GpuSnapshot>,
         counters: Counters,
+        jobs: &BTreeMap<TenantKey, Allocated>,
         now: SampleTime,
     ) -> Vec<Interval> {
         let mut ended = Vec::new();
         let (tenants, usable) = table.map_or((&[][..], Bytes(0)), |it| (&it.tenants, it.usable));
         let mut left = std::mem::take(&mut self.open);
-        for entry in tenants.iter().filter(|entry| !entry.processes.is_empty()) {
-            let mut open = left.remove(&entry.tenant.key).unwrap_or_else(|| begin(gpu, entry, now));
+        for entry in tenants {
+            let job = jobs.get(&entry.tenant.key);
+            let first_owner = entry.processes.first().map(|process| process.owner_uid);
+            let Some(uid) = job.map(|job| job.uid).or(first_owner) else { continue };
+            let open = left.remove(&entry.tenant.key);
+            let mut open = open.unwrap_or_else(|| begin(gpu, entry, uid, now));
             ended.extend(open.cut(now));
             open.follow(entry, &counters);
             extend(&mut open.interval, entry, usable, now);
+            if let Some(Allocated { job, is_untimed, .. }) = job {
+                open.interval.slurm = Some(job.clone());
+                open.interval.untimed_seconds +=
+                    if *is_untimed { now.elapsed_seconds } else { 0.0 };
+            }
             self.open.insert(entry.tenant.key, open);
         }
         left.values_mut().for_each(|open| open.note_peaks(&counters));
         let earlier = self.accounts.as_ref().unwrap_or(&counters.accounts);
         for (key, open) in self.open.iter_mut().chain(&mut left) {
-            let [before_ns, now_ns] = [earlier, &counters.accounts]
-                .map(|accounts| accounts.get(key).map_or(0, |account| account.gpu_time_ns));
+            let [before, after] = [earlier, &counters.accounts]
+                .map(|accounts| accounts.get(key).copied().unwrap_or_default());
+            let (before_ns, now_ns) = (before.gpu_time_ns, after.gpu_time_ns);
+            // A step that came and went between two samples has left its peak only here.
+            if open.interval.slurm.is_some() && after.peak > before.peak {
+                open.interval.peak_bytes = open.interval.peak_bytes.max(after.peak.0);
+            }
             let elapsed = Duration::from_secs_f64(now.elapsed_seconds);
             open.interval.gpu_seconds += counter_increase(before_ns, now_ns, elapsed) as f64 / 1e9;
         }
@@ -82,12 +98,12 @@ impl Tracker {
     }
 }
 
-fn begin(gpu: GpuUuid, entry: &TenantSnapshot, now: SampleTime) -> OpenInterval {
+fn begin(gpu: GpuUuid, entry: &TenantSnapshot, uid: u32, now: SampleTime) -> OpenInterval {
     let interval = Interval {
         version: VERSION,
         id: format!("{:016x}", entry.tenant.key.0),
         name: entry.tenant.name.to_string(),
-        uid: entry.processes[0].owner_uid,
+        uid,
         gpu: gpu.to_string(),
         first_seen_ms: now.unix_ms,
         ..Interval::default()

@@ -8,7 +8,7 @@ use crate::Status;
 use crate::swap::report;
 use crate::swap::shortfall::{self, Need};
 use gpufrac_driver::cuda::*;
-use gpufrac_policy::Bytes;
+use gpufrac_policy::{Bytes, Source};
 use gpufrac_table::{OverQuota, Refusal};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -114,6 +114,9 @@ fn explain(
         );
     }
     let unset = "which is all that the card and its grants leave";
-    let source = cause.source().map_or(unset.into(), |source| format!("set by {source}"));
+    let source = match (cause.source(), gpu.member.roster_snapshot().tenant().name.slurm_job()) {
+        (Some(Source::Grant), Some(_)) => "set by the job's shards".into(),
+        (source, _) => source.map_or(unset.into(), |source| format!("set by {source}")),
+    };
     format!("{request} on {id}: it uses {used} of its quota of {quota}, {source}")
 }

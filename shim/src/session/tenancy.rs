@@ -34,6 +34,14 @@ impl Tenancy {
 
     /// Fails if joining is sure to, so that a program learns it from `cuInit`. Takes no slot.
     pub fn check_table(&self) -> Status {
+        if let Some(job) = self.settings.job_without_gpus() {
+            log_once!(
+                Warn,
+                "Slurm job {job} has no GPU here: it asked for none, it has ended, or this \
+                 container doesn't mount the node's gpufrac folder"
+            );
+            return Err(CUDA_ERROR_NO_DEVICE);
+        }
         if !self.is_table_checked.load(Relaxed) {
             let visible = (0..device_count()).filter_map(|device| uuid_of(device).ok());
             self.folder.check_joinable(visible).map_err(unusable)?;
@@ -61,7 +69,7 @@ impl Tenancy {
         let index = self.settings.uses_indices().then(|| self.nvidia_smi_index(uuid)).flatten();
         let gpu = (gpufrac_policy::Gpu { uuid, index }, model);
         let ours = self.settings.declare(self.identity.clone(), gpu, grants).ok();
-        ours.filter(|ours| !grants.leave_out(ours, uuid))
+        ours.filter(|it| !grants.leave_out(it, uuid) && self.settings.job_without_gpus().is_none())
     }
 
     fn nvidia_smi_index(&self, uuid: GpuUuid) -> Option<u32> {

@@ -70,6 +70,11 @@ impl<'a> Device<'a> {
         Ok(none_if(UNAVAILABLE, self.0.pci_info())?.map_or(0, |info| info.pci_device_id))
     }
 
+    /// The number of its file in `/dev`.
+    pub fn minor_number(&self) -> Option<u32> {
+        self.0.minor_number().ok()
+    }
+
     /// NVML's total includes what the driver keeps for itself, and CUDA's doesn't.
     pub fn cuda_total(&self) -> Option<Bytes> {
         self.0.memory_info().ok().map(|memory| Bytes(memory.total.saturating_sub(memory.reserved)))

@@ -28,7 +28,8 @@ pub fn identify(settings: &Settings) -> Declaration {
 
 /// The user whose tenants and grants this process may be in.
 fn owner(settings: &Settings) -> u32 {
-    if settings.is_roots_job() { 0 } else { current_uid() }
+    let own = || if settings.is_roots_job() { 0 } else { current_uid() };
+    settings.job.as_ref().and_then(|job| job.owner_uid).unwrap_or_else(own)
 }
 
 /// The settings file limits service managers and login servers too, whose descendants aren't one

@@ -43,7 +43,13 @@ pub fn settings_in_force() -> Result<Settings, String> {
     with_grants(read_written(read_file()?, tree)?).map_err(|error| error.to_string())
 }
 
-/// Looks for the user's own tenant, in the machine's folder before any that the environment names.
+/// Where the tenants that root makes are, whatever the environment says.
+pub fn machines_folder() -> Result<Folder, String> {
+    Ok(Folder::locate(Some(read_file()?.dir.as_deref().unwrap_or(Path::new(Folder::SYSTEM)))))
+}
+
+/// Looks for the process's Slurm job, and then for the user's own tenant, in the machine's folder
+/// before any that the environment names.
 fn with_grants(mut settings: Settings) -> Result<Settings, Error> {
     let uid = current_uid();
     let machines = Folder::locate(settings.file.dir.as_deref());
@@ -53,6 +59,7 @@ fn with_grants(mut settings: Settings) -> Result<Settings, Error> {
         let Layer { dir, log, sysroot, .. } = settings.file;
         settings.file = Layer { dir, log, sysroot, ..Layer::default() };
     }
+    settings.job = super::slurm::own_job(&machines);
     let chosen = Folder::locate(settings.dir());
     settings.has_grants = chosen.check_grants().unwrap_or_default();
     // gpufrac's own trials need a table apart, and end in seconds.
@@ -60,7 +67,7 @@ fn with_grants(mut settings: Settings) -> Result<Settings, Error> {
         let has_grants = machines.check_grants().unwrap_or_default();
         settings.granting_dir = has_grants.then(|| machines.path().into());
     }
-    if uid == 0 {
+    if uid == 0 || settings.job.is_some() {
         return Ok(settings);
     }
     let chosen = Some(chosen).filter(|chosen| *chosen != machines);

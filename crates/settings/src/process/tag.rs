@@ -96,18 +96,22 @@ pub fn tag_as_job() {
     set_tag(*TAG.get_or_init(random));
 }
 
-/// Does nothing where the hard limit forbids it.
+/// Does nothing where the hard limit forbids it. That may hold a [job tag](super::slurm), so it stays.
 fn set_tag(tag: u64) {
-    let limit = libc::rlimit { rlim_cur: tag, rlim_max: libc::RLIM_INFINITY };
+    let limit = libc::rlimit { rlim_cur: tag, ..own_limit() };
     // SAFETY: it reads one `rlimit`.
     unsafe { libc::setrlimit(libc::RLIMIT_LOCKS, &raw const limit) };
 }
 
-pub(super) fn own_tag() -> Option<u64> {
+pub(super) fn own_limit() -> libc::rlimit {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: it writes one `rlimit`.
     unsafe { libc::getrlimit(libc::RLIMIT_LOCKS, &raw mut limit) };
-    Some(limit.rlim_cur).filter(|it| (TAGS.start..FILE_TAGS.end).contains(it))
+    limit
+}
+
+pub(super) fn own_tag() -> Option<u64> {
+    Some(own_limit().rlim_cur).filter(|it| (TAGS.start..FILE_TAGS.end).contains(it))
 }
 
 pub fn tag_of(pid: u32) -> Option<u64> {

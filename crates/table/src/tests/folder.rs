@@ -56,7 +56,7 @@ fn files_are_as_open_as_their_folder_but_grants_never_writable() {
         table.grant("a", "");
         table.join("a", "");
         assert_eq!(mode(&table.folder.live_path(GPU)), live);
-        assert_eq!(mode(&table.folder.grants_path()), grants);
+        assert_eq!(mode(&table.folder.path().join(crate::DAEMON_GRANTS)), grants);
     }
 }
 

@@ -86,7 +86,7 @@ fn grants_that_are_lost_stay_in_force() {
         let table = Table::new();
         table.grant("a", "MEMORY=1000M");
         let member = table.join("a", "");
-        lose(&table.folder.grants_path());
+        lose(&table.folder.path().join(crate::DAEMON_GRANTS));
         member.upkeep().unwrap();
         table.live().announce_change();
         assert_eq!(quota_mib(&member), 1000);
@@ -96,7 +96,7 @@ fn grants_that_are_lost_stay_in_force() {
 #[test]
 fn grants_that_others_could_have_written_are_passed_over() {
     let table = Table::new();
-    let path = table.folder.grants_path();
+    let path = table.folder.path().join(crate::DAEMON_GRANTS);
     for mode in [0o664, 0o646] {
         table.grant("a", "FRACTION=1");
         chmod(&path, mode);
@@ -121,8 +121,8 @@ fn a_forgery_that_cannot_be_opened_stops_nobody() {
     let table = Table::new();
     table.folder.create().unwrap();
     // Not even root can open a socket.
-    std::os::unix::net::UnixListener::bind(table.folder.grants_path()).unwrap();
-    chmod(&table.folder.grants_path(), 0o666);
+    std::os::unix::net::UnixListener::bind(table.folder.path().join(crate::DAEMON_GRANTS)).unwrap();
+    chmod(&table.folder.path().join(crate::DAEMON_GRANTS), 0o666);
     assert_eq!(quota_mib(&table.join("a", "MEMORY=1000M")), 1000);
 }
 
@@ -139,7 +139,7 @@ fn damaged_or_newer_grants_stop_a_join_before_it_takes_a_slot() {
     for (damage, cause) in cases {
         let table = Table::new();
         table.grant("a", "FRACTION=0.5");
-        damage(&table.folder.grants_path());
+        damage(&table.folder.path().join(crate::DAEMON_GRANTS));
         let error = table.try_join("a", "").err().unwrap();
         assert!(error.contains(cause), "{error}");
         assert!(table.folder.check_joinable([]).is_err());

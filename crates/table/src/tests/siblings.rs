@@ -45,7 +45,7 @@ fn siblings_are_written_as_grants_on_no_gpu_and_for_no_user() {
     let kept = table.folder.grants_concerning(GPU, &process("a", "")).unwrap().unwrap();
     assert_eq!(kept.entries, grants.entries[..1]);
 
-    let bytes = fs::read(table.folder.grants_path()).unwrap();
+    let bytes = fs::read(table.folder.path().join(crate::DAEMON_GRANTS)).unwrap();
     let words = Vec::from_iter(bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)));
     assert_eq!((words[1], words[2], words.len()), (1, 4, 5 * 32));
     let (kind, uuid) = (u64::from_le_bytes(*b"sibling\0"), u64::from_le_bytes([8; 8]));

@@ -37,7 +37,13 @@ impl Notebook {
         let mut table = self.folder.snapshot(GPU, None, &self.grants, None).unwrap();
         table.tenants[0].idle = idle_seconds.map(Duration::from_secs);
         let now = SampleTime { unix_ms: second * 1000, elapsed_seconds: 2.0 };
-        self.tracker.record(GPU, Some(&table), self.folder.counters(GPU).unwrap(), now)
+        self.tracker.record(
+            GPU,
+            Some(&table),
+            self.folder.counters(GPU).unwrap(),
+            &BTreeMap::new(),
+            now,
+        )
     }
 
     fn running(&self) -> Interval {

@@ -1,4 +1,4 @@
-//! The cluster test's hands on the simulated machine that `GPUFRAC_SIM_DIR` names.
+//! The cluster tests' hands on the simulated machine that `GPUFRAC_SIM_DIR` names.
 
 use anyhow::{Result, bail};
 use gpufrac_sim::{DIR_VARIABLE, Machine, Spec};
@@ -27,13 +27,13 @@ fn main() -> Result<()> {
     let words: Vec<_> = std::env::args().skip(1).collect();
     match Vec::from_iter(words.iter().map(String::as_str))[..] {
         ["create", gpus] => {
-            let spec = Spec { gpus: gpus.parse()?, ..Spec::default() };
+            let spec: Spec = gpus.parse().map_err(anyhow::Error::msg)?;
             Machine::create(std::env::var(DIR_VARIABLE)?.as_ref(), &spec)?;
         }
         ["record"] => println!("{}", record(&Machine::from_env()?)),
         ["lose", gpu] => Machine::from_env()?.set_lost(gpu.parse()?, true),
         ["find", gpu] => Machine::from_env()?.set_lost(gpu.parse()?, false),
-        _ => bail!("usage: simulator create GPUS | record | lose GPU | find GPU"),
+        _ => bail!("usage: simulator create 2xH100 | record | lose GPU | find GPU"),
     }
     Ok(())
 }

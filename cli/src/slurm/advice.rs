@@ -1,0 +1,89 @@
+//! What a job like one that has run should ask Slurm for.
+
+use crate::sizing::{COMPUTE_MARGIN, memory_for};
+use gpufrac_policy::mig::Model;
+use gpufrac_policy::{Bytes, Share};
+use serde::Serialize;
+
+/// What a job needs of the GPU or MIG device that it ran on.
+pub struct Need {
+    /// What a fraction of that device is a part of.
+    usable: Bytes,
+    memory: Bytes,
+    /// With its margin, so it may be above 1.
+    share: f64,
+}
+
+/// The least that has room for its memory, and the least that also guarantees its GPU time.
+#[derive(Debug, PartialEq, Eq, Serialize)]
+pub struct Sizes<T> {
+    pub fits: T,
+    pub keeps_speed: Option<T>,
+}
+
+impl Need {
+    /// `refused` is what it would have held had its last refused request been met.
+    pub fn new(usable: Bytes, had: Bytes, peak: Bytes, refused: Option<Bytes>, share: f64) -> Self {
+        let memory = match refused {
+            Some(wanted) => memory_for(wanted.max(peak)).max(had.saturating_add(Bytes(1))),
+            // A framework that takes all that it sees would otherwise be told to grow every time.
+            None => memory_for(peak).min(had),
+        };
+        Self { usable, memory, share: share * COMPUTE_MARGIN / 100.0 }
+    }
+
+    /// On a device that has `of` shards. `None` if its memory doesn't fit in them all.
+    pub fn shards(&self, of: u32) -> Option<Sizes<u32>> {
+        let fraction = |count| format!("{count}/{of}").parse().unwrap_or(Share::WHOLE);
+        let fits = (1..=of).find(|count| fraction(*count).of(self.usable.0) >= self.memory.0)?;
+        let keeps_speed = (fits..=of).find(|count| fraction(*count).as_f64() >= self.share);
+        Some(Sizes { fits, keeps_speed: keeps_speed.or(Some(of)) })
+    }
+
+    /// `device` is the part of the card's compute that the job's device has.
+    pub fn profile(&self, model: &Model, device: Share) -> Option<Sizes<String>> {
+        let smallest = |share| Some(model.smallest_profile(self.memory, share)?.to_string());
+        let share = format!("{:.6}", self.share * device.as_f64()).parse().ok();
+        let share = share.unwrap_or(if self.share > 0.5 { Share::WHOLE } else { Share::NONE });
+        Some(Sizes { fits: smallest(Share::NONE)?, keeps_speed: smallest(share) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn need(had: u64, peak: u64, refused: Option<u64>, share: f64) -> Need {
+        let gib = |count: u64| Bytes(count << 30);
+        Need::new(gib(80), gib(had), gib(peak), refused.map(gib), share)
+    }
+
+    #[test]
+    fn shards_cover_the_memory_and_then_the_time() {
+        let cases = [
+            (need(80, 7, None, 0.05), Some((1, 1))),
+            (need(80, 8, None, 0.3), Some((2, 4))),
+            (need(24, 1, None, 0.95), Some((1, 10))),
+            (need(24, 24, None, 0.0), Some((3, 3))),
+            (need(24, 2, Some(40), 0.0), Some((6, 6))),
+            (need(24, 2, Some(3), 0.0), Some((4, 4))),
+            (need(24, 2, Some(90), 0.0), None),
+        ];
+        for (need, wanted) in cases {
+            assert_eq!(need.shards(10).map(|it| (it.fits, it.keeps_speed.unwrap())), wanted);
+        }
+    }
+
+    #[test]
+    fn a_share_of_a_mig_device_is_a_smaller_share_of_the_card() {
+        let model = Model::named("H100-80").unwrap();
+        let on = |device: &str, share| {
+            let sizes = need(80, 5, None, share).profile(model, device.parse().unwrap()).unwrap();
+            format!("{} {}", sizes.fits, sizes.keeps_speed.unwrap())
+        };
+        assert_eq!(on("1", 0.0), "1g.10gb 1g.10gb");
+        assert_eq!(on("1", 0.3), "1g.10gb 3g.40gb");
+        assert_eq!(on("3/7", 0.3), "1g.10gb 2g.20gb");
+        assert_eq!(on("1", 1.0), "1g.10gb 7g.80gb");
+    }
+}

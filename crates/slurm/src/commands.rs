@@ -1,0 +1,90 @@
+//! Finding and running Slurm's commands. Its hooks are given no `PATH`.
+
+use anyhow::{Context, Result, ensure};
+use gpufrac_host::process_tree::status_field;
+use gpufrac_policy::printable;
+use serde::{Deserialize, Serialize};
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+
+const USUAL_PATH: [&str; 4] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin"];
+/// The second is where a configless node keeps its copy.
+const USUAL_CONFS: [&str; 2] = ["/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf"];
+
+/// One node's Slurm.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Slurm {
+    /// Its `NodeName`.
+    pub node: String,
+    /// Its `slurm.conf`. `None` leaves the commands to find it.
+    conf: Option<PathBuf>,
+    /// Where the commands may be.
+    path: Vec<PathBuf>,
+    /// The slurmd that this process descends from.
+    slurmd_pid: Option<u32>,
+}
+
+/// The nearest ancestor that is one of Slurm's daemons: its PID and its program.
+fn calling_daemon() -> Option<(u32, PathBuf)> {
+    let parent = |pid: &u32| status_field(*pid, "PPid")?.parse().ok();
+    std::iter::successors(parent(&std::process::id()), parent).find_map(|pid| {
+        let program = std::fs::read_link(format!("/proc/{pid}/exe")).ok()?;
+        let name = program.file_name()?.to_str()?;
+        ["slurmd", "slurmstepd"].iter().any(|it| name.starts_with(it)).then_some((pid, program))
+    })
+}
+
+impl Slurm {
+    /// The one that called this hook, or else the one on `PATH`.
+    pub fn find() -> Self {
+        let daemon = calling_daemon();
+        let sbin = daemon.as_ref().and_then(|(_, program)| program.parent());
+        let beside = sbin.into_iter().flat_map(|sbin| [sbin.into(), sbin.with_file_name("bin")]);
+        let own = env::var_os("PATH").unwrap_or_default();
+        let path = beside.chain(env::split_paths(&own)).chain(USUAL_PATH.map(PathBuf::from));
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let usual = || USUAL_CONFS.map(PathBuf::from).into_iter().find(|conf| conf.exists());
+        Self {
+            node: env::var("SLURMD_NODENAME")
+                .unwrap_or_else(|_| host.split('.').next().unwrap_or_default().into()),
+            conf: env::var_os("SLURM_CONF").map(PathBuf::from).or_else(usual),
+            path: path.filter(|dir| dir.is_absolute()).collect(),
+            slurmd_pid: daemon.map(|(pid, _)| pid),
+        }
+    }
+
+    /// `slurm.conf`, or a path that may be relative to its folder.
+    pub fn conf_file(&self, name: &str) -> Option<PathBuf> {
+        let conf = self.conf.as_ref()?;
+        Some(if name == "slurm.conf" { conf.clone() } else { conf.with_file_name(name) })
+    }
+
+    pub fn program(&self, name: &str) -> Result<PathBuf> {
+        let found = which::which_in(name, Some(env::join_paths(&self.path)?), Path::new("/"));
+        found.with_context(|| format!("cannot find Slurm's {name}; put it on PATH"))
+    }
+
+    /// Fails with the last line of the command's complaint.
+    pub(crate) fn output(&self, name: &str, arguments: &[&str]) -> Result<Output> {
+        let mut command = Command::new(self.program(name)?);
+        // Variables such as SQUEUE_USERS would change the answer.
+        command.args(arguments).env_clear().stdin(Stdio::null());
+        command.envs(env::var_os("LD_LIBRARY_PATH").map(|path| ("LD_LIBRARY_PATH", path)));
+        command.envs(self.conf.iter().map(|conf| ("SLURM_CONF", conf)));
+        let output = command.output().with_context(|| format!("cannot run {name}"))?;
+        let said = [&output.stdout[..], &output.stderr].concat();
+        ensure!(
+            output.status.success(),
+            "`{name} {}` failed: {}",
+            arguments.join(" "),
+            printable(String::from_utf8_lossy(&said).trim().lines().last().unwrap_or_default())
+        );
+        Ok(output)
+    }
+
+    /// What the command prints.
+    pub fn ask(&self, name: &str, arguments: &[&str]) -> Result<String> {
+        Ok(String::from_utf8_lossy(&self.output(name, arguments)?.stdout).into())
+    }
+}

@@ -1,0 +1,1 @@
+"""Tests the Slurm hooks on a real cluster. Run it with scripts/test-slurm."""
