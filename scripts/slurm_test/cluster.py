@@ -6,15 +6,16 @@ import re
 import shutil
 import subprocess
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from harness import TARGET, WORK, Json, run, simulator, until, write
 
-from .machine import ADDRESS, DRIVER, HOOK, HOST, SLURM
+from .machine import ADDRESS, DRIVER, HOST, SLURM
 
 LOGS = SLURM / "logs"
 CONF = Path("/etc/slurm/slurm.conf")
-CGROUP_CONF = CONF.with_name("cgroup.conf")
+GRES_CONF, CGROUP_CONF = CONF.with_name("gres.conf"), CONF.with_name("cgroup.conf")
 DEVICES = WORK / "dev"
 Server = subprocess.Popen[bytes]
 
@@ -56,7 +57,7 @@ class Node:
     name: str
     port: int
     model: str
-    gres: str = ""
+    gres: str
     enter: list[str] = field(default_factory=list)
     slurmd: Server | None = None
     daemon: Server | None = None
@@ -100,45 +101,59 @@ class Node:
 
 # Two cards of 10 shards.
 PLAIN = Node("plain", 6818, "2xH100", "gpu:2,shard:20")
-# Cards of 4 shards and of none, and then a card whose two MIG devices have 5 and 2.
-MIXED = Node("mixed", 6819, "3xA100-80")
-NODES = [PLAIN, MIXED]
+# Cards of no shards, 4 and 8.
+MIXED = Node("mixed", 6819, "3xA100-80", "gpu:whole:1,gpu:four:1,gpu:eight:1,shard:12")
+# Two MIG devices of 4 shards.
+MIG = Node("mig", 6820, "1xA100-80", "gpu:2,shard:8")
 controller: Server | None = None
 
+GRES = f"""\
+NodeName=plain Name=gpu File={DEVICES}/nvidia[0-1]
+NodeName=plain Name=shard Count=20
+NodeName=mixed Name=gpu Type=whole File={DEVICES}/nvidia0
+NodeName=mixed Name=gpu Type=four File={DEVICES}/nvidia1
+NodeName=mixed Name=gpu Type=eight File={DEVICES}/nvidia2
+NodeName=mixed Name=shard Count=4 File={DEVICES}/nvidia1
+NodeName=mixed Name=shard Count=8 File={DEVICES}/nvidia2
+NodeName=mig Name=gpu MultipleFiles={DEVICES}/nvidia0,{DEVICES}/nvidia-cap0,{DEVICES}/nvidia-cap1
+NodeName=mig Name=gpu MultipleFiles={DEVICES}/nvidia0,{DEVICES}/nvidia-cap2,{DEVICES}/nvidia-cap3
+NodeName=mig Name=shard Count=8
+"""
 
+
+@cache
 def version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", run("slurmd", "-V"))))
 
 
-def has_mig() -> bool:
-    """Whether this Slurm can put shards on a MIG device."""
-    return version() >= (23, 2)
+def nodes() -> list[Node]:
+    """Slurm 22.05 can't put shards on a MIG device."""
+    return [PLAIN, MIXED, MIG] if version() >= (23, 2) else [PLAIN, MIXED]
 
 
-def describe_gpus() -> str:
-    """Sets up the nodes' device files and MIG devices, and returns gres.conf."""
-    DEVICES.mkdir()
-    for name in [f"nvidia{n}" for n in range(3)] + [f"nvidia-cap{n}" for n in range(4)]:
-        run("cp", "-a", "/dev/null", DEVICES / name)
-    gpu, shard = "NodeName=mixed Name=gpu Flags=nvidia_gpu_env", "NodeName=mixed Name=shard"
-    lines = [
-        f"NodeName=plain Name=gpu File={DEVICES}/nvidia[0-1] Flags=nvidia_gpu_env",
-        "NodeName=plain Name=shard Count=20",
-        f"{gpu} Type=shared File={DEVICES}/nvidia0",
-        f"{gpu} Type=whole File={DEVICES}/nvidia1",
-        f"{shard} Count=4 File={DEVICES}/nvidia0",
-    ]
-    MIXED.gres = "gpu:shared:1,gpu:whole:1,shard:4"
-    return "\n".join(lines) + "\n"
+def split_card() -> None:
+    """Makes the MIG devices, and the driver's list of their capabilities."""
+    MIG.run("gpufrac", "mig", "enable")
+    MIG.run("gpufrac", "mig", "create", "4g.40gb", "2g.20gb")
+    lines = []
+    for number, device in enumerate(mig_devices()):
+        instance = f"gpu0/gi{device['gpu_instance']}"
+        lines += [f"{instance}/access {2 * number}", f"{instance}/ci0/access {2 * number + 1}"]
+    minors = write(WORK / "driver/nvidia-caps/mig-minors", "\n".join(lines) + "\n")
+    MIG.run("mount", "--bind", minors.parents[1], "/proc/driver")
+
+
+def mig_devices() -> list[Json]:
+    return list(MIG.json("mig", "list")["gpus"][0]["devices"])
 
 
 def configure(*more: str) -> None:
-    nodes = [
+    lines = [
         f"NodeName={it.name} NodeHostname={HOST} NodeAddr={ADDRESS} Port={it.port} CPUs=16"
         f" Gres={it.gres}"
-        for it in NODES
+        for it in nodes()
     ]
-    write(CONF, "\n".join([*nodes, SETTINGS, *more, ""]))
+    write(CONF, "\n".join([*lines, SETTINGS, *more, ""]))
 
 
 def start_controller() -> None:
@@ -148,22 +163,24 @@ def start_controller() -> None:
 
 def restart(*more: str) -> None:
     """Starts Slurm with these lines in slurm.conf. The default is the hooks."""
-    for server in [controller, *(node.slurmd for node in NODES)]:
+    for server in [controller, *(node.slurmd for node in nodes())]:
         stop(server)
     configure(*(more or hooks()))
     start_controller()
     until("the controller", lambda: "is UP" in run("scontrol", "ping"), pause=0.05)
-    for node in NODES:
+    for node in nodes():
         node.start_slurmd()
     await_idle()
 
 
-def hooks(hook: Path = HOOK) -> list[str]:
-    return [f"{key}={hook}" for key in ("Prolog", "TaskProlog", "Epilog", "TaskEpilog")]
+def hooks(*flags: str) -> list[str]:
+    """What `gpufrac slurm setup` prints for slurm.conf, without its comments."""
+    lines = run("gpufrac", "slurm", "setup", *flags).splitlines()
+    return [line for line in lines if not line.startswith("#")]
 
 
 def await_idle() -> None:
-    until("idle nodes", lambda: run("sinfo", "-hN", "-o%T").split() == ["idle"] * len(NODES), 0.1)
+    until("idle nodes", lambda: run("sinfo", "-hN", "-o%T").split() == ["idle"] * len(nodes()), 0.1)
 
 
 def start() -> None:
@@ -172,9 +189,14 @@ def start() -> None:
     run("mungekey", "--force")
     serve("munged", "munged", "--foreground", "--force")
     until("munge", lambda: run("munge", "-n"), pause=0.05)
-    for node in NODES:
+    for node in nodes():
         node.create()
-    write(CONF.with_name("gres.conf"), describe_gpus())
+    if MIG in nodes():
+        split_card()
+    DEVICES.mkdir()
+    for name in [f"nvidia{n}" for n in range(3)] + [f"nvidia-cap{n}" for n in range(4)]:
+        run("cp", "-a", "/dev/null", DEVICES / name)
+    write(GRES_CONF, GRES)
     # Cgroups would outlast the namespaces.
     plugin = "disabled" if version() >= (24, 5) else "cgroup/v1"
     write(CGROUP_CONF, f"CgroupPlugin={plugin}\n")

@@ -1,0 +1,25 @@
+"""The checks, in their order. Each starts with idle nodes, the four hooks and no daemon."""
+
+from . import faults, limits, reports
+
+CHECKS = [
+    limits.shares,
+    limits.steps,
+    limits.environment,
+    limits.whole,
+    limits.unlike,
+    limits.mig,
+    limits.container,
+    faults.cancel,
+    faults.requeue,
+    faults.broken,
+    faults.controller,
+    reports.report,
+    reports.usage,
+    limits.ceiling,
+    limits.constrained,
+    limits.private_tmp,
+    faults.missed_epilog,
+    reports.doctor,
+    faults.restart,
+]
