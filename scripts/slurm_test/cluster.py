@@ -163,8 +163,12 @@ def start_controller() -> None:
 
 def restart(*more: str) -> None:
     """Starts Slurm with these lines in slurm.conf. The default is the hooks."""
-    for server in [controller, *(node.slurmd for node in nodes())]:
-        stop(server)
+    if controller:
+        # So that it saves which jobs have ended.
+        controller.terminate()
+        controller.wait()
+    for node in nodes():
+        stop(node.slurmd)
     configure(*(more or hooks()))
     start_controller()
     until("the controller", lambda: "is UP" in run("scontrol", "ping"), pause=0.05)

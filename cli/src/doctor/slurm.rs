@@ -22,10 +22,10 @@ pub fn check() -> Vec<(&'static str, Finding)> {
             return only(Finding::failed(format!("{error:#}"), advice));
         }
     };
-    let slurm = state.node.as_ref().map_or_else(Slurm::find, |node| node.slurm.clone());
-    if slurm.program("slurmd").is_err() && state.node.is_none() {
+    let found = || Slurm::find().ok().filter(|slurm| slurm.program("slurmd").is_ok());
+    let Some(slurm) = state.node.as_ref().map(|node| node.slurm.clone()).or_else(found) else {
         return Vec::new();
-    }
+    };
     // A user may be kept from some of the GPUs, and is shown what the last prolog found.
     let known = state.node.clone().filter(|_| gpufrac_table::current_uid() != 0);
     match known.map_or_else(|| Node::read(slurm), Ok) {
@@ -52,8 +52,7 @@ fn values<'a>(config: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
 fn check_hooks(node: &Node, folder: &Folder) -> Result<Finding> {
     let config = node.slurm.ask("scontrol", &["show", "config"])?;
     let calls_hook = |key: &&str| {
-        let patterns =
-            values(&config, key).map(|value| node.slurm.conf_file(value).unwrap_or(value.into()));
+        let patterns = values(&config, key).map(|value| node.slurm.conf_file(value));
         let scripts = patterns.filter_map(|it| glob::glob(it.to_str()?).ok()).flatten().flatten();
         scripts.filter(|script| access(script, Access::EXEC_OK).is_ok()).any(|script| {
             let text = String::from_utf8_lossy(&fs::read(&script).unwrap_or_default()).into_owned();

@@ -15,7 +15,7 @@ const PATIENCE: Duration = Duration::from_secs(20);
 const RETRY_PERIOD: Duration = Duration::from_secs(1);
 
 pub fn run(is_ceiling: bool) -> Result<()> {
-    let (folder, job, slurm) = (folder()?, job_id()?, Slurm::find());
+    let (folder, job, slurm) = (folder()?, job_id()?, Slurm::find()?);
     if !folder.path().exists() {
         folder.create()?;
         fs::set_permissions(folder.path(), Permissions::from_mode(0o1777))?;
@@ -104,8 +104,9 @@ fn ask_controller(node: &Node, job: u32, wanted: &[usize]) -> Result<Vec<Shards>
             answer => break answer?,
         }
     };
+    let name = node.slurm.node();
     let totals: Vec<_> = node.devices.iter().map(|device| device.shards).collect();
-    parts_in(&text, &node.slurm.node, wanted, &totals).with_context(|| {
-        format!("`scontrol --details show job {id}` lists no GPU or shard on {}", node.slurm.node)
+    parts_in(&text, &name, wanted, &totals).with_context(|| {
+        format!("`scontrol --details show job {id}` lists no GPU or shard on {name}")
     })
 }

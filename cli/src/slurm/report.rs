@@ -6,7 +6,7 @@ use crate::text::{percent, print, print_json};
 use anyhow::{Context, Result, ensure};
 use gpufrac_policy::mig::Model;
 use gpufrac_policy::{Bytes, Share, Source, TenantKey, printable};
-use gpufrac_slurm::{Allocation, Node, Part, Slurm, State};
+use gpufrac_slurm::{Allocation, Node, Part, Slurm, State, host_name};
 use gpufrac_table::{Folder, RefusalCause, now_ms};
 use gpufrac_text::wrap;
 use serde::Serialize;
@@ -69,16 +69,14 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// At the end of the batch script, as the job's user. Slurm throws away what a task epilog prints.
 pub fn append_to_output() -> Result<()> {
-    let (job, slurm) = (job_id()?, Slurm::find());
+    let (job, slurm) = (job_id()?, Slurm::find()?);
     let Some(report) = Report::of(job)? else { return Ok(()) };
     let described = slurm.ask("scontrol", &["--all", "show", "job", &job.to_string()])?;
     // An array's or a heterogeneous job's own id shows its other jobs too.
     let own = described.split_once(&format!("JobId={job} ")).map_or("", |(_, rest)| rest);
     let path = own.lines().find_map(|line| line.trim_start().strip_prefix("StdErr="));
     // The controller leaves the node's name for the node to fill in.
-    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let path = path.context("Slurm names no output file")?;
-    let path = path.replace("%N", host.split('.').next().unwrap_or_default());
+    let path = path.context("Slurm names no output file")?.replace("%N", &host_name());
     let mut file = File::options().append(true).custom_flags(libc::O_NONBLOCK).open(&path)?;
     ensure!(file.metadata()?.is_file(), "{path:?} is not a plain file");
     Ok(file.write_all(format!("\n{}\n", report.lines().join("\n")).as_bytes())?)
@@ -93,7 +91,7 @@ impl Report {
         let seconds = now_ms().saturating_sub(allocation.since_ms).max(1) as f64 / 1e3;
         let gpu = |part| GpuUse::of(&folder, node, allocation, part, seconds);
         let gpus = allocation.parts.iter().map(gpu).collect::<Result<_>>()?;
-        let node = printable(&node.slurm.node);
+        let node = printable(&node.slurm.node());
         Ok(Some(Self { version: VERSION, job_id: job, node, seconds, gpus }))
     }
 

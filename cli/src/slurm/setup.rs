@@ -52,7 +52,7 @@ pub fn run(args: &Args) -> Result<()> {
         "# If you have such a script already, call the hook from it instead.".into(),
         "#".into(),
     ];
-    let node = Node::read(Slurm::find()).map(|node| describe(&node));
+    let node = Slurm::find().and_then(Node::read).map(|node| describe(&node));
     let mut notes = node.unwrap_or_else(|error| vec![format!("This is no Slurm node: {error:#}")]);
     if !preload::state()?.enabled {
         notes.push("A job can drop LD_PRELOAD until you run `gpufrac preload enable`.".into());
@@ -103,7 +103,7 @@ fn describe(node: &Node) -> Vec<String> {
         lines.push(format!(
             "{} has no shards. For 10 on each GPU, add shard to GresTypes and shard:{count} to the \
              node's Gres.",
-            node.slurm.node
+            node.slurm.node()
         ));
     }
     lines

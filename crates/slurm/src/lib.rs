@@ -16,7 +16,7 @@ mod state;
 mod sweep;
 
 pub use allocation::{Allocation, Part};
-pub use commands::Slurm;
+pub use commands::{Slurm, host_name};
 pub use detail::{Shards, parts_in};
 pub use devices::Gpu;
 pub use node::{Device, Node};

@@ -11,12 +11,10 @@ use serde::{Deserialize, Serialize};
 use std::fs;
 use std::time::SystemTime;
 
-const CONF_FILES: [&str; 3] = ["slurm.conf", "gres.conf", "cgroup.conf"];
-
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Node {
     pub slurm: Slurm,
-    /// When each of [`CONF_FILES`] was last changed.
+    /// When `slurm.conf`, `gres.conf` and `cgroup.conf` were last changed.
     modified: [Option<SystemTime>; 3],
     /// By the numbers in `SLURM_JOB_GPUS`.
     pub devices: Vec<Device>,
@@ -34,7 +32,8 @@ pub struct Device {
 }
 
 fn modified(slurm: &Slurm) -> [Option<SystemTime>; 3] {
-    CONF_FILES.map(|name| slurm.conf_file(name)?.metadata().ok()?.modified().ok())
+    let files = [slurm.conf().into(), slurm.conf_file("gres.conf"), slurm.conf_file("cgroup.conf")];
+    files.map(|file| file.metadata().ok()?.modified().ok())
 }
 
 /// The files and the shards of each GPU, from lines such as `Gres Name=shard Count=8 File=…`.
@@ -68,13 +67,14 @@ fn constrains_devices(cgroup_conf: &str) -> bool {
 impl Node {
     pub fn read(slurm: Slurm) -> Result<Self> {
         let modified = modified(&slurm);
-        let output = slurm.output("slurmd", &["-G", "-N", &slurm.node])?;
+        let name = slurm.node.iter().flat_map(|name| ["-N", name]);
+        let output = slurm.output("slurmd", &Vec::from_iter(name.chain(["-G"])))?;
         let listed = parse_gres(&String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
         let read_gpus = || devices::read_gpus(&Nvml::open(None)?);
         let gpus = if listed.is_empty() { Ok(Vec::new()) } else { read_gpus() };
         // A job that can open every GPU is told its own by Slurm's number for it, which needn't be
         // that of its file. On a node with MIG it is told a UUID.
-        let cgroup_conf = slurm.conf_file("cgroup.conf").and_then(|path| fs::read(path).ok());
+        let cgroup_conf = fs::read(slurm.conf_file("cgroup.conf"));
         let goes_by_file = listed.iter().any(|(files, _)| files.contains(','))
             || constrains_devices(&String::from_utf8_lossy(&cgroup_conf.unwrap_or_default()));
         let device = |(number, (files, shards)): (usize, (String, u32))| {

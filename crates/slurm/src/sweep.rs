@@ -34,7 +34,7 @@ fn drop_unlisted(folder: &Folder, state: &State, doubted: &[&Allocation]) -> Res
         return Ok(());
     }
     let slurm = &state.node.as_ref().context("no prolog has found Slurm's commands")?.slurm;
-    let words = ["--all", "--noheader", "--format=%A", "--nodelist", &slurm.node];
+    let words = ["--all", "--noheader", "--format=%A", "--nodelist", &slurm.node()];
     let listed: HashSet<u32> = slurm.ask("squeue", &words)?.lines().flat_map(str::parse).collect();
     let ended: Vec<_> = doubted.iter().filter(|it| !listed.contains(&it.job)).copied().collect();
     // Compared whole, since a requeued job may have started again meanwhile.
