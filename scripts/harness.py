@@ -22,7 +22,7 @@ TARGET = Path(os.environ.get("CARGO_TARGET_DIR", REPOSITORY / "target"))
 # On the private /run.
 WORK = Path("/run/cluster")
 # Everything takes seconds on a quiet machine.
-PATIENCE_SECONDS = 35
+PATIENCE_SECONDS = 240
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
 

@@ -5,9 +5,10 @@ import sys
 import time
 from pathlib import Path
 
+from harness import choose, run
+
 from . import cluster, driver, gpus, images, pods, sandbox
 from .checks import CHECKS, gate
-from harness import choose, run
 
 
 def set_up() -> None:

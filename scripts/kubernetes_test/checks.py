@@ -4,11 +4,12 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
+from harness import Json, busy_parts, record, simulator, until, uses
+
 from . import api, cluster, driver, gpus, pods
 from .crowd import crowd
 from .guide import guide
 from .pods import Pod, claim_spec, template
-from harness import Json, busy_parts, record, simulator, until, uses
 
 # The example's templates, in an order that packs wherever the scheduler puts each.
 EXAMPLE = {"large": (0.5, 39 << 10), "medium": (0.3, 23 << 10), "small": (0.2, 15 << 10)}

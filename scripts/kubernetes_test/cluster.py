@@ -5,8 +5,9 @@ import os
 import subprocess
 import uuid
 
-from . import api
 from harness import TARGET, WORK, Json, run, until, write
+
+from . import api
 
 LOGS = TARGET / "cluster/logs"
 NODE = "gpu-node"

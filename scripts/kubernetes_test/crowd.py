@@ -4,8 +4,9 @@ import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from . import api, driver, pods
 from harness import Json, until
+
+from . import api, driver, pods
 
 NODES, CLAIMS = 50, 500
 NAMESPACE = "crowd"

@@ -5,9 +5,10 @@ import subprocess
 import urllib.request
 from pathlib import Path
 
+from harness import REPOSITORY, TARGET, Json, run, until
+
 from . import api, gpus, images
 from .cluster import NODE
-from harness import REPOSITORY, TARGET, Json, run, until
 
 NAME = "gpu.gpufrac.io"
 NAMESPACE = "gpufrac"

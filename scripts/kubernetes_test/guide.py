@@ -4,9 +4,10 @@ import json
 import re
 from pathlib import Path
 
+from harness import REPOSITORY, WORK, run, until, write
+
 from . import api, driver, images
 from .cluster import NODE
-from harness import REPOSITORY, WORK, run, until, write
 
 PAGE = REPOSITORY / "docs/guides/kubernetes.md"
 # This cluster has no pod network, and nothing takes the taints off its node.

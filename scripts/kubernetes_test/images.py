@@ -7,8 +7,9 @@ import re
 import tarfile
 from pathlib import Path
 
-from .cluster import SANDBOX_IMAGE
 from harness import REPOSITORY, TARGET, WORK, run, until
+
+from .cluster import SANDBOX_IMAGE
 
 TENANT_IMAGE = "localhost/tenant:test"
 SHIM = TARGET / "release/libgpufrac.so"

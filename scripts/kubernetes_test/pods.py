@@ -5,10 +5,11 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness import REPOSITORY, Json, run, until, uses
+
 from . import api, driver, gpus
 from .cluster import NODE
 from .images import TENANT_IMAGE
-from harness import REPOSITORY, Json, run, until, uses
 
 NAMESPACE = "default"
 PODS = f"{api.CORE}/namespaces/{NAMESPACE}/pods"

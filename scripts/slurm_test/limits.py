@@ -6,7 +6,7 @@ from . import cluster, expect
 from .cluster import MIG, MIXED, PLAIN
 from .expect import A100_MIB, H100_MIB
 from .jobs import GREEDY, PROBE, Job, as_user, reports_in, submit
-from .machine import HOOK, SHIM
+from .machine import HOOK, SHIM, USERS
 
 NO_DEVICE, DEVICE_UNAVAILABLE = 100, 46
 
@@ -106,6 +106,11 @@ def whole() -> None:
     expect.sees(job, H100_MIB / 4, count=2)
     assert [report["got_gib"] for report in job.reports(2)] == [19, 19]
 
+    # Slurm 22.05 tells a prolog of only one of a job's types of GPU.
+    job = submit(f"{PROBE}; sleep 600", "--gres=gpu:2", node=MIXED)
+    expect.sees(job, A100_MIB)
+    assert [len(gpu["tenants"]) for gpu in MIXED.json("status")["gpus"]].count(1) == 2
+
 
 def unlike() -> None:
     """Each card has its own number of shards, and a job has a tenant on each of its nodes."""
@@ -159,7 +164,9 @@ def mig() -> None:
 
 def private_tmp() -> None:
     """Jobs that each have their own /tmp and /dev/shm still share a card by their shards."""
-    write(cluster.CONF.with_name("job_container.conf"), f"AutoBasePath=true\nBasePath={WORK}/%n/tmp\n")
+    write(
+        cluster.CONF.with_name("job_container.conf"), f"AutoBasePath=true\nBasePath={WORK}/%n/tmp\n"
+    )
     cluster.restart("JobContainerType=job_container/tmpfs", "PrologFlags=Contain", *cluster.hooks())
     jobs = []
     for user, shards in [("alice", 2), ("bob", 8)]:
@@ -169,6 +176,21 @@ def private_tmp() -> None:
     expect.shares(*jobs)
     for job, _ in jobs:
         job.cancel()
+
+
+def adopted() -> None:
+    """A login that is put in a job's cgroup is in the job, though no task prolog ran for it."""
+    run("gpufrac", "preload", "enable")
+    job = submit("work 1 10 600", "--gres=shard:3")
+    # Real cgroups would outlast the test, so this stands for the kernel's file.
+    cgroups = write(
+        WORK / "cgroup", f"0::/system.slice/slurmstepd.scope/job_{job.id}/step_extern\n"
+    )
+    login = (
+        f"setpriv --reuid={USERS['alice']} env CUDA_VISIBLE_DEVICES={expect.gpu_of(job)} {PROBE}"
+    )
+    script = f"mount --bind {cgroups} /proc/$$/cgroup && exec {login}"
+    assert reports_in(PLAIN.run("unshare", "--mount", "sh", "-c", script))[0]["got_gib"] == 21
 
 
 def container() -> None:

@@ -6,7 +6,7 @@ import subprocess
 import time
 from urllib.request import urlopen
 
-from harness import REPOSITORY, until
+from harness import REPOSITORY, run, until
 
 from . import cluster
 from .cluster import MIXED, PLAIN
@@ -22,7 +22,11 @@ def report() -> None:
     steps = "srun work 2 10 1; srun work 13 10 4; srun work 1 10 1"
     cases = [
         (submit(steps, "--gres=shard:6"), "13.5", "ask for --gres=shard:2."),
-        (submit("work 3 30 6", "--gres=gpu:1"), "3.5", "shard:4. Its memory would fit in --gres=shard:1"),
+        (
+            submit("work 3 30 6", "--gres=gpu:1"),
+            "3.5",
+            "shard:4. Its memory would fit in --gres=shard:1",
+        ),
         (submit(PROBE, "--gres=shard:1"), "7.5", "at least --gres=shard:2 "),
         (submit("true", "--gres=shard:1"), "0 B", "no advice"),
     ]
@@ -65,14 +69,31 @@ def usage() -> None:
 
     until("the record", verdicts)
     text = PLAIN.run("gpufrac", "usage", "--by", "account")
-    assert re.search(rf"under half the memory.*^{small.id} +alice +physics ", text, re.S | re.M), text
+    assert re.search(rf"under half the memory.*^{small.id} +alice +physics ", text, re.DOTALL | re.MULTILINE), (
+        text
+    )
     assert f'{part.id},"bob","\'=biology",2,' in PLAIN.run("gpufrac", "usage", "--by=job", "--csv")
+
+
+def guide() -> None:
+    """The manual's guide shows what the commands print, but for the figures."""
+    printed = [PLAIN.run("gpufrac", "slurm", "setup")]
+    run("gpufrac", "preload", "enable")
+    printed.append(submit("work 13 15 2", "--gres=shard:3").finish())
+    printed.append(PLAIN.run("gpufrac", "doctor"))
+    blocks = re.findall(r"(?ms)^```(?:console|text)\n(?:root# .*?\n)?(.*?)^```$", GUIDE.read_text())
+    assert len(blocks) == len(printed), blocks
+    for block in blocks:
+        shown = re.sub(r"[\d.]*\d", r"[\\d.]+", re.escape(block).replace("\\.", "."))
+        assert any(re.search(shown, text) for text in printed), (block, printed)
 
 
 def doctor() -> None:
     """`doctor` says which hook is missing."""
     cluster.restart(cluster.hooks()[0])
     submit("true").finish()
-    said = subprocess.run([*PLAIN.enter, "gpufrac", "doctor", "--json"], capture_output=True, check=False)
+    said = subprocess.run(
+        [*PLAIN.enter, "gpufrac", "doctor", "--json"], capture_output=True, check=False
+    )
     found = {check["name"]: check for check in json.loads(said.stdout)["checks"]}["slurm"]
     assert said.returncode == 1 and found["found"].startswith("no TaskProlog runs"), found

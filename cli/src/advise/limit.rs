@@ -63,6 +63,9 @@ impl fmt::Display for Limit {
                  the daemon's config unless an administrator has changed it"
             ),
             LimitKind::Flag => write!(f, "{bytes}, the quota set by --memory"),
+            LimitKind::Tenant if tenant.slurm_job().is_some() => {
+                write!(f, "{bytes}, the quota of the Slurm job's shards")
+            }
             LimitKind::Tenant => {
                 write!(f, "{bytes}, the quota of tenant {tenant}, set by the daemon's grant")
             }

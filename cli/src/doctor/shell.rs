@@ -42,6 +42,10 @@ pub fn check(settings: &Result<Settings>, folder: &Folder, gpus: &[Gpu]) -> Find
             Finding::ok("no limit is set, so programs here get what grants leave")
         }
         (true, None) => Finding::ok("not limited: the library is preloaded, but no limit is set"),
+        (true, Some(limits)) if settings.job.is_some() => {
+            let part = limits.memory_part.map_or("all".into(), |part| percent(part.value.as_f64()));
+            Finding::ok(format!("limited, as part of a Slurm job: {part} of its GPU at most"))
+        }
         (true, Some(limits)) if limits.mode() == Mode::Observe => Finding::warning(
             format!("only observed, so nothing is refused or delayed: {}", describe(&limits)),
             "set the mode to `enforce`",

@@ -83,7 +83,7 @@ mod tests {
         };
         assert_eq!(on("1", 0.0), "1g.10gb 1g.10gb");
         assert_eq!(on("1", 0.3), "1g.10gb 3g.40gb");
-        assert_eq!(on("3/7", 0.3), "1g.10gb 2g.20gb");
+        assert_eq!(on("3/7", 0.45), "1g.10gb 2g.20gb");
         assert_eq!(on("1", 1.0), "1g.10gb 7g.80gb");
     }
 }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, anyhow};
 use gpufrac_policy::{GpuUuid, TenantKey, TenantName};
 use gpufrac_slurm::{Allocation, Node, Part, Shards, Slurm, State, forget_ended, parts_in};
 use gpufrac_table::{Folder, now_ms};
+use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, Instant};
@@ -51,14 +52,14 @@ fn allocate(
     numbers: &str,
     is_ceiling: bool,
 ) -> Result<Allocation> {
-    let wanted: Result<Vec<_>, _> = numbers.split(',').map(str::parse).collect();
-    let wanted = wanted.with_context(|| format!("SLURM_JOB_GPUS is {numbers:?}"))?;
+    let named: Result<Vec<_>, _> = numbers.split(',').map(str::parse).collect();
+    let named = named.with_context(|| format!("SLURM_JOB_GPUS is {numbers:?}"))?;
     let is_under_mps = variable("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").is_some();
     let allocation = Allocation {
         job,
         uid: number("SLURM_JOB_UID")?,
         account: variable("SLURM_JOB_ACCOUNT").map(|name| TenantName::lossy(&name).to_string()),
-        parts: if is_under_mps { Vec::new() } else { parts(node, job, &wanted)? },
+        parts: if is_under_mps { Vec::new() } else { parts(node, job, &named)? },
         since_ms: now_ms(),
         is_ceiling,
     };
@@ -69,18 +70,22 @@ fn allocate(
     Ok(allocation)
 }
 
-fn parts(node: &Node, job: u32, wanted: &[usize]) -> Result<Vec<Part>> {
-    let devices = wanted.iter().map(|number| node.device(*number)).collect::<Result<Vec<_>>>()?;
-    let shards = match devices.iter().any(|device| device.shards > 0) {
-        true => ask_controller(node, job, wanted)?,
-        false => vec![None; wanted.len()],
+/// `named` may be only some of the job's GPUs: Slurm 22.05 names those of one type.
+fn parts(node: &Node, job: u32, named: &[usize]) -> Result<Vec<Part>> {
+    let is_shared = |number: &usize| node.device(*number).map_or(true, |device| device.shards > 0);
+    let held = match node.has_shards().then(|| ask_controller(node, job, named)) {
+        Some(held) if held.is_ok() || named.iter().any(is_shared) => held?,
+        _ => named.iter().map(|number| (*number, None)).collect(),
     };
     // Where Slurm knows UUIDs, they are what it will give the job.
     let visible = variable(VISIBLE_DEVICES).unwrap_or_default();
-    let mut uuids = visible.split(',').map(|id| id.parse::<GpuUuid>().map(|_| id.to_owned()));
+    let uuids =
+        named.iter().zip(visible.split(',')).filter(|(_, id)| id.parse::<GpuUuid>().is_ok());
+    let uuids: BTreeMap<_, _> = uuids.collect();
     let mut parts = Vec::new();
-    for (device, shards) in devices.into_iter().zip(shards) {
-        let gpu = uuids.next().and_then(Result::ok).map_or_else(|| device.gpu.clone(), Ok);
+    for (number, shards) in held {
+        let device = node.device(number)?;
+        let gpu = uuids.get(&number).map_or_else(|| device.gpu.clone(), |id| Ok(id.to_string()));
         let of = shards.map_or(device.shards, |(_, of)| of);
         match (gpu, shards.map(|(count, _)| count)) {
             (Ok(gpu), shards) => parts.push(Part { gpu, shards, of }),
@@ -93,7 +98,7 @@ fn parts(node: &Node, job: u32, wanted: &[usize]) -> Result<Vec<Part>> {
 }
 
 /// Only the controller knows a job's shards. A step is told only its own.
-fn ask_controller(node: &Node, job: u32, wanted: &[usize]) -> Result<Vec<Shards>> {
+fn ask_controller(node: &Node, job: u32, named: &[usize]) -> Result<BTreeMap<usize, Shards>> {
     // The id of a heterogeneous job's first component stands for them all.
     let is_leader = number("SLURM_HET_JOB_ID").is_ok_and(|leader: u32| leader == job);
     let id = format!("{job}{}", if is_leader { "+0" } else { "" });
@@ -106,7 +111,7 @@ fn ask_controller(node: &Node, job: u32, wanted: &[usize]) -> Result<Vec<Shards>
     };
     let name = node.slurm.node();
     let totals: Vec<_> = node.devices.iter().map(|device| device.shards).collect();
-    parts_in(&text, &name, wanted, &totals).with_context(|| {
+    parts_in(&text, &name, named, &totals).with_context(|| {
         format!("`scontrol --details show job {id}` lists no GPU or shard on {name}")
     })
 }

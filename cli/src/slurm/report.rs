@@ -6,7 +6,7 @@ use crate::text::{percent, print, print_json};
 use anyhow::{Context, Result, ensure};
 use gpufrac_policy::mig::Model;
 use gpufrac_policy::{Bytes, Share, Source, TenantKey, printable};
-use gpufrac_slurm::{Allocation, Node, Part, Slurm, State, host_name};
+use gpufrac_slurm::{Allocation, Node, Part, State, host_name};
 use gpufrac_table::{Folder, RefusalCause, now_ms};
 use gpufrac_text::wrap;
 use serde::Serialize;
@@ -69,8 +69,9 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// At the end of the batch script, as the job's user. Slurm throws away what a task epilog prints.
 pub fn append_to_output() -> Result<()> {
-    let (job, slurm) = (job_id()?, Slurm::find()?);
+    let job = job_id()?;
     let Some(report) = Report::of(job)? else { return Ok(()) };
+    let slurm = State::read(&folder()?)?.node.context("the prolog has not run")?.slurm;
     let described = slurm.ask("scontrol", &["--all", "show", "job", &job.to_string()])?;
     // An array's or a heterogeneous job's own id shows its other jobs too.
     let own = described.split_once(&format!("JobId={job} ")).map_or("", |(_, rest)| rest);

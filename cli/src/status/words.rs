@@ -7,8 +7,8 @@ use gpufrac_host::snapshot::{
     GpuStatus, IDLE_AFTER, ProcessStatus, ProcessSwap, SettingSource, Snapshot, TenantSettings,
     TenantStatus,
 };
-use gpufrac_policy::Bytes;
 use gpufrac_policy::swap::{Obstacle, Residence};
+use gpufrac_policy::{Bytes, TenantName};
 use gpufrac_settings::FILE;
 use gpufrac_text::display_width;
 
@@ -21,9 +21,11 @@ pub const NO_GPUS: &str =
     "No GPUs or MIG instances, and no tenants. For simulated ones, add --simulate.";
 
 pub fn daemon(snapshot: &Snapshot) -> String {
+    let is_daemons =
+        |it: &TenantStatus| it.is_granted && TenantName::lossy(&it.name).slurm_job().is_none();
     match &snapshot.daemon {
         Some(daemon) => format!("daemon running (PID {})", daemon.pid),
-        None if snapshot.gpus.iter().flat_map(|gpu| &gpu.tenants).any(|t| t.is_granted) => {
+        None if snapshot.gpus.iter().flat_map(|gpu| &gpu.tenants).any(is_daemons) => {
             "no daemon; the last one's grants hold".into()
         }
         None => "no daemon".into(),

@@ -3,7 +3,7 @@
 use crate::Card;
 use crate::nvml::GpuProcess;
 use gpufrac_policy::placement::{Amount, Load, Offer, room_beside, swappable_quota};
-use gpufrac_policy::{Bytes, Limits, Source, Sourced, TenantKey, TenantName, swap};
+use gpufrac_policy::{Bytes, Limits, Source, Sourced, TenantKey, TenantName, is_whole_gpu, swap};
 use gpufrac_table::TenantSnapshot;
 use std::collections::HashSet;
 
@@ -169,9 +169,8 @@ impl<'a> Bin<'a> {
         let (mut reclaimable, mut ungranted) = (whole, whole);
         let mut swappable = Vec::new();
         for NamedGrant { name, limits, is_lasting } in grants {
-            // A Slurm job that has the GPU to itself is granted no amount, so that nothing limits it.
-            let has_all = name.slurm_job().is_some() && !limits.has_amount();
-            let taken = if has_all { whole } else { Amount::of(&limits, usable) };
+            let taken =
+                if is_whole_gpu(name, &limits) { whole } else { Amount::of(&limits, usable) };
             ungranted = ungranted.less(taken);
             if is_lasting {
                 reclaimable = reclaimable.less(taken);

@@ -9,6 +9,12 @@ pub fn is_system_user(uid: u32) -> bool {
     uid < FIRST_PERSON || uid == NOBODY
 }
 
+/// Whether a grant is that of a Slurm job that has the GPU to itself. It has no amount, so that
+/// nothing limits the job.
+pub fn is_whole_gpu(name: &TenantName, limits: &Limits) -> bool {
+    name.slurm_job().is_some() && !limits.has_amount()
+}
+
 /// What the daemon promises one tenant on one GPU.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Grant {
@@ -71,9 +77,10 @@ impl Grants {
         self.entries.iter().filter(move |grant| name.is_some_and(|name| grant.answers(name, uid)))
     }
 
-    /// Whether `process` has a grant, but not on `gpu`.
+    /// Whether `process` has a grant, but not on `gpu`. A Slurm job with whole GPUs is left alone.
     pub fn leave_out(&self, process: &Declaration, gpu: GpuUuid) -> bool {
-        let mut covering = self.covering(process).peekable();
+        let mut covering =
+            self.covering(process).filter(|it| !is_whole_gpu(&it.name, &it.limits)).peekable();
         covering.peek().is_some() && covering.all(|grant| grant.gpu != gpu)
     }
 

@@ -19,7 +19,7 @@ mod units;
 
 pub use budget::{Budget, MAX_SUBTENANTS, Subtenant};
 pub use gpu::{Gpu, GpuSelector, GpuUuid, MAX_GPUS, PerGpu};
-pub use grant::{GpuGrants, Grant, Grants, is_system_user};
+pub use grant::{GpuGrants, Grant, Grants, is_system_user, is_whole_gpu};
 pub use keywords::{LogLevel, Mode, OnIdle, Placement, Priority, Scope, Swap};
 pub use limits::{Limits, SETTINGS_FILE, Source, Sourced};
 pub use name::{TenantKey, TenantName, printable};

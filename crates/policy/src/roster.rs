@@ -210,11 +210,12 @@ fn group<'a>(
         tenant.is_under_mps = process.is_under_mps && (is_first || tenant.is_under_mps);
         tenant.is_present |= process.is_present;
     }
-    let has_grants = tenants.iter().any(|tenant| tenant.reserved().is_some());
+    let has_grants = tenants.iter().filter_map(Tenant::reserved).any(|grant| grant.has_amount());
     for tenant in &mut tenants {
         // Observing lifts a tenant's own amounts, but never lets it into what is granted.
         let is_own = |mode: Sourced<Mode>| mode == Sourced::new(Mode::Observe, Source::Environment);
-        if has_grants && tenant.grant.is_none() && tenant.limits.mode.is_some_and(is_own) {
+        let is_granted = tenant.grant.is_some_and(|grant| grant.has_amount());
+        if has_grants && !is_granted && tenant.limits.mode.is_some_and(is_own) {
             tenant.limits = Limits::default();
         }
         tenant.limits = tenant.grant.unwrap_or_default().reduced_by(tenant.limits);

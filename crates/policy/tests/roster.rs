@@ -87,3 +87,16 @@ fn a_quota_never_exceeds_the_card() {
     let roster = roster(&Grants::default(), &[process(1, "a", "MEMORY=1T")]);
     assert_eq!(roster.tenants[0].quota, CARD);
 }
+
+#[test]
+fn a_slurm_job_with_a_whole_gpu_is_only_observed_unless_shards_are_on_it_too() {
+    let (mut all, job) = (grants("slurm:1", ""), [process(1, "slurm:1", "MODE=observe")]);
+    let seen = |all: &Grants| {
+        let tenant = roster(all, &job).tenants.remove(0);
+        (tenant.limits.mode(), tenant.quota)
+    };
+    assert_eq!(seen(&all), (Mode::Observe, CARD));
+    assert!(!all.leave_out(&job[0], GpuUuid([2; 16])));
+    all.entries.extend(grants("slurm:2", "FRACTION=0.3").entries);
+    assert_eq!(seen(&all), (Mode::Enforce, Bytes(7 << 30)));
+}

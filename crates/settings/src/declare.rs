@@ -4,6 +4,7 @@ use crate::{Layer, LeftOut, Level, Settings, TenantSetting};
 use gpufrac_policy::mig::Model;
 use gpufrac_policy::{
     Declaration, Gpu, Grants, Limits, MAX_SUBTENANTS, Mode, Source, Sourced, Subtenant, Swap,
+    is_whole_gpu,
 };
 
 impl Settings {
@@ -62,7 +63,7 @@ impl Settings {
             }
         }
         // A Slurm job that has whole GPUs is only measured, unless its user divides them.
-        if self.job.is_some() && grant.is_some_and(|grant| !grant.limits.has_amount()) {
+        if grants.covering(&process).any(|grant| is_whole_gpu(&grant.name, &grant.limits)) {
             let unlimited = (!self.has_limit()).then_some(Mode::Observe);
             let mode = self.environment.mode.filter(|_| !self.file.has_limit()).or(unlimited);
             let mode = mode.map(|mode| Sourced::new(mode, Source::Environment));

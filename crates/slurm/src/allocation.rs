@@ -72,3 +72,17 @@ impl Allocation {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn all_of_a_gpus_shards_fit_on_it_together() {
+        for of in [1, 3, 6, 7, 81_079, 1 << 20] {
+            let shard = Part { gpu: String::new(), shards: Some(1), of }.fraction().unwrap();
+            let all = u64::from(shard.billionths()) * u64::from(of);
+            assert!((998_000_000..=1_000_000_000).contains(&all), "{of}: {all}");
+        }
+    }
+}

@@ -5,6 +5,7 @@
 
 use crate::{Allocation, State};
 use anyhow::{Context, Result};
+use gpufrac_policy::Share;
 use gpufrac_table::{Folder, now_ms};
 use procfs::process::Process;
 use std::collections::{HashMap, HashSet};
@@ -48,8 +49,8 @@ fn drop_unlisted(folder: &Folder, state: &State, doubted: &[&Allocation]) -> Res
 fn is_crowded(job: &Allocation, state: &State) -> bool {
     job.parts.iter().any(|part| {
         let all = state.allocations.iter().flat_map(|it| &it.parts).filter(|it| it.gpu == part.gpu);
-        let whole = part.of.max(1);
-        all.map(|it| it.shards.unwrap_or(whole)).sum::<u32>() > whole
+        let billionths = |part: Option<Share>| u64::from(part.unwrap_or(Share::WHOLE).billionths());
+        all.map(|it| billionths(it.fraction())).sum::<u64>() > billionths(None)
     })
 }
 

@@ -21,11 +21,12 @@ mod hami;
 mod layout;
 mod request;
 mod settings;
+mod slurm;
 mod stored;
 mod tree;
 mod usage;
 mod values;
-targets!(config, grants, hami, layout, request, settings, stored, tree, usage, values);
+targets!(config, grants, hami, layout, request, settings, slurm, stored, tree, usage, values);
 
 /// # Panics
 /// If no target has this name.

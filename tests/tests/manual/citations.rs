@@ -39,10 +39,13 @@ fn every_test_row_and_check_that_the_guarantees_cite_exists() {
         known.extend(groups.chain([row]).map(|name| format!("bench {name}")));
     }
 
-    let checks =
-        fs::read_to_string(repository().join("scripts/kubernetes_test/checks.py")).unwrap();
-    let (_, listed) = checks.split_once("\nCHECKS = [").unwrap();
-    known.extend(listed.split(',').map(|name| format!("cluster {}", name.trim())));
+    for (kind, package) in [("cluster", "kubernetes_test"), ("slurm", "slurm_test")] {
+        let checks = repository().join("scripts").join(package).join("checks.py");
+        let checks = fs::read_to_string(checks).unwrap();
+        let (_, listed) = checks.split_once("\nCHECKS = [").unwrap();
+        let names = listed.split(',').filter_map(|name| name.trim().rsplit('.').next());
+        known.extend(names.map(|name| format!("{kind} {name}")));
+    }
 
     let mut cited = citations();
     assert!(cited.len() > 50, "{cited:?}");

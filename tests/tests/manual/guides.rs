@@ -1,4 +1,4 @@
-//! The pages that need no root. `tests/release/guides.rs` and `scripts/test-kubernetes` run the rest.
+//! The pages that need no root. `tests/release/guides.rs` and the cluster scripts run the rest.
 
 use super::*;
 use gpufrac_tests::product_dir;

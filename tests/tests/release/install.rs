@@ -63,6 +63,13 @@ fn assert_package_works(prefix: &str, install: &str, remove: &str) {
     );
     assert_demo_plays(&sandbox, &format!("{NOBODY} gpufrac"));
 
+    // The hook runs this package's command, which records that it found no GPUs.
+    let hook = format!("{prefix}/lib/gpufrac/slurm-hook-ceiling");
+    assert!(sandbox.run("gpufrac slurm setup --ceiling").contains(&format!("\nProlog={hook}\n")));
+    let job = "SLURM_JOB_ID=1 SLURM_JOB_GPUS=0 SLURM_CONF=/dev/null";
+    sandbox.run(&format!("env -i {job} SLURM_SCRIPT_CONTEXT=prolog_slurmd {hook}"));
+    sandbox.run("grep slurmd /run/gpufrac/slurm.json && rm /run/gpufrac/slurm*");
+
     let driver = format!(
         r#"ln -s {prefix}/lib/gpufrac/*cuda.so "${DIR_VARIABLE}/libcuda.so.1"; LD_LIBRARY_PATH=${DIR_VARIABLE}"#
     );
