@@ -315,7 +315,9 @@ def mig() -> None:
 
     pods.delete_all()
     until("MIG mode to end", lambda: [gpus.gpufrac("mig", "disable", "--gpu=1")])
-    until("the whole GPUs", lambda: sorted(driver.devices()) == sorted(record(gpus.MACHINE)["uuids"]))
+    until(
+        "the whole GPUs", lambda: sorted(driver.devices()) == sorted(record(gpus.MACHINE)["uuids"])
+    )
 
 
 def gate() -> None:

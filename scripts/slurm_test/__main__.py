@@ -18,7 +18,7 @@ def shell() -> None:
 
 
 def tidy() -> None:
-    """Leaves the cluster as it started: the hooks, no job, no daemon and no machine-wide preload."""
+    """Leaves the cluster with the hooks, and no job, daemon or machine-wide preload."""
     run("gpufrac", "preload", "disable")
     jobs.cancel_all()
     for node in cluster.nodes():

@@ -62,7 +62,7 @@ def release(job: Job) -> None:
 
 
 def missed_epilog() -> None:
-    """With no epilog, the next job in its way or the daemon ends a grant. One between steps stays."""
+    """With no epilog, a later job or the daemon ends a grant, unless it is between steps."""
     cluster.restart(*cluster.hooks()[:2])
     ended = [submit("true", "--gres=shard:10") for _ in range(2)]
     for job in ended:
@@ -146,7 +146,7 @@ def broken() -> None:
 
 
 def controller() -> None:
-    """A prolog outwaits a controller that restarts, and holds the job back if it is gone for long."""
+    """A prolog waits for a controller that is away, and after long holds the job back."""
     real = Path("/usr/bin/scontrol.aside")
     down = WORK / "down"
     stand_in = f'#!/bin/sh\n[ "$1" = --all ] && [ -e {down} ] && exit 1\nexec {real} "$@"\n'

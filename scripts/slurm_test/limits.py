@@ -23,7 +23,7 @@ def three_jobs() -> list[tuple[Job, float]]:
 
 
 def shares() -> None:
-    """Jobs of 2, 5 and 3 shards get those parts of one card, and a fourth borrows the other card."""
+    """Jobs of 2, 5 and 3 shards get those parts of one card, and a fourth gets the other."""
     jobs = three_jobs()
     fourth = submit(GREEDY, "--gres=shard:1", user="dave")
     expect.is_full(fourth, H100_MIB / 10)

@@ -53,5 +53,5 @@ def install() -> None:
     run("install", "-m", "644", TARGET / "release" / SHIM.name, SHIM)
     run("install", "-D", "-t", HOOK.parent, *(REPOSITORY / "deploy/slurm").iterdir())
     run("cc", REPOSITORY / "examples/greedy.c", "-ldl", "-o", "/usr/local/bin/greedy")
-    sources = [Path(__file__).with_name("work.c"), f"-I{REPOSITORY}/tests/programs"]
+    sources = [f"{REPOSITORY}/scripts/slurm_test/work.c", f"-I{REPOSITORY}/tests/programs"]
     run("cc", *sources, TARGET / "release/libgpufrac_sim_cuda.so", "-o", "/usr/local/bin/work")

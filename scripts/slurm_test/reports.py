@@ -36,11 +36,15 @@ def report() -> None:
         assert f"peak memory {peak}" in output and advice in output, output
     assert "gpufrac" not in submit("true").finish()
 
-    # Slurm passes a submitter's step on to the job, and leaves a node's name for the node to fill in.
+    # Slurm passes a submitter's step on to the job, and leaves %N for the node to fill in.
     script = "sbatch -W --nodelist=mixed --gres=gpu:whole:1 -o %N-%j.log --wrap 'work 5 10 1'"
     submit(f"srun {script}").finish()
     output = next((HOMES / "alice").glob("*.log")).read_text()
     assert "ask for --gres=shard:1." in output, output
+
+
+def await_metric(text: str) -> None:
+    until(text, lambda: text in urlopen(METRICS).read().decode())
 
 
 def usage() -> None:
@@ -49,8 +53,7 @@ def usage() -> None:
     small = submit("work 3 10 600", "--gres=gpu:1", "--account=physics")
     part = submit("work 3 10 600", "--gres=shard:2", "--account==biology", user="bob")
     for job, account in [(small, "physics"), (part, "=biology")]:
-        labels = f'slurm_account="{account}",slurm_job_id="{job.id}"'
-        until("the labels", lambda it=labels: it in urlopen(METRICS).read().decode())
+        await_metric(f'slurm_account="{account}",slurm_job_id="{job.id}"')
 
     MIXED.start_daemon()
     scripts = ["sleep 600", "work 3 100 600", "LD_PRELOAD= work 3 10 600"]
@@ -63,15 +66,15 @@ def usage() -> None:
     def verdicts() -> bool:
         jobs = [job for node in (PLAIN, MIXED) for job in node.json("usage")["slurm_jobs"]]
         found = {job["job_id"]: job["should_share"] for job in jobs if job["job_id"] >= small.id}
-        wanted = {small.id: True, part.id: False, unused.id: True, busy.id: False, unseen.id: False}
-        assert found == wanted, jobs
+        others = dict.fromkeys([part.id, busy.id, unseen.id], False)
+        assert found == {small.id: True, unused.id: True} | others, jobs
         return True
 
     until("the record", verdicts)
     text = PLAIN.run("gpufrac", "usage", "--by", "account")
-    assert re.search(rf"under half the memory.*^{small.id} +alice +physics ", text, re.DOTALL | re.MULTILINE), (
-        text
-    )
+    assert re.search(
+        rf"under half the memory.*^{small.id} +alice +physics ", text, re.DOTALL | re.MULTILINE
+    ), text
     assert f'{part.id},"bob","\'=biology",2,' in PLAIN.run("gpufrac", "usage", "--by=job", "--csv")
 
 
