@@ -37,8 +37,8 @@ def main(names: list[str]) -> None:
         cluster.start()
         for check in checks:
             print(f"[{time.monotonic() - start:3.0f} s] {check.__name__}: {check.__doc__}")
-            check()
             tidy()
+            check()
     except Exception:
         for log in sorted(cluster.LOGS.iterdir()):
             print(f"--- {log}", *log.read_text().splitlines()[-6:], sep="\n")

@@ -150,16 +150,15 @@ def mig() -> None:
         print("    skipped: this Slurm can't put shards on a MIG device")
         return
     devices = cluster.mig_devices()
-    # This stands for the device cgroup, which would show the job its own device alone.
-    uuids = " ".join(device["uuid"] for device in devices)
-    script = f"set -- {uuids}; shift $SLURM_JOB_GPUS; CUDA_VISIBLE_DEVICES=$1 {GREEDY}"
     jobs = []
     for shards in (3, 1, 2):
-        job = submit(script, f"--gres=shard:{shards}", node=MIG)
+        job = submit(GREEDY, f"--gres=shard:{shards}", node=MIG)
         device = next(it for it in devices if it["uuid"] == expect.gpu_of(job, MIG))
         expect.is_full(job, device["memory_bytes"] / 2**20 * shards / 4, node=MIG)
         jobs.append(job)
     assert len({expect.gpu_of(job, MIG) for job in jobs}) == 2
+    said = " ".join(MIG.run("gpufrac", "slurm", "report", str(jobs[0].id)).split())
+    assert "at least the MIG profile " in said, said
 
 
 def private_tmp() -> None:

@@ -187,7 +187,10 @@ impl GpuUse {
             true => format!("--gres=shard:{count}"),
             false => "--gres=gpu:1".into(),
         };
-        let shards = (self.recommended_shards.as_ref())
+        // All of a MIG device is asked for by its profile.
+        let is_mig = self.uuid.starts_with("MIG-");
+        let is_part = |it: &&Sizes<u32>| !is_mig || it.keeps_speed < Some(self.of);
+        let shards = (self.recommended_shards.as_ref().filter(is_part))
             .map(|it| (shards(&it.fits), it.keeps_speed.as_ref().map(shards)));
         let profile = |name: &String| format!("the MIG profile {name}");
         let profile = (self.recommended_profile.as_ref())

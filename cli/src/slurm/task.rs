@@ -4,6 +4,7 @@
 
 use super::{folder, job_id, number, variable};
 use crate::run::NOT_STARTED;
+use crate::run::numbering::VISIBLE_DEVICES;
 use crate::text::{print, say};
 use crate::{libraries, preload};
 use anyhow::{Context, Result, anyhow};
@@ -34,11 +35,17 @@ fn prepare(job: u32, state: &State) -> Result<Vec<String>> {
     let has_shards = step_has("SLURM_SHARDS_ON_NODE");
     let is_shared_node = state.node.as_ref().is_some_and(Node::has_shards);
     let missing = || anyhow!(state.fault.clone().unwrap_or("gpufrac's Prolog did not run".into()));
+    let gpus = state.node.as_ref().map(|node| &node.gpus[..]).unwrap_or_default();
     let mut lines = Vec::new();
     match state.allocation(job) {
         Some(job) if job.has_shards() => {
             tag(JobKind::Limited)?;
             lines.extend(preload_shim()?);
+            // Slurm names a shard's device by its own number, which CUDA can't read beside MIG.
+            if has_shards && gpus.iter().any(|gpu| gpu.profile.is_some()) {
+                let ids = Vec::from_iter(job.parts.iter().map(|part| part.gpu.as_str()));
+                lines.push(format!("export {VISIBLE_DEVICES}={}", ids.join(",")));
+            }
         }
         _ if has_shards => return Err(missing()),
         // It is only measured, so nothing that fails here is worth stopping it for.
@@ -53,7 +60,6 @@ fn prepare(job: u32, state: &State) -> Result<Vec<String>> {
         None => _ = tag(JobKind::Limited),
     }
     // Slurm numbers GPUs by their bus, and CUDA by default puts the fastest first.
-    let gpus = state.node.as_ref().map(|node| &node.gpus[..]).unwrap_or_default();
     if is_shared_node && gpus.windows(2).any(|pair| pair[0].name != pair[1].name) {
         lines.push("export CUDA_DEVICE_ORDER=PCI_BUS_ID".into());
     }
