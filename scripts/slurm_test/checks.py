@@ -8,6 +8,7 @@ CHECKS = [
     limits.environment,
     limits.whole,
     limits.unlike,
+    limits.heterogeneous,
     limits.mig,
     limits.adopted,
     limits.container,

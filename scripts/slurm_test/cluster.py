@@ -32,7 +32,7 @@ TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
-SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1,sched_min_interval=0
 AuthInfo=cred_expire=5
 MessageTimeout=3
 ReturnToService=2
@@ -159,6 +159,12 @@ def configure(*more: str) -> None:
 def start_controller() -> None:
     global controller
     controller = serve("slurmctld", "slurmctld", "-D")
+    until("the controller", lambda: "is UP" in run("scontrol", "ping"), pause=0.05)
+
+
+def await_controllers_end() -> None:
+    if controller:
+        controller.wait()
 
 
 def restart(*more: str) -> None:
@@ -166,12 +172,11 @@ def restart(*more: str) -> None:
     if controller:
         # So that it saves which jobs have ended.
         controller.terminate()
-        controller.wait()
+    await_controllers_end()
     for node in nodes():
         stop(node.slurmd)
     configure(*(more or hooks()))
     start_controller()
-    until("the controller", lambda: "is UP" in run("scontrol", "ping"), pause=0.05)
     for node in nodes():
         node.start_slurmd()
     await_idle()

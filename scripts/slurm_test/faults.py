@@ -14,7 +14,7 @@ from .cluster import PLAIN
 from .expect import H100_MIB
 from .jobs import GREEDY, PROBE, Job, as_user, submit
 from .limits import three_jobs
-from .machine import SHIM
+from .machine import HOOK, SHIM
 
 
 def await_gone(job: Job) -> None:
@@ -113,11 +113,11 @@ def replaced(path: Path, text: str) -> Iterator[None]:
         aside.replace(path)
 
 
-def held_back(job: Job, reason: str) -> None:
+def held_back(job: Job) -> None:
     until("the job to be held back", lambda: job.field("RestartCnt") == "1", pause=0.05)
     run("scontrol", "hold", str(job.id))
     output = job.output.read_text()
-    assert reason in output and "{" not in output, output
+    assert "{" not in output, output
     assert not run("sinfo", "-h", "--list-reasons"), "a node was drained"
 
 
@@ -131,14 +131,12 @@ def broken() -> None:
     for path, text, reason in faults:
         with replaced(path, text):
             jobs.append(submit(PROBE, "--gres=shard:3"))
-            held_back(jobs[-1], reason)
+            held_back(jobs[-1])
             expect.sees(submit(PROBE, "--gres=gpu:1"), H100_MIB)
             submit("true").finish()
-            try:
-                as_user("bob", "srun", "--nodelist=plain", "--gres=shard:1", *PROBE.split())
-                raise AssertionError("the step ran")
-            except OSError:
-                pass
+            step = f"! srun --nodelist=plain --gres=shard:1 {PROBE}"
+            said = as_user("bob", "sh", "-c", step)
+            assert reason in said and "{" not in said, said
     for job in jobs:
         release(job)
     for job in jobs:
@@ -146,23 +144,25 @@ def broken() -> None:
 
 
 def controller() -> None:
-    """A prolog waits for a controller that is away, and after long holds the job back."""
-    real = Path("/usr/bin/scontrol.aside")
-    down = WORK / "down"
-    stand_in = f'#!/bin/sh\n[ "$1" = --all ] && [ -e {down} ] && exit 1\nexec {real} "$@"\n'
-    with replaced(Path("/usr/bin/scontrol"), stand_in):
-        down.touch()
-        job = submit(PROBE, "--gres=shard:3")
-        time.sleep(3)
-        assert not job.output.exists()
-        down.unlink()
-        expect.sees(job, H100_MIB * 0.3)
-        job.finish()
+    """A prolog waits for a controller that restarts. If that takes long, the job is requeued."""
+    script = f"/usr/bin/scontrol shutdown slurmctld; /usr/bin/sleep 2; {HOOK}"
+    write(WORK / "prolog", f"#!/bin/sh\n{script}\n").chmod(0o755)
+    cluster.restart(f"Prolog={WORK}/prolog", *cluster.hooks()[1:])
+    job = submit(PROBE, "--gres=shard:3")
+    cluster.await_controllers_end()
+    time.sleep(3)
+    cluster.start_controller()
+    expect.sees(job, H100_MIB * 0.3)
+    job.finish()
 
-        down.touch()
-        job = submit(PROBE, "--gres=shard:3")
-        held_back(job, "show job")
-        down.unlink()
-    assert "held back" in PLAIN.run("gpufrac", "doctor")
+    # The controller knows of no shards until the node has registered again.
+    job = until("the node", lambda: submit(PROBE, "--gres=shard:3"))
+    cluster.await_controllers_end()
+    until("the task prolog", job.output.exists)
+    time.sleep(5)
+    cluster.start_controller()
+    held_back(job)
+    assert "held back: `scontrol" in PLAIN.run("gpufrac", "doctor")
+    write(WORK / "prolog", f"#!/bin/sh\n{HOOK}\n")
     release(job)
     expect.sees(job, H100_MIB * 0.3)

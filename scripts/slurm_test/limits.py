@@ -128,6 +128,15 @@ def unlike() -> None:
     assert job.tenant in PLAIN.tenants() and job.tenant in MIXED.tenants()
 
 
+def heterogeneous() -> None:
+    """Each component of a heterogeneous job has its own shards."""
+    first, second = (f"--nodelist={it.name} --gres=shard:3 {PROBE}" for it in (PLAIN, MIXED))
+    said = as_user("alice", "srun", *f"{first} : {second}".split())
+    seen = sorted(report["sees_mib"] for report in reports_in(said))
+    assert len(seen) == 2 and seen[0] == H100_MIB * 3 // 10, said
+    assert seen[1] in (A100_MIB * 3 // 4, A100_MIB * 3 // 8), said
+
+
 def constrained() -> None:
     """Where Slurm keeps a job to its device file, the job's GPU is that file's."""
     earlier = cluster.CGROUP_CONF.read_text()

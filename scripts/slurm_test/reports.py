@@ -22,25 +22,25 @@ def report() -> None:
     steps = "srun work 2 10 1; srun work 13 10 4; srun work 1 10 1"
     cases = [
         (submit(steps, "--gres=shard:6"), "13.5", "ask for --gres=shard:2."),
-        (
-            submit("work 3 30 6", "--gres=gpu:1"),
-            "3.5",
-            "shard:4. Its memory would fit in --gres=shard:1",
-        ),
-        (submit(PROBE, "--gres=shard:1"), "7.5", "at least --gres=shard:2 "),
-        (submit("true", "--gres=shard:1"), "0 B", "no advice"),
+        (submit("work 3 30 6", "--gres=gpu:1"), "3.5", "shard:4. Its memory would fit in"),
+        (submit(PROBE, "--gres=shard:1"), "7.5", "at least --gres=shard:2."),
+        (submit(f"GPUFRAC_MEMORY=2G {PROBE}", "--gres=shard:1"), "1.5", "not by Slurm"),
+        (submit("gpufrac slurm report", "--gres=shard:1"), "0 B", "no advice"),
     ]
     for job, peak, advice in cases:
         output = " ".join(job.finish().split())
         assert output.count("gpufrac: what job") == 1, output
         assert f"peak memory {peak}" in output and advice in output, output
     assert "gpufrac" not in submit("true").finish()
+    # The block that the card refused is no part of the peak.
+    output = submit(PROBE, "--gres=gpu:1").finish()
+    assert "peak memory  78.5" in output and "gpufrac: tenant" not in output, output
 
-    # Slurm passes a submitter's step on to the job, and leaves %N for the node to fill in.
-    script = "sbatch -W --nodelist=mixed --gres=gpu:whole:1 -o %N-%j.log --wrap 'work 5 10 1'"
-    submit(f"srun {script}").finish()
+    # A job inherits its submitter's step and shards, and the node fills in its file's name.
+    flags = "-W --nodelist=mixed --gres=gpu:whole:1 -o %N-%4J.log"
+    submit(f"srun sbatch {flags} --wrap 'work 10 10 1'", "--gres=shard:1").finish()
     output = next((HOMES / "alice").glob("*.log")).read_text()
-    assert "ask for --gres=shard:1." in output, output
+    assert "ask for --gres=shard:2." in output, output
 
 
 def await_metric(text: str) -> None:

@@ -4,7 +4,7 @@ use crate::driver::nvml;
 use crate::lock;
 use gpufrac_driver::cuda::*;
 use gpufrac_policy::swap::{Activity, Wait};
-use gpufrac_policy::{Bytes, GpuUuid, MAX_GPUS};
+use gpufrac_policy::{Bytes, GpuUuid, MAX_GPUS, Mode};
 use gpufrac_table::{Folder, Member, now_ms};
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
 use std::sync::{Mutex, Once, OnceLock};
@@ -91,6 +91,13 @@ impl Default for GpuSwap {
 impl Gpu {
     pub fn is_mig(&self) -> bool {
         self.id.starts_with("MIG")
+    }
+
+    /// Whether it is a Slurm job's whole GPU, which is only measured. Its program is told nothing.
+    pub fn is_left_alone(&self) -> bool {
+        let snapshot = self.member.roster_snapshot();
+        let tenant = snapshot.tenant();
+        tenant.name.slurm_job().is_some() && tenant.limits.mode() == Mode::Observe
     }
 
     /// Whether any process on it may be swapped out.

@@ -3,12 +3,15 @@
 use super::Finding;
 use crate::slurm::{folder, setup::HOOK};
 use anyhow::Result;
+use gpufrac_settings::FILE;
 use gpufrac_slurm::{Node, Slurm, State};
 use gpufrac_table::{DAEMON_GRANTS, Folder};
-use rustix::fs::{Access, access};
 use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
-const SET_UP: &str = "add the lines that `gpufrac slurm setup` prints, and `scontrol reconfigure`";
+const SET_UP: &str = "add the lines that `gpufrac slurm setup` prints, and `scontrol reconfigure`; \
+    every user must be able to run the TaskProlog";
 
 /// Each with its name. Empty if the machine has no slurmd.
 pub fn check() -> Vec<(&'static str, Finding)> {
@@ -49,38 +52,52 @@ fn values<'a>(config: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
     pairs.filter(move |(name, _)| name.trim().split('[').next() == Some(key)).map(|it| it.1.trim())
 }
 
+/// The lines that call the hook, in those of `key`'s scripts that can be run.
+fn calls(node: &Node, config: &str, key: &str) -> Vec<String> {
+    // A task's hooks run as its user.
+    let bit = if key.starts_with("Task") { 0o001 } else { 0o100 };
+    let can_run = |script: &PathBuf| {
+        let real = script.canonicalize().unwrap_or_default();
+        let is_open = |path: &Path| path.metadata().is_ok_and(|found| found.mode() & bit != 0);
+        real.ancestors().chain(script.ancestors()).all(is_open)
+    };
+    let patterns = values(config, key).map(|value| node.slurm.conf_file(value));
+    let scripts = patterns.filter_map(|it| glob::glob(it.to_str()?).ok()).flatten().flatten();
+    let text: Vec<_> = scripts.filter(can_run).flat_map(fs::read).flatten().collect();
+    let is_call = |line: &&str| line.contains(HOOK) && !line.trim_start().starts_with('#');
+    String::from_utf8_lossy(&text).lines().filter(is_call).map(String::from).collect()
+}
+
 fn check_hooks(node: &Node, folder: &Folder) -> Result<Finding> {
     let config = node.slurm.ask("scontrol", &["show", "config"])?;
-    let calls_hook = |key: &&str| {
-        let patterns = values(&config, key).map(|value| node.slurm.conf_file(value));
-        let scripts = patterns.filter_map(|it| glob::glob(it.to_str()?).ok()).flatten().flatten();
-        scripts.filter(|script| access(script, Access::EXEC_OK).is_ok()).any(|script| {
-            let text = String::from_utf8_lossy(&fs::read(&script).unwrap_or_default()).into_owned();
-            let is_call = |line: &str| line.contains(HOOK) && !line.trim_start().starts_with('#');
-            text.lines().any(is_call)
-        })
-    };
+    let keys = ["Prolog", "TaskProlog", "Epilog", "TaskEpilog"];
+    let present: Vec<_> =
+        keys.into_iter().filter(|it| !calls(node, &config, it).is_empty()).collect();
+    let missing: Vec<_> = keys[..2].iter().copied().filter(|it| !present.contains(it)).collect();
     let is_private = ["/tmp", "/dev/shm"].iter().any(|dir| folder.path().starts_with(dir))
         && values(&config, "JobContainerType").any(|kind| kind.contains("tmpfs"));
-    let missing: Vec<_> =
-        ["Prolog", "TaskProlog"].into_iter().filter(|it| !calls_hook(it)).collect();
     Ok(if !missing.is_empty() {
         let found = format!("no {} runs {HOOK}, so shards are not enforced", missing.join(" or "));
         Finding::failed(found, SET_UP)
     } else if is_private {
         Finding::failed(
             format!("job_container/tmpfs hides {:?} from jobs", folder.path()),
-            format!("take GPUFRAC_DIR out of {}", gpufrac_settings::FILE),
+            format!("take GPUFRAC_DIR out of {FILE}"),
         )
     } else if !crate::preload::state()?.enabled {
         Finding::warning(
             "the hooks are in place, but a job that drops LD_PRELOAD runs unlimited",
             "as root, run `gpufrac preload enable`",
         )
+    } else if crate::host::read_settings().is_ok_and(|settings| settings.file.has_limit()) {
+        Finding::warning(
+            format!("{FILE} sets amounts, and no job gets more, whatever it asks Slurm for"),
+            "take them out, unless you mean that",
+        )
     } else {
-        let optional = ["Epilog", "TaskEpilog"].into_iter().filter(calls_hook);
-        let all = Vec::from_iter(["Prolog", "TaskProlog"].into_iter().chain(optional));
-        Finding::ok(format!("{HOOK} runs as {}", all.join(", ")))
+        let has_ceiling = calls(node, &config, "Prolog").iter().any(|it| it.contains("-ceiling"));
+        let ceiling = if has_ceiling { "; shares are ceilings" } else { "" };
+        Finding::ok(format!("{HOOK} runs as {}{ceiling}", present.join(", ")))
     })
 }
 

@@ -5,10 +5,8 @@ use gpufrac_policy::mig::Model;
 use gpufrac_policy::{Bytes, Share};
 use serde::Serialize;
 
-/// What a job needs of the GPU or MIG device that it ran on.
+/// What a job needs of a GPU or MIG device like the one that it ran on.
 pub struct Need {
-    /// What a fraction of that device is a part of.
-    usable: Bytes,
     memory: Bytes,
     /// With its margin, so it may be above 1.
     share: f64,
@@ -22,22 +20,29 @@ pub struct Sizes<T> {
 }
 
 impl Need {
-    /// `refused` is what it would have held had its last refused request been met.
-    pub fn new(usable: Bytes, had: Bytes, peak: Bytes, refused: Option<Bytes>, share: f64) -> Self {
+    /// `refused` is what it would have held, had what it `had` not been too little.
+    pub fn new(had: Bytes, peak: Bytes, refused: Option<Bytes>, share: f64) -> Self {
         let memory = match refused {
             Some(wanted) => memory_for(wanted.max(peak)).max(had.saturating_add(Bytes(1))),
             // A framework that takes all that it sees would otherwise be told to grow every time.
             None => memory_for(peak).min(had),
         };
-        Self { usable, memory, share: share * COMPUTE_MARGIN / 100.0 }
+        Self { memory, share: share * COMPUTE_MARGIN / 100.0 }
     }
 
-    /// On a device that has `of` shards. `None` if its memory doesn't fit in them all.
-    pub fn shards(&self, of: u32) -> Option<Sizes<u32>> {
-        let fraction = |count| format!("{count}/{of}").parse().unwrap_or(Share::WHOLE);
-        let fits = (1..=of).find(|count| fraction(*count).of(self.usable.0) >= self.memory.0)?;
-        let keeps_speed = (fits..=of).find(|count| fraction(*count).as_f64() >= self.share);
-        Some(Sizes { fits, keeps_speed: keeps_speed.or(Some(of)) })
+    /// Enough on whichever of `devices` Slurm chooses, given the memory and the shards of each. `None`
+    /// if no number is.
+    pub fn shards(&self, devices: &[(Bytes, u32)]) -> Option<Sizes<u32>> {
+        let most = devices.iter().map(|(_, of)| *of).max()?;
+        let least = |share: f64| {
+            (1..=most).find(|count| {
+                devices.iter().filter(|(_, of)| of >= count).all(|(memory, of)| {
+                    let part = format!("{count}/{of}").parse().unwrap_or(Share::WHOLE);
+                    part.of(memory.0) >= self.memory.0 && part.as_f64() >= share
+                })
+            })
+        };
+        Some(Sizes { fits: least(0.0)?, keeps_speed: least(self.share.min(1.0)) })
     }
 
     /// `device` is the part of the card's compute that the job's device has.
@@ -55,7 +60,7 @@ mod tests {
 
     fn need(had: u64, peak: u64, refused: Option<u64>, share: f64) -> Need {
         let gib = |count: u64| Bytes(count << 30);
-        Need::new(gib(80), gib(had), gib(peak), refused.map(gib), share)
+        Need::new(gib(had), gib(peak), refused.map(gib), share)
     }
 
     #[test]
@@ -70,8 +75,22 @@ mod tests {
             (need(24, 2, Some(90), 0.0), None),
         ];
         for (need, wanted) in cases {
-            assert_eq!(need.shards(10).map(|it| (it.fits, it.keeps_speed.unwrap())), wanted);
+            assert_eq!(
+                need.shards(&[(Bytes(80 << 30), 10)]).map(|it| (it.fits, it.keeps_speed.unwrap())),
+                wanted
+            );
         }
+    }
+
+    #[test]
+    fn the_count_is_enough_on_any_gpu_that_slurm_may_choose() {
+        let fits = |peak, devices: &[(u64, u32)]| {
+            let devices = Vec::from_iter(devices.iter().map(|(gib, of)| (Bytes(gib << 30), *of)));
+            need(80, peak, None, 0.0).shards(&devices).map(|it| it.fits)
+        };
+        assert_eq!(fits(10, &[(80, 4), (80, 8)]), Some(2));
+        assert_eq!(fits(10, &[(10, 2), (80, 4)]), Some(3));
+        assert_eq!(fits(10, &[]), None);
     }
 
     #[test]

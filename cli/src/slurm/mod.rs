@@ -1,6 +1,7 @@
 //! `gpufrac slurm`. The hidden commands are what `deploy/slurm/slurm-hook` runs.
 
 mod advice;
+mod output;
 mod prolog;
 mod report;
 pub mod setup;
@@ -43,7 +44,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         Action::Report(args) => report::run(args)?,
         Action::Prolog { ceiling } => prolog::run(*ceiling)?,
         Action::TaskProlog => return task::run(),
-        Action::TaskEpilog => report::append_to_output()?,
+        Action::TaskEpilog => output::append_report()?,
         Action::Epilog => {
             let (folder, job) = (folder()?, job_id()?);
             if State::read(&folder)?.allocation(job).is_some() {

@@ -57,6 +57,7 @@ fn allocate(
     let is_under_mps = variable("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").is_some();
     let allocation = Allocation {
         job,
+        leader: number("SLURM_HET_JOB_ID").ok(),
         uid: number("SLURM_JOB_UID")?,
         account: variable("SLURM_JOB_ACCOUNT").map(|name| TenantName::lossy(&name).to_string()),
         parts: if is_under_mps { Vec::new() } else { parts(node, job, &named)? },

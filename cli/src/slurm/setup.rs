@@ -68,6 +68,8 @@ fn install(dir: &Path, program: &Path) -> Result<PathBuf> {
     let plain =
         plain.with_context(|| format!("slurm.conf can't name {dir:?}; use a plainer path"))?;
     let program = quoted(program.to_str().context("this program's path is not UTF-8")?);
+    // Every user's tasks run the hook.
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     let write = |(name, text): (&str, &str)| -> Result<()> {
         fs::create_dir_all(dir)?;
         let text = text.replace("/usr/lib/gpufrac", plain).replace("/usr/bin/gpufrac", &program);
@@ -83,14 +85,16 @@ fn install(dir: &Path, program: &Path) -> Result<PathBuf> {
 
 /// A sentence for each of Slurm's GPUs.
 fn describe(node: &Node) -> Vec<String> {
-    let mut lines = Vec::new();
+    let grants = super::folder().ok().and_then(|folder| folder.grants().ok()?);
+    let (reserve, mut lines) = (grants.unwrap_or_default().reserve, Vec::new());
     for device in &node.devices {
         let gpu = device.gpu.as_ref().map(|id| node.gpu(id));
         let Ok(Some(gpu)) = gpu else {
             lines.push(format!("{}: {}", device.files, gpu.err().cloned().unwrap_or_default()));
             continue;
         };
-        let shard = gpu.memory_bytes.and_then(|bytes| bytes.checked_div(device.shards.into()));
+        let shard = gpu.memory_bytes.map(|bytes| bytes.saturating_sub(reserve.0));
+        let shard = shard.and_then(|bytes| bytes.checked_div(device.shards.into()));
         let shards = match (device.shards, shard) {
             (0, _) => "no shards".into(),
             (count, Some(bytes)) => format!("{count} shards of {}", Bytes(bytes)),

@@ -14,10 +14,12 @@ use std::process::ExitCode;
 
 /// The last line. Without it, the hook takes this program to be broken: an empty file exits with 0.
 const READY: &str = "ready";
+const NO_RECORD: &str =
+    "the Prolog has not set this job's limits; `gpufrac doctor` on this node may say why";
 
 pub fn run() -> Result<ExitCode> {
     let (job, state) = (job_id()?, State::read(&folder()?)?);
-    match prepare(job, &state) {
+    match prepare(state.own_job(job), &state) {
         Ok(lines) => print(&[lines, vec![READY.into()]].concat()).map(|()| ExitCode::SUCCESS),
         Err(error) => {
             say(format_args!("{error:#}"));
@@ -34,7 +36,7 @@ fn prepare(job: u32, state: &State) -> Result<Vec<String>> {
     let step_has = |name| variable(name).is_some_and(|count| count != "0");
     let has_shards = step_has("SLURM_SHARDS_ON_NODE");
     let is_shared_node = state.node.as_ref().is_some_and(Node::has_shards);
-    let missing = || anyhow!(state.fault.clone().unwrap_or("gpufrac's Prolog did not run".into()));
+    let missing = || anyhow!(state.fault.clone().unwrap_or(NO_RECORD.into()));
     let gpus = state.node.as_ref().map(|node| &node.gpus[..]).unwrap_or_default();
     let mut lines = Vec::new();
     match state.allocation(job) {
@@ -47,12 +49,13 @@ fn prepare(job: u32, state: &State) -> Result<Vec<String>> {
                 lines.push(format!("export {VISIBLE_DEVICES}={}", ids.join(",")));
             }
         }
-        _ if has_shards => return Err(missing()),
         // It is only measured, so nothing that fails here is worth stopping it for.
         Some(job) if !job.parts.is_empty() => {
             lines.extend(tag(JobKind::Whole).and_then(|()| preload_shim()).unwrap_or_default());
         }
         Some(_) => {}
+        // Only now: a job with whole GPUs inherits this count if a job with shards submitted it.
+        None if has_shards => return Err(missing()),
         None if !is_shared_node => {}
         None if step_has("SLURM_GPUS_ON_NODE") && state.fault.is_some() => return Err(missing()),
         None if step_has("SLURM_GPUS_ON_NODE") => {}

@@ -64,7 +64,7 @@ pub fn notes(report: &Report) -> Vec<String> {
         (unmetered >= 0.005).then(|| {
             format!(
                 "Idleness is unknown for {unmetered:.2} of the GiB-hours held: those had compute \
-                 off, ran under MPS or were recorded by an older version."
+                 off, ran under MPS or without the shim, or were recorded by an older version."
             )
         }),
         (skipped > 0).then(|| {

@@ -7,6 +7,8 @@ use std::collections::BTreeMap;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Allocation {
     pub job: u32,
+    /// The first component's id, if it is a component of a heterogeneous job.
+    pub leader: Option<u32>,
     pub uid: u32,
     pub account: Option<String>,
     /// On the table's clock. It tells a requeued job's runs apart.

@@ -1,7 +1,7 @@
 //! Finding and running Slurm's commands. Its hooks are given no `PATH`.
 
+use crate::steps;
 use anyhow::{Context, Result, ensure};
-use gpufrac_host::process_tree::status_field;
 use gpufrac_policy::printable;
 use process_control::{ChildExt, Control, Output};
 use serde::{Deserialize, Serialize};
@@ -37,8 +37,7 @@ pub fn host_name() -> String {
 
 /// The nearest ancestor that is one of Slurm's daemons: its PID and its program.
 fn calling_daemon() -> Option<(u32, PathBuf)> {
-    let parent = |pid: &u32| status_field(*pid, "PPid")?.parse().ok();
-    std::iter::successors(parent(&std::process::id()), parent).find_map(|pid| {
+    steps::ancestors().find_map(|pid| {
         let program = std::fs::read_link(format!("/proc/{pid}/exe")).ok()?;
         let name = program.file_name()?.to_str()?;
         ["slurmd", "slurmstepd"].iter().any(|it| name.starts_with(it)).then_some((pid, program))

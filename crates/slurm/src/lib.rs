@@ -13,6 +13,7 @@ mod devices;
 mod hostlist;
 mod node;
 mod state;
+mod steps;
 mod sweep;
 
 pub use allocation::{Allocation, Part};

@@ -1,6 +1,6 @@
 //! What the hooks know, in one file of the table's folder. It ends with the machine, as the jobs do.
 
-use crate::{Allocation, Node};
+use crate::{Allocation, Node, steps};
 use anyhow::{Context, Result, ensure};
 use gpufrac_host::files::move_foreign;
 use gpufrac_table::{Folder, SLURM_GRANTS, open_file, replace_file};
@@ -67,6 +67,13 @@ impl State {
         self.allocations.iter().find(|it| it.job == job)
     }
 
+    /// The id of the job that the caller is in, given its `SLURM_JOB_ID`. In every component of a
+    /// heterogeneous job, that variable has the first one's id.
+    pub fn own_job(&self, named: u32) -> u32 {
+        let component = self.allocations.iter().find(|it| it.leader == Some(named));
+        component.map_or(named, |any| steps::enclosing_job().unwrap_or(any.job))
+    }
+
     /// Whether Slurm has handed out this GPU, or may.
     pub fn manages(&self, gpu: &str) -> bool {
         self.node.iter().flat_map(|node| &node.devices).any(|it| it.gpu.as_deref() == Ok(gpu))
@@ -82,7 +89,15 @@ mod tests {
     fn allocation(job: u32) -> Allocation {
         let gpu = "GPU-01010101-0101-0101-0101-010101010101".into();
         let parts = vec![Part { gpu, shards: Some(3), of: 10 }];
-        Allocation { job, uid: 7, account: None, since_ms: 0, is_ceiling: false, parts }
+        Allocation {
+            job,
+            leader: None,
+            uid: 7,
+            account: None,
+            since_ms: 0,
+            is_ceiling: false,
+            parts,
+        }
     }
 
     #[test]

@@ -3,11 +3,10 @@
 //! A job that has a slurmstepd here is running. One that has none may be between two steps, so only
 //! the controller can tell. It serves the whole cluster, and is asked seldom.
 
-use crate::{Allocation, State};
+use crate::{Allocation, State, steps};
 use anyhow::{Context, Result};
 use gpufrac_policy::Share;
 use gpufrac_table::{Folder, now_ms};
-use procfs::process::Process;
 use std::collections::{HashMap, HashSet};
 
 /// Time enough for a job's first step to start, or for its epilog to run.
@@ -15,17 +14,8 @@ const GRACE_MS: u64 = 10_000;
 /// How often the daemon asks about a job that goes on without a step.
 const RECHECK_MS: u64 = 60_000;
 
-/// The jobs that have a slurmstepd, whose title is such as `slurmstepd: [12.batch]`.
-fn jobs_with_steps() -> HashSet<u32> {
-    let job = |process: Process| {
-        let title = process.uid().ok().filter(|uid| *uid == 0).and(process.cmdline().ok())?;
-        title.first()?.strip_prefix("slurmstepd: [")?.split('.').next()?.parse().ok()
-    };
-    procfs::process::all_processes().into_iter().flatten().flatten().filter_map(job).collect()
-}
-
 fn without_steps(state: &State) -> Vec<&Allocation> {
-    let running = if state.allocations.is_empty() { HashSet::new() } else { jobs_with_steps() };
+    let running = if state.allocations.is_empty() { HashSet::new() } else { steps::running_jobs() };
     state.allocations.iter().filter(|it| !running.contains(&it.job)).collect()
 }
 

@@ -4,6 +4,7 @@
 //! slot, and GPU time in the account, until a later process takes that over.
 
 use crate::account::Totals;
+use crate::atomic::AtomicU64;
 use crate::clock::now_ns;
 use crate::error::Error;
 use crate::folder::Folder;
@@ -58,25 +59,42 @@ impl Slot {
     }
 }
 
+/// The peaks that the last claim raised.
+pub(crate) struct Raised {
+    to: u64,
+    /// The slot's, and a Slurm job's account's, with what each was before.
+    words: [Option<(&'static AtomicU64, u64)>; 2],
+}
+
 impl Member {
-    /// To be called when this process has taken memory.
+    /// To be called when this process has claimed memory.
     #[inline]
     pub(crate) fn note_peak(&self, state: &mut State) {
         self.refresh(state);
-        let (snapshot, members) = (&state.snapshot, &state.snapshot.tenant().members);
-        let peak = &snapshot.own_slot().peak_bytes;
-        if state.holdings(members).held.0 > peak.load(Relaxed) {
+        let (live, members) = (state.snapshot.live, &state.snapshot.tenant().members);
+        let peak = &live.layout().slots[state.snapshot.slot].peak_bytes;
+        let is_higher = state.holdings(members).held.0 > peak.load(Relaxed);
+        state.raised = is_higher.then(|| {
             // A sibling that has exited holds nothing, whatever its slot still says.
             if members.len() > 1 {
-                snapshot.live.reclaim(members.iter().copied());
+                live.reclaim(members.iter().copied());
             }
-            let (held, live, tenant) =
-                (state.holdings(members).held.0, snapshot.live, snapshot.tenant());
-            peak.fetch_max(held, Relaxed);
-            if tenant.name.slurm_job().is_some() && live.has_our_scheduler() {
-                let account = live.open_account(tenant.key, snapshot.roster(), now_ns());
-                live.layout().schedule.accounts[account].peak_bytes.fetch_max(held, Relaxed);
-            }
+            let (to, tenant) = (state.holdings(members).held.0, state.snapshot.tenant());
+            let jobs = (tenant.name.slurm_job().is_some() && live.has_our_scheduler()).then(|| {
+                let account = live.open_account(tenant.key, state.snapshot.roster(), now_ns());
+                &live.layout().schedule.accounts[account].peak_bytes
+            });
+            let raise = |word: &'static AtomicU64| (word, word.fetch_max(to, Relaxed));
+            Raised { to, words: [Some(peak), jobs].map(|word| word.map(raise)) }
+        });
+    }
+
+    /// Takes the last claim, of `bytes`, out of the peaks: the driver has refused it.
+    #[cold]
+    pub fn retract_peak(&self, bytes: Bytes) {
+        let Some(Raised { to, words }) = self.lock().raised.take() else { return };
+        for (word, before) in words.into_iter().flatten() {
+            _ = word.compare_exchange(to, before.max(to.saturating_sub(bytes.0)), Relaxed, Relaxed);
         }
     }
 }

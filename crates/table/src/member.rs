@@ -1,6 +1,7 @@
 //! One process's membership of one GPU's table.
 
 use crate::clock::now_ms;
+use crate::counters::Raised;
 use crate::error::Error;
 use crate::folder::{Folder, file_id};
 use crate::grants::{DAEMON_GRANTS, SLURM_GRANTS};
@@ -37,6 +38,7 @@ pub(crate) struct State {
     /// `None` until it first takes part in swapping. As with `held`, the slot gets a copy.
     pub swap: Option<Status>,
     pub last_refusal: Option<Refusal>,
+    pub raised: Option<Raised>,
     grants_stamp: Stamp,
 }
 
@@ -82,6 +84,7 @@ impl Member {
             grants,
             swap: None,
             last_refusal: None,
+            raised: None,
             grants_stamp,
         });
         Ok(Self { folder: folder.clone(), process, state })

@@ -27,6 +27,11 @@ pub fn allocated_on(
     for job in &state.allocations {
         let Some(part) = job.parts.iter().find(|part| part.uuid() == Some(gpu)) else { continue };
         let key = TenantKey::granted(&job.tenant());
+        // Nothing is known yet of a job that has only just come, and has no process.
+        let newcomers = table.tenants.iter_mut().filter(|it| it.processes.is_empty());
+        for entry in newcomers.filter(|entry| entry.tenant.key == key) {
+            entry.idle.get_or_insert_default();
+        }
         let is_untimed = part.shards.is_none() && hold_whole(gpu, table, key, nvml);
         let described = SlurmJob { id: job.job, account: job.account.clone(), shards: part.shards };
         found.insert(key, Allocated { uid: job.uid, job: described, is_untimed });

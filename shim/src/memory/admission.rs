@@ -83,7 +83,7 @@ fn refuse(gpu: &GpuMemory, request_bytes: u64, refusal: OverQuota) -> Status {
     let OverQuota { cause, used, quota: limit, .. } = refusal;
     gpu.member.note_refusal(Refusal { cause, requested: Bytes(request_bytes), used, limit });
     let earlier = gpu.refusals.fetch_add(1, Relaxed);
-    if earlier <= MAX_LOGGED {
+    if earlier <= MAX_LOGGED && !gpu.is_left_alone() {
         let line = format!(
             "tenant {} {} {}",
             gpu.member.roster_snapshot().tenant().name,

@@ -30,6 +30,7 @@ pub fn report_unsized(gpu: &GpuMemory, claimed_bytes: u64, error: CUresult) {
 }
 
 fn note(gpu: &GpuMemory, error: CUresult, claimed_bytes: u64, request_bytes: Option<u64>) {
+    gpu.member.retract_peak(Bytes(claimed_bytes));
     if error != CUDA_ERROR_OUT_OF_MEMORY {
         return;
     }
@@ -52,7 +53,7 @@ fn note(gpu: &GpuMemory, error: CUresult, claimed_bytes: u64, request_bytes: Opt
         used,
         limit: used.saturating_add(Bytes(free_bytes)),
     });
-    if !gpu.has_reported_full_card.swap(true, Relaxed) {
+    if !gpu.is_left_alone() && !gpu.has_reported_full_card.swap(true, Relaxed) {
         log!(
             Warn,
             "tenant {} was refused {} on {}: its quota has room, but the card has only {} free; {}",
