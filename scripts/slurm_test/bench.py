@@ -25,7 +25,7 @@ exit $status
 def measure(log: Path, flag: str) -> str:
     log.write_text("")
     for _ in range(JOBS):
-        submit("true", flag).finish()
+        submit("work 1 100 0", flag).finish()
     # The last epilog may still be running.
     time.sleep(1)
     by_hook: dict[str, list[float]] = {}

@@ -22,7 +22,7 @@ def report() -> None:
     steps = "srun work 2 10 1; srun work 13 10 4; srun work 1 10 1"
     cases = [
         (submit(steps, "--gres=shard:6"), "13.5", "ask for --gres=shard:2."),
-        (submit("work 3 30 6", "--gres=gpu:1"), "3.5", "shard:4. Its memory would fit in"),
+        (submit("work 3 30 6", "--gres=gpu:1"), "3.5", "would fit in --gres=shard:1,"),
         (submit(PROBE, "--gres=shard:1"), "7.5", "at least --gres=shard:2."),
         (submit(f"GPUFRAC_MEMORY=2G {PROBE}", "--gres=shard:1"), "1.5", "not by Slurm"),
         (submit("gpufrac slurm report", "--gres=shard:1"), "0 B", "no advice"),

@@ -71,22 +71,12 @@ impl Member {
     #[inline]
     pub(crate) fn note_peak(&self, state: &mut State) {
         self.refresh(state);
-        let (live, members) = (state.snapshot.live, &state.snapshot.tenant().members);
-        let peak = &live.layout().slots[state.snapshot.slot].peak_bytes;
-        let is_higher = state.holdings(members).held.0 > peak.load(Relaxed);
-        state.raised = is_higher.then(|| {
-            // A sibling that has exited holds nothing, whatever its slot still says.
-            if members.len() > 1 {
-                live.reclaim(members.iter().copied());
-            }
-            let (to, tenant) = (state.holdings(members).held.0, state.snapshot.tenant());
-            let jobs = (tenant.name.slurm_job().is_some() && live.has_our_scheduler()).then(|| {
-                let account = live.open_account(tenant.key, state.snapshot.roster(), now_ns());
-                &live.layout().schedule.accounts[account].peak_bytes
-            });
-            let raise = |word: &'static AtomicU64| (word, word.fetch_max(to, Relaxed));
-            Raised { to, words: [Some(peak), jobs].map(|word| word.map(raise)) }
-        });
+        let (snapshot, members) = (&state.snapshot, &state.snapshot.tenant().members);
+        if state.holdings(members).held.0 > snapshot.own_slot().peak_bytes.load(Relaxed) {
+            state.raise_peaks();
+        } else {
+            state.raised = None;
+        }
     }
 
     /// Takes the last claim, of `bytes`, out of the peaks: the driver has refused it.
@@ -96,5 +86,24 @@ impl Member {
         for (word, before) in words.into_iter().flatten() {
             _ = word.compare_exchange(to, before.max(to.saturating_sub(bytes.0)), Relaxed, Relaxed);
         }
+    }
+}
+
+impl State {
+    #[cold]
+    fn raise_peaks(&mut self) {
+        let (live, tenant) = (self.snapshot.live, self.snapshot.tenant());
+        // A sibling that has exited holds nothing, whatever its slot still says.
+        if tenant.members.len() > 1 {
+            live.reclaim(tenant.members.iter().copied());
+        }
+        let to = self.holdings(&tenant.members).held.0;
+        let slots = &live.layout().slots[self.snapshot.slot].peak_bytes;
+        let jobs = (tenant.name.slurm_job().is_some() && live.has_our_scheduler()).then(|| {
+            let account = live.open_account(tenant.key, self.snapshot.roster(), now_ns());
+            &live.layout().schedule.accounts[account].peak_bytes
+        });
+        let raise = |word: &'static AtomicU64| (word, word.fetch_max(to, Relaxed));
+        self.raised = Some(Raised { to, words: [Some(slots), jobs].map(|word| word.map(raise)) });
     }
 }
