@@ -37,7 +37,7 @@ impl Need {
         let least = |share: f64| {
             (1..=most).find(|count| {
                 devices.iter().filter(|(_, of)| of >= count).all(|(memory, of)| {
-                    let part = format!("{count}/{of}").parse().unwrap_or(Share::WHOLE);
+                    let part = Share::ratio((*count).into(), (*of).into());
                     part.of(memory.0) >= self.memory.0 && part.as_f64() >= share
                 })
             })

@@ -60,6 +60,15 @@ fn min_set<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
 }
 
 impl Limits {
+    /// A grant of that part of both the memory and the time.
+    pub fn granted(fraction: Share) -> Self {
+        Self {
+            memory_part: Some(Sourced::new(fraction, Source::Grant)),
+            compute: Some(Sourced::new(Compute::Share(fraction), Source::Grant)),
+            ..Self::default()
+        }
+    }
+
     /// What holds for members of one tenant that disagree.
     #[must_use]
     pub fn strictest(self, other: Self) -> Self {

@@ -1,6 +1,6 @@
 //! What one job has on this node.
 
-use gpufrac_policy::{Compute, GpuUuid, Grant, Limits, Share, Source, Sourced, TenantName};
+use gpufrac_policy::{GpuUuid, Grant, Limits, Share, TenantName};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -37,7 +37,7 @@ impl Part {
 
     /// `None` for a whole GPU, which has no limit.
     pub fn fraction(&self) -> Option<Share> {
-        format!("{}/{}", self.shards?, self.of).parse().ok()
+        Some(Share::ratio(self.shards?.into(), self.of.into()))
     }
 }
 
@@ -58,13 +58,8 @@ impl Allocation {
 
     pub fn grants(&self) -> impl Iterator<Item = Grant> {
         self.parts.iter().filter_map(|part| {
-            let fraction = part.fraction().map(|it| Sourced::new(it, Source::Grant));
-            let limits = Limits {
-                memory_part: fraction,
-                compute: fraction.map(|it| Sourced::new(Compute::Share(it.value), it.source)),
-                compute_limit: fraction.filter(|_| self.is_ceiling),
-                ..Limits::default()
-            };
+            let mut limits = part.fraction().map(Limits::granted).unwrap_or_default();
+            limits.compute_limit = limits.memory_part.filter(|_| self.is_ceiling);
             Some(Grant {
                 name: self.tenant(),
                 gpu: part.uuid()?,

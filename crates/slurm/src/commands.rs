@@ -1,6 +1,5 @@
 //! Finding and running Slurm's commands. Its hooks are given no `PATH`.
 
-use crate::steps;
 use anyhow::{Context, Result, ensure};
 use gpufrac_policy::printable;
 use process_control::{ChildExt, Control, Output};
@@ -37,7 +36,7 @@ pub fn host_name() -> String {
 
 /// The nearest ancestor that is one of Slurm's daemons: its PID and its program.
 fn calling_daemon() -> Option<(u32, PathBuf)> {
-    steps::ancestors().find_map(|pid| {
+    gpufrac_settings::ancestors().find_map(|pid| {
         let program = std::fs::read_link(format!("/proc/{pid}/exe")).ok()?;
         let name = program.file_name()?.to_str()?;
         ["slurmd", "slurmstepd"].iter().any(|it| name.starts_with(it)).then_some((pid, program))

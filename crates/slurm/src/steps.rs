@@ -1,6 +1,6 @@
 //! The steps on this node. Each has a slurmstepd, whose title is such as `slurmstepd: [12.batch]`.
 
-use gpufrac_host::process_tree::status_field;
+use gpufrac_settings::ancestors;
 use procfs::process::Process;
 use std::collections::HashSet;
 
@@ -13,12 +13,6 @@ fn job_of(process: Process) -> Option<u32> {
 
 pub fn running_jobs() -> HashSet<u32> {
     procfs::process::all_processes().into_iter().flatten().flatten().filter_map(job_of).collect()
-}
-
-/// This process's parent, and then each one's.
-pub fn ancestors() -> impl Iterator<Item = u32> {
-    let parent = |pid: &u32| status_field(*pid, "PPid")?.parse().ok();
-    std::iter::successors(parent(&std::process::id()), parent)
 }
 
 /// The job whose step this process descends from. `None` too where `/proc` hides root's processes.

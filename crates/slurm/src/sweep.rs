@@ -44,7 +44,7 @@ fn is_crowded(job: &Allocation, state: &State) -> bool {
     })
 }
 
-/// For a prolog, so that it needs no daemon. It asks only about jobs that are in another's way.
+/// For a prolog, so that it needs no daemon. It asks only if a job is in another's way.
 pub fn forget_ended(folder: &Folder) -> Result<()> {
     let state = State::read(folder)?;
     if state.allocations.iter().any(|job| is_crowded(job, &state)) {

@@ -9,6 +9,7 @@ use gpufrac_policy::GpuUuid;
 use gpufrac_slurm::State;
 use gpufrac_store::usage;
 use gpufrac_table::Folder;
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
@@ -44,13 +45,15 @@ impl Recorder {
     pub fn record(&mut self, mut tables: Tables, recent: &Recent, is_last: bool) -> Result<()> {
         let (slurm, mut allocated) =
             (State::read(&self.folder).unwrap_or_default(), BTreeMap::new());
+        let cards = LazyCell::new(|| self.nvml.cards().unwrap_or_default());
         for (&gpu, table) in &mut tables {
             self.gpus.entry(gpu).or_insert_with(|| Tracker::new(self.sampled.is_some()));
             let Ok(table) = table else { continue };
             // The idle time that `status` shows, which knows of work that the table has forgotten.
             let activity = recent.activity(gpu, &table.tenants);
             table.tenants.iter_mut().zip(activity).for_each(|(entry, it)| entry.idle = it.idle);
-            allocated.insert(gpu, allocated_on(gpu, table, &slurm, &self.nvml));
+            let processes = || self.nvml.processes(cards.iter().find(|it| it.uuid == gpu)?).ok();
+            allocated.insert(gpu, allocated_on(gpu, table, &slurm, processes));
         }
         let now = SampleTime {
             unix_ms: SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis().try_into()?,

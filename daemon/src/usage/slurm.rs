@@ -1,8 +1,8 @@
 //! Slurm's jobs, as the record counts them.
 
-use gpufrac_host::Nvml;
 use gpufrac_host::bin::unmanaged;
-use gpufrac_policy::{Compute, GpuUuid, Limits, Share, Source, Sourced, TenantKey};
+use gpufrac_host::nvml::GpuProcess;
+use gpufrac_policy::{GpuUuid, Limits, Share, TenantKey};
 use gpufrac_slurm::State;
 use gpufrac_store::usage::SlurmJob;
 use gpufrac_table::{GpuSnapshot, TenantSnapshot};
@@ -17,11 +17,12 @@ pub struct Allocated {
 }
 
 /// The jobs on `gpu`. One that has the whole GPU is made to hold all of it in `table`.
+/// `processes` gives NVML's list for `gpu`, if it can be had.
 pub fn allocated_on(
     gpu: GpuUuid,
     table: &mut GpuSnapshot,
     state: &State,
-    nvml: &Nvml,
+    processes: impl Fn() -> Option<Vec<GpuProcess>>,
 ) -> BTreeMap<TenantKey, Allocated> {
     let mut found = BTreeMap::new();
     for job in &state.allocations {
@@ -32,7 +33,7 @@ pub fn allocated_on(
         for entry in newcomers.filter(|entry| entry.tenant.key == key) {
             entry.idle.get_or_insert_default();
         }
-        let is_untimed = part.shards.is_none() && hold_whole(gpu, table, key, nvml);
+        let is_untimed = part.shards.is_none() && hold_whole(table, key, processes());
         let described = SlurmJob { id: job.job, account: job.account.clone(), shards: part.shards };
         found.insert(key, Allocated { uid: job.uid, job: described, is_untimed });
     }
@@ -40,20 +41,14 @@ pub fn allocated_on(
 }
 
 /// Processes without the shim, as in a container, are the job's too. Returns whether it has untimed work.
-fn hold_whole(gpu: GpuUuid, table: &mut GpuSnapshot, key: TenantKey, nvml: &Nvml) -> bool {
-    let card = nvml.cards().unwrap_or_default().into_iter().find(|card| card.uuid == gpu);
-    let listed = card.and_then(|card| nvml.processes(&card).ok());
+fn hold_whole(table: &mut GpuSnapshot, key: TenantKey, listed: Option<Vec<GpuProcess>>) -> bool {
     let (count, bytes) = unmanaged(listed.as_deref().unwrap_or_default(), &table.tenants);
     let Some(entry) = table.tenants.iter_mut().find(|it| it.tenant.key == key) else {
         return false;
     };
     let TenantSnapshot { tenant, used, idle, .. } = entry;
     let is_untimed = count > 0 || listed.is_none() || !tenant.limits.is_metered();
-    tenant.limits = Limits {
-        memory_part: Some(Sourced::new(Share::WHOLE, Source::Grant)),
-        compute: Some(Sourced::new(Compute::Share(Share::WHOLE), Source::Grant)),
-        ..Limits::default()
-    };
+    tenant.limits = Limits::granted(Share::WHOLE);
     (tenant.grant, tenant.quota) = (Some(tenant.limits), table.card);
     (*used, *idle) = (used.saturating_add(bytes), idle.filter(|_| !is_untimed));
     is_untimed

@@ -17,6 +17,7 @@ pub use ancestry::{hand_down, inherited_tree, own_variables};
 pub use identity::{declared_tenant, identify};
 pub use jobs::record_job;
 pub use own_command::OwnCommand;
+pub use procfs::ancestors;
 pub use read::{machines_folder, read_settings, settings_in_force};
 pub use slurm::{JobKind, tag_slurm_task};
 pub use tag::{tag_as_job, tag_of};

@@ -18,7 +18,7 @@ pub(super) fn parent(pid: u32) -> Option<u32> {
 }
 
 /// This process's parent, and then each one's.
-pub(super) fn ancestors() -> impl Iterator<Item = u32> {
+pub fn ancestors() -> impl Iterator<Item = u32> {
     /// A longer line is a loop of reused PIDs.
     const MAX_ANCESTORS: usize = 256;
     std::iter::successors(parent(std::process::id()), |&pid| parent(pid)).take(MAX_ANCESTORS)
