@@ -95,9 +95,10 @@ def restart() -> None:
         line.append(int(Path(f"/proc/{line[-1]}/stat").read_text().rpartition(")")[2].split()[1]))
     for pid in reversed(line):
         os.kill(pid, signal.SIGKILL)
-    PLAIN.slurmd = cluster.serve(PLAIN.name, *PLAIN.enter, "slurmd", "-Dbc", "-N", PLAIN.name)
     run("scontrol", "update", "node=plain", "state=down", "reason=restart")
     run("scontrol", "update", "node=plain", "state=resume")
+    # Only now, since a node that registers while it is down resumes by itself.
+    PLAIN.slurmd = cluster.serve(PLAIN.name, *PLAIN.enter, "slurmd", "-Dbc", "-N", PLAIN.name)
     PLAIN.start_daemon()
     await_gone(job)
 
